@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.18)
+project(tsllm LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE)
+  message(FATAL_ERROR "tsllm needs a C++17 compiler. Install one with:\n"
+                      "  sudo apt-get install g++    (Debian, Ubuntu)\n"
+                      "  sudo dnf install gcc-c++    (Fedora, RHEL)")
+endif()
+enable_language(CXX)
+
+option(TSLLM_CHECKS "Build the kernels' test program instead of the library" OFF)
+option(TSLLM_SIMDE "Emulate AVX-512 with SIMDe, for tests" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+# The kernels fuse where they say so and nowhere else, or results would depend on a tile's shape.
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
+if(TSLLM_SIMDE)
+  add_compile_definitions(TSLLM_SIMDE)
+endif()
+
+add_library(core OBJECT
+  csrc/attention.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/model.cpp
+  csrc/pool.cpp csrc/sampler.cpp csrc/self_check.cpp csrc/weights.cpp)
+set(parts core)
+
+macro(add_kernels isa)
+  add_library(${isa} OBJECT csrc/kernels/kernels.cpp)
+  target_compile_definitions(${isa} PRIVATE TSLLM_ISA_HEADER="../isa/${isa}.h" TSLLM_KERNELS=kernels_${isa})
+  target_compile_options(${isa} PRIVATE ${ARGN})
+  list(APPEND parts ${isa})
+endmacro()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  add_kernels(avx2 ${avx2_flags})
+  if(TSLLM_SIMDE)
+    add_kernels(avx512 ${avx2_flags})
+  else()
+    # GCC 12 warns about the undefined vectors inside its own intrinsics.
+    add_kernels(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
+                -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
+endif()
+
+if(TSLLM_CHECKS)
+  add_executable(check_kernels tests/native/check_kernels.cpp)
+  target_include_directories(check_kernels PRIVATE csrc)
+  target_link_libraries(check_kernels PRIVATE ${parts} Threads::Threads)
+else()
+  add_library(tsllm MODULE csrc/api.cpp)
+  target_link_libraries(tsllm PRIVATE ${parts} Threads::Threads)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    # The library travels in archives, to hosts whose C++ runtime may be older.
+    target_link_options(tsllm PRIVATE -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL)
+  endif()
+  install(TARGETS tsllm LIBRARY DESTINATION tsllm/native)
+endif()

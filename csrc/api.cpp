@@ -1,0 +1,117 @@
+// The C ABI: owns the objects, and keeps exceptions from crossing it.
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <string>
+
+#include "matrix.h"
+#include "model.h"
+#include "sampler.h"
+#include "self_check.h"
+
+using namespace tsllm;
+
+struct tsllm_runtime {
+  tsllm_runtime(const Kernels& kernels, int threads) : pool(threads), runtime{kernels, pool}, sampler(runtime) {}
+  Pool pool;
+  Runtime runtime;
+  Sampler sampler;
+};
+
+struct tsllm_model : Model {
+  using Model::Model;
+};
+
+static thread_local std::string last_error;
+
+template <class F> static int32_t guarded(F f) {
+  try {
+    f();
+    return 0;
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return 1;
+  }
+}
+
+int32_t tsllm_abi_version(void) { return TSLLM_ABI_VERSION; }
+const char* tsllm_last_error(void) { return last_error.c_str(); }
+
+const char* tsllm_instruction_set(int32_t index) {
+  const Kernels* kernels = supported_kernels(index);
+  return kernels ? kernels->name : nullptr;
+}
+
+tsllm_runtime* tsllm_runtime_new(const char* instruction_set, int32_t threads) {
+  tsllm_runtime* made = nullptr;
+  guarded([&] {
+    require(threads >= 1 && threads <= 1024, "threads must be between 1 and 1024");
+    for (int i = 0; const Kernels* kernels = supported_kernels(i); i++)
+      if (std::strcmp(kernels->name, instruction_set) == 0)
+        made = new tsllm_runtime(*kernels, threads);
+    require(made, "this processor cannot run that instruction set");
+  });
+  return made;
+}
+
+void tsllm_runtime_free(tsllm_runtime* r) { delete r; }
+
+int32_t tsllm_self_check(tsllm_runtime* r, int32_t weight_format, int32_t kv_format) {
+  return guarded([&] { self_check(r->runtime, {weight_format, kv_format}); });
+}
+
+double tsllm_read_bandwidth(tsllm_runtime* r, int64_t bytes) {
+  double best = 0;
+  guarded([&] {
+    constexpr int kFloats = 1 << 18; // in a task
+    const int tasks = int(bytes / sizeof(float) / kFloats);
+    require(tasks > 0, "measure with at least 1 MiB");
+    const size_t count = size_t(tasks) * kFloats;
+    Pages pages(count * sizeof(float));
+    float* data = pages.take<float>(count);
+    std::fill_n(data, count, 1.0f);
+    for (int round = 0; round < 10; round++) {
+      const auto start = std::chrono::steady_clock::now();
+      r->pool.run(tasks, [&](int task, int) { r->runtime.kernels.largest(data + size_t(task) * kFloats, kFloats); });
+      const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+      best = std::max(best, count * sizeof(float) / seconds.count());
+    }
+  });
+  return best;
+}
+
+int32_t tsllm_quantize(tsllm_runtime* r, const void* source, int32_t source_format, int32_t rows, int32_t columns,
+                       int32_t format, void* values, void* scales) {
+  return guarded([&] {
+    quantize_rows(r->runtime, source, source_format, rows, columns, format, (uint8_t*)values, (Half*)scales);
+  });
+}
+
+tsllm_model* tsllm_model_new(tsllm_runtime* r, const tsllm_config* config) {
+  tsllm_model* made = nullptr;
+  guarded([&] { made = new tsllm_model(r->runtime, *config); });
+  return made;
+}
+
+void tsllm_model_free(tsllm_model* m) { delete m; }
+
+int32_t tsllm_set_rows(tsllm_model* m, int32_t layer, int32_t matrix, int32_t first_row, int32_t rows,
+                       const void* values, const void* scales) {
+  return guarded([&] { m->weights.set_rows(layer, matrix, first_row, rows, values, scales); });
+}
+
+int32_t tsllm_set_bias(tsllm_model* m, int32_t layer, int32_t matrix, const float* values, int32_t count) {
+  return guarded([&] { m->weights.set_bias(layer, matrix, values, count); });
+}
+
+int32_t tsllm_set_norm(tsllm_model* m, int32_t layer, int32_t norm, const float* values, int32_t count) {
+  return guarded([&] { m->weights.set_norm(layer, norm, values, count); });
+}
+
+int32_t tsllm_forward(tsllm_model* m, const tsllm_step* step) {
+  return guarded([&] { m->forward(*step); });
+}
+
+int32_t tsllm_sample(tsllm_runtime* r, tsllm_draw* draws, int32_t count, int32_t vocab) {
+  return guarded([&] { r->sampler.sample(draws, count, vocab); });
+}

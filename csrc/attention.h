@@ -1,0 +1,53 @@
+#pragma once
+
+#include <vector>
+
+#include "pages.h"
+#include "runtime.h"
+
+namespace tsllm {
+
+// Consecutive tokens of one sequence, and the rows of the step that hold them.
+struct Rows {
+  int first, count;
+  int position;
+  const int32_t* table;
+};
+
+// The paged KV cache, and the division of attention over it into tasks.
+class Attention {
+public:
+  Attention(Runtime, const tsllm_config&);
+
+  KvHead head(int layer, int kv_head) const;
+
+  // `queries` and `out` have one row a token, heads side by side.
+  void run(int layer, int window, const std::vector<Rows>&, const float* queries, size_t query_stride, float* out,
+           size_t out_stride);
+
+private:
+  // A few tokens' queries to one KV head.
+  struct Group {
+    Rows rows;
+    int kv_head;
+    int first_segment, segments;
+    size_t first_partial; // used only when segments are tasks of their own
+  };
+  struct Segment {
+    int group, index;
+  };
+
+  void plan(int window, const std::vector<Rows>&);
+
+  Runtime runtime_;
+  tsllm_config config_;
+  int group_size_, width_, tokens_per_group_;
+  size_t piece_bytes_, block_stride_;
+  Pages pages_;
+  uint8_t* cache_;
+  std::vector<Group> groups_;
+  std::vector<Segment> segments_;
+  std::vector<float> scratch_, partials_;
+};
+
+} // namespace tsllm

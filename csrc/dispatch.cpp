@@ -1,0 +1,50 @@
+// Which kernels this processor can run.
+#include <vector>
+
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+namespace tsllm {
+
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;
+
+static std::vector<const Kernels*> detect() {
+  std::vector<const Kernels*> found;
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef TSLLM_SIMDE
+  const bool vnni = true;
+#else
+  const bool vnni = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+  if (avx2 && vnni)
+    found.push_back(&kernels_avx512);
+  if (avx2)
+    found.push_back(&kernels_avx2);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+    found.push_back(&kernels_neon);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.push_back(&kernels_neon);
+#endif
+  found.push_back(&kernels_portable);
+  return found;
+}
+
+const Kernels* supported_kernels(int index) {
+  static const std::vector<const Kernels*> found = detect();
+  return index >= 0 && size_t(index) < found.size() ? found[index] : nullptr;
+}
+
+const Kernels& portable_kernels() { return kernels_portable; }
+
+} // namespace tsllm

@@ -1,0 +1,45 @@
+// AVX2 with FMA and F16C. isa/portable.h says what each name must do.
+#pragma once
+
+#include <immintrin.h>
+
+#define TSLLM_LANES 8
+#include "vector.h"
+
+namespace tsllm {
+namespace {
+
+constexpr char kName[] = "avx2";
+constexpr bool kUnsignedWeights = false;
+constexpr int kFloatTileRows = 6, kInt8TileRows = 4, kAttentionVectors = 2;
+constexpr int float_tile_vectors(int rows) { return rows <= 2 ? 4 : 2; }
+constexpr int int8_tile_vectors(int rows) { return rows == 1 ? 4 : 2; }
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats load(const Half* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
+INLINE void store(Half* p, Floats x) { write(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+// maddubs multiplies unsigned by signed bytes, so the weight's sign moves over to the activation.
+// Activations stay within 127, and so a pair of products fits its 16 bits.
+struct Weights {
+  __m256i magnitude, sign;
+};
+INLINE Weights prepare(Ints bytes) { return {_mm256_abs_epi8((__m256i)bytes), (__m256i)bytes}; }
+INLINE Ints dot(Ints sum, Weights w, Ints x) {
+  const __m256i pairs = _mm256_maddubs_epi16(w.magnitude, _mm256_sign_epi8((__m256i)x, w.sign));
+  sum += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  asm("" : "+x"(sum)); // or the compiler regroups a block's additions and runs out of registers
+  return sum;
+}
+
+INLINE Ints int4_levels(Ints indices) {
+  return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(kInt4Levels)), (__m256i)indices);
+}
+
+INLINE void store(int8_t* p, Ints x) {
+  const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+  _mm_storel_epi64((__m128i*)p, _mm_packs_epi16(words, words));
+}
+
+} // namespace
+} // namespace tsllm

@@ -1,0 +1,52 @@
+// AVX-512 with VNNI. isa/portable.h says what each name must do.
+#pragma once
+
+#ifdef TSLLM_SIMDE // to test this file on a processor without these instructions
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#else
+#include <immintrin.h>
+#endif
+
+#define TSLLM_LANES 16
+#include "vector.h"
+
+namespace tsllm {
+namespace {
+
+constexpr char kName[] = "avx512_vnni";
+constexpr bool kUnsignedWeights = true;
+constexpr int kFloatTileRows = 12, kInt8TileRows = 6, kAttentionVectors = 4;
+constexpr int float_tile_vectors(int) { return 2; }
+constexpr int int8_tile_vectors(int) { return 2; }
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
+
+#ifdef TSLLM_SIMDE // which has these conversions at half the width only
+INLINE Floats load(const Half* p) {
+  const __m256 halves[] = {_mm256_cvtph_ps(read<__m128i>(p)), _mm256_cvtph_ps(read<__m128i>(p + 8))};
+  return read<Floats>(halves);
+}
+INLINE void store(Half* p, Floats x) {
+  for (int i = 0; i < kLanes; i += 8)
+    write(p + i, _mm256_cvtps_ph(read<__m256>((const float*)&x + i), 0));
+}
+#else
+INLINE Floats load(const Half* p) { return _mm512_cvtph_ps(read<__m256i>(p)); }
+INLINE void store(Half* p, Floats x) { write(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#endif
+
+using Weights = Ints;
+INLINE Weights prepare(Ints bytes) { return bytes; }
+INLINE Ints dot(Ints sum, Weights w, Ints x) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
+
+INLINE Ints int4_levels(Ints indices) {
+  const __m512i table = _mm512_broadcast_i32x4(read<__m128i>(kInt4Levels)) ^ _mm512_set1_epi8(-128);
+  return (Ints)_mm512_shuffle_epi8(table, (__m512i)indices);
+}
+
+INLINE void store(int8_t* p, Ints x) { write(p, __builtin_convertvector(x, LaneBytes)); }
+
+} // namespace
+} // namespace tsllm

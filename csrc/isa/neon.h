@@ -1,0 +1,29 @@
+// NEON with the dot-product extension. isa/portable.h says what each name must do.
+#pragma once
+
+#include <arm_neon.h>
+
+#define TSLLM_LANES 4
+#include "vector.h"
+
+namespace tsllm {
+namespace {
+
+constexpr char kName[] = "neon_dotprod";
+constexpr bool kUnsignedWeights = false;
+constexpr int kFloatTileRows = 6, kInt8TileRows = 3, kAttentionVectors = 4;
+constexpr int float_tile_vectors(int rows) { return rows <= 2 ? 8 : 4; }
+constexpr int int8_tile_vectors(int rows) { return rows == 1 ? 8 : 4; }
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats load(const Half* p) { return vcvt_f32_f16(read<float16x4_t>(p)); }
+INLINE void store(Half* p, Floats x) { write(p, vcvt_f16_f32(x)); }
+
+using Weights = Ints;
+INLINE Weights prepare(Ints bytes) { return bytes; }
+INLINE Ints dot(Ints sum, Weights w, Ints x) { return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
+INLINE Ints int4_levels(Ints indices) { return (Ints)vqtbl1q_s8(vld1q_s8(kInt4Levels), (uint8x16_t)indices); }
+INLINE void store(int8_t* p, Ints x) { write(p, __builtin_convertvector(x, LaneBytes)); }
+
+} // namespace
+} // namespace tsllm

@@ -1,0 +1,64 @@
+// Any processor, and the reference that the other instruction sets are checked against.
+#pragma once
+
+#define TSLLM_LANES 4
+#include "vector.h"
+
+namespace tsllm {
+namespace {
+
+constexpr char kName[] = "portable";
+constexpr bool kUnsignedWeights = false; // whether dot() wants weights plus 128
+
+// Register tiles. A tile is some rows by some vectors, and has to fit the register file.
+constexpr int kFloatTileRows = 4, kInt8TileRows = 2, kAttentionVectors = 2;
+constexpr int float_tile_vectors(int /*rows*/) { return 2; }
+constexpr int int8_tile_vectors(int /*rows*/) { return 2; }
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+INLINE Floats load(const Half* p) {
+  const Words half = {p[0].bits, p[1].bits, p[2].bits, p[3].bits};
+  const Words magnitude = (half & 0x7fff) << 13;
+  const Words finite = (Words)((Floats)magnitude * 0x1p112f); // rebiases the exponent, subnormals too
+  return (Floats)((magnitude >= (0x7c00u << 13) ? magnitude | 0x7f800000u : finite) | (half & 0x8000) << 16);
+}
+
+// Rounds to nearest even. `x` is within float16's range.
+INLINE void store(Half* p, Floats x) {
+  const Words magnitude = (Words)x & 0x7fffffffu;
+  const Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const Words subnormal = (Words)((Floats)magnitude + 0.5f) - 0x3f000000u;
+  const Words half = (magnitude < (113u << 23) ? subnormal : normal) | ((Words)x >> 16 & 0x8000);
+  for (int i = 0; i < kLanes; i++)
+    p[i].bits = uint16_t(half[i]);
+}
+
+// dot() adds to each lane the products of its four weight bytes and its four activation bytes.
+// prepare() does whatever part of that depends on the weights alone.
+typedef int16_t Shorts __attribute__((vector_size(sizeof(Ints))));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(sizeof(Ints))));
+struct Weights {
+  Shorts even, odd;
+};
+INLINE Weights prepare(Ints bytes) { return {(Shorts)((UnsignedShorts)bytes << 8) >> 8, (Shorts)bytes >> 8}; }
+INLINE Ints dot(Ints sum, Weights w, Ints x) {
+  const Weights a = prepare(x);
+  const Ints pairs = (Ints)(w.even * a.even + w.odd * a.odd);
+  return sum + ((Ints)((Words)pairs << 16) >> 16) + (pairs >> 16);
+}
+
+// Replaces each byte, an index, with its level as dot() wants it.
+INLINE Ints int4_levels(Ints indices) {
+  int8_t bytes[sizeof(Ints)];
+  write(bytes, indices);
+  for (int8_t& byte : bytes)
+    byte = kInt4Levels[byte];
+  return read<Ints>(bytes);
+}
+
+// Narrows each lane to a byte.
+INLINE void store(int8_t* p, Ints x) { write(p, __builtin_convertvector(x, LaneBytes)); }
+
+} // namespace
+} // namespace tsllm

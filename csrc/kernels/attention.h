@@ -1,0 +1,206 @@
+// Attention over one segment of the paged cache, for prefill and decoding alike. A tile of queries
+// that share a KV head reads each key and value once. A lane is a key while scores are computed
+// and a dimension while values are summed, so no dot product crosses lanes.
+#pragma once
+
+namespace tsllm {
+namespace {
+
+constexpr int kQueryRows = 6;
+constexpr int kKeysAtOnce = kAttentionVectors * kLanes;
+constexpr int kBlocksAhead = 4; // how far prefetching runs ahead of reading
+
+// The keys, then the values, of a segment's blocks, in the order that they are read.
+template <class T> struct Pieces {
+  const T* piece[2 * kSegment / kKvBlock + 2 * kBlocksAhead];
+  int first_block, count;
+
+  Pieces(const AttentionTask& task, int begin, int end)
+      : first_block(begin / kKvBlock), count(ceil_div(end, kKvBlock) - first_block) {
+    const int32_t* table = task.table + task.segment * (kSegment / kKvBlock) + first_block;
+    for (int i = 0; i < count; i++) {
+      piece[i] = (const T*)(task.kv.base + table[i] * task.kv.block_stride);
+      piece[count + i] = piece[i] + kKvBlock * task.kv.width;
+    }
+    for (int i = 0; i < 2 * kBlocksAhead; i++)
+      piece[2 * count + i] = piece[2 * count - 1];
+  }
+  // Past the last block these give other valid memory, whose scores are masked.
+  const T* keys(int key, int ahead = 0) const { return piece[key / kKvBlock - first_block + ahead] + key % kKvBlock; }
+  const T* values(int key, int ahead = 0) const { return piece[count + key / kKvBlock - first_block + ahead]; }
+};
+
+template <class T, int R>
+INLINE void score_keys(const Pieces<T>& pieces, int key, const float* const (&queries)[R], int head_dim,
+                       float (*scores)[kSegment + kKeysAtOnce]) {
+  constexpr int C = kAttentionVectors;
+  const T *keys[C], *ahead[C];
+  UNROLL
+  for (int c = 0; c < C; c++) {
+    keys[c] = pieces.keys(key + c * kLanes);
+    ahead[c] = pieces.keys(key + c * kLanes, kBlocksAhead);
+  }
+  Floats sums[R][C] = {};
+  for (int d = 0; d < head_dim; d++) {
+    Floats k[C];
+    UNROLL
+    for (int c = 0; c < C; c++) {
+      k[c] = load(keys[c] + d * kKvBlock);
+      if (R < kQueryRows && c * kLanes % kKvBlock == 0)
+        __builtin_prefetch(ahead[c] + d * kKvBlock);
+    }
+    UNROLL
+    for (int r = 0; r < R; r++) {
+      const Floats q = splat(queries[r][d]);
+      UNROLL
+      for (int c = 0; c < C; c++)
+        sums[r][c] = fma(k[c], q, sums[r][c]);
+    }
+  }
+  UNROLL
+  for (int r = 0; r < R; r++)
+    UNROLL
+  for (int c = 0; c < C; c++)
+    store(scores[r] + key + c * kLanes, sums[r][c]);
+}
+
+// Turns the scores of keys [begin, end) into weights, and zeroes the others in [from, to).
+INLINE void soften(float* scores, int from, int to, int begin, int end, float* statistics) {
+  for (int key = from; key < min(begin, to); key++)
+    scores[key] = -kInfinity;
+  for (int key = max(end, from); key < to; key++)
+    scores[key] = -kInfinity;
+  Floats top = splat(-3e38f), sum = {}; // finite, for a query that sees nothing of this segment
+  for (int key = from; key < to; key += kLanes)
+    top = max(top, load(scores + key));
+  top = max_lanes(top);
+  for (int key = from; key < to; key += kLanes) {
+    const Floats weight = exp(load(scores + key) - top);
+    store(scores + key, weight);
+    sum += weight;
+  }
+  statistics[kPartialMax] = top[0];
+  statistics[kPartialSum] = sum_lanes(sum)[0];
+}
+
+template <class T, int R, int C>
+INLINE void sum_values(const Pieces<T>& pieces, int begin, int end, int width, int dimension,
+                       const float (*weights)[kSegment + kKeysAtOnce], float* partials) {
+  Floats sums[R][C] = {};
+  for (int key = begin; key < end;) {
+    const int offset = key % kKvBlock * width + dimension;
+    const T* values = pieces.values(key) + offset;
+    const T* ahead = pieces.values(key, kBlocksAhead) + offset;
+    for (const int stop = min(end, round_up(key + 1, kKvBlock)); key < stop; key++, values += width, ahead += width) {
+      Floats v[C];
+      UNROLL
+      for (int c = 0; c < C; c++) {
+        v[c] = load(values + c * kLanes);
+        if (R < kQueryRows && c * kLanes * sizeof(T) % kLine == 0)
+          __builtin_prefetch(ahead + c * kLanes);
+      }
+      UNROLL
+      for (int r = 0; r < R; r++) {
+        const Floats weight = splat(weights[r][key]);
+        UNROLL
+        for (int c = 0; c < C; c++)
+          sums[r][c] = fma(v[c], weight, sums[r][c]);
+      }
+    }
+  }
+  UNROLL
+  for (int r = 0; r < R; r++)
+    UNROLL
+  for (int c = 0; c < C; c++) {
+    store(partials + r * (width + kPartialExtra) + dimension + c * kLanes, sums[r][c]);
+  }
+}
+
+template <class T, int R> __attribute__((noinline)) void attend_tile(const AttentionTask& task, int first_query) {
+  const int width = task.kv.width, stride = width + kPartialExtra;
+  float* partials = task.partials + first_query * stride;
+  const float* queries[R];
+  int begins[R], ends[R]; // the keys that each query sees, counted from the segment's start
+  for (int r = 0; r < R; r++) {
+    const int token = (first_query + r) / task.group, head = (first_query + r) % task.group;
+    const int end = task.position + token + 1 - task.segment * kSegment;
+    queries[r] = task.queries + token * task.token_stride + head * task.head_dim;
+    begins[r] = task.window ? max(0, end - task.window) : 0;
+    ends[r] = min(kSegment, end);
+  }
+  const int begin = begins[0], end = ends[R - 1];
+  if (begin >= end) {
+    for (int r = 0; r < R; r++)
+      partials[r * stride + width + kPartialSum] = 0;
+    return;
+  }
+
+  const Pieces<T> pieces(task, begin, end);
+  alignas(kLine) float scores[R][kSegment + kKeysAtOnce];
+  const int from = begin / kKvBlock * kKvBlock, to = round_up(end, kLanes);
+  for (int key = from; key < end; key += kKeysAtOnce)
+    score_keys<T, R>(pieces, key, queries, task.head_dim, scores);
+  for (int r = 0; r < R; r++)
+    soften(scores[r], from, to, begins[r], ends[r], partials + r * stride + width);
+  int dimension = 0;
+  for (; dimension + kKeysAtOnce <= width; dimension += kKeysAtOnce)
+    sum_values<T, R, kAttentionVectors>(pieces, begin, end, width, dimension, scores, partials);
+  for (; dimension < width; dimension += kLanes)
+    sum_values<T, R, 1>(pieces, begin, end, width, dimension, scores, partials);
+}
+
+void attend(const AttentionTask& task) {
+  const int queries = task.tokens * task.group;
+  for (int first = 0; first < queries; first += kQueryRows)
+    with_count<kQueryRows>(queries - first, [&](auto rows) {
+      if (task.kv.half)
+        attend_tile<Half, decltype(rows)::value>(task, first);
+      else
+        attend_tile<float, decltype(rows)::value>(task, first);
+    });
+}
+
+// A row whose sum is zero is empty, and the rest of it means nothing.
+void merge(float* total, const float* partial, int width) {
+  if (partial[width + kPartialSum] == 0)
+    return;
+  if (total[width + kPartialSum] == 0) {
+    for (int d = 0; d < width + kPartialExtra; d += kLanes)
+      store(total + d, load(partial + d));
+    return;
+  }
+  const float top = max(total[width + kPartialMax], partial[width + kPartialMax]);
+  const Floats keep = exp(splat(total[width + kPartialMax] - top));
+  const Floats take = exp(splat(partial[width + kPartialMax] - top));
+  for (int d = 0; d < width; d += kLanes)
+    store(total + d, fma(load(total + d), keep, load(partial + d) * take));
+  total[width + kPartialMax] = top;
+  total[width + kPartialSum] = total[width + kPartialSum] * keep[0] + partial[width + kPartialSum] * take[0];
+}
+
+// Kept finite, because a masked key's value is multiplied by zero rather than skipped.
+INLINE void store_cached(Half* p, Floats x) { store(p, clamp(x, 65504.0f)); }
+INLINE void store_cached(float* p, Floats x) { store(p, x); }
+
+template <class T> void write_kv_as(T* keys, int width, int slot, const float* key, const float* value, int head_dim) {
+  T* values = keys + (kKvBlock + slot) * width;
+  for (int d = 0; d < head_dim; d += kLanes) {
+    const int n = min(kLanes, head_dim - d);
+    T narrow[kLanes];
+    store_cached(narrow, load_some(key + d, n));
+    for (int i = 0; i < n; i++)
+      keys[(d + i) * kKvBlock + slot] = narrow[i];
+    store_cached(values + d, load_some(value + d, n));
+  }
+}
+
+void write_kv(const KvHead& kv, int block, int slot, const float* key, const float* value, int head_dim) {
+  uint8_t* piece = kv.base + block * kv.block_stride;
+  if (kv.half)
+    write_kv_as((Half*)piece, kv.width, slot, key, value, head_dim);
+  else
+    write_kv_as((float*)piece, kv.width, slot, key, value, head_dim);
+}
+
+} // namespace
+} // namespace tsllm

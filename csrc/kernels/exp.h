@@ -1,0 +1,24 @@
+#pragma once
+
+namespace tsllm {
+namespace {
+
+// e^x within a few units in the last place. Below -60 it is exactly zero, which masks a key
+// completely and keeps slow subnormal numbers out of the products that follow.
+INLINE Floats exp(Floats x) {
+  const Floats bounded = min(splat(87.0f), x);
+  const Floats shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
+  const Floats n = shifted - kRounder;
+  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded)); // x - n ln 2
+  Floats p = splat(1.0f / 720);
+  p = fma(p, r, splat(1.0f / 120));
+  p = fma(p, r, splat(1.0f / 24));
+  p = fma(p, r, splat(1.0f / 6));
+  p = fma(p, r, splat(0.5f));
+  p = fma(p, r, splat(1.0f));
+  p = fma(p, r, splat(1.0f));
+  return x < -60.0f ? Floats{} : (Floats)((Words)p + ((Words)shifted << 23));
+}
+
+} // namespace
+} // namespace tsllm

@@ -1,0 +1,190 @@
+// Activations times a strip of weights. Each output adds its products in input order whatever the
+// tile's shape, so a row's result does not depend on its neighbours.
+#pragma once
+
+namespace tsllm {
+namespace {
+
+// Asks for the weights that come next, a few lines with each part of the work.
+struct Prefetcher {
+  const uint8_t* next;
+  int step;
+  INLINE void advance() {
+    __builtin_prefetch(next, 0, 3);
+    next += step;
+  }
+};
+
+// Bytes ahead that cover memory's latency when a strip is read only once.
+constexpr int kPrefetchDistance = 2048;
+
+struct Tile {
+  const uint8_t* cells;
+  const void* input;
+  int blocks;
+  int column; // within the strip
+  const float* bias;
+  float* out;
+  size_t out_stride;
+  bool accumulate;
+  Prefetcher ahead;
+};
+
+template <int R, int C> INLINE void finish(const Tile& t, const Floats (&sums)[R][C]) {
+  UNROLL
+  for (int r = 0; r < R; r++)
+    UNROLL
+  for (int c = 0; c < C; c++) {
+    const int column = t.column + c * kLanes;
+    float* out = t.out + r * t.out_stride + column;
+    Floats y = sums[r][c];
+    if (t.bias)
+      y += load(t.bias + column);
+    store(out, t.accumulate ? y + load(out) : y);
+  }
+}
+
+// Input `part` of the unit at p, for kLanes outputs.
+template <int Format> INLINE Floats float_weights(const uint8_t* p, int part) {
+  if constexpr (Format == TSLLM_F32)
+    return read<Floats>(p);
+  else if constexpr (Format == TSLLM_F16)
+    return load((const Half*)p);
+  else
+    return (Floats)(part ? read<Words>(p) & 0xffff0000u : read<Words>(p) << 16);
+}
+
+template <int Format, int R, int C> __attribute__((noinline)) void float_tile(const Tile& t) {
+  constexpr int kUnit = unit_bytes(Format), kParts = Format == TSLLM_BF16 ? 2 : 1;
+  Floats sums[R][C] = {};
+  Prefetcher ahead = t.ahead;
+  const uint8_t* w = t.cells + t.column * kUnit;
+  const FloatBlock* x = (const FloatBlock*)t.input;
+  for (int block = 0; block < t.blocks; block++, x += kFloatTileRows) {
+    NO_UNROLL
+    for (int k = 0; k < kBlock; k += kParts, w += kStrip * kUnit) {
+      UNROLL
+      for (int line = 0; line < kStrip * kUnit / kLine; line++)
+        ahead.advance();
+      UNROLL
+      for (int part = 0; part < kParts; part++) {
+        Floats weights[C];
+        UNROLL
+        for (int c = 0; c < C; c++)
+          weights[c] = float_weights<Format>(w + c * kLanes * kUnit, part);
+        UNROLL
+        for (int r = 0; r < R; r++) {
+          const Floats input = splat(x[r].values[k + part]);
+          UNROLL
+          for (int c = 0; c < C; c++)
+            sums[r][c] = fma(weights[c], input, sums[r][c]);
+        }
+      }
+    }
+  }
+  finish(t, sums);
+}
+
+// Inputs 4 * quad to 4 * quad + 3 of a cell, for kLanes outputs.
+template <int Format> INLINE Weights int_weights(const uint8_t* units, int quad) {
+  if constexpr (Format == TSLLM_INT8) {
+    return prepare(read<Ints>(units + quad * kStrip * 4));
+  } else {
+    const Words both = read<Words>(units + quad / 2 * kStrip * 4);
+    return prepare(int4_levels((Ints)((quad % 2 ? both >> 4 : both) & 0x0f0f0f0f)));
+  }
+}
+
+template <int Format, int R, int C> __attribute__((noinline)) void int_tile(const Tile& t) {
+  constexpr int kQuads = kBlock / 4, kLinesPerQuad = kStrip * value_bytes(Format) / kQuads / kLine;
+  Floats sums[R][C] = {};
+  Prefetcher ahead = t.ahead;
+  const uint8_t* cell = t.cells;
+  const Int8Block* x = (const Int8Block*)t.input;
+  for (int block = 0; block < t.blocks; block++, x += kInt8TileRows, cell += cell_bytes(Format)) {
+    const uint8_t* units = cell + kStrip * sizeof(Half) + t.column * 4;
+    Ints dots[R][C];
+    UNROLL
+    for (int r = 0; r < R; r++)
+      UNROLL
+    for (int c = 0; c < C; c++) {
+      dots[r][c] = splat(kUnsignedWeights ? x[r].offset : 0);
+    }
+    UNROLL
+    for (int quad = 0; quad < kQuads; quad++) {
+      UNROLL
+      for (int line = 0; line < kLinesPerQuad; line++)
+        ahead.advance();
+      Weights weights[C];
+      UNROLL
+      for (int c = 0; c < C; c++)
+        weights[c] = int_weights<Format>(units + c * kLanes * 4, quad);
+      UNROLL
+      for (int r = 0; r < R; r++) {
+        const Ints input = splat(read<int32_t>(x[r].values + 4 * quad));
+        UNROLL
+        for (int c = 0; c < C; c++)
+          dots[r][c] = dot(dots[r][c], weights[c], input);
+      }
+    }
+    ahead.advance();
+    UNROLL
+    for (int c = 0; c < C; c++) {
+      const Floats scales = load((const Half*)cell + t.column + c * kLanes);
+      UNROLL
+      for (int r = 0; r < R; r++)
+        sums[r][c] = fma(to_floats(dots[r][c]), scales * x[r].scale, sums[r][c]);
+    }
+  }
+  finish(t, sums);
+}
+
+template <int Format> void linear_in(const LinearTask& task) {
+  constexpr bool kQuantized = is_quantized(Format);
+  constexpr int kRows = kQuantized ? kInt8TileRows : kFloatTileRows;
+  constexpr size_t kInputBytes = kQuantized ? sizeof(Int8Block) : sizeof(FloatBlock);
+  constexpr auto vectors = kQuantized ? int8_tile_vectors : float_tile_vectors;
+  const Matrix& m = *task.matrix;
+  const size_t strip_bytes = size_t(m.blocks) * cell_bytes(Format);
+  const uint8_t* cells = m.cells + task.strip * strip_bytes;
+
+  // With several passes over this strip, each fetches its share of the next one, so that memory
+  // stays busy throughout.
+  const int passes = ceil_div(task.rows, kRows) * (kStrip / kLanes / vectors(min(task.rows, kRows)));
+  Prefetcher ahead = {cells + (passes == 1 ? kPrefetchDistance : strip_bytes), ceil_div(kLine, passes)};
+
+  for (int row = 0; row < task.rows; row += kRows) {
+    with_count<kRows>(task.rows - row, [&](auto rows) {
+      constexpr int R = decltype(rows)::value, C = vectors(R);
+      for (int column = 0; column < kStrip; column += C * kLanes) {
+        const Tile tile = {cells,
+                           (const uint8_t*)task.input.data + size_t(task.first_row + row) * m.blocks * kInputBytes,
+                           m.blocks,
+                           column,
+                           m.bias ? m.bias + task.strip * kStrip : nullptr,
+                           task.out + row * task.out_stride,
+                           task.out_stride,
+                           task.accumulate,
+                           ahead};
+        if constexpr (kQuantized)
+          int_tile<Format, R, C>(tile);
+        else
+          float_tile<Format, R, C>(tile);
+        ahead.next += strip_bytes / kLine * ahead.step;
+      }
+    });
+  }
+}
+
+void linear(const LinearTask& task) {
+  switch (task.matrix->format) {
+  case TSLLM_F32: return linear_in<TSLLM_F32>(task);
+  case TSLLM_F16: return linear_in<TSLLM_F16>(task);
+  case TSLLM_BF16: return linear_in<TSLLM_BF16>(task);
+  case TSLLM_INT8: return linear_in<TSLLM_INT8>(task);
+  case TSLLM_INT4: return linear_in<TSLLM_INT4>(task);
+  }
+}
+
+} // namespace
+} // namespace tsllm

@@ -1,0 +1,111 @@
+// Weights to blocks of int8 or int4. A lane is a block, and nothing is fused, so every instruction
+// set gives the same bytes.
+#pragma once
+
+namespace tsllm {
+namespace {
+
+// The level nearest to x; `code` is what is stored for it.
+template <int Format> INLINE Floats nearest_level(Floats x, Ints& code) {
+  if constexpr (Format == TSLLM_INT8) {
+    code = nearest(clamp(x, 127));
+    return to_floats(code);
+  } else {
+    Floats level = splat(float(kInt4Levels[0]));
+    code = Ints{};
+    UNROLL
+    for (int i = 1; i < 16; i++) {
+      const Ints above = x > (kInt4Levels[i - 1] + kInt4Levels[i]) / 2.0f;
+      level = above ? splat(float(kInt4Levels[i])) : level;
+      code -= above;
+    }
+    return level;
+  }
+}
+
+INLINE Floats ratio(Floats a, Floats b) { return b == 0.0f ? Floats{} : a / b; }
+
+INLINE Floats round_to_half(Floats x) {
+  Half halves[kLanes];
+  store(halves, clamp(x, 65504.0f));
+  return load(halves);
+}
+
+// Tries scales around the one that just fits the largest weight, and keeps the one with the least error.
+template <int Format> INLINE Floats best_scale(const Floats (&x)[kBlock]) {
+  constexpr int kTrials = Format == TSLLM_INT8 ? 16 : 12;
+  constexpr float kFirstReach = Format == TSLLM_INT8 ? 127.4f : 142.0f, kStep = Format == TSLLM_INT8 ? 0.6f : 3.5f;
+  Floats extreme = {}, mean_square = {};
+  for (const Floats& w : x) {
+    extreme = abs(w) > abs(extreme) ? w : extreme;
+    mean_square += w * w * (1.0f / kBlock);
+  }
+  Floats best = {}, least = splat(kInfinity);
+  for (int trial = 0; trial < kTrials; trial++) {
+    const Floats inverse = ratio(splat(trial * kStep - kFirstReach), extreme);
+    Floats levels[kBlock], importance[kBlock], cross = {}, squares = {}, error = {};
+    for (int i = 0; i < kBlock; i++) {
+      Ints code;
+      levels[i] = nearest_level<Format>(x[i] * inverse, code);
+      // At four bits, an error in a large weight costs the model more than one in a small weight.
+      importance[i] = Format == TSLLM_INT8 ? splat(1.0f) : mean_square + x[i] * x[i];
+      cross += importance[i] * levels[i] * x[i];
+      squares += importance[i] * levels[i] * levels[i];
+    }
+    const Floats scale = round_to_half(ratio(cross, squares));
+    for (int i = 0; i < kBlock; i++) {
+      const Floats miss = x[i] - levels[i] * scale;
+      error += importance[i] * miss * miss;
+    }
+    best = error < least ? scale : best;
+    least = min(error, least);
+  }
+  return best;
+}
+
+template <int Format> void quantize_to(const float* source, int blocks, int8_t* codes, Half* scales) {
+  for (int first = 0; first < blocks; first += kLanes) {
+    const int count = min(kLanes, blocks - first);
+    Floats x[kBlock] = {};
+    for (int lane = 0; lane < count; lane++)
+      for (int i = 0; i < kBlock; i++)
+        x[i][lane] = source[(first + lane) * kBlock + i];
+    const Floats scale = best_scale<Format>(x), inverse = ratio(splat(1.0f), scale);
+    Half halves[kLanes];
+    store(halves, scale);
+    Ints code[kBlock];
+    for (int i = 0; i < kBlock; i++)
+      nearest_level<Format>(x[i] * inverse, code[i]);
+    for (int lane = 0; lane < count; lane++) {
+      scales[first + lane] = halves[lane];
+      for (int i = 0; i < kBlock; i++)
+        codes[(first + lane) * kBlock + i] = int8_t(code[i][lane]);
+    }
+  }
+}
+
+void quantize(const float* x, int blocks, int format, int8_t* codes, Half* scales) {
+  if (format == TSLLM_INT8)
+    quantize_to<TSLLM_INT8>(x, blocks, codes, scales);
+  else
+    quantize_to<TSLLM_INT4>(x, blocks, codes, scales);
+}
+
+void widen(const void* source, int format, int n, float* out) {
+  const Half* halves = (const Half*)source;
+  if (format == TSLLM_F32) {
+    __builtin_memcpy(out, source, n * sizeof(float));
+  } else if (format == TSLLM_BF16) {
+    for (int i = 0; i < n; i++)
+      write(out + i, uint32_t(halves[i].bits) << 16);
+  } else {
+    for (int i = 0; i < n; i += kLanes) {
+      Half some[kLanes] = {};
+      __builtin_memcpy(some, halves + i, min(kLanes, n - i) * sizeof(Half));
+      store_some(out + i, n - i, load(some));
+    }
+  }
+}
+
+} // namespace
+} // namespace tsllm

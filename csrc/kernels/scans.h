@@ -1,0 +1,41 @@
+// Passes over a vocabulary, for the sampler.
+#pragma once
+
+namespace tsllm {
+namespace {
+
+// Folds x into four vectors, since with one each step would wait for the last.
+template <class F> INLINE void fold(const float* x, int n, float neutral, Floats (&folded)[4], F f) {
+  UNROLL
+  for (int j = 0; j < 4; j++)
+    folded[j] = splat(neutral);
+  int i = 0;
+  for (; i + 4 * kLanes <= n; i += 4 * kLanes)
+    UNROLL
+  for (int j = 0; j < 4; j++)
+    folded[j] = f(folded[j], load(x + i + j * kLanes));
+  for (; i < n; i += kLanes)
+    folded[0] = f(folded[0], load_some(x + i, n - i, neutral));
+}
+
+// Ignores NaN.
+float largest(const float* x, int n) {
+  Floats top[4];
+  fold(x, n, -kInfinity, top, [](Floats so_far, Floats v) { return max(v, so_far); });
+  return max_lanes(max(max(top[0], top[1]), max(top[2], top[3])))[0];
+}
+
+float sum_above(const float* x, int n, float floor) {
+  Floats sum[4];
+  fold(x, n, 0, sum, [floor](Floats so_far, Floats v) { return so_far + (v > floor ? v : Floats{}); });
+  return sum_lanes(sum[0] + sum[1] + sum[2] + sum[3])[0];
+}
+
+// e^((x - shift) * scale), and zero for NaN.
+void exponentiate(const float* x, int n, float shift, float scale, float* out) {
+  for (int i = 0; i < n; i += kLanes)
+    store_some(out + i, n - i, exp(max((load_some(x + i, n - i) - shift) * scale, splat(-100.0f))));
+}
+
+} // namespace
+} // namespace tsllm

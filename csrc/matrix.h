@@ -1,0 +1,25 @@
+// Between a checkpoint's rows and the strips that the kernels read.
+#pragma once
+
+#include "runtime.h"
+
+namespace tsllm {
+
+inline size_t matrix_bytes(const Matrix& m) { return size_t(m.strips) * m.blocks * cell_bytes(m.format); }
+
+// Stores one output's weights. `scales` is read only for a quantized matrix.
+void write_output(const Kernels&, const Matrix&, int output, int columns, const uint8_t* values, const Half* scales);
+
+// One output's weights as floats, padded with zeros to whole blocks.
+void read_output(const Kernels&, const Matrix&, int output, float* out);
+
+// See tsllm_quantize.
+void quantize_rows(Runtime, const void* source, int source_format, int rows, int columns, int format, uint8_t* values,
+                   Half* scales);
+
+// Bytes in one row as a checkpoint has it, without scales.
+inline size_t row_bytes(int format, int columns) {
+  return size_t(is_quantized(format) ? round_up(columns, kBlock) : columns) * value_bytes(format) / kBlock;
+}
+
+} // namespace tsllm

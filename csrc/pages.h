@@ -1,0 +1,57 @@
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size)
+#define ASAN_UNPOISON_MEMORY_REGION(address, size)
+#endif
+
+namespace tsllm {
+
+// Zeroed memory that costs nothing until it is touched, on huge pages where the system has them.
+// Pieces are handed out end to end.
+class Pages {
+public:
+  explicit Pages(size_t bytes) : mapped_(bytes + 2 * kHugePage) {
+    base_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (base_ == MAP_FAILED)
+      throw std::runtime_error("cannot reserve " + std::to_string(bytes >> 20) + " MiB of memory");
+#ifdef MADV_HUGEPAGE
+    madvise(base_, mapped_, MADV_HUGEPAGE);
+#endif
+    next_ = (uint8_t*)((uintptr_t(base_) + kHugePage - 1) / kHugePage * kHugePage);
+    ASAN_POISON_MEMORY_REGION(base_, mapped_);
+  }
+  Pages(const Pages&) = delete;
+  Pages& operator=(const Pages&) = delete;
+  ~Pages() {
+    ASAN_UNPOISON_MEMORY_REGION(base_, mapped_);
+    munmap(base_, mapped_);
+  }
+
+  // Each piece is followed by a gap, in which AddressSanitizer sees an overrun.
+  template <class T> T* take(size_t count) {
+    uint8_t* piece = next_;
+    next_ += (count * sizeof(T) + 127) / 64 * 64;
+    if (next_ > (uint8_t*)base_ + mapped_)
+      throw std::logic_error("more memory taken than was reserved");
+    ASAN_UNPOISON_MEMORY_REGION(piece, count * sizeof(T));
+    return (T*)piece;
+  }
+
+private:
+  static constexpr size_t kHugePage = 2 << 20;
+  size_t mapped_;
+  void* base_;
+  uint8_t* next_;
+};
+
+} // namespace tsllm

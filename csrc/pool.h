@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace tsllm {
+
+// A team of threads, the caller among them.
+//
+// Each thread starts with a run of consecutive tasks, so that it reads memory in order, and then takes
+// from the far end of the others' runs. A job ends when its tasks are done, not when every thread
+// has turned up, so a thread that has lost its core delays at most the one task that it holds.
+class Pool {
+public:
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return int(runs_.size()); }
+
+  // Calls f(task, thread) for every task below `tasks`. f must not throw.
+  template <class F> void run(int tasks, const F& f) {
+    if (tasks <= 1 || threads() == 1) {
+      for (int task = 0; task < tasks; task++)
+        f(task, 0);
+    } else {
+      share(tasks, &f, [](const void* closure, int task, int thread) { (*(const F*)closure)(task, thread); });
+    }
+  }
+
+private:
+  using Call = void (*)(const void* closure, int task, int thread);
+
+  struct alignas(128) Run {
+    std::atomic<uint64_t> bounds{0}; // the next task in the low half, the end in the high half
+  };
+
+  // Spins for a moment, then sleeps.
+  class Gate {
+  public:
+    template <class Ready> void wait(Ready ready);
+    void wake();
+
+  private:
+    alignas(128) std::atomic<int> sleepers_{0};
+    std::mutex mutex_;
+    std::condition_variable changed_;
+  };
+
+  void share(int tasks, const void* closure, Call call);
+  void work(int thread);
+  void serve(int thread);
+  void stop();
+
+  std::vector<Run> runs_;
+  std::vector<std::thread> helpers_;
+  alignas(128) std::atomic<uint64_t> jobs_{0};
+  const void* closure_ = nullptr;
+  Call call_ = nullptr;
+  std::atomic<bool> stopping_{false};
+  alignas(128) std::atomic<int> unfinished_{0};
+  Gate started_, finished_;
+};
+
+} // namespace tsllm

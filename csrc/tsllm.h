@@ -1,0 +1,115 @@
+// The C ABI of the native core. It links to neither Python nor torch; tsllm/native/abi.py mirrors it.
+//
+// A call that fails returns NULL or a non-zero status and leaves the reason in tsllm_last_error().
+// A runtime, with the models made from it, takes one call at a time.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TSLLM_API __attribute__((visibility("default")))
+
+enum { TSLLM_ABI_VERSION = 1, TSLLM_KV_BLOCK = 16 };
+
+enum tsllm_format { TSLLM_F32, TSLLM_F16, TSLLM_BF16, TSLLM_INT8, TSLLM_INT4 };
+
+enum tsllm_matrix_kind {
+  TSLLM_EMBEDDING,
+  TSLLM_HEAD,
+  TSLLM_Q,
+  TSLLM_K,
+  TSLLM_V,
+  TSLLM_O,
+  TSLLM_GATE,
+  TSLLM_UP,
+  TSLLM_DOWN
+};
+
+enum tsllm_norm_kind { TSLLM_FINAL_NORM, TSLLM_ATTENTION_NORM, TSLLM_MLP_NORM, TSLLM_Q_NORM, TSLLM_K_NORM };
+
+typedef struct {
+  int32_t layers, hidden, intermediate, heads, kv_heads, head_dim, vocab;
+  int32_t tied;             // the head is the embedding
+  int32_t layer_format;     // of every matrix in the layers
+  int32_t embedding_format; // of the embedding and the head
+  int32_t kv_format;        // TSLLM_F32 or TSLLM_F16
+  int32_t kv_blocks;
+  int32_t max_rows; // tokens in one step
+  float norm_eps;
+  float rope_scale;              // multiplies cos and sin
+  const float* rope_frequencies; // [head_dim / 2]
+  const int32_t* windows;        // [layers] positions that a query sees, itself included; 0 for all
+} tsllm_config;
+
+// The consecutive tokens that one sequence adds in a step.
+typedef struct {
+  int32_t position; // of the first one
+  int32_t tokens;
+  int32_t logits; // how many of the last tokens need logits
+  int32_t table;  // where the sequence's KV block ids start in `tables`
+} tsllm_span;
+
+typedef struct {
+  const tsllm_span* spans;
+  const int32_t* tokens; // the spans' tokens, end to end
+  const int32_t* tables;
+  float* logits; // out: [logit rows][vocab rounded up to 32]
+  int32_t num_spans, num_tokens, num_table_entries, max_logit_rows;
+} tsllm_step;
+
+// One token to choose. The result depends on these fields alone.
+typedef struct {
+  const float* logits;
+  const int32_t* history; // the prompt, then the output so far
+  uint64_t seed;
+  int32_t prompt_length, history_length;
+  int32_t top_k; // 0 for all
+  float temperature, top_p, min_p;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  int32_t token; // out: -1 if no logit is finite
+} tsllm_draw;
+
+typedef struct tsllm_runtime tsllm_runtime;
+typedef struct tsllm_model tsllm_model;
+
+TSLLM_API int32_t tsllm_abi_version(void);
+TSLLM_API const char* tsllm_last_error(void);
+
+// The instruction sets that this processor runs, fastest first; NULL past the last.
+TSLLM_API const char* tsllm_instruction_set(int32_t index);
+
+TSLLM_API tsllm_runtime* tsllm_runtime_new(const char* instruction_set, int32_t threads);
+TSLLM_API void tsllm_runtime_free(tsllm_runtime*);
+
+// Compares the runtime's kernels with the portable ones on a small random model.
+TSLLM_API int32_t tsllm_self_check(tsllm_runtime*, int32_t weight_format, int32_t kv_format);
+
+// Bytes a second that the runtime's threads read from a buffer of this size, or 0 on failure.
+TSLLM_API double tsllm_read_bandwidth(tsllm_runtime*, int64_t bytes);
+
+// `source` is [rows][columns] in a float format. With B = ceil(columns / 32), `scales` is [rows][B]
+// float16, and `values` is [rows][B][32] int8 or [rows][B][16] pairs of indices into the int4 levels.
+TSLLM_API int32_t tsllm_quantize(tsllm_runtime*, const void* source, int32_t source_format, int32_t rows,
+                                 int32_t columns, int32_t format, void* values, void* scales);
+
+TSLLM_API tsllm_model* tsllm_model_new(tsllm_runtime*, const tsllm_config*);
+TSLLM_API void tsllm_model_free(tsllm_model*);
+
+// Copies some rows of a matrix, given in the model's format and laid out as a checkpoint has them.
+TSLLM_API int32_t tsllm_set_rows(tsllm_model*, int32_t layer, int32_t matrix, int32_t first_row, int32_t rows,
+                                 const void* values, const void* scales);
+TSLLM_API int32_t tsllm_set_bias(tsllm_model*, int32_t layer, int32_t matrix, const float* values, int32_t count);
+TSLLM_API int32_t tsllm_set_norm(tsllm_model*, int32_t layer, int32_t norm, const float* values, int32_t count);
+
+// Every span's keys and values are written before any is read, so a span may attend to blocks that
+// another fills in the same step. A row's logits are the same bits whatever else the step holds.
+TSLLM_API int32_t tsllm_forward(tsllm_model*, const tsllm_step*);
+
+TSLLM_API int32_t tsllm_sample(tsllm_runtime*, tsllm_draw* draws, int32_t count, int32_t vocab);
+
+#ifdef __cplusplus
+}
+#endif

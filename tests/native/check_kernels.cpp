@@ -1,0 +1,91 @@
+// The kernels' tests as a program of their own, so that they run under qemu, SIMDe and sanitizers.
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+
+#include "matrix.h"
+#include "random.h"
+#include "sampler.h"
+#include "self_check.h"
+
+using namespace tsllm;
+
+static void check_model(Runtime runtime, const Trial& trial) {
+  self_check(runtime, trial);
+  const std::vector<float> whole = trial_logits(runtime, trial, trial.tokens);
+  for (const int chunk : {1, 5, 17})
+    require(trial_logits(runtime, trial, chunk) == whole, "logits depend on how tokens are cut into steps");
+}
+
+static void check_models(Runtime runtime) {
+  for (int format = TSLLM_F32; format <= TSLLM_INT4; format++) {
+    check_model(runtime, {format, TSLLM_F32});
+    check_model(runtime, {format, TSLLM_F16, 33, 31, 7, 1, 6, 97, 35, 3});
+  }
+  // Past a segment and past a chunk of rows, with a window that leaves whole segments out.
+  check_model(runtime, {TSLLM_BF16, TSLLM_F32, 16, 16, 2, 1, 16, 20, 530, 40});
+  check_model(runtime, {TSLLM_INT8, TSLLM_F16, 32, 32, 1, 1, 8, 20, 300, 270});
+}
+
+static void check_quantizer(Runtime runtime) {
+  constexpr int kRows = 19, kColumns = 70, kBlocks = 3;
+  Random random(3);
+  std::vector<float> source(kRows * kColumns);
+  for (size_t i = kColumns; i < source.size(); i++) // the first row stays zero
+    source[i] = float(std::pow(random.uniform() - 0.5, 3));
+  for (const int format : {TSLLM_INT8, TSLLM_INT4}) {
+    const auto bytes = [&](Runtime on) {
+      const size_t values = kRows * row_bytes(format, kColumns);
+      std::vector<uint8_t> out(values + kRows * kBlocks * sizeof(Half));
+      quantize_rows(on, source.data(), TSLLM_F32, kRows, kColumns, format, out.data(), (Half*)&out[values]);
+      return out;
+    };
+    require(bytes(runtime) == bytes({portable_kernels(), runtime.pool}), "quantized bytes depend on the processor");
+  }
+}
+
+static void check_sampler(Runtime runtime) {
+  constexpr int kVocab = 1031, kDraws = 64;
+  Random random(4);
+  std::vector<float> logits(kVocab);
+  for (float& logit : logits)
+    logit = float(8 * random.uniform());
+  const int32_t history[] = {0, 5, kVocab - 1, 5};
+  const auto tokens = [&](Runtime on) {
+    std::vector<tsllm_draw> draws;
+    for (int i = 0; i < kDraws; i++)
+      draws.push_back({logits.data(), history, uint64_t(i), 2, 4, i % 3 * 400, i % 4 * 0.5f, i % 2 ? 0.6f : 1.0f,
+                       i % 5 * 0.1f, 1.2f, 0.3f, 0.1f, -1});
+    Sampler(on).sample(draws.data(), kDraws, kVocab);
+    std::vector<int> chosen;
+    for (const tsllm_draw& draw : draws)
+      chosen.push_back(draw.token);
+    return chosen;
+  };
+  require(tokens(runtime) == tokens({portable_kernels(), runtime.pool}), "sampled tokens depend on the processor");
+}
+
+static void check_pool() {
+  Pool crowded(8);
+  for (int job = 0; job < 2000; job++) {
+    std::vector<int> calls(job % 23);
+    crowded.run(int(calls.size()), [&](int task, int) { calls[task]++; });
+    require(calls == std::vector<int>(calls.size(), 1), "a task ran twice or never");
+  }
+}
+
+int main() {
+  try {
+    check_pool();
+    Pool pool(2);
+    for (int i = 0; const Kernels* kernels = supported_kernels(i); i++) {
+      check_models({*kernels, pool});
+      check_quantizer({*kernels, pool});
+      check_sampler({*kernels, pool});
+      std::printf("%s ok\n", kernels->name);
+    }
+  } catch (const std::exception& error) {
+    std::printf("failed: %s\n", error.what());
+    return 1;
+  }
+}
