@@ -1,0 +1,1 @@
+"""TorchServe handlers: the only code that imports `ts`. Installed as `tsllm.handlers`."""

@@ -1,0 +1,67 @@
+"""What an archive holds, and where. docs/archive.md describes the format."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tsllm.errors import SettingsError, shown
+from tsllm.settings import Settings
+
+FORMAT_VERSION = 1
+
+TORCHSERVE_MANIFEST = "MAR-INF/MANIFEST.json"
+MANIFEST = "tsllm.json"
+MODEL_YAML = "model-config.yaml"
+MODEL_FOLDER = "model"
+REQUIREMENTS_FILE = "requirements.txt"
+ENTRY = "tsllm_entry.py"
+USER_HANDLER = "tsllm_user_handler.py"
+
+# What a worker imports. Its host has TorchServe, which needs torch and PyYAML without saying so.
+REQUIREMENTS = (
+    "jinja2>=3.1",
+    "llguidance>=1.2,<2",
+    "numpy>=1.26",
+    "pydantic>=2.7,<3",
+    "pyyaml>=6",
+    "tokenizers>=0.22",
+    "torch>=2.11",
+    "transformers>=5.17,<6",
+)
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+_VERSION = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9})?")
+
+
+def check_name_and_version(name: str, version: str) -> None:
+    if not _NAME.fullmatch(name) or ".." in name:
+        raise SettingsError(
+            f"TorchServe cannot use the name {shown(name)}. Give up to 100 letters, digits, '_', '-' and single dots, "
+            "starting with a letter or digit."
+        )
+    if name.startswith("token"):
+        raise SettingsError(f"TorchServe takes a path with /token for a key rotation, so {name} needs another name.")
+    if not _VERSION.fullmatch(version):
+        raise SettingsError(f"The version must be a number such as 1.0, not {shown(version)}.")
+
+
+def model_yaml(settings: Settings) -> dict[str, Any]:
+    """TorchServe's keys, in camelCase, and ours, in snake_case."""
+    frontend = {
+        "continuousBatching": True,
+        "minWorkers": 1,  # two workers of one name stall each other's streams
+        "maxWorkers": 1,
+        "batchSize": settings.max_num_seqs,
+        "maxBatchDelay": 1,  # 0 would mean 100 ms
+        "jobQueueSize": settings.job_queue_size,
+        "responseTimeout": 120,  # for one call of the handler, not one request
+        "startupTimeout": settings.startup_timeout,
+    }
+    return frontend | settings.changed()
+
+
+def settings_in(yaml: Mapping[str, Any]) -> dict[str, Any]:
+    """Our keys of a model YAML. They may also stand under `handler`, where TorchServe's users look for them."""
+    ours = {key: value for key, value in yaml.items() if str(key).islower() and key not in ("handler", "torchrun")}
+    section = yaml.get("handler")
+    return ours | (section if isinstance(section, dict) else {})

@@ -1,0 +1,1 @@
+"""Requests go in, tokens and text come out."""

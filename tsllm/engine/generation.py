@@ -1,0 +1,100 @@
+"""One request on its way through the engine: when it ends, and what its reader gets."""
+
+import secrets
+from collections import deque
+from typing import Protocol
+
+import numpy as np
+
+from tsllm.engine.outputs import Logprob, Output, Update
+from tsllm.engine.params import SamplingParams
+from tsllm.errors import RequestError
+from tsllm.scheduling.sequence import Sequence
+from tsllm.text.detokenizer import Detokenizer
+from tsllm.text.markers import MarkerScanner
+from tsllm.text.tokenizer import Tokenizer
+
+
+class Constraint(Protocol):
+    """Limits which token may come next. Its methods raise RequestError to fail the request."""
+
+    def mask(self, logits: np.ndarray) -> None: ...
+
+    def advance(self, token_id: int) -> bool:
+        """Return True once nothing may follow."""
+        ...
+
+
+class Generation(Sequence):
+    """The engine writes it. One other thread may `take` its updates, and then read what they imply."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        max_tokens: int,
+        stop_token_ids: frozenset[int],
+        tokenizer: Tokenizer | None,
+        constraint: Constraint | None = None,
+    ) -> None:
+        scored = params.prompt_logprobs is not None
+        super().__init__(prompt, min(params.prompt_logprobs_from, len(prompt)) - 1 if scored else None)
+        self.num_prompt_tokens = len(prompt)
+        self.params = params
+        self.max_tokens = max_tokens
+        self.stop_token_ids = stop_token_ids
+        self.constraint = constraint
+        self.seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
+        self.prompt_logprobs: list[Logprob] = []
+        self.finish_reason: str | None = None
+        self.error: RequestError | None = None
+        self._updates: deque[Update] = deque()
+        self._text = tokenizer and Detokenizer(tokenizer, skip_special_tokens=params.skip_special_tokens)
+        self._stops = MarkerScanner(params.stop) if params.stop else None
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.tokens) - self.num_prompt_tokens
+
+    def emit(self, token_id: int, logprob: Logprob | None) -> None:
+        self.append(token_id)
+        count = self.num_output_tokens
+        if token_id in self.stop_token_ids:
+            text, reason = "", "stop"
+        else:
+            text = self._text.push(token_id) if self._text else ""
+            complete = self.constraint is not None and self.constraint.advance(token_id)
+            reason = "stop" if complete else "length" if count >= self.max_tokens else None
+        if reason and self._text:
+            text += self._text.flush()
+        if self._stops and count >= self.params.min_tokens:
+            text, stop, _ = self._stops.push(text)
+            if stop is not None:
+                text, reason = text + stop * self.params.include_stop_str_in_output, "stop"
+            elif reason:
+                text += self._stops.flush()
+        self.finish_reason = reason
+        self._updates.append(Update(token_id, text, logprob, reason))
+
+    def finish(self, reason: str, error: RequestError | None = None) -> None:
+        """End without another token."""
+        self.error, self.finish_reason = error, reason
+        self._updates.append(Update(None, "", None, reason))
+
+    def take(self) -> list[Update]:
+        return [self._updates.popleft() for _ in range(len(self._updates))]
+
+    def output(self) -> Output:
+        """The updates of a finished generation, joined."""
+        if self.error:
+            raise self.error
+        updates = self.take()
+        return Output(
+            text="".join(update.text for update in updates),
+            token_ids=[update.token_id for update in updates if update.token_id is not None],
+            finish_reason=self.finish_reason,
+            logprobs=[update.logprob for update in updates if update.logprob],
+            prompt_token_ids=self.tokens[: self.num_prompt_tokens].tolist(),
+            prompt_logprobs=self.prompt_logprobs,
+            num_cached_tokens=self.num_cached_tokens or 0,
+        )

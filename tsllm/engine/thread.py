@@ -1,0 +1,105 @@
+"""The thread that owns an engine, so that it keeps stepping while its reader talks to clients."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterable, Iterator
+
+from tsllm.engine.engine import Engine
+from tsllm.engine.generation import Generation
+from tsllm.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+
+class EngineThread:
+    """Steps only while somebody reads.
+
+    TorchServe never says that its last client hung up; it just stops calling. So the engine pauses
+    `pause_after` seconds after the reader left, which is harmless if it was only slow, and drops the
+    work after `drop_after`.
+    """
+
+    def __init__(self, engine: Engine, *, pause_after: float = 0.5, drop_after: float = 30.0) -> None:
+        self.news = threading.Event()  # set when a generation ends, or gives a first token that is awaited
+        self._engine = engine
+        self._pause_after = pause_after
+        self._drop_after = drop_after
+        self._changed = threading.Condition()
+        self._added: list[Generation] = []
+        self._aborted: list[Generation] = []
+        self._awaited: set[Generation] = set()
+        self._reader_left: float | None = time.monotonic()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="tsllm-engine", daemon=True)
+        self._thread.start()
+
+    def add(self, generations: list[Generation], *, await_first_token: bool = False) -> None:
+        with self._changed:
+            self._added += generations
+            if await_first_token:
+                self._awaited.update(generations)
+            self._changed.notify()
+
+    def abort(self, generations: Iterable[Generation]) -> None:
+        with self._changed:
+            self._aborted += generations
+            self._changed.notify()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        with self._changed:
+            self._reader_left = None
+            self._changed.notify()
+        try:
+            yield
+        finally:
+            self._reader_left = time.monotonic()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while self._wait_for_work():
+            try:
+                updated = self._engine.step()
+            except Exception as error:
+                logger.exception("A step failed")
+                self._fail_all(RequestError(f"The engine failed: {error!r}", status=500))
+                continue
+            if any(generation.finish_reason or generation in self._awaited for generation in updated):
+                with self._changed:
+                    self._awaited.difference_update(updated)
+                self.news.set()
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            while not self._closed:
+                for generation in self._added:
+                    self._engine.add(generation)
+                for generation in self._aborted:
+                    self._engine.abort(generation)
+                    self._awaited.discard(generation)
+                del self._added[:], self._aborted[:]
+
+                left = self._reader_left
+                unread = 0 if left is None else time.monotonic() - left
+                if not self._engine.busy:
+                    self._changed.wait()
+                elif unread < self._pause_after:
+                    return True
+                elif unread < self._drop_after:
+                    self._changed.wait(self._drop_after - unread)
+                else:
+                    self._fail_all(RequestError(f"Nobody read the reply for {self._drop_after:g} s.", status=500))
+        return False
+
+    def _fail_all(self, error: RequestError) -> None:
+        with self._changed:
+            self._engine.abort_all(error)
+            self._awaited.intersection_update(self._added)
+        self.news.set()

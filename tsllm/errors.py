@@ -1,0 +1,34 @@
+"""Errors whose message is all that a user needs: what was wrong, with the value, and what to do."""
+
+import reprlib
+
+
+class TsllmError(Exception):
+    """The command line shows these without a traceback."""
+
+
+class SettingsError(TsllmError, ValueError):
+    """A setting is unknown, ill-typed or at odds with another."""
+
+
+class ModelError(TsllmError, ValueError):
+    """A model or an archive is missing, damaged or of a kind that cannot be run."""
+
+
+class RequestError(TsllmError, ValueError):
+    """One request cannot be served. `param` and `code` are those of OpenAI's error object."""
+
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+        self.code = code
+
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 80
+
+
+def shown(value: object) -> str:
+    """A user's value for a message: quoted, on one line, and short."""
+    return _short.repr(value)

@@ -1,0 +1,75 @@
+"""The processors and memory that this process may use, which in a container are not the host's."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from tsllm.errors import SettingsError, shown
+
+_ROOT = Path("/")
+
+
+def usable_threads(root: Path = _ROOT) -> int:
+    """OMP_NUM_THREADS if it is set; else the cores in the affinity mask, capped by any CPU quota."""
+    if explicit := os.environ.get("OMP_NUM_THREADS", "").strip():
+        outermost = explicit.split(",")[0]  # OpenMP takes one number for each level of nesting
+        if not outermost.isdecimal() or int(outermost) < 1:
+            raise SettingsError(f"OMP_NUM_THREADS must be a positive whole number, not {shown(explicit)}.")
+        return int(outermost)
+    quotas = (_cpu_quota(folder) for folder in _cgroups("cpu", root))
+    return max(1, math.floor(min([_physical_cores(root), *quotas])))
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    """Bytes that can still be allocated. Cached files count as free, since the kernel gives them up."""
+    host = _table(root / "proc/meminfo").get("MemAvailable:")
+    room = [host * 1024 if host is not None else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in _cgroups("memory", root):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdecimal():
+            used = int(_read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes") or 0)
+            stat = _table(folder / "memory.stat")
+            files = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in ("active_file", "inactive_file"))
+            room.append(int(limit) - max(0, used - files))
+    return max(0, min(room))
+
+
+def _physical_cores(root: Path) -> int:
+    """Two hardware threads of one core share its vector units, so they count once."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    folder = root / "sys/devices/system/cpu"
+    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in cpus})
+
+
+def _cpu_quota(folder: Path) -> float:
+    words = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+    return int(words[0]) / int(words[1]) if len(words) == 2 and all(map(str.isdecimal, words)) else math.inf
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """Our cgroup's folder and its ancestors, in version 1 and 2: a limit on any of them binds us."""
+    paths = {}  # by controller; version 2 names none
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), PurePosixPath(path)))
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        words = line.split()
+        kind, options = words[words.index("-") + 1], words[-1].split(",")
+        key = "" if kind == "cgroup2" else controller if kind == "cgroup" and controller in options else None
+        if key is None or key not in paths:
+            continue
+        # A container often has its own cgroup mounted as the top.
+        inside = paths[key].relative_to(words[3]) if paths[key].is_relative_to(words[3]) else PurePosixPath()
+        yield from (root / words[4].lstrip("/") / folder for folder in (inside, *inside.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, _read(path).splitlines()) if len(words) > 1}

@@ -1,0 +1,95 @@
+"""The engine without a server."""
+
+import threading
+from collections.abc import Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, cast
+
+from tsllm.archive.reader import open_model
+from tsllm.engine.generation import Generation
+from tsllm.engine.intake import Prompt
+from tsllm.engine.loading import LoadedModel, load_model
+from tsllm.engine.outputs import Output
+from tsllm.engine.params import SamplingParams
+from tsllm.errors import RequestError, TsllmError
+from tsllm.settings import Settings
+from tsllm.text.chat_template import Message
+
+DEFAULT_MAX_TOKENS = 256
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A hub id, a model folder or an archive, loaded in this process.
+
+    Settings given here win over an archive's. An archive's code is never run.
+    """
+
+    def __init__(self, model: str | Path, **settings: Any) -> None:
+        Settings.parse(settings)  # a typo should not wait for a download
+        with open_model(model) as (checkpoint, stored):
+            self.settings = Settings.parse(stored, settings)
+            self._model: LoadedModel | None = load_model(checkpoint, self.settings)
+        self._lock = threading.Lock()
+
+    @property
+    def model(self) -> LoadedModel:
+        if self._model is None:
+            raise TsllmError("This LLM is closed.")
+        return self._model
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[Output]:
+        """Continue each prompt, a string or a list of token ids, in one batch. Outputs keep the prompts' order.
+
+        `sampling_params` is one for all, or one for each. Without a max_tokens, a prompt gets up to 256.
+        """
+        single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+        batch = cast(Sequence[Prompt], [prompts] if single else prompts)
+        params = sampling_params or SamplingParams()
+        each = [params] * len(batch) if isinstance(params, SamplingParams) else params
+        if len(each) != len(batch):
+            raise RequestError(f"There are {len(batch)} prompts but {len(each)} SamplingParams.")
+        prepare = self.model.intake.prepare
+        return self._run(
+            [prepare(*pair, default_max_tokens=DEFAULT_MAX_TOKENS) for pair in zip(batch, each, strict=True)]
+        )
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        **variables: Any,
+    ) -> list[Output]:
+        """Answer one conversation, or several. Further keywords go to the chat template."""
+        intake, template = self.model.intake, self.model.chat_template
+        intake.require_tokenizer()
+        assert template
+        single = len(messages) > 0 and isinstance(messages[0], dict)
+        conversations = cast(Sequence[Sequence[Message]], [messages] if single else messages)
+        texts = [template.render(conversation, variables=variables) for conversation in conversations]
+        return self.generate([intake.encode(text, add_special_tokens=False) for text in texts], sampling_params)
+
+    def close(self) -> None:
+        """Free the weights, the cache and the threads."""
+        self._model = None
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, generations: list[Generation]) -> list[Output]:
+        engine = self.model.engine
+        with self._lock:
+            try:
+                for generation in generations:
+                    engine.add(generation)
+                while engine.busy:
+                    engine.step()
+            except BaseException:  # Ctrl-C too
+                engine.abort_all()
+                raise
+        return [generation.output() for generation in generations]

@@ -1,0 +1,1 @@
+"""The C++ core, through ctypes."""

@@ -1,0 +1,99 @@
+"""csrc/tsllm.h in ctypes, which releases the GIL for every call."""
+
+import ctypes
+import functools
+import platform
+import struct
+from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import tsllm
+from tsllm.errors import TsllmError
+
+ABI_VERSION = 1
+KV_BLOCK = 16
+STRIP = 32  # rows of logits are padded to this
+LIBRARY = "native/libtsllm.so"  # within the package
+
+FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
+Matrix = IntEnum("Matrix", "EMBEDDING HEAD Q K V O GATE UP DOWN", start=0)
+Norm = IntEnum("Norm", "FINAL ATTENTION MLP Q K", start=0)
+
+# tsllm_draw. Packing bytes is several times faster than filling a ctypes structure.
+DRAW = struct.Struct("PPQ3i6fi")
+
+
+class NativeError(TsllmError):
+    """The native library is unusable, or refused a call."""
+
+
+class Config(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("layers", "hidden", "intermediate", "heads", "kv_heads", "head_dim", "vocab")),
+        *((name, c_int32) for name in ("tied", "layer_format", "embedding_format", "kv_format")),
+        ("kv_blocks", c_int32),
+        ("max_rows", c_int32),
+        ("norm_eps", c_float),
+        ("rope_scale", c_float),
+        ("rope_frequencies", POINTER(c_float)),
+        ("windows", POINTER(c_int32)),
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("spans", "tokens", "tables", "logits")),
+        *((name, c_int32) for name in ("num_spans", "num_tokens", "num_table_entries", "max_logit_rows")),
+    )
+
+
+_STATUS = c_int32
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
+    "last_error": (c_char_p,),
+    "instruction_set": (c_char_p, c_int32),
+    "runtime_new": (c_void_p, c_char_p, c_int32),
+    "runtime_free": (None, c_void_p),
+    "self_check": (_STATUS, c_void_p, c_int32, c_int32),
+    "read_bandwidth": (c_double, c_void_p, c_int64),
+    "quantize": (_STATUS, c_void_p, c_void_p, c_int32, c_int32, c_int32, c_int32, c_void_p, c_void_p),
+    "model_new": (c_void_p, c_void_p, POINTER(Config)),
+    "model_free": (None, c_void_p),
+    "set_rows": (_STATUS, c_void_p, c_int32, c_int32, c_int32, c_int32, c_void_p, c_void_p),
+    "set_bias": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32),
+    "set_norm": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32),
+    "forward": (_STATUS, c_void_p, POINTER(Step)),
+    "sample": (_STATUS, c_void_p, c_void_p, c_int32, c_int32),
+}
+
+
+def library_path() -> Path:
+    # An editable install keeps what it compiled in a second folder of the package.
+    for folder in tsllm.__path__:
+        if (path := Path(folder, LIBRARY)).is_file():
+            return path
+    raise NativeError("tsllm's native library has not been compiled. Run `make setup`, or install tsllm with pip.")
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    path = library_path()
+    try:
+        lib = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise NativeError(
+            f"The native library does not load on this {platform.system()} {platform.machine()} host: {error}. "
+            "Build the archive on a host of the same architecture, with a C library that is no newer."
+        ) from None
+    if (version := lib.tsllm_abi_version()) != ABI_VERSION:
+        raise NativeError(f"{path} has ABI version {version}, not {ABI_VERSION}. Install tsllm again.")
+    for name, (result, *arguments) in _FUNCTIONS.items():
+        function = getattr(lib, f"tsllm_{name}")
+        function.restype, function.argtypes = result, arguments
+    return lib
+
+
+def check(failed: int) -> None:
+    if failed:
+        raise NativeError(library().tsllm_last_error().decode())

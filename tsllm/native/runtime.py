@@ -1,0 +1,55 @@
+"""A choice of kernels and the threads that run them."""
+
+import itertools
+import logging
+import weakref
+
+from tsllm.errors import SettingsError
+from tsllm.host import usable_threads
+from tsllm.native.abi import FORMATS, NativeError, check, library
+
+logger = logging.getLogger(__name__)
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor runs, fastest first and "portable" last."""
+    names = map(library().tsllm_instruction_set, itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]
+
+
+class Runtime:
+    """Takes one call at a time. Its threads sleep between calls, and end once nothing refers to it."""
+
+    def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
+        self.instruction_set = instruction_set or instruction_sets()[0]
+        self.threads = threads or usable_threads()
+        self.handle: int = library().tsllm_runtime_new(self.instruction_set.encode(), self.threads)
+        check(not self.handle)
+        # Not at exit, when a daemon thread may still be inside a step.
+        weakref.finalize(self, library().tsllm_runtime_free, self.handle).atexit = False
+
+    @classmethod
+    def checked(cls, wanted: str, threads: int | None, formats: set[str], kv_format: str) -> "Runtime":
+        """The wanted kernels, or the fastest for "auto", once they agree with the portable ones."""
+        names = instruction_sets()
+        if wanted not in ("auto", *names):
+            raise SettingsError(f"instruction_set is {wanted}, but this processor runs only {', '.join(names)}.")
+        for name in names[0 if wanted == "auto" else names.index(wanted) : -1]:
+            runtime = cls(name, threads)
+            try:
+                for weight_format in formats:
+                    runtime.check_against_portable(weight_format, kv_format)
+            except NativeError as error:
+                logger.warning("Falling back to slower kernels: %s.", error)
+            else:
+                return runtime
+        return cls("portable", threads)
+
+    def check_against_portable(self, weight_format: str, kv_format: str) -> None:
+        check(library().tsllm_self_check(self.handle, FORMATS[weight_format], FORMATS[kv_format]))
+
+    def read_bandwidth(self, size: int) -> float:
+        """Bytes a second that the threads read from a buffer of this size, at best."""
+        rate: float = library().tsllm_read_bandwidth(self.handle, size)
+        check(not rate)
+        return rate

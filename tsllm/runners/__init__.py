@@ -1,0 +1,1 @@
+"""A step's plan goes in, logits come out."""

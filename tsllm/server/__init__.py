@@ -1,0 +1,1 @@
+"""Running TorchServe, for `tsllm serve`."""

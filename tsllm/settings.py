@@ -1,0 +1,104 @@
+"""The one schema behind `--config`, `--set`, an archive's YAML and `LLM(...)`. docs/settings.md explains each key."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from tsllm.errors import SettingsError, shown
+from tsllm.sizes import parse_size
+
+_ALIASES = {"quantize": "quantization"}  # the flag's spelling
+
+
+def _setting(default: Any, expected: str, parse: Callable[[Any], Any]) -> Any:
+    """`parse` takes a typed value or its text, and raises ValueError, TypeError or KeyError for a wrong one."""
+    return field(default=default, metadata={"expected": expected, "parse": parse})
+
+
+def _within(value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | str) or not low <= int(value) <= high:
+        raise ValueError(value)
+    return int(value)
+
+
+def _integer(default: int | None, low: int, high: int) -> Any:
+    return _setting(default, f"a whole number from {low} to {high}", lambda value: _within(value, low, high))
+
+
+def _size() -> Any:
+    return _setting(None, "a size such as 4GiB", lambda value: _within(parse_size(str(value)), 0, 1 << 46))
+
+
+def _choice(default: str | None, *names: str) -> Any:
+    values = {name: name for name in names} | ({"none": None} if default is None else {})
+    return _setting(default, "one of " + ", ".join(values), lambda value: values[str(value).strip().lower()])
+
+
+def _flag(default: bool) -> Any:
+    words = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+    return _setting(default, "true or false", lambda value: words[str(value).strip().lower()])
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise TypeError(value)
+    return value
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        import yaml
+
+        try:
+            value = yaml.safe_load(value)
+        except yaml.YAMLError as error:
+            raise ValueError(value) from error
+    if not isinstance(value, Mapping):
+        raise TypeError(value)
+    return dict(value)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Make one with `parse`, which checks the values. None means that the engine decides."""
+
+    quantization: str | None = _choice(None, "int8", "int4")
+    max_model_len: int | None = _integer(None, 2, 1 << 24)
+    max_num_seqs: int = _integer(64, 1, 4096)
+    max_num_batched_tokens: int | None = _integer(None, 1, 1 << 16)
+    kv_cache_memory_bytes: int | None = _size()
+    kv_cache_dtype: str = _choice("auto", "auto", "float32", "float16")
+    enable_prefix_caching: bool = _flag(True)
+    prefix_cache_bytes: int | None = _size()
+    speculation: str | None = _choice(None, "ngram")
+    num_speculative_tokens: int = _integer(11, 1, 64)
+    num_threads: int | None = _integer(None, 1, 1024)
+    instruction_set: str = _choice("auto", "auto", "avx512_vnni", "avx2", "neon_dotprod", "portable")
+    chat_template: str | None = _setting(None, "a Jinja template or the path of one", _text)
+    override_generation_config: dict[str, Any] | None = _setting(None, "a mapping such as {temperature: 0}", _mapping)
+    job_queue_size: int = _integer(1000, 1, 1 << 20)
+    startup_timeout: int = _integer(1200, 1, 1 << 20)
+
+    @classmethod
+    def parse(cls, *sources: Mapping[str, Any]) -> "Settings":
+        """Later sources win. A value of None is the default."""
+        schema = {setting.name: setting.metadata for setting in fields(cls)}
+        merged = {_ALIASES.get(key, key): value for source in sources for key, value in source.items()}
+        values = {}
+        for key, value in merged.items():
+            if key not in schema:
+                close = difflib.get_close_matches(str(key).lower(), schema, n=1)
+                hint = f"Did you mean {close[0]}?" if close else f"The settings are {', '.join(schema)}."
+                raise SettingsError(f"There is no setting {shown(key)}. {hint}")
+            if value is None:
+                continue
+            try:
+                values[key] = schema[key]["parse"](value)
+            except (ValueError, TypeError, KeyError):
+                raise SettingsError(f"{key} must be {schema[key]['expected']}, not {shown(value)}.") from None
+        return cls(**values)
+
+    def changed(self) -> dict[str, Any]:
+        """The values that differ from the defaults."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}

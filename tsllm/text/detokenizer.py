@@ -1,0 +1,20 @@
+"""Tokens to text as they come."""
+
+import codecs
+
+from tsllm.text.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Holds a character's bytes until it is whole. Bytes that can never be one become U+FFFD."""
+
+    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool = True) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token_id: int) -> str:
+        return "" if token_id in self._skipped else self._decoder.decode(self._tokenizer.token_bytes(token_id))
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)

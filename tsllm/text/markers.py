@@ -1,0 +1,36 @@
+"""Finding strings in text that arrives in pieces."""
+
+from collections.abc import Iterable
+
+
+class MarkerScanner:
+    """Passes text on, holding back only what may be the start of a marker.
+
+    The marker that ends first wins, and of those the longest, so where the pieces split makes no difference.
+    """
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        self._markers = tuple(markers)
+        self._held = ""
+
+    def push(self, piece: str) -> tuple[str, str | None, str]:
+        """The text that is clear; then the marker and the text after it, or None and ""."""
+        text, self._held = self._held + piece, ""
+        found = [(at + len(marker), at) for marker in self._markers if (at := text.find(marker)) >= 0]
+        if found:
+            end, start = min(found)
+            return text[:start], text[start:end], text[end:]
+        clear = min((_partial_start(text, marker) for marker in self._markers), default=len(text))
+        self._held = text[clear:]
+        return text[:clear], None, ""
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _partial_start(text: str, marker: str) -> int:
+    at = text.find(marker[0], max(0, len(text) - len(marker)))
+    while at >= 0 and not marker.startswith(text[at:]):
+        at = text.find(marker[0], at + 1)
+    return len(text) if at < 0 else at

@@ -1,0 +1,122 @@
+"""A model's tokenizer, with the bytes that each token stands for."""
+
+import functools
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tsllm.errors import ModelError, RequestError
+from tsllm.files import read_json, read_text
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+# Byte-level BPE shows a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, folder: Path) -> None:
+        self.config = read_json(folder / "special_tokens_map.json", optional=True)
+        self.config |= read_json(folder / "tokenizer_config.json", optional=True)
+        # Such as bos_token, as chat templates know them.
+        self.named_tokens: dict[str, str] = {
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in self.config.items()
+            if key.endswith("_token") and (isinstance(value, str) or (isinstance(value, dict) and "content" in value))
+        }
+        self.backend = _load_backend(folder, self.config)
+        self._added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(
+            {token_id for token_id, token in self._added.items() if token.special}
+            | {self.named_id(name) for name in self.named_tokens}
+        )
+        decoder = json.loads(self.backend.decoder.__getstate__()) if self.backend.decoder else {}
+        self._decoders = {part.get("type") for part in decoder.get("decoders", [decoder])}
+        self._bytes: dict[int, bytes] = {}
+
+    def named_id(self, name: str) -> int | None:
+        token = self.named_tokens.get(name)
+        return None if token is None else self.backend.token_to_id(token)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The text has half of a surrogate pair at character {error.start}.") from None
+        # The batch form lets go of the GIL.
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if add_special_tokens and len(ids) > 1 and ids[0] == ids[1] == self._added_bos:
+            del ids[0]  # the text brought its own
+        return ids
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        """The text of a whole sequence, without any space that encoding put in front."""
+        return str(self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text that has begun; perhaps part of a character."""
+        found = self._bytes.get(token_id)
+        if found is None:
+            found = self._bytes[token_id] = self._spell(token_id)
+        return found
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """In characters, at most."""
+        return max(map(len, self.backend.get_vocab()))
+
+    @functools.cached_property
+    def _added_bos(self) -> int | None:
+        bos = self.named_id("bos_token")
+        return bos if self.backend.encode("").ids[:1] == [bos] else None
+
+    def _spell(self, token_id: int) -> bytes:
+        token: str | None = self.backend.id_to_token(token_id)
+        if token is None:  # models pad their vocabularies
+            return b""
+        if "ByteFallback" in self._decoders and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        if "ByteLevel" in self._decoders:
+            literal = token_id in self._added or not _BYTE_OF.keys() >= set(token)
+            return token.encode() if literal else bytes(_BYTE_OF[character] for character in token)
+        # Decoders treat a text's first token apart, so this one goes second.
+        text: str = self.backend.decoder.decode(["a", token]) if self.backend.decoder else f"a {token}"
+        return text[1:].encode()
+
+
+def _load_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    if not has_tokenizer(folder):
+        raise ModelError(f"{folder} has no tokenizer. Save one there with the tokenizer's save_pretrained().")
+    try:
+        if (folder / "tokenizer.json").exists():
+            backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
+        else:
+            from transformers import AutoTokenizer  # takes seconds, but converts the older formats
+
+            backend = AutoTokenizer.from_pretrained(folder).backend_tokenizer
+        # Some models list tokens in tokenizer_config.json that tokenizer.json lacks.
+        for token_id, token in sorted(
+            (int(key), value) for key, value in config.get("added_tokens_decoder", {}).items()
+        ):
+            if backend.id_to_token(token_id) is None:
+                options = {key: token[key] for key in _TOKEN_OPTIONS if key in token}
+                backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ModelError(f"The tokenizer in {folder} cannot be read: {error}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
