@@ -46,6 +46,17 @@ def _text(value: Any) -> str:
     return value
 
 
+def _labels(value: Any) -> list[str]:
+    if isinstance(value, str):
+        value = [label.strip().strip("'\"") for label in value.strip().removeprefix("[").removesuffix("]").split(",")]
+    if not isinstance(value, list | tuple):
+        raise TypeError(value)
+    labels = [str(label) if type(label) is int else _text(label) for label in value]
+    if not 2 <= len(set(labels)) == len(labels) <= 256:
+        raise ValueError(value)
+    return labels
+
+
 def _mapping(value: Any) -> dict[str, Any]:
     if isinstance(value, str):
         import yaml
@@ -77,6 +88,9 @@ class Settings:
     instruction_set: str = _choice("auto", "auto", "avx512_vnni", "avx2", "neon_dotprod", "portable")
     chat_template: str | None = _setting(None, "a Jinja template or the path of one", _text)
     override_generation_config: dict[str, Any] | None = _setting(None, "a mapping such as {temperature: 0}", _mapping)
+    tool_call_parser: str = _choice("auto", "auto", "hermes", "llama3_json", "mistral")
+    prompt_template: str | None = _setting(None, "a text with {content} in it", _text)
+    labels: list[str] | None = _setting(None, "a list of 2 to 256 different texts, such as safe,unsafe", _labels)
     job_queue_size: int = _integer(1000, 1, 1 << 20)
     startup_timeout: int = _integer(1200, 1, 1 << 20)
 
@@ -98,6 +112,12 @@ class Settings:
             except (ValueError, TypeError, KeyError):
                 raise SettingsError(f"{key} must be {schema[key]['expected']}, not {shown(value)}.") from None
         return cls(**values)
+
+    def check_for_classifier(self) -> None:
+        if not self.labels:
+            raise SettingsError("The classifier needs the labels setting, for example --set labels=safe,unsafe.")
+        if self.prompt_template and "{content}" not in self.prompt_template:
+            raise SettingsError("prompt_template must have {content} in it, where the text to classify goes.")
 
     def changed(self) -> dict[str, Any]:
         """The values that differ from the defaults."""

@@ -1,1 +1,41 @@
-"""One module a command."""
+"""The `tsllm` command. Each module holds one subcommand, and imports what it needs only when it runs."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import tsllm
+from tsllm.cli.bench import bench
+from tsllm.cli.build import build
+from tsllm.cli.serve import serve
+from tsllm.errors import TsllmError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (build, serve, bench):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tsllm {tsllm.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Serve large language models on TorchServe."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # Unwind as for Ctrl-C, so that partial files and child processes are cleaned up.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup is meant
+            signal.signal(number, signal.default_int_handler)
+    try:
+        app(arguments, prog_name="tsllm")
+    except TsllmError as error:
+        sys.exit(f"Error: {error}")

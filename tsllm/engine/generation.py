@@ -49,7 +49,7 @@ class Generation(Sequence):
         self.finish_reason: str | None = None
         self.error: RequestError | None = None
         self._updates: deque[Update] = deque()
-        self._text = tokenizer and Detokenizer(tokenizer, skip_special_tokens=params.skip_special_tokens)
+        self._text = tokenizer and Detokenizer(tokenizer, params.skip_special_tokens, params.kept_special_tokens)
         self._stops = MarkerScanner(params.stop) if params.stop else None
 
     @property

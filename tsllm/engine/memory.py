@@ -30,10 +30,15 @@ class MemoryPlan:
         )
 
 
+def model_length(settings: Settings, max_positions: int) -> int:
+    length = settings.max_model_len or max_positions
+    if length > max_positions:
+        raise SettingsError(f"max_model_len is {length}, but this model has only {max_positions} positions.")
+    return length
+
+
 def plan_memory(size: Footprint, settings: Settings, available: int) -> MemoryPlan:
-    length = settings.max_model_len or size.max_positions
-    if length > size.max_positions:
-        raise SettingsError(f"max_model_len is {length}, but this model has only {size.max_positions} positions.")
+    length = model_length(settings, size.max_positions)
     fixed = size.weight_bytes + size.working_bytes + _RESERVE
     room = (available - fixed) // size.block_bytes
     if room < 1:

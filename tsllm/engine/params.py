@@ -52,6 +52,7 @@ class SamplingParams:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    kept_special_tokens: Sequence[str] = ()  # shown even so
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     # Log-probabilities are the model's own, before any of the above. The number is of alternatives.
     logprobs: int | None = None

@@ -1,6 +1,7 @@
 """Tokens to text as they come."""
 
 import codecs
+from collections.abc import Iterable
 
 from tsllm.text.tokenizer import Tokenizer
 
@@ -8,9 +9,11 @@ from tsllm.text.tokenizer import Tokenizer
 class Detokenizer:
     """Holds a character's bytes until it is whole. Bytes that can never be one become U+FFFD."""
 
-    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool = True) -> None:
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool = True, kept: Iterable[str] = ()) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if kept:
+            self._skipped -= set(map(tokenizer.backend.token_to_id, kept))
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token_id: int) -> str:

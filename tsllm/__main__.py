@@ -1,0 +1,3 @@
+from tsllm.cli import main
+
+main()

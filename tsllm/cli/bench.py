@@ -1,0 +1,5 @@
+"""tsllm bench"""
+
+
+def bench() -> None:
+    pass

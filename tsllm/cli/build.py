@@ -1,0 +1,82 @@
+"""tsllm build"""
+
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tsllm.cli import options
+from tsllm.sizes import format_size
+
+if TYPE_CHECKING:
+    from tsllm.archive.builder import Build
+
+_MOST_MEASURED_BYTES = 2 << 30  # of int4 weights: about 3 billion parameters
+
+
+class Format(str, Enum):
+    mar = "mar"
+    dir = "dir"
+
+
+def build(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, or a Hugging Face model folder.")],
+    name: options.Name = None,
+    version: Annotated[str, typer.Option(help="The model's version in URLs.")] = "1.0",
+    store: options.Store = Path("model_store"),
+    form: Annotated[
+        Format, typer.Option("--format", help="One file, or a folder that needs no unpacking.")
+    ] = Format.mar,
+    force: options.Force = False,
+    quantize: options.Quantize = None,
+    handler: options.Handler = "text",
+    config: options.Config = None,
+    assignments: options.Set = None,
+) -> None:
+    """Turn a model into an archive that stock TorchServe serves."""
+    from tsllm.archive.builder import Build, Recipe, default_name
+
+    settings = options.read_settings(config, assignments, quantize)
+    recipe = Recipe(model, name or default_name(model), version, store, form is Format.mar, handler, settings)
+    recipe.check_target(force=force)
+    write(Build(recipe))
+
+
+def write(job: "Build") -> None:
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
+
+    from tsllm.archive.writer import Entry
+
+    def group(entry: Entry) -> str:
+        return Path(entry.name).name if entry.name.endswith(".safetensors") else "engine, tokenizer and settings"
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(True), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        bars = {
+            name: progress.add_task(name, total=sum(entry.size for entry in job.entries if group(entry) == name))
+            for name in dict.fromkeys(map(group, job.entries))
+        }
+        target = job.write(lambda entry, size: progress.advance(bars[group(entry)], size))
+    size = format_size(sum(entry.size for entry in job.entries))
+    print(f"Built {target} ({size}, {job.weights.layer_format} weights).", flush=True)
+    if job.weights.quantization == "int4" and not job.weights.stored_quantization:
+        print(_int4_loss(job), flush=True)
+
+
+def _int4_loss(job: "Build") -> str:
+    from tsllm.errors import TsllmError
+    from tsllm.quality import quantization_loss
+
+    if job.weights.nbytes > _MOST_MEASURED_BYTES:
+        return "int4 loses some quality, less in a model of this size than in a small one. It was not measured here."
+    try:
+        loss = quantization_loss(job.checkpoint, job.recipe.target)
+    except TsllmError as error:
+        return f"int4 loses quality, most in small models. It could not be measured here: {error}"
+    return (
+        f"Quality lost to int4, on {loss.tokens} tokens of prose: mean KL divergence {loss.kl_divergence:.3f}, "
+        f"perplexity {loss.perplexity_ratio - 1:+.0%}, and the likeliest token changes {1 - loss.agreement:.0%} of "
+        "the time. Small models lose most; use int8 where it fits."
+    )

@@ -1,0 +1,115 @@
+"""A language model as a judge: a policy and a text go in, and each label's probability comes out."""
+
+import math
+import re
+from collections import defaultdict
+from typing import Any
+
+from tsllm.engine.params import SamplingParams
+from tsllm.errors import RequestError, shown
+from tsllm.protocols.envelopes import Job, batch_reply
+from tsllm.protocols.openai_reply import Json
+from tsllm.protocols.reply import Choice, Reply, error_object, to_json
+from tsllm.protocols.schemas import ClassifyRequest, parse
+from tsllm.protocols.served import Served
+from tsllm.protocols.service import Service
+
+# The policy comes first, so that the prefix cache computes it once for all contents.
+DEFAULT_TEMPLATE = "{policy}\n\nText: {content}\n\nAnswer with one of: {labels}."
+_PLACEHOLDER = re.compile(r"\{(policy|content|labels)\}")
+
+
+class ClassifierService(Service):
+    output_name = "classification"
+
+    def __init__(self, served: Served) -> None:
+        super().__init__(served)
+        self._labels = served.settings.labels or []
+        self._template = served.settings.prompt_template or DEFAULT_TEMPLATE
+
+    def predict_text(self, text: str) -> Reply:
+        return self.predict_json({"content": text})
+
+    def predict_json(self, body: Json) -> Reply:
+        request = parse(ClassifyRequest, body)
+        if isinstance(request.content, list):
+            self._check_policy(request.policy)
+            return batch_reply(self, request.content, {"policy": request.policy}, "content", lambda results: results)
+        job = self._classify(request.policy, request.content)
+        return Reply(job.choices, lambda: to_json(job.result()))
+
+    def job(self, item: Any, options: Json) -> Job:
+        """A bad item fails alone."""
+        try:
+            request = parse(ClassifyRequest, options | (item if isinstance(item, dict) else {"content": item}))
+            if not isinstance(request.content, str):
+                raise RequestError(f"An item's content must be a string, not {shown(request.content)}.", "content")
+            return self._classify(request.policy, request.content)
+        except RequestError as error:
+            failure = error_object(error)
+            return Job([], lambda: failure)
+
+    def _check_policy(self, policy: str | None) -> None:
+        if policy is None and self.served.settings.prompt_template and "{policy}" in self._template:
+            raise RequestError("policy is required, since the prompt_template has {policy}.", "policy")
+        if policy and "{policy}" not in self._template:
+            raise RequestError("policy would be ignored, since the prompt_template has no {policy}.", "policy")
+
+    def _classify(self, policy: str | None, content: str) -> Job:
+        self._check_policy(policy)
+        if not content:
+            raise RequestError("content is empty.", "content")
+        start, sequences = self._label_tokens(policy or "", self.served.hooks.prompt(content))
+        endings = defaultdict(list)  # labels that differ only in their last token share one pass
+        for tokens in sequences:
+            endings[tokens[:-1]].append(tokens[-1])
+        choices = {}
+        for stem, last_tokens in endings.items():
+            params = SamplingParams(
+                max_tokens=1,
+                temperature=0,
+                logprob_token_ids=last_tokens,
+                prompt_logprobs=0 if len(stem) > start else None,
+                prompt_logprobs_from=start,
+            )
+            choices[stem] = Choice(self.served.intake.prepare(stem, params))
+
+        def result() -> Json:
+            return self._verdict([_logprob(choices[tokens[:-1]], tokens[-1]) for tokens in sequences])
+
+        return Job(list(choices.values()), result)
+
+    def _label_tokens(self, policy: str, content: str) -> tuple[int, list[tuple[int, ...]]]:
+        """How many tokens all share with the prompt, and the tokens of the prompt followed by each label."""
+        values = {"policy": policy, "content": content, "labels": ", ".join(self._labels)}
+        text = _PLACEHOLDER.sub(lambda match: values[match[1]], self._template)  # one pass: users' braces stay text
+        chat = self.served.chat_template.source() is not None
+        if chat:
+            text = self.served.chat_template.render([{"role": "user", "content": text}])
+        space = "" if text[-1].isspace() else " "
+        prompt, *sequences = (
+            tuple(self.served.intake.encode(text + ending, add_special_tokens=not chat))
+            for ending in ("", *(label if label[0].isspace() else space + label for label in self._labels))
+        )
+        start = min(len(prompt), *(len(tokens) - 1 for tokens in sequences))
+        while any(tokens[:start] != prompt[:start] for tokens in sequences):
+            start -= 1
+        if start < 1:
+            raise RequestError("The prompt is too short to be followed by a label.", "content")
+        return start, sequences
+
+    def _verdict(self, logprobs: list[float]) -> Json:
+        best = max(logprobs)
+        weights = [math.exp(logprob - best) for logprob in logprobs]
+        label, edit = self._labels[logprobs.index(best)], self.served.hooks.reply
+        return {
+            "label": edit(label) if edit else label,
+            "probabilities": {name: weight / sum(weights) for name, weight in zip(self._labels, weights, strict=True)},
+            "logprobs": dict(zip(self._labels, logprobs, strict=True)),
+        }
+
+
+def _logprob(choice: Choice, last_token: int) -> float:
+    scored = choice.updates[-1].logprob
+    assert scored
+    return sum(token.logprob for token in choice.generation.prompt_logprobs) + scored.top[last_token]

@@ -1,0 +1,90 @@
+"""OpenAI's v1/completions."""
+
+from typing import Any
+
+from tsllm.engine.intake import Prompt
+from tsllm.engine.outputs import Logprob, Update
+from tsllm.errors import RequestError
+from tsllm.protocols.openai_reply import Json, openai_reply, token_text
+from tsllm.protocols.reply import Choice, Reply
+from tsllm.protocols.schemas import CompletionRequest, parse
+from tsllm.protocols.served import Served, check_count
+from tsllm.text.detokenizer import Detokenizer
+from tsllm.text.tokenizer import Tokenizer
+
+OPENAI_MAX_TOKENS = 16
+_LOGPROB_LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+
+def complete(served: Served, body: Json, default_max_tokens: int = OPENAI_MAX_TOKENS) -> Reply:
+    request = parse(CompletionRequest, body)
+    writers = completion_writers(served, request, default_max_tokens)
+    return openai_reply(request, served.name, writers, chat=False)
+
+
+def completion_writers(served: Served, request: CompletionRequest, default_max_tokens: int) -> list["CompletionWriter"]:
+    prompts = _prompts(request.prompt)
+    check_count(len(prompts) * request.n, "prompt")
+    params = request.sampling_params(
+        logprobs=request.logprobs, prompt_logprobs=request.logprobs if request.echo else None
+    )
+    grammar = served.grammar_for(request)
+    writers = []
+    for prompt in prompts:
+        ids = served.encode_prompt(prompt, add_special_tokens=request.add_special_tokens)
+        choices = served.choices(ids, params, n=request.n, default_max_tokens=default_max_tokens, grammar=grammar)
+        echo = None if not request.echo else prompt if isinstance(prompt, str) else served.tokenizer.decode(ids)
+        writers += [CompletionWriter(choice, served.tokenizer, echo) for choice in choices]
+    return writers
+
+
+def _prompts(prompt: str | list[Any]) -> list[Prompt]:
+    if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
+        return [prompt]
+    if not all(isinstance(item, str | list) for item in prompt):
+        raise RequestError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
+    return prompt
+
+
+class CompletionWriter:
+    def __init__(self, choice: Choice, tokenizer: Tokenizer, echo: str | None) -> None:
+        self.choice = choice
+        self._tokenizer = tokenizer
+        self._echo = echo
+        self._scored = choice.generation.params.logprobs is not None
+        self._offset = 0
+        self._offsets = Detokenizer(tokenizer) if self._scored else None
+
+    def deltas(self, update: Update) -> list[Json]:
+        text = update.text
+        tokens = [] if update.token_id is None else [(update.token_id, update.logprob)]
+        if self._echo is not None:
+            generation = self.choice.generation
+            text, self._echo = self._echo + text, None
+            if self._scored:  # nothing predicts the first token
+                tokens[:0] = [(generation.tokens[0], None), *((p.token_id, p) for p in generation.prompt_logprobs)]
+        if not (text or self._scored or update.finish_reason):
+            return []
+        logprobs = self._logprobs(tokens) if self._scored else None
+        return [{"text": text, "logprobs": logprobs, "finish_reason": update.finish_reason}]
+
+    def join(self, deltas: list[Json]) -> Json:
+        logprobs = None
+        if self._scored:
+            logprobs = {key: [item for delta in deltas for item in delta["logprobs"][key]] for key in _LOGPROB_LISTS}
+        text = "".join(delta["text"] for delta in deltas)
+        return {"text": text, "logprobs": logprobs, "finish_reason": deltas[-1]["finish_reason"]}
+
+    def _logprobs(self, tokens: list[tuple[int, Logprob | None]]) -> Json:
+        assert self._offsets
+        lists: Json = {key: [] for key in _LOGPROB_LISTS}
+        for token_id, scored in tokens:
+            top = scored and {self._spell(i): p for i, p in (scored.top | {token_id: scored.logprob}).items()}
+            row = self._spell(token_id), scored and scored.logprob, top, self._offset
+            for key, item in zip(_LOGPROB_LISTS, row, strict=True):
+                lists[key].append(item)
+            self._offset += len(self._offsets.push(token_id))
+        return lists
+
+    def _spell(self, token_id: int) -> str:
+        return token_text(self._tokenizer.token_bytes(token_id))

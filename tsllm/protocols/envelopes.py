@@ -1,0 +1,143 @@
+"""The batch formats of KServe v1 and v2, Vertex AI and SageMaker. TorchServe hides the route, so the body tells."""
+
+import base64
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from tsllm.errors import RequestError, shown
+from tsllm.protocols.body import Call
+from tsllm.protocols.openai_reply import Json
+from tsllm.protocols.reply import Choice, Reply, error_object, to_json
+from tsllm.protocols.served import Served, check_count
+
+# Options as Hugging Face's containers and Vertex AI spell them.
+_SPELLINGS = {"max_new_tokens": "max_tokens", "maxOutputTokens": "max_tokens", "stop_sequences": "stop"}
+_SPELLINGS |= {"topP": "top_p", "topK": "top_k", "stopSequences": "stop"}
+_TRANSPORT_PARAMETERS = ("content_type", "binary_data_output", "headers")
+_TEXT_INPUTS = ("text_input", "prompt", "content", "text")
+
+
+class Job(NamedTuple):
+    """One item of a batch: its generations, and its result once they have finished."""
+
+    choices: Sequence[Choice]
+    result: Callable[[], Any]
+
+
+class Predictor(Protocol):
+    served: Served
+    output_name: str
+
+    def job(self, item: Any, options: Json) -> Job: ...
+
+
+def batch_reply(predictor: Predictor, items: Any, options: Json, param: str, wrap: Callable[[list[Any]], Any]) -> Reply:
+    if not isinstance(items, list):
+        raise RequestError(f"{param} must be a list, not {shown(items)}.", param)
+    check_count(len(items), param)
+    jobs, choices = [], []
+    for index, item in enumerate(items):
+        try:
+            jobs.append(predictor.job(item, options))
+        except RequestError as error:
+            raise RequestError(
+                f"{param}[{index}]: {error}", error.param, status=error.status, code=error.code
+            ) from None
+        choices += jobs[-1].choices
+        check_count(len(choices) or 1, param)
+    return Reply(choices, lambda: to_json(wrap([job.result() for job in jobs])))
+
+
+def open_envelope(predictor: Predictor, body: Json, call: Call) -> Reply | None:
+    """None if the body is in no envelope."""
+    if "instances" in body:
+        options = _options(body, "instances")
+        return batch_reply(predictor, body["instances"], options, "instances", lambda out: {"predictions": out})
+    inputs = body.get("inputs")
+    if isinstance(inputs, list) and (is_grpc_infer(call) or any(isinstance(item, dict) for item in inputs)):
+        return _infer(predictor, body, encoded=is_grpc_infer(call))
+    if inputs is not None:
+
+        def wrap(results: list[Any]) -> list[Any]:
+            return [{"generated_text": result} if isinstance(result, str) else result for result in results]
+
+        items = inputs if isinstance(inputs, list) else [inputs]
+        return batch_reply(predictor, items, _options(body, "inputs"), "inputs", wrap)
+    return None
+
+
+def is_grpc_infer(call: Call) -> bool:
+    """Of gRPC's calls, only ModelInfer is given a content type."""
+    return call.grpc and call.content_type == "application/json"
+
+
+def error_body(served: Served, call: Call, error: RequestError) -> bytes:
+    if not is_grpc_infer(call):
+        return to_json(error_object(error))
+    # The frontend has no error path here, and a reply without outputs kills the worker.
+    body = call.fields.get("body")
+    request_id = body.get("id") if isinstance(body, dict) else None
+    return to_json(_infer_response(served, request_id, "error", [error_object(error)["error"]]))
+
+
+def _options(body: Json, key: str, *others: str) -> Json:
+    for name, value in body.items():
+        if name not in (key, "parameters", "model", *others) and value is not None:
+            raise RequestError(
+                f'{shown(name)} is not supported beside {key}. Options go under "parameters".', name[:64]
+            )
+    given = body.get("parameters")
+    if not isinstance(given, dict | None):
+        raise RequestError(f"parameters must be an object, not {shown(given)}.", "parameters")
+    options = {_SPELLINGS.get(k, k): v for k, v in (given or {}).items() if k not in _TRANSPORT_PARAMETERS}
+    if options.pop("do_sample", None) is False:
+        options["temperature"] = 0
+    if options.get("return_full_text") is False:
+        del options["return_full_text"]
+    return options
+
+
+def _infer(predictor: Predictor, body: Json, *, encoded: bool) -> Reply:
+    """One BYTES tensor holds the texts. Any other is an option, since gRPC's parameters never arrive."""
+    options = _options(body, "inputs", "id", "outputs", "model_name", "model_version")
+    tensors = dict(_tensor(tensor, encoded) for tensor in body["inputs"])
+    name = next((name for name in _TEXT_INPUTS if name in tensors), next(iter(tensors), ""))
+    texts = tensors.pop(name, [])
+    if not all(isinstance(text, str) for text in texts):
+        raise RequestError(f"The input {shown(name)} must be a BYTES tensor of texts.", "inputs")
+    options |= {key: data[0] if len(data) == 1 and key != "stop" else data for key, data in tensors.items()}
+
+    def wrap(results: list[Any]) -> Json:
+        # gRPC's clients get each element as JSON anyway.
+        data = [r if encoded or isinstance(r, str) else to_json(r).decode() for r in results]
+        return _infer_response(predictor.served, body.get("id"), predictor.output_name, data)
+
+    return batch_reply(predictor, texts, options, "inputs", wrap)
+
+
+def _tensor(tensor: Any, encoded: bool) -> tuple[str, list[Any]]:
+    if not (isinstance(tensor, dict) and isinstance(tensor.get("name"), str) and isinstance(tensor.get("data"), list)):
+        raise RequestError(f"Each of inputs needs a name and a list as its data, not {shown(tensor)}.", "inputs")
+    data = tensor["data"]
+    while data and all(isinstance(row, list) for row in data):
+        data = [item for row in data for item in row]
+    if encoded and tensor.get("datatype") == "BYTES":
+        if not data:
+            raise RequestError(
+                "TorchServe drops raw_input_contents. Put the texts in contents.bytes_contents.", "inputs"
+            )
+        try:
+            data = [base64.b64decode(item).decode() for item in data]
+        except (ValueError, TypeError):
+            raise RequestError(f"The input {shown(tensor['name'])} is not UTF-8 text.", "inputs") from None
+    return tensor["name"], data
+
+
+def _infer_response(served: Served, request_id: Any, name: str, data: list[Any]) -> Json:
+    return {
+        "id": request_id if isinstance(request_id, str) and request_id else uuid.uuid4().hex,
+        "model_name": served.name,
+        "model_version": served.version,
+        "outputs": [{"name": name, "shape": [len(data)], "datatype": "BYTES", "data": data}],
+    }

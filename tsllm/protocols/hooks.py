@@ -1,0 +1,59 @@
+"""A user's edits to prompts and replies, kept from harming any request but their own."""
+
+import logging
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tsllm.errors import RequestError, shown
+from tsllm.text.chat_template import Message
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Hooks:
+    """Calls the `edit_prompt`, `edit_messages` and `edit_reply` methods that `owner` has, one call at a time."""
+
+    def __init__(self, owner: object = None) -> None:
+        self._owner = owner
+        self._lock = threading.Lock()
+        self.reply = self._edit_reply if hasattr(owner, "edit_reply") else None
+
+    def prompt(self, text: str) -> str:
+        return self._call("edit_prompt", text)
+
+    def messages(self, messages: list[Message]) -> list[Message]:
+        """The prompt of a chat is what the user said last."""
+        last = next((message for message in reversed(messages) if message["role"] == "user"), None)
+        if last:
+            last["content"] = self.prompt(last["content"])
+        return self._call("edit_messages", messages)
+
+    def _edit_reply(self, text: str) -> str:
+        return self._call("edit_reply", text)
+
+    def _call(self, name: str, value: T) -> T:
+        hook: Callable[[T], Any] | None = getattr(self._owner, name, None)
+        if hook is None:
+            return value
+        try:
+            with self._lock:
+                edited = hook(value)
+        except RequestError:
+            raise
+        except (Exception, SystemExit) as error:
+            log_failure(f"The handler's {name}", error)
+            raise RequestError(f"The handler's {name} raised {type(error).__name__}: {error}", status=500) from None
+        if not isinstance(edited, type(value)):
+            raise RequestError(
+                f"The handler's {name} must return a {type(value).__name__}, not {shown(edited)}.", status=500
+            )
+        return edited
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """The traceback without the message, which may quote a user: TorchServe reads a worker's lines as commands."""
+    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    logger.error("%s raised %s:\n%s", what, type(error).__name__, frames)
