@@ -46,7 +46,7 @@ INLINE Ints int4_levels(Ints indices) {
   return (Ints)_mm512_shuffle_epi8(table, (__m512i)indices);
 }
 
-INLINE void store(int8_t* p, Ints x) { write(p, __builtin_convertvector(x, LaneBytes)); }
+INLINE void store(int8_t* p, Ints x) { write(p, _mm512_cvtsepi32_epi8((__m512i)x)); }
 
 } // namespace
 } // namespace tsllm

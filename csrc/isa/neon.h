@@ -23,7 +23,10 @@ using Weights = Ints;
 INLINE Weights prepare(Ints bytes) { return bytes; }
 INLINE Ints dot(Ints sum, Weights w, Ints x) { return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
 INLINE Ints int4_levels(Ints indices) { return (Ints)vqtbl1q_s8(vld1q_s8(kInt4Levels), (uint8x16_t)indices); }
-INLINE void store(int8_t* p, Ints x) { write(p, __builtin_convertvector(x, LaneBytes)); }
+INLINE void store(int8_t* p, Ints x) {
+  const int16x4_t words = vmovn_s32(x);
+  write(p, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(words, words))), 0));
+}
 
 } // namespace
 } // namespace tsllm

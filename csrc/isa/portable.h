@@ -58,7 +58,10 @@ INLINE Ints int4_levels(Ints indices) {
 }
 
 // Narrows each lane to a byte.
-INLINE void store(int8_t* p, Ints x) { write(p, __builtin_convertvector(x, LaneBytes)); }
+INLINE void store(int8_t* p, Ints x) {
+  for (int i = 0; i < kLanes; i++)
+    p[i] = int8_t(x[i]);
+}
 
 } // namespace
 } // namespace tsllm

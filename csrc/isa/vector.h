@@ -18,7 +18,6 @@ constexpr float kInfinity = __builtin_inff();
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
-typedef int8_t LaneBytes __attribute__((vector_size(kLanes)));
 
 template <class T> INLINE T read(const void* p) {
   T value;
@@ -26,6 +25,9 @@ template <class T> INLINE T read(const void* p) {
   return value;
 }
 template <class T> INLINE void write(void* p, T value) { __builtin_memcpy(p, &value, sizeof value); }
+
+// Into the second-level cache, which can wait for many more lines at once than the first.
+INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
 INLINE Floats load(const float* p) { return read<Floats>(p); }
 INLINE void store(float* p, Floats x) { write(p, x); }

@@ -47,7 +47,7 @@ INLINE void score_keys(const Pieces<T>& pieces, int key, const float* const (&qu
     for (int c = 0; c < C; c++) {
       k[c] = load(keys[c] + d * kKvBlock);
       if (R < kQueryRows && c * kLanes % kKvBlock == 0)
-        __builtin_prefetch(ahead[c] + d * kKvBlock);
+        prefetch(ahead[c] + d * kKvBlock);
     }
     UNROLL
     for (int r = 0; r < R; r++) {
@@ -97,7 +97,7 @@ INLINE void sum_values(const Pieces<T>& pieces, int begin, int end, int width, i
       for (int c = 0; c < C; c++) {
         v[c] = load(values + c * kLanes);
         if (R < kQueryRows && c * kLanes * sizeof(T) % kLine == 0)
-          __builtin_prefetch(ahead + c * kLanes);
+          prefetch(ahead + c * kLanes);
       }
       UNROLL
       for (int r = 0; r < R; r++) {

@@ -10,13 +10,13 @@ struct Prefetcher {
   const uint8_t* next;
   int step;
   INLINE void advance() {
-    __builtin_prefetch(next, 0, 3);
+    prefetch(next);
     next += step;
   }
 };
 
 // Bytes ahead that cover memory's latency when a strip is read only once.
-constexpr int kPrefetchDistance = 2048;
+constexpr int kPrefetchDistance = 4096;
 
 struct Tile {
   const uint8_t* cells;

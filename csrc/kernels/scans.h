@@ -4,17 +4,16 @@
 namespace tsllm {
 namespace {
 
-// Folds x into four vectors, since with one each step would wait for the last.
+// Folds the quarters of x side by side, so that no step waits for the last, nor memory for one stream.
 template <class F> INLINE void fold(const float* x, int n, float neutral, Floats (&folded)[4], F f) {
   UNROLL
   for (int j = 0; j < 4; j++)
     folded[j] = splat(neutral);
-  int i = 0;
-  for (; i + 4 * kLanes <= n; i += 4 * kLanes)
-    UNROLL
-  for (int j = 0; j < 4; j++)
-    folded[j] = f(folded[j], load(x + i + j * kLanes));
-  for (; i < n; i += kLanes)
+  const int quarter = n / (4 * kLanes) * kLanes;
+  for (int i = 0; i < quarter; i += kLanes) {
+    UNROLL for (int j = 0; j < 4; j++) folded[j] = f(folded[j], load(x + j * quarter + i));
+  }
+  for (int i = 4 * quarter; i < n; i += kLanes)
     folded[0] = f(folded[0], load_some(x + i, n - i, neutral));
 }
 

@@ -1,0 +1,1 @@
+"""Measures any OpenAI-style server."""
