@@ -61,7 +61,7 @@ int32_t tsllm_self_check(tsllm_runtime* r, int32_t weight_format, int32_t kv_for
 }
 
 double tsllm_read_bandwidth(tsllm_runtime* r, int64_t bytes) {
-  double best = 0;
+  double rates[9] = {};
   guarded([&] {
     constexpr int kFloats = 1 << 18; // in a task
     const int tasks = int(bytes / sizeof(float) / kFloats);
@@ -70,14 +70,15 @@ double tsllm_read_bandwidth(tsllm_runtime* r, int64_t bytes) {
     Pages pages(count * sizeof(float));
     float* data = pages.take<float>(count);
     std::fill_n(data, count, 1.0f);
-    for (int round = 0; round < 10; round++) {
+    for (double& rate : rates) {
       const auto start = std::chrono::steady_clock::now();
       r->pool.run(tasks, [&](int task, int) { r->runtime.kernels.largest(data + size_t(task) * kFloats, kFloats); });
       const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-      best = std::max(best, count * sizeof(float) / seconds.count());
+      rate = count * sizeof(float) / seconds.count();
     }
   });
-  return best;
+  std::sort(std::begin(rates), std::end(rates));
+  return rates[std::size(rates) / 2];
 }
 
 int32_t tsllm_quantize(tsllm_runtime* r, const void* source, int32_t source_format, int32_t rows, int32_t columns,

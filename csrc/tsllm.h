@@ -87,7 +87,7 @@ TSLLM_API void tsllm_runtime_free(tsllm_runtime*);
 // Compares the runtime's kernels with the portable ones on a small random model.
 TSLLM_API int32_t tsllm_self_check(tsllm_runtime*, int32_t weight_format, int32_t kv_format);
 
-// Bytes a second that the runtime's threads read from a buffer of this size, or 0 on failure.
+// Bytes a second that the runtime's threads read from a buffer of this size: the median pass, or 0 on failure.
 TSLLM_API double tsllm_read_bandwidth(tsllm_runtime*, int64_t bytes);
 
 // `source` is [rows][columns] in a float format. With B = ceil(columns / 32), `scales` is [rows][B]

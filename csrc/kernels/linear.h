@@ -16,7 +16,7 @@ struct Prefetcher {
 };
 
 // Bytes ahead that cover memory's latency when a strip is read only once.
-constexpr int kPrefetchDistance = 4096;
+constexpr int kPrefetchDistance = 2048;
 
 struct Tile {
   const uint8_t* cells;

@@ -49,7 +49,7 @@ class Runtime:
         check(library().tsllm_self_check(self.handle, FORMATS[weight_format], FORMATS[kv_format]))
 
     def read_bandwidth(self, size: int) -> float:
-        """Bytes a second that the threads read from a buffer of this size, at best."""
+        """Bytes a second that the threads read from a buffer of this size: the median of several passes."""
         rate: float = library().tsllm_read_bandwidth(self.handle, size)
         check(not rate)
         return rate

@@ -1,0 +1,47 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --constraint constraints.txt
+CPP := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+
+.PHONY: setup serve test lint check-compiler check-java
+
+setup: .venv/.installed
+
+# ARGS go to `tsllm serve`, for example ARGS="--quantize int8".
+serve: check-java setup
+	exec $(BIN)/tsllm serve "$(MODEL)" --name llm --force $(ARGS)
+
+# ARGS go to pytest.
+test: check-java .venv/.tools
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+check-java:
+	@$(PYTHON) -I tsllm/server/java.py
+
+check-compiler:
+	@$(CXX) --version >/dev/null 2>&1 || { \
+	  echo "tsllm needs a C++17 compiler, and there is no $(CXX). Install one with:"; \
+	  echo "  sudo apt-get install g++    (Debian, Ubuntu)"; \
+	  echo "  sudo dnf install gcc-c++    (Fedora, RHEL)"; exit 1; } >&2
+
+.venv/.created: | check-compiler
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tsllm needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	@touch $@
+
+# The install is editable, so only the C++ and the packaging need it again.
+.venv/.installed: .venv/.created pyproject.toml constraints.txt CMakeLists.txt $(filter csrc/%,$(CPP))
+	$(PIP) --editable .
+	@touch $@
+
+.venv/.tools: .venv/.installed requirements-dev.txt
+	$(PIP) --requirement requirements-dev.txt
+	@touch $@

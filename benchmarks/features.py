@@ -1,0 +1,202 @@
+"""What sampling, speculation, long prompts, crowding and start-up cost. Each ratio is from runs that take turns."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+from servers import build, free_port, tsllm_server
+
+from tsllm import LLM, SamplingParams
+from tsllm.archive.builder import Build, Recipe
+from tsllm.bench import report
+from tsllm.bench.client import Client, Target, run_jobs
+from tsllm.bench.workloads import WORKLOADS, Job, Workload
+from tsllm.native.runtime import Runtime
+from tsllm.quality import PROSE
+from tsllm.server.config import ServerConfig
+
+GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
+SAMPLED: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9, "ignore_eos": True}
+PENALTIES: dict[str, Any] = {"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.3}
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def speed_ratio(work: Callable[[], object], baseline: Callable[[], object], rounds: int) -> str:
+    return f"{statistics.median(seconds(baseline) / seconds(work) for _ in range(rounds)):.2f}x"
+
+
+def bandwidth(model: str, store: Path) -> None:
+    runtime = Runtime()
+    for quantization in ("int8", None):
+        archive, shares = build(model, store, quantization=quantization), []
+        size = (archive.path / "model/model.safetensors").stat().st_size
+        with tsllm_server("tsllm", archive) as (target, _):
+            for _round in range(7):
+                ceiling = runtime.read_bandwidth(1 << 29)
+                (timing,) = run_jobs(target, [Job("Once upon a time", 64)], 1, stream=False)
+                shares.append((64 / (timing.finished - timing.sent) * size / ceiling, ceiling))
+        share, ceiling = statistics.median_low(shares)
+        print(f"one stream, {quantization or 'unquantized'}: {share:.0%} of {ceiling / 1e9:.1f} GB/s")
+
+
+def sampling(model: str, store: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    # Random weights give a flat distribution, which is the hard case for top_p.
+    config = AutoConfig.from_pretrained(model, vocab_size=150_000)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(store / "wide")
+    for name, source in (("the model's vocabulary", model), ("150,000 tokens", store / "wide")):
+        with LLM(source, quantization="int8") as llm:
+
+            def generate(options: dict[str, Any], llm: LLM = llm) -> Callable[[], object]:
+                return lambda: llm.generate([[100 + i] for i in range(16)], SamplingParams(max_tokens=12, **options))
+
+            print(f"sampled over greedy, 16 streams, {name}: {speed_ratio(generate(SAMPLED | PENALTIES), generate(GREEDY), 15)}")
+
+
+def speculation(model: str, store: Path) -> None:
+    passage = PROSE.read_text().split("\n\n")[1]
+    edit = f"Original:\n{passage.replace('flavour', 'flavuor')}\n\nThe same text with the spelling corrected:\nBread rises"
+    archive = build(model, store, quantization="int8").path
+    with LLM(archive) as plain, LLM(archive, speculation="ngram") as guessing:
+        tasks = {
+            "editing": (edit, SamplingParams(max_tokens=100, **GREEDY), 5),
+            "free writing": (passage, SamplingParams(max_tokens=32, seed=1, **SAMPLED | PENALTIES), 21),
+        }
+        for name, (prompt, params, rounds) in tasks.items():
+            if guessing.generate(prompt, params)[0].token_ids != plain.generate(prompt, params)[0].token_ids:
+                raise SystemExit("speculation changed the output")
+
+            def generate(llm: LLM, prompt: str = prompt, params: SamplingParams = params) -> Callable[[], object]:
+                return lambda: llm.generate(prompt, params)
+
+            print(f"speculation over none, {name}: {speed_ratio(generate(guessing), generate(plain), rounds)}")
+
+
+def crowding(model: str, store: Path) -> None:
+    archive, params = build(model, store, quantization="int8").path, SamplingParams(max_tokens=32, **GREEDY)
+    cores = Runtime().threads
+    with LLM(archive) as llm, LLM(archive) as other, LLM(archive, num_threads=4 * cores) as crowded:
+
+        def alone() -> None:
+            llm.generate("Hello", params)
+
+        def both() -> None:
+            with ThreadPoolExecutor(2) as pool:
+                list(pool.map(lambda each: each.generate("Hello", params), (llm, other)))
+
+        print(f"four threads a core over one: {speed_ratio(lambda: crowded.generate('Hello', params), alone, 9)}")
+        print(f"two engines on the same cores, each over one alone: {speed_ratio(both, alone, 9)}")
+
+        def beside_hogs() -> float:
+            hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(cores)]
+            try:
+                return seconds(alone)
+            finally:
+                for hog in hogs:
+                    hog.kill()
+                    hog.wait()
+
+        ratio = statistics.median(seconds(alone) / beside_hogs() for _ in range(5))
+        print(f"beside a busy process on every core, over alone: {ratio:.2f}x")
+
+
+async def _stream_beside_long_prompt(target: Target) -> None:
+    async with Client(target) as client:
+        streams = [asyncio.create_task(client.complete(Job(f"Story {i}", 100))) for i in range(4)]
+        await asyncio.sleep(0.3)
+        long = await client.complete(Workload(1, 1, (4096, 4096), (1, 1), "").jobs(secrets.randbits(32))[0])
+        gaps = [gap for stream in streams for gap in report.gaps(await stream)]
+    print(f"4 streams while 4,096 tokens are read in {long.finished - long.sent:.1f} s: gaps {report.percentiles(gaps)} ms")
+
+
+def serving(model: str, store: Path) -> None:
+    with tsllm_server("tsllm", build(model, store, quantization="int8")) as (target, _):
+        family = psutil.Process().children(recursive=True)
+        worker = next(process for process in family if "model_service_worker" in " ".join(process.cmdline()))
+
+        def peak() -> str:
+            status = Path(f"/proc/{worker.pid}/status").read_text()
+            return f"{int(status.partition('VmHWM:')[2].split()[0]) * 1024 / 1e6:.0f} MB"
+
+        print(f"worker's peak after loading: {peak()}")
+        for words in (1024, 2048, 4096):
+            run_jobs(target, Workload(1, 1, (words, words), (1, 1), "").jobs(words), 1, stream=False)
+            print(f"after a further prompt of {words} tokens: {peak()}")
+        asyncio.run(_stream_beside_long_prompt(target))
+        run_jobs(target, WORKLOADS["chat"].jobs(0), 16, stream=True)
+        print(f"after that and the chat workload: {peak()}")
+        time.sleep(2)
+        before = sum(sum(process.cpu_times()[:2]) for process in family)
+        time.sleep(10)
+        print(f"idle, JVM and worker: {(sum(sum(p.cpu_times()[:2]) for p in family) - before) / 10:.1%} of a core")
+
+
+def _time_to_first_token(store: Path, archive: str) -> float:
+    config = ServerConfig.load(None, port := free_port())
+    config.write(store / "config.properties")
+    torchserve = str(Path(sys.executable).with_name("torchserve"))
+    options = f"--start --ncs --ts-config config.properties --model-store . --models llm={archive}".split()
+    request = urllib.request.Request(f"http://127.0.0.1:{port}/predictions/llm", b'{"prompt": "Hi", "max_tokens": 1}')
+    request.add_header("Content-Type", "application/json")
+    private: dict[str, Any] = {"cwd": store, "env": os.environ | {"TMPDIR": str(store), "TEMP": str(store)}}
+    start = time.perf_counter()
+    subprocess.run([torchserve, *options], stdout=subprocess.DEVNULL, check=True, **private)
+    try:
+        while time.perf_counter() - start < 120:
+            with contextlib.suppress(OSError, ValueError):
+                key = json.loads((store / "key_file.json").read_text())["inference"]["key"]
+                request.add_header("Authorization", f"Bearer {key}")
+                urllib.request.urlopen(request, timeout=120).read()
+                return time.perf_counter() - start
+            time.sleep(0.05)
+        raise SystemExit(f"{archive} did not answer")
+    finally:
+        subprocess.run([torchserve, "--stop", "--foreground"], stdout=subprocess.DEVNULL, check=True, **private)
+
+
+def start(model: str, store: Path) -> None:
+    job = Build(Recipe(model, "ours", store=store))
+    job.write()
+    files = ",".join(str(path) for path in job.checkpoint.folder.iterdir() if path.is_file())
+    handler = Path(__file__).with_name("transformers_handler.py")
+    archiver = [Path(sys.executable).with_name("torch-model-archiver"), "--model-name", "plain", "-v", "1.0"]
+    options = ["--handler", handler, "--extra-files", files, "--archive-format", "zip-store", "--export-path", store]
+    subprocess.run([*map(str, archiver), *map(str, options)], check=True)
+    ours, plain = zip(*([_time_to_first_token(store, f"{name}.mar") for name in ("ours", "plain")] for _ in range(3)), strict=True)
+    print(f"start to first token: {statistics.median(ours):.1f} s; transformers handler: {statistics.median(plain):.1f} s")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (bandwidth, sampling, speculation, crowding, serving, start)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a hub id or a folder")
+    parser.add_argument("--only", nargs="+", default=list(parts), choices=parts)
+    args = parser.parse_args()
+    for name in args.only:
+        with tempfile.TemporaryDirectory() as store:
+            parts[name](args.model, Path(store))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""What cannot be run is refused by name."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.models import edit_json, save_tiny
+from tsllm import LLM
+from tsllm.errors import ModelError
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({"rope_scaling": {"rope_type": "novel"}}, "novel"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "code of its own"),
+        ({"hidden_size": "72"}, "hidden_size"),
+        ({"intermediate_size": 101}, r"gate_proj.weight is F32 \[100, 72\]"),
+        ({"num_hidden_layers": 3}, "no model.layers.2"),
+        ({"num_hidden_layers": 1}, "model.layers.1.* no place"),
+    ],
+)
+def test_configs(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ModelError, match=message):
+        LLM(folder)
+
+
+def test_a_hub_model_of_another_architecture():
+    with pytest.raises(ModelError, match="GPT2LMHeadModel"):
+        LLM("distilbert/distilgpt2")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-1], "not a whole safetensors"),
+        (lambda data: b"", "not a whole safetensors"),
+        (lambda data: b"version https://git-lfs", "git lfs pull"),
+    ],
+)
+def test_damaged_weights(folder, damage, message):
+    path = folder / "model.safetensors"
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ModelError, match=message):
+        LLM(folder)
+
+
+def test_a_missing_shard(tmp_path):
+    save_tiny(tmp_path, shard="60KB")
+    (shard := max(tmp_path.glob("model-*"))).unlink()
+    with pytest.raises(ModelError, match=shard.name):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(("quantization", "message"), [(None, "NaN"), ("int8", "up_proj.weight: a weight is NaN")])
+def test_weights_that_are_not_numbers(tiny, folder, quantization, message):
+    tensors = load_file(tiny / "model.safetensors")
+    tensors["model.layers.0.mlp.up_proj.weight"] = torch.full((100, 72), torch.nan)
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ModelError, match=message):
+        LLM(folder, quantization=quantization)

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+from support.models import save_tiny, smol_folder
+from tsllm import LLM
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder, without a tokenizer."""
+    save_tiny(folder := tmp_path_factory.mktemp("tiny"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_text(tmp_path_factory):
+    """A folder, with SmolLM2's tokenizer."""
+    save_tiny(folder := tmp_path_factory.mktemp("models") / "tiny", tokenizer=True, tie_word_embeddings=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with LLM(smol_folder()) as llm:
+        yield llm

@@ -1,0 +1,38 @@
+import contextlib
+import time
+
+from support.torchserve import wait_for
+from tsllm import LLM, SamplingParams
+from tsllm.engine.thread import EngineThread
+
+
+def request(llm, tokens):
+    return llm.model.intake.prepare([1, 2], SamplingParams(max_tokens=tokens, ignore_eos=True))
+
+
+def test_unread_work_pauses_and_goes_on_when_the_reader_returns(tiny):
+    with LLM(tiny) as llm, contextlib.closing(EngineThread(llm.model.engine, pause_after=0)) as thread:
+        thread.add([generation := request(llm, 50)])
+        time.sleep(0.2)
+        assert generation.num_output_tokens == 0
+        with thread.reading():
+            assert thread.news.wait(60)
+        assert generation.finish_reason == "length"
+
+
+def test_work_that_stays_unread_is_dropped(tiny):
+    with LLM(tiny) as llm, contextlib.closing(EngineThread(llm.model.engine, pause_after=0, drop_after=0.1)) as thread:
+        thread.add([generation := request(llm, 1000)])
+        assert thread.news.wait(60)
+        assert "Nobody read" in str(generation.error)
+        assert not llm.model.engine.busy
+
+
+def test_the_thread_outlives_a_failed_step(tiny, monkeypatch):
+    with LLM(tiny) as llm, contextlib.closing(EngineThread(llm.model.engine)) as thread, thread.reading():
+        with monkeypatch.context() as patch:
+            patch.setattr(llm.model.engine.runner, "run", lambda spans: 1 / 0)
+            thread.add([failed := request(llm, 5)])
+            assert wait_for(lambda: failed.error).status == 500
+        thread.add([fine := request(llm, 5)])
+        assert wait_for(lambda: fine.finish_reason) == "length"

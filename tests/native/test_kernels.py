@@ -1,0 +1,69 @@
+"""Builds check_kernels.cpp for the processors and checkers that this host can stand in for."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.models import ROOT
+from tsllm.native import runtime
+from tsllm.native.abi import NativeError
+from tsllm.native.runtime import Runtime, instruction_sets
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
+
+
+def build(name, *options):
+    if not shutil.which("cmake"):
+        pytest.skip("needs cmake")
+    folder = ROOT / "build" / f"checks-{name}"
+    subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-DTSLLM_CHECKS=ON", *options], check=True)
+    subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
+    return folder / "check_kernels"
+
+
+def passing(*command):
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return [line.removesuffix(" ok") for line in result.stdout.splitlines()]
+
+
+def test_every_instruction_set_here_under_address_sanitizer():
+    assert passing(build("asan", "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address")) == instruction_sets()
+
+
+@on_x86
+@pytest.mark.skipif(not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")), reason="needs qemu")
+def test_neon_under_qemu():
+    program = build(
+        "neon",
+        *("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++"),
+        *("-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_EXE_LINKER_FLAGS=-static"),
+    )
+    assert passing("qemu-aarch64", "-cpu", "neoverse-n1", program) == ["neon_dotprod", "portable"]
+    assert passing("qemu-aarch64", "-cpu", "cortex-a72", program) == ["portable"]
+
+
+@on_x86
+@pytest.mark.skipif(not Path("/usr/include/simde").exists(), reason="needs libsimde-dev")
+def test_vnni_through_simde():
+    assert "avx512_vnni" in passing(build("simde", "-DTSLLM_SIMDE=ON", "-DCMAKE_CXX_FLAGS=-O1"))
+
+
+@on_x86
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu")
+def test_a_processor_without_avx_runs_the_portable_kernels():
+    assert passing("qemu-x86_64", "-cpu", "Nehalem", build("plain", "-DCMAKE_BUILD_TYPE=Release")) == ["portable"]
+
+
+@pytest.mark.skipif(len(instruction_sets()) < 2, reason="only the portable kernels run here")
+def test_kernels_that_fail_their_check_give_way_to_the_next(monkeypatch, caplog):
+    def check(self, *formats):
+        if self.instruction_set == instruction_sets()[0]:
+            raise NativeError("they differ")
+
+    monkeypatch.setattr(runtime.Runtime, "check_against_portable", check)
+    assert Runtime.checked("auto", 1, {"int8"}, "float16").instruction_set == instruction_sets()[1]
+    assert "they differ" in caplog.text

@@ -1,0 +1,124 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from support.replies import script
+from tsllm import LLM
+from tsllm.errors import RequestError
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 999), st.booleans(), st.sampled_from([None, 0, 2]), st.sampled_from([None, "e", ["in", " s"]]))
+def test_a_completion_is_its_stream_joined(tiny_api, seed, echo, logprobs, stop):
+    broken_bytes = dict.fromkeys(map(str, range(140, 190)), 7)
+    body = {"prompt": ["é a", "b"], "n": 2, "seed": seed, "echo": echo, "logprobs": logprobs, "stop": stop}
+    whole = tiny_api.complete(**body, logit_bias=broken_bytes)
+    *chunks, last = tiny_api.complete(**body, logit_bias=broken_bytes, stream=True, stream_options={"include_usage": True})
+    assert (last["choices"], last["usage"]) == ([], whole["usage"])
+    assert [choice["index"] for choice in whole["choices"]] == [0, 1, 2, 3]
+    for choice in whole["choices"]:
+        parts = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == choice["index"]]
+        assert "".join(part["text"] for part in parts) == choice["text"]
+        assert [part["finish_reason"] for part in parts] == [None] * (len(parts) - 1) + [choice["finish_reason"]]
+        if logprobs is not None:
+            assert [p for part in parts for p in part["logprobs"]["token_logprobs"]] == choice["logprobs"]["token_logprobs"]
+
+
+def test_replies_have_the_sdks_shapes(api):
+    Completion.model_validate(api.complete(prompt="Hi", max_tokens=2, logprobs=1))
+    body = {"content": "Say 日本", "max_completion_tokens": 6, "temperature": 0, "logprobs": True, "top_logprobs": 3}
+    (choice,) = ChatCompletion.model_validate(api.chat(**body)).choices
+    chunks = [ChatCompletionChunk.model_validate(chunk).choices[0] for chunk in api.chat(**body, stream=True)]
+    assert chunks[0].delta.role == "assistant"
+    assert "".join(chunk.delta.content or "" for chunk in chunks) == choice.message.content
+    assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode(errors="replace") == choice.message.content
+    assert all(len(entry.top_logprobs) == 3 and entry.top_logprobs[0].token == entry.token for entry in choice.logprobs.content)
+
+
+def test_scoring_a_prompt_as_evaluation_harnesses_do(api):
+    ids = api.post("v1/tokenize", prompt="The capital of France is Paris")["tokens"]
+    reply = api.complete(prompt=[ids], max_tokens=0, echo=True, logprobs=1)
+    (choice,) = reply["choices"]
+    assert choice["text"] == api.post("v1/detokenize", tokens=ids)["prompt"] == "The capital of France is Paris"
+    assert choice["logprobs"]["tokens"] == ["The", " capital", " of", " France", " is", " Paris"]
+    assert choice["logprobs"]["text_offset"] == [0, 3, 11, 14, 21, 24]
+    assert choice["logprobs"]["token_logprobs"][0] is choice["logprobs"]["top_logprobs"][0] is None
+    assert choice["logprobs"]["token_logprobs"][-1] > -2
+    assert reply["usage"]["completion_tokens"] == 0
+
+
+def test_seeded_choices_differ_and_repeat(tiny_api):
+    def texts(seed):
+        return [choice["text"] for choice in tiny_api.complete(prompt="a", n=4, seed=seed)["choices"]]
+
+    assert texts(0) == texts(0)
+    assert len({*texts(0), *texts(1)}) == 8
+
+
+def test_usage_counts_a_prompt_once_and_reports_the_cache(tiny_api):
+    tiny_api.complete(prompt=list(range(100, 140)), max_tokens=1)
+    usage = tiny_api.complete(prompt=list(range(100, 140)), n=3, max_tokens=2, ignore_eos=True)["usage"]
+    assert usage == {"prompt_tokens": 40, "completion_tokens": 6, "total_tokens": 46, "prompt_tokens_details": {"cached_tokens": 32}}
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"stop": "lo wo"}, "Hel"),
+        ({"stop": ["orl"]}, "Hello w"),
+        ({"stop": "orl", "include_stop_str_in_output": True}, "Hello worl"),
+        ({"stop": "world!?"}, "Hello world!"),
+        ({"stop": "world!", "max_tokens": 2}, "Hello world"),
+        ({"stop": ""}, "Hello world!"),
+    ],
+)
+def test_stop_strings(tiny_api, monkeypatch, options, text):
+    script(monkeypatch, tiny_api.llm, tiny_api.llm.model.intake.encode("Hello world!"))
+    assert tiny_api.complete(prompt="a", **options)["choices"][0]["text"] == text
+
+
+def test_null_is_absent_and_zero_is_not(tiny_api):
+    names = ["n", "stop", "seed", "logit_bias", "stream", "stream_options", "tools", "tool_choice", "logprobs", "audio"]
+    plain = tiny_api.chat(max_tokens=3, temperature=0)["choices"]
+    assert tiny_api.chat(max_tokens=3, temperature=0, user="me", **dict.fromkeys(names))["choices"] == plain
+    assert tiny_api.chat(max_tokens=5, max_completion_tokens=0)["usage"]["completion_tokens"] == 0
+
+
+def test_roles_parts_and_template_variables(tiny_api, tiny_text, make_api):
+    def prompt(api, messages, **body):
+        return api.post("v1/detokenize", tokens=api.post("v1/tokenize", messages=messages, **body)["tokens"])["prompt"]
+
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": parts}]
+    assert prompt(tiny_api, messages).startswith("<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>user\na\nb<")
+    custom = make_api(LLM(tiny_text, chat_template="{{ mood }} {{ tools[0].function.name }}"))
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert prompt(custom, messages, chat_template_kwargs={"mood": "calm"}, tools=tools) == "calm f"
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"audio": {"voice": "alloy"}}, "'audio' is not supported"),
+        ({"reasoning_effort": "high"}, "'reasoning_effort' is not supported"),
+        ({"use_beam_search": True}, "'use_beam_search' is not supported"),
+        ({"best_of": 3}, "best_of"),
+        ({"n": 129}, "n: .* 128"),
+        ({"temperature": "hot"}, "temperature: .* not 'hot'"),
+        ({"top_p": 1.5}, "top_p must be a number from 0 to 1"),
+        ({"stop": [1]}, "stop.0"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"logit_bias": {"49152": 1}}, "token ids are 0 to 49151"),
+        ({"max_tokens": 400, "stream": True}, "is 400 tokens, and the request needs 431"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "robot", "content": "a"}]}, "messages.0.role"),
+        ({"content": [{"type": "image_url", "image_url": {"url": "x"}}]}, "'image_url'"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
+    ],
+)
+def test_refusals_name_their_cause(tiny_api, body, message):
+    with pytest.raises(RequestError, match=message) as raised:
+        tiny_api.chat(**body)
+    assert raised.value.status == 400

@@ -1,0 +1,100 @@
+"""The native runner against transformers' eager forward pass."""
+
+from array import array
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from support.models import edit_json, random_ids, reference_logits, save_tiny, smol_folder
+from tsllm import LLM, SamplingParams
+from tsllm.native.abi import NativeError
+from tsllm.native.runtime import instruction_sets
+from tsllm.quality import PROSE, all_logits, compare
+from tsllm.scheduling.sequence import Sequence, Span
+
+
+def rope(kind, **options):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **options}}
+
+
+STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 256}
+CASES = {
+    "llama": {},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "tied": {"tie_word_embeddings": True},
+    "sharded": {"shard": "60KB"},
+    "bfloat16": {"dtype": torch.bfloat16},
+    "float16": {"dtype": torch.float16},
+    "no grouping": {"num_key_value_heads": 6},
+    "one KV head": {"num_key_value_heads": 1, "head_dim": 80},
+    "mistral": {"family": "mistral", "sliding_window": 37},
+    "qwen2": {"family": "qwen2"},
+    "qwen2 window": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen3": {"family": "qwen3", "head_dim": 34, "attention_bias": True},
+    "linear": rope("linear", factor=3.0),
+    "dynamic": rope("dynamic", factor=3.0),
+    "llama3": rope("llama3", low_freq_factor=1.0, high_freq_factor=8.0, **STRETCHED),
+    "yarn": rope("yarn", **STRETCHED),
+    "yarn options": rope("yarn", beta_fast=8.0, truncate=False, mscale=1.0, mscale_all_dim=0.5, **STRETCHED),
+    "longrope": rope(
+        "longrope", short_factor=[1.0, 1.1, 1.2, 1.5, 2.0, 3.0], long_factor=[4.0] * 6, original_max_position_embeddings=512
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_equal_transformers(case, tmp_path):
+    ids = random_ids(300)
+    expected = reference_logits(save_tiny(tmp_path, **CASES[case]), ids)
+    for name in instruction_sets():
+        with LLM(tmp_path, instruction_set=name) as llm:
+            np.testing.assert_allclose(all_logits(llm, ids), expected, atol=5e-4, err_msg=name)
+
+
+def test_a_config_in_the_older_spelling(tmp_path):
+    expected = reference_logits(save_tiny(tmp_path, **rope("linear", factor=3.0)), ids := random_ids(40))
+    edit_json(tmp_path / "config.json", rope_parameters=None, rope_theta=500, rope_scaling={"type": "linear", "factor": 3})
+    np.testing.assert_allclose(all_logits(LLM(tmp_path), ids), expected, atol=5e-4)
+
+
+@pytest.mark.parametrize("oddity", ["mixed formats", "a head that differs from its tied embedding"])
+def test_odd_checkpoints_run_as_in_transformers(oddity, tmp_path):
+    save_tiny(tmp_path, dtype=torch.bfloat16)
+    if oddity == "mixed formats":
+        tensors = load_file(tmp_path / "model.safetensors")
+        save_file({k: v.half() if "up_proj" in k else v.clone() for k, v in tensors.items()}, tmp_path / "new")
+        (tmp_path / "new").replace(tmp_path / "model.safetensors")
+    else:
+        edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    expected = reference_logits(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), ids := random_ids(20))
+    np.testing.assert_allclose(all_logits(LLM(tmp_path), ids), expected, atol=5e-4)
+
+
+@pytest.mark.parametrize(("token", "block", "message"), [(211, 0, "token id"), (-1, 0, "token id"), (5, 10**9, "block id")])
+def test_numbers_out_of_range_stop_at_the_native_boundary(tiny, token, block, message):
+    sequence = Sequence([token])
+    sequence.blocks.append(block)
+    with pytest.raises(NativeError, match=message):
+        LLM(tiny).model.engine.runner.run([Span(sequence, 0, array("i", [token]), 1)])
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return AutoModelForCausalLM.from_pretrained(smol_folder(), dtype=torch.float32)
+
+
+def test_greedy_output_of_real_weights_equals_transformers(smol, reference):
+    prompts = ["The capital of France is", "def fibonacci(n):", "Il était une fois"]
+    for output in smol.generate(prompts, SamplingParams(max_tokens=24, temperature=0)):
+        ids = output.prompt_token_ids
+        assert ids + output.token_ids == reference.generate(torch.tensor([ids]), max_new_tokens=24, do_sample=False)[0].tolist()
+
+
+@pytest.mark.parametrize(("quantization", "most"), [(None, 1e-4), ("int8", 0.005), ("int4", 0.2)])
+def test_divergence_from_float32_on_prose(reference, quantization, most):
+    with LLM(smol_folder(), quantization=quantization) as llm:
+        ids = llm.model.intake.encode(PROSE.read_text())
+        assert compare(reference_logits(reference, ids), all_logits(llm, ids), ids).kl_divergence <= most
