@@ -24,6 +24,7 @@ template <class Ready> void Pool::Gate::wait(Ready ready) {
     for (int i = 0; i < 64; i++, relax())
       if (ready())
         return;
+    std::this_thread::yield(); // returns at once unless another thread wants this core
   } while (std::chrono::steady_clock::now() < deadline);
   std::unique_lock<std::mutex> lock(mutex_);
   sleepers_++;
