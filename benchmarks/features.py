@@ -71,12 +71,14 @@ def sampling(model: str, store: Path) -> None:
             def generate(options: dict[str, Any], llm: LLM = llm) -> Callable[[], object]:
                 return lambda: llm.generate([[100 + i] for i in range(16)], SamplingParams(max_tokens=12, **options))
 
-            print(f"sampled over greedy, 16 streams, {name}: {speed_ratio(generate(SAMPLED | PENALTIES), generate(GREEDY), 15)}")
+            print(f"sampled over greedy, {name}: {speed_ratio(generate(SAMPLED | PENALTIES), generate(GREEDY), 15)}")
 
 
 def speculation(model: str, store: Path) -> None:
     passage = PROSE.read_text().split("\n\n")[1]
-    edit = f"Original:\n{passage.replace('flavour', 'flavuor')}\n\nThe same text with the spelling corrected:\nBread rises"
+    edit = (
+        f"Original:\n{passage.replace('flavour', 'flavuor')}\n\nThe same text with the spelling corrected:\nBread rises"
+    )
     archive = build(model, store, quantization="int8").path
     with LLM(archive) as plain, LLM(archive, speculation="ngram") as guessing:
         tasks = {
@@ -127,7 +129,9 @@ async def _stream_beside_long_prompt(target: Target) -> None:
         await asyncio.sleep(0.3)
         long = await client.complete(Workload(1, 1, (4096, 4096), (1, 1), "").jobs(secrets.randbits(32))[0])
         gaps = [gap for stream in streams for gap in report.gaps(await stream)]
-    print(f"4 streams while 4,096 tokens are read in {long.finished - long.sent:.1f} s: gaps {report.percentiles(gaps)} ms")
+    print(
+        f"4 streams beside 4,096 tokens read in {long.finished - long.sent:.1f} s: gaps {report.percentiles(gaps)} ms"
+    )
 
 
 def serving(model: str, store: Path) -> None:
@@ -183,8 +187,12 @@ def start(model: str, store: Path) -> None:
     archiver = [Path(sys.executable).with_name("torch-model-archiver"), "--model-name", "plain", "-v", "1.0"]
     options = ["--handler", handler, "--extra-files", files, "--archive-format", "zip-store", "--export-path", store]
     subprocess.run([*map(str, archiver), *map(str, options)], check=True)
-    ours, plain = zip(*([_time_to_first_token(store, f"{name}.mar") for name in ("ours", "plain")] for _ in range(3)), strict=True)
-    print(f"start to first token: {statistics.median(ours):.1f} s; transformers handler: {statistics.median(plain):.1f} s")
+    ours, plain = zip(
+        *([_time_to_first_token(store, f"{name}.mar") for name in ("ours", "plain")] for _ in range(3)), strict=True
+    )
+    print(
+        f"start to first token: {statistics.median(ours):.1f} s; transformers handler: {statistics.median(plain):.1f} s"
+    )
 
 
 def main() -> None:

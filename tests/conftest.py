@@ -8,7 +8,9 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 from support.models import save_tiny, smol_folder
 from tsllm import LLM
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 

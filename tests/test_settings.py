@@ -27,7 +27,12 @@ def test_files_as_people_save_them(data, tmp_path):
 
 def test_assignments_are_typed_and_win(tmp_path):
     (tmp_path / "s.yaml").write_text(TEXT)
-    assigned = ["max_num_seqs=9", "kv_cache_memory_bytes=1.5GiB", "labels=a, b", "override_generation_config={top_k: 2}"]
+    assigned = [
+        "max_num_seqs=9",
+        "kv_cache_memory_bytes=1.5GiB",
+        "labels=a, b",
+        "override_generation_config={top_k: 2}",
+    ]
     settings = read_settings(tmp_path / "s.yaml", assigned, None)
     assert (settings.max_num_seqs, settings.kv_cache_memory_bytes, settings.labels) == (9, 3 << 29, ["a", "b"])
     assert Settings.parse(settings.changed()) == settings

@@ -15,8 +15,8 @@ struct Prefetcher {
   }
 };
 
-// Bytes ahead that cover memory's latency when a strip is read only once.
-constexpr int kPrefetchDistance = 2048;
+// Bytes ahead that cover memory's latency when a strip is read only once. Further measured slower.
+constexpr int kPrefetchDistance = 1024;
 
 struct Tile {
   const uint8_t* cells;

@@ -11,7 +11,9 @@ template <class F> INLINE void fold(const float* x, int n, float neutral, Floats
     folded[j] = splat(neutral);
   const int quarter = n / (4 * kLanes) * kLanes;
   for (int i = 0; i < quarter; i += kLanes) {
-    UNROLL for (int j = 0; j < 4; j++) folded[j] = f(folded[j], load(x + j * quarter + i));
+    UNROLL
+    for (int j = 0; j < 4; j++)
+      folded[j] = f(folded[j], load(x + j * quarter + i));
   }
   for (int i = 4 * quarter; i < n; i += kLanes)
     folded[0] = f(folded[0], load_some(x + i, n - i, neutral));

@@ -26,7 +26,9 @@ def test_build_mar_writes_a_standard_archive_with_its_settings(tiny_text, tmp_pa
         assert archive.testzip() is None
         model = json.loads(archive.read("MAR-INF/MANIFEST.json"))["model"]
         assert (model["modelName"], model["modelVersion"]) == ("m", "2.1")
-        assert {model["handler"], "requirements.txt", "tsllm/native/libtsllm.so", "tsllm/handlers/text.py"} < {*archive.namelist()}
+        assert {model["handler"], "requirements.txt", "tsllm/native/libtsllm.so", "tsllm/handlers/text.py"} < {
+            *archive.namelist()
+        }
         assert json.loads(archive.read("tsllm.json"))["format_version"] == 1
         assert yaml.safe_load(archive.read(model["configFile"]))["batchSize"] == 3
         assert archive.read("model/model.safetensors") == (tiny_text / "model.safetensors").read_bytes()
@@ -82,7 +84,7 @@ def test_a_terminated_build_leaves_nothing(tmp_path):
         (["--set", "max_model_len=2000"], "only 1024 positions"),
         (["--set", "override_generation_config={top_p: 9}"], "top_p"),
         (["--handler", "nothing.py"], "no 'nothing.py'"),
-        (["--handler", ROOT / "README.md"], "not valid Python"),
+        (["--handler", ROOT / "LICENSE"], "not valid Python"),
         (["--handler", "classifier"], "labels setting"),
     ],
 )

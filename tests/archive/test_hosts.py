@@ -19,7 +19,8 @@ import importlib.util, sys
 
 class Finder:
     def find_spec(self, name, path=None, target=None):
-        return importlib.util.spec_from_loader(name, self, is_package=True) if name.startswith("tsllm.") or name == "tsllm" else None
+        if name.partition(".")[0] == "tsllm":
+            return importlib.util.spec_from_loader(name, self, is_package=True)
     def create_module(self, spec): pass
     def exec_module(self, module): module.__version__ = "0.0.other"
 
@@ -39,20 +40,33 @@ def test_it_runs_offline_on_its_own_engine(tiny_text, tmp_path, expected, instal
     if installed:
         (site / "other_tsllm.py").write_text(OTHER_TSLLM)
         (site / "other.pth").write_text("import other_tsllm\n")
-    found = subprocess.run([python, "-I", "-c", "import tsllm; print(tsllm.__version__)"], capture_output=True, text=True)
+    found = subprocess.run(
+        [python, "-I", "-c", "import tsllm; print(tsllm.__version__)"], capture_output=True, text=True
+    )
     assert found.stdout.strip() == (installed or "")
 
     target = Build(Recipe(str(tiny_text), "m", store=tmp_path / "store", zipped=not installed)).write()
     with torchserve(target.parent, python, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "empty")) as server:
         assert server.register(target.name).status_code == 200, server.log
         assert server.predict("m", json=BODY).json()["choices"][0]["text"] == expected
-        assert server.predict("m", json={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}).json()["usage"]
+        assert server.predict("m", json={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}).json()[
+            "usage"
+        ]
 
 
 def test_torch_model_archiver_can_package_the_handler(tiny_text, tmp_path, expected):
     archiver = [Path(sys.executable).with_name("torch-model-archiver"), "--version", "1.0", "--export-path", tmp_path]
-    archiver += ["--handler", ROOT / "handlers" / "text.py", "--extra-files", tiny_text, "--archive-format", "zip-store"]
-    subprocess.run([*archiver, "--model-name", "stock", "--config-file", ROOT / "examples" / "model-config.yaml"], check=True)
+    archiver += [
+        "--handler",
+        ROOT / "handlers" / "text.py",
+        "--extra-files",
+        tiny_text,
+        "--archive-format",
+        "zip-store",
+    ]
+    subprocess.run(
+        [*archiver, "--model-name", "stock", "--config-file", ROOT / "examples" / "model-config.yaml"], check=True
+    )
     subprocess.run([*archiver, "--model-name", "no_yaml"], check=True)
     with torchserve(tmp_path) as server:
         assert server.register("stock.mar").status_code == 200, server.log

@@ -47,7 +47,10 @@ def test_serve_builds_guards_and_can_be_benchmarked(tiny_text, tmp_path):
         assert run_printed_curl(output)
         url, key = re.search(r"http\S+/v1", output)[0], re.search(r"Bearer ([^']+)", output)[1]
         assert httpx.get(f"{url}/models").status_code == 400
-        assert "Cannot listen" in tsllm_command("serve", "model_store/tiny.mar", "--ts-config", "ts.properties", cwd=tmp_path).stderr
+        assert (
+            "Cannot listen"
+            in tsllm_command("serve", "model_store/tiny.mar", "--ts-config", "ts.properties", cwd=tmp_path).stderr
+        )
 
         bench = "bench", f"a={url}", f"b={url}", "--workload", "single", "--workload", "chat"
         results = json.loads(tsllm_command(*bench, f"--api-key={key}", "--json", "--chart", tmp_path / "c.png").stdout)
@@ -86,7 +89,9 @@ def test_without_a_compiler_the_message_installs_it():
 
 def test_a_wheel_works_outside_the_checkout(tiny_text, tmp_path):
     # By way of the source distribution, which must hold all that the wheel needs.
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], cwd=tmp_path, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], cwd=tmp_path, check=True
+    )
     (wheel,) = tmp_path.glob("*.whl")
     assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"tsllm"}
     python, _ = python_without_tsllm(tmp_path / "env")

@@ -11,9 +11,14 @@ from tsllm import LLM, SamplingParams
 from tsllm.errors import RequestError, TsllmError
 
 SHARED = random_ids(70, seed=99)
-PROMPTS = [*(random_ids(n, seed=n) for n in (1, 15, 16, 17, 290)), *(SHARED + random_ids(n, seed=n) for n in (1, 9, 30))]
+PROMPTS = [
+    *(random_ids(n, seed=n) for n in (1, 15, 16, 17, 290)),
+    *(SHARED + random_ids(n, seed=n) for n in (1, 9, 30)),
+]
 PARAMS = [
-    SamplingParams(max_tokens=40, ignore_eos=True, logprobs=2, seed=i, temperature=i % 2, top_p=0.9, frequency_penalty=0.1)
+    SamplingParams(
+        max_tokens=90, ignore_eos=True, logprobs=2, seed=i, temperature=i % 2, top_p=0.9, frequency_penalty=0.1
+    )
     for i in range(len(PROMPTS))
 ]
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
@@ -30,7 +35,7 @@ def results(outputs):
     [
         {},
         {"max_num_batched_tokens": 7},
-        {"kv_cache_memory_bytes": 22 * TINY_BLOCK_BYTES},
+        {"kv_cache_memory_bytes": 24 * TINY_BLOCK_BYTES},
         {"num_threads": 5},
         {"speculation": "ngram", "max_num_seqs": 2},
     ],
@@ -55,7 +60,10 @@ def test_speculation_saves_steps_and_changes_nothing(smol, monkeypatch):
     with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", speculation="ngram") as llm:
         runner, steps = llm.model.engine.runner, []
         monkeypatch.setattr(runner, "run", lambda spans, run=runner.run: steps.append(1) or run(spans))
-        for params in (replace(GREEDY, max_tokens=30), SamplingParams(max_tokens=30, seed=3, temperature=0.6, stop="nine")):
+        for params in (
+            replace(GREEDY, max_tokens=30),
+            SamplingParams(max_tokens=30, seed=3, temperature=0.6, stop="nine"),
+        ):
             assert llm.generate(prompt, params)[0].text == smol.generate(prompt, params)[0].text
     assert len(steps) < 15
 
@@ -141,6 +149,8 @@ def test_closing_ends_the_threads(tiny):
 
 
 def test_chat(smol):
-    (output,) = smol.chat([{"role": "user", "content": "What is the capital of France?"}], SamplingParams(temperature=0))
+    (output,) = smol.chat(
+        [{"role": "user", "content": "What is the capital of France?"}], SamplingParams(temperature=0)
+    )
     assert "Paris" in output.text
     assert output.finish_reason == "stop"

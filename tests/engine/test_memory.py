@@ -33,7 +33,11 @@ def test_a_tight_limit_shortens_the_context_unless_it_was_asked_for():
 
 @pytest.mark.parametrize(
     ("available", "settings", "message"),
-    [(900, {}, "900 MiB is available"), (2000, {"kv_cache_memory_bytes": "4GiB"}, "left beside"), (9000, {"max_model_len": 5000}, "only 4096")],
+    [
+        (900, {}, "900 MiB is available"),
+        (2000, {"kv_cache_memory_bytes": "4GiB"}, "left beside"),
+        (9000, {"max_model_len": 5000}, "only 4096"),
+    ],
 )
 def test_what_cannot_fit_is_refused(available, settings, message):
     with pytest.raises(SettingsError, match=message):

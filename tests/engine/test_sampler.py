@@ -27,7 +27,9 @@ def expected_probabilities(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, repet
     ids = torch.tensor([PROMPT + OUTPUT])
     scores = hf.RepetitionPenaltyLogitsProcessor(repetition_penalty)(ids, torch.tensor(LOGITS))
     for token in set(OUTPUT):
-        scores[0, token] -= additive.get("presence_penalty", 0) + additive.get("frequency_penalty", 0) * OUTPUT.count(token)
+        scores[0, token] -= additive.get("presence_penalty", 0) + additive.get("frequency_penalty", 0) * OUTPUT.count(
+            token
+        )
     for step in (
         hf.TemperatureLogitsWarper(temperature),
         hf.TopKLogitsWarper(top_k or 10**6),

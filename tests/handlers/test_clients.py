@@ -36,7 +36,10 @@ def client(server):
 
 @pytest.fixture(scope="module")
 def expected(client):
-    return [choice.text for choice in client.completions.create(model="llm", prompt=PROMPTS, max_tokens=4, temperature=0).choices]
+    return [
+        choice.text
+        for choice in client.completions.create(model="llm", prompt=PROMPTS, max_tokens=4, temperature=0).choices
+    ]
 
 
 def test_openai(client):
@@ -87,7 +90,9 @@ def test_kserve_rest(server, expected):
         finally:
             await client.close()
 
-    assert asyncio.run(infer("v1", {"instances": [{"prompt": p, "max_tokens": 4} for p in PROMPTS]})) == {"predictions": expected}
+    assert asyncio.run(infer("v1", {"instances": [{"prompt": p, "max_tokens": 4} for p in PROMPTS]})) == {
+        "predictions": expected
+    }
     inputs = [kserve.InferInput("text_input", [2], "BYTES", PROMPTS)]
     response = asyncio.run(infer("v2", kserve.InferRequest("llm", inputs, "id-1", parameters={"max_tokens": 4})))
     assert (response.id, response.outputs[0].data) == ("id-1", expected)
@@ -95,7 +100,9 @@ def test_kserve_rest(server, expected):
 
 def test_sagemaker_and_vertex(server, expected):
     def invoke(**request):
-        return server.http.post(f"{server.url}/invocations", headers={"X-Amzn-SageMaker-Custom-Attributes": "a"}, **request)
+        return server.http.post(
+            f"{server.url}/invocations", headers={"X-Amzn-SageMaker-Custom-Attributes": "a"}, **request
+        )
 
     body = {"inputs": PROMPTS[0], "parameters": {"max_new_tokens": 4, "do_sample": False}}
     assert invoke(json=body).json() == [{"generated_text": expected[0]}]
@@ -108,7 +115,9 @@ def test_sagemaker_and_vertex(server, expected):
 def test_open_inference_grpc(server, expected):
     def infer(texts, tokens):
         request = oip.ModelInferRequest(model_name="llm", id="id-2")
-        request.inputs.add(name="text_input", datatype="BYTES", shape=[len(texts)]).contents.bytes_contents.extend(texts)
+        request.inputs.add(name="text_input", datatype="BYTES", shape=[len(texts)]).contents.bytes_contents.extend(
+            texts
+        )
         request.inputs.add(name="max_tokens", datatype="INT32", shape=[1]).contents.int_contents.append(tokens)
         with grpc.insecure_channel(server.grpc) as channel:
             route = "/org.pytorch.serve.grpc.openinference.GRPCInferenceService/ModelInfer"
@@ -127,7 +136,15 @@ def test_open_inference_grpc(server, expected):
 def test_torchserve_grpc(server, expected, tmp_path, monkeypatch):
     with zipfile.ZipFile(Path(ts.__file__).parent / "frontend" / "model-server.jar") as jar:
         jar.extractall(tmp_path, [name for name in jar.namelist() if name.endswith(".proto")])
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", "--python_out=.", "--grpc_python_out=.", "inference.proto"]
+    protoc = [
+        sys.executable,
+        "-m",
+        "grpc_tools.protoc",
+        "-I.",
+        "--python_out=.",
+        "--grpc_python_out=.",
+        "inference.proto",
+    ]
     subprocess.run(protoc, cwd=tmp_path, check=True)
     monkeypatch.syspath_prepend(tmp_path)
     messages, services = (importlib.import_module(name) for name in ("inference_pb2", "inference_pb2_grpc"))

@@ -28,7 +28,9 @@ def test_an_edited_reply_is_the_same_streamed(hooks):
     body = {"messages": [{"role": "user", "content": "hi"}]}
     text = hooks(**body).json()["choices"][0]["message"]["content"]
     assert text.isupper()
-    assert "".join(e["choices"][0]["delta"].get("content", "") for e in events(hooks(**body, stream=True).content)) == text
+    assert (
+        "".join(e["choices"][0]["delta"].get("content", "") for e in events(hooks(**body, stream=True).content)) == text
+    )
 
 
 @pytest.mark.parametrize(

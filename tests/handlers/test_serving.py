@@ -22,7 +22,17 @@ def greedy(llm, prompt, tokens):
 
 def test_plain_text_with_curl(server, smol, tmp_path):
     (tmp_path / "prompt.txt").write_text(QUESTION)
-    command = ["curl", "-sS", "-w", "|%{content_type}", "-X", "PUT", f"{server.url}/predictions/llm", "-T", tmp_path / "prompt.txt"]
+    command = [
+        "curl",
+        "-sS",
+        "-w",
+        "|%{content_type}",
+        "-X",
+        "PUT",
+        f"{server.url}/predictions/llm",
+        "-T",
+        tmp_path / "prompt.txt",
+    ]
     assert subprocess.check_output(command, text=True) == greedy(smol, QUESTION, 256) + "|text/plain; charset=utf-8"
     assert re.search(r"Native runner ready .* \d+ threads", server.log)
 
@@ -55,14 +65,20 @@ BAD = [
     ({"content": b"a" * 6_000_000}, 400, "8192 tokens"),
     ({"json": {"prompt": [49152]}}, 400, "49152"),
     ({"json": {"prompt": "a", "max_tokens": 9000, "stream": True}}, 400, "9001"),
-    ({"content": b'{"prompt": "1+1"}', "headers": {"Content-Type": "application/x-www-form-urlencoded"}}, 415, "curl -d"),
+    (
+        {"content": b'{"prompt": "1+1"}', "headers": {"Content-Type": "application/x-www-form-urlencoded"}},
+        415,
+        "curl -d",
+    ),
 ]
 
 
 def test_bad_requests_get_their_own_errors_and_disturb_nobody(server, smol):
     prompts = [f"Chapter {i}." for i in range(6)]
     with ThreadPoolExecutor(16) as pool:
-        good = [pool.submit(server.predict, "llm", json={"prompt": p, "max_tokens": 30, "temperature": 0}) for p in prompts]
+        good = [
+            pool.submit(server.predict, "llm", json={"prompt": p, "max_tokens": 30, "temperature": 0}) for p in prompts
+        ]
         bad = [pool.submit(server.predict, "llm", **request) for request, _, _ in BAD]
     for future, (_, status, message) in zip(bad, BAD, strict=True):
         assert (future.result().status_code, future.result().headers["content-type"]) == (status, "application/json")
@@ -91,7 +107,9 @@ def test_only_the_store_can_be_registered_from(server, url):
 def test_a_client_that_hangs_up_frees_its_slot_and_unregistering_ends_the_worker(server):
     assert server.register("one_slot.mar").status_code == 200
     for stream in (True, False):
-        with server.http.stream("POST", f"{server.url}/predictions/one_slot", json=ENDLESS | {"stream": stream}) as response:
+        with server.http.stream(
+            "POST", f"{server.url}/predictions/one_slot", json=ENDLESS | {"stream": stream}
+        ) as response:
             assert response.status_code == 200
         # Behind 8,000 tokens, this would wait for minutes.
         assert server.predict("one_slot", json={"prompt": "a", "max_tokens": 1}, timeout=30).json()["choices"]

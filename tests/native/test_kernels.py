@@ -39,7 +39,11 @@ def test_every_instruction_set_here_under_address_sanitizer():
 def test_neon_under_qemu():
     program = build(
         "neon",
-        *("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++"),
+        *(
+            "-DCMAKE_SYSTEM_NAME=Linux",
+            "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+            "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        ),
         *("-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_EXE_LINKER_FLAGS=-static"),
     )
     assert passing("qemu-aarch64", "-cpu", "neoverse-n1", program) == ["neon_dotprod", "portable"]

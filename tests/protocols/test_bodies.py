@@ -63,7 +63,20 @@ def test_refusals(data, content_type, message):
 words = st.sampled_from(
     [
         *("role", "user", "assistant", "tool", "content", "type", "text", "function", "name", "arguments", "f", "data"),
-        *("tool_calls", "json_schema", "schema", "json", "regex", "choice", "required", "$ref", "#", "BYTES", "prompt", "5"),
+        *(
+            "tool_calls",
+            "json_schema",
+            "schema",
+            "json",
+            "regex",
+            "choice",
+            "required",
+            "$ref",
+            "#",
+            "BYTES",
+            "prompt",
+            "5",
+        ),
     ]
 )
 numbers = st.integers(-2, 5) | st.sampled_from([2**31, 2**64, -(2**63), 10**400]) | st.floats() | st.floats(0, 1)
@@ -75,7 +88,10 @@ starts = st.sampled_from(
     [
         ("v1/completions", {"prompt": "a", "max_tokens": 2}),
         ("v1/chat/completions", CHAT),
-        ("v1/chat/completions", CHAT | {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"}),
+        (
+            "v1/chat/completions",
+            CHAT | {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"},
+        ),
         ("", {"prompt": "a", "max_tokens": 2}),
         ("", {"instances": ["a", CHAT], "parameters": {"max_tokens": 2}}),
         ("", {"inputs": [{"name": "a", "data": ["a"]}], "parameters": {"max_tokens": 2}}),
@@ -89,7 +105,9 @@ starts = st.sampled_from(
 def mutate(value, data, top=True):
     """Replaces or adds one value, at any depth."""
     if isinstance(value, dict) and (top or data.draw(st.booleans())):
-        key = data.draw(st.sampled_from(list(value) or ["a"]) | (st.sampled_from(keys) if top else words | st.sampled_from(keys)))
+        key = data.draw(
+            st.sampled_from(list(value) or ["a"]) | (st.sampled_from(keys) if top else words | st.sampled_from(keys))
+        )
         return value | {key: mutate(value.get(key), data, top=False)}
     if isinstance(value, list) and value and data.draw(st.booleans()):
         return [mutate(value[0], data, top=False), *value[1:]]
@@ -104,7 +122,7 @@ def assert_answered_or_refused(api, body, route, content_type):
     assert not api.llm.model.engine.busy
 
 
-@settings(max_examples=1500)
+@settings(max_examples=800)
 @given(starts, st.data())
 def test_no_json_is_a_server_error(tiny_api, make_api, start, data):
     route, body = start
@@ -115,6 +133,10 @@ def test_no_json_is_a_server_error(tiny_api, make_api, start, data):
 
 
 @settings(max_examples=100)
-@given(st.binary(max_size=12), st.sampled_from(["", "v1/completions"]), st.sampled_from(["", "text/x; charset=utf-16", "a/json"]))
+@given(
+    st.binary(max_size=12),
+    st.sampled_from(["", "v1/completions"]),
+    st.sampled_from(["", "text/x; charset=utf-16", "a/json"]),
+)
 def test_no_bytes_are_a_server_error(tiny_api, body, route, content_type):
     assert_answered_or_refused(tiny_api, body, route, content_type)

@@ -29,7 +29,9 @@ def test_each_label_gets_the_models_probability_for_all_of_its_tokens(judge, tin
     verdict = judge.post(policy=POLICY, content="A {policy} cake")
     assert verdict["logprobs"] == pytest.approx(expected, abs=2e-3)
     assert verdict["label"] == max(expected, key=expected.get)
-    assert list(verdict["probabilities"].values()) == pytest.approx(torch.tensor([*expected.values()]).softmax(0).tolist(), abs=1e-3)
+    assert list(verdict["probabilities"].values()) == pytest.approx(
+        torch.tensor([*expected.values()]).softmax(0).tolist(), abs=1e-3
+    )
 
 
 def test_a_list_shares_its_policy_and_a_bad_item_fails_alone(judge, monkeypatch):
@@ -43,7 +45,9 @@ def test_a_list_shares_its_policy_and_a_bad_item_fails_alone(judge, monkeypatch)
     assert judge.post(instances=["two"], parameters={"policy": policy}) == {"predictions": verdicts[4:]}
 
 
-@pytest.mark.parametrize(("body", "message"), [({"content": ["a"]}, "policy is required"), ({"policy": "a"}, "content is required")])
+@pytest.mark.parametrize(
+    ("body", "message"), [({"content": ["a"]}, "policy is required"), ({"policy": "a"}, "content is required")]
+)
 def test_refusals(judge, body, message):
     with pytest.raises(RequestError, match=message):
         judge.post(**body)

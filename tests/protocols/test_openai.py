@@ -15,7 +15,9 @@ def test_a_completion_is_its_stream_joined(tiny_api, seed, echo, logprobs, stop)
     broken_bytes = dict.fromkeys(map(str, range(140, 190)), 7)
     body = {"prompt": ["é a", "b"], "n": 2, "seed": seed, "echo": echo, "logprobs": logprobs, "stop": stop}
     whole = tiny_api.complete(**body, logit_bias=broken_bytes)
-    *chunks, last = tiny_api.complete(**body, logit_bias=broken_bytes, stream=True, stream_options={"include_usage": True})
+    *chunks, last = tiny_api.complete(
+        **body, logit_bias=broken_bytes, stream=True, stream_options={"include_usage": True}
+    )
     assert (last["choices"], last["usage"]) == ([], whole["usage"])
     assert [choice["index"] for choice in whole["choices"]] == [0, 1, 2, 3]
     for choice in whole["choices"]:
@@ -23,7 +25,9 @@ def test_a_completion_is_its_stream_joined(tiny_api, seed, echo, logprobs, stop)
         assert "".join(part["text"] for part in parts) == choice["text"]
         assert [part["finish_reason"] for part in parts] == [None] * (len(parts) - 1) + [choice["finish_reason"]]
         if logprobs is not None:
-            assert [p for part in parts for p in part["logprobs"]["token_logprobs"]] == choice["logprobs"]["token_logprobs"]
+            assert [p for part in parts for p in part["logprobs"]["token_logprobs"]] == choice["logprobs"][
+                "token_logprobs"
+            ]
 
 
 def test_replies_have_the_sdks_shapes(api):
@@ -33,8 +37,13 @@ def test_replies_have_the_sdks_shapes(api):
     chunks = [ChatCompletionChunk.model_validate(chunk).choices[0] for chunk in api.chat(**body, stream=True)]
     assert chunks[0].delta.role == "assistant"
     assert "".join(chunk.delta.content or "" for chunk in chunks) == choice.message.content
-    assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode(errors="replace") == choice.message.content
-    assert all(len(entry.top_logprobs) == 3 and entry.top_logprobs[0].token == entry.token for entry in choice.logprobs.content)
+    assert (
+        b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode(errors="replace")
+        == choice.message.content
+    )
+    assert all(
+        len(entry.top_logprobs) == 3 and entry.top_logprobs[0].token == entry.token for entry in choice.logprobs.content
+    )
 
 
 def test_scoring_a_prompt_as_evaluation_harnesses_do(api):
@@ -60,7 +69,12 @@ def test_seeded_choices_differ_and_repeat(tiny_api):
 def test_usage_counts_a_prompt_once_and_reports_the_cache(tiny_api):
     tiny_api.complete(prompt=list(range(100, 140)), max_tokens=1)
     usage = tiny_api.complete(prompt=list(range(100, 140)), n=3, max_tokens=2, ignore_eos=True)["usage"]
-    assert usage == {"prompt_tokens": 40, "completion_tokens": 6, "total_tokens": 46, "prompt_tokens_details": {"cached_tokens": 32}}
+    assert usage == {
+        "prompt_tokens": 40,
+        "completion_tokens": 6,
+        "total_tokens": 46,
+        "prompt_tokens_details": {"cached_tokens": 32},
+    }
 
 
 @pytest.mark.parametrize(

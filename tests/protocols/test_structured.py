@@ -32,7 +32,9 @@ def test_json(tiny_api, api):
     form = {"type": "json_schema", "json_schema": {"name": "f", "strict": True, "schema": SCHEMA}}
     for text in contents(tiny_api.chat(response_format=form, n=6, seed=0)):
         jsonschema.validate(json.loads(text), SCHEMA)
-    reply = api.chat("Give Bob's age, 30, as JSON.", response_format={"type": "json_object"}, temperature=0, max_tokens=80)
+    reply = api.chat(
+        "Give Bob's age, 30, as JSON.", response_format={"type": "json_object"}, temperature=0, max_tokens=80
+    )
     assert isinstance(json.loads(contents(reply)[0]), dict)
 
 
@@ -48,12 +50,20 @@ def test_regex_and_choice(tiny_api):
         ({"tool_choice": "required"}, {"forecast", "now"}, True),
         ({"tool_choice": "required", "parallel_tool_calls": False}, {"forecast", "now"}, False),
         ({"tool_choice": {"type": "function", "function": {"name": "forecast"}}}, {"forecast"}, False),
-        ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}}, {"now"}, True),
+        (
+            {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}},
+            {"now"},
+            True,
+        ),
     ],
 )
 def test_a_required_call_is_made_by_any_model(make_api, tiny_text, options, names, several):
-    reply = make_api(LLM(tiny_text)).chat(tools=TOOLS, n=16, seed=0, **options)
-    assert {(choice["finish_reason"], choice["message"]["content"]) for choice in reply["choices"]} == {("tool_calls", None)}
+    api = make_api(LLM(tiny_text))
+    fond_of_lists = {str(api.llm.model.intake.encode(text)[0]): 8 for text in "[},"}
+    reply = api.chat(tools=TOOLS, n=16, seed=0, logit_bias=fond_of_lists, **options)
+    assert {(choice["finish_reason"], choice["message"]["content"]) for choice in reply["choices"]} == {
+        ("tool_calls", None)
+    }
     turns = [choice["message"]["tool_calls"] for choice in reply["choices"]]
     assert (max(map(len, turns)) > 1) == several
     calls = [call["function"] for turn in turns for call in turn]
@@ -69,7 +79,11 @@ def test_calls_stream_as_they_are_joined_and_come_back_as_history(tiny_api, monk
     deltas = [chunk["choices"][0]["delta"] for chunk in tiny_api.chat(tools=TOOLS, stream=True)]
     for key, expected in (("reasoning_content", "Why not"), ("content", "Sure.")):
         assert "".join(delta.get(key, "") for delta in deltas) == message[key] == expected
-    assert deltas[-1]["tool_calls"][0]["function"] == message["tool_calls"][0]["function"] == {"name": "now", "arguments": "{}"}
+    assert (
+        deltas[-1]["tool_calls"][0]["function"]
+        == message["tool_calls"][0]["function"]
+        == {"name": "now", "arguments": "{}"}
+    )
     assert "<tool_call>" in tiny_api.chat(tools=TOOLS, tool_choice="none")["choices"][0]["message"]["content"]
 
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "noon"}

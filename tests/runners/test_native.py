@@ -40,7 +40,10 @@ CASES = {
     "yarn": rope("yarn", **STRETCHED),
     "yarn options": rope("yarn", beta_fast=8.0, truncate=False, mscale=1.0, mscale_all_dim=0.5, **STRETCHED),
     "longrope": rope(
-        "longrope", short_factor=[1.0, 1.1, 1.2, 1.5, 2.0, 3.0], long_factor=[4.0] * 6, original_max_position_embeddings=512
+        "longrope",
+        short_factor=[1.0, 1.1, 1.2, 1.5, 2.0, 3.0],
+        long_factor=[4.0] * 6,
+        original_max_position_embeddings=512,
     ),
 }
 
@@ -56,7 +59,9 @@ def test_logits_equal_transformers(case, tmp_path):
 
 def test_a_config_in_the_older_spelling(tmp_path):
     expected = reference_logits(save_tiny(tmp_path, **rope("linear", factor=3.0)), ids := random_ids(40))
-    edit_json(tmp_path / "config.json", rope_parameters=None, rope_theta=500, rope_scaling={"type": "linear", "factor": 3})
+    edit_json(
+        tmp_path / "config.json", rope_parameters=None, rope_theta=500, rope_scaling={"type": "linear", "factor": 3}
+    )
     np.testing.assert_allclose(all_logits(LLM(tmp_path), ids), expected, atol=5e-4)
 
 
@@ -69,11 +74,15 @@ def test_odd_checkpoints_run_as_in_transformers(oddity, tmp_path):
         (tmp_path / "new").replace(tmp_path / "model.safetensors")
     else:
         edit_json(tmp_path / "config.json", tie_word_embeddings=True)
-    expected = reference_logits(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), ids := random_ids(20))
+    expected = reference_logits(
+        AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), ids := random_ids(20)
+    )
     np.testing.assert_allclose(all_logits(LLM(tmp_path), ids), expected, atol=5e-4)
 
 
-@pytest.mark.parametrize(("token", "block", "message"), [(211, 0, "token id"), (-1, 0, "token id"), (5, 10**9, "block id")])
+@pytest.mark.parametrize(
+    ("token", "block", "message"), [(211, 0, "token id"), (-1, 0, "token id"), (5, 10**9, "block id")]
+)
 def test_numbers_out_of_range_stop_at_the_native_boundary(tiny, token, block, message):
     sequence = Sequence([token])
     sequence.blocks.append(block)
@@ -90,7 +99,10 @@ def test_greedy_output_of_real_weights_equals_transformers(smol, reference):
     prompts = ["The capital of France is", "def fibonacci(n):", "Il était une fois"]
     for output in smol.generate(prompts, SamplingParams(max_tokens=24, temperature=0)):
         ids = output.prompt_token_ids
-        assert ids + output.token_ids == reference.generate(torch.tensor([ids]), max_new_tokens=24, do_sample=False)[0].tolist()
+        assert (
+            ids + output.token_ids
+            == reference.generate(torch.tensor([ids]), max_new_tokens=24, do_sample=False)[0].tolist()
+        )
 
 
 @pytest.mark.parametrize(("quantization", "most"), [(None, 1e-4), ("int8", 0.005), ("int4", 0.2)])

@@ -30,7 +30,9 @@ def run_step(scheduler, cache):
 
 requests = st.fixed_dictionaries(
     {
-        "prompt": st.builds(lambda n, tail: [0] * n + tail, st.integers(1, 12), st.lists(st.integers(0, 1), max_size=8)),
+        "prompt": st.builds(
+            lambda n, tail: [0] * n + tail, st.integers(1, 12), st.lists(st.integers(0, 1), max_size=8)
+        ),
         "new": st.integers(1, 12),
         "arrives": st.integers(0, 10),
         "aborts": st.none() | st.integers(11, 25),
@@ -113,11 +115,18 @@ def test_a_hit_stops_short_of_the_last_token():
 
 
 def test_a_running_stream_gets_a_token_in_every_step_of_a_long_prefill():
-    scheduler, stream = make(), Sequence([1])
-    scheduler.add(stream)
-    scheduler.add(Sequence(range(200)))
+    scheduler = Scheduler(
+        BlockPool(100, BLOCK), max_sequences=2, max_tokens=64, max_logits=2, max_tokens_beside_streams=16
+    )
+    scheduler.add(stream := Sequence(range(50)))
+    assert [len(span.tokens) for span in scheduler.schedule()] == [50]
+    stream.append(1)
+    scheduler.add(Sequence(range(1, 200)))
     for _ in range(10):
-        assert [(span.sequence is stream, len(span.tokens)) for span in scheduler.schedule()] == [(True, 1), (False, 15)]
+        assert [(span.sequence is stream, len(span.tokens)) for span in scheduler.schedule()] == [
+            (True, 1),
+            (False, 15),
+        ]
         stream.append(1)
 
 

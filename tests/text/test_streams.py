@@ -55,7 +55,11 @@ BOTH = [("f", {"x": "</tool_call>é"}), ("g", {})]
         ("llama3_json", f"<|python_tag|>{G}", ("", "", BOTH[1:])),
         ("llama3_json", '{"answer": 42}', None),
         ("mistral", f"[TOOL_CALLS] [{F}, {G}]", ("", "", BOTH)),
-        ("mistral", 'Sure[TOOL_CALLS]f[ARGS]{"x": "</tool_call>é"}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}', ("", "Sure", BOTH)),
+        (
+            "mistral",
+            'Sure[TOOL_CALLS]f[ARGS]{"x": "</tool_call>é"}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}',
+            ("", "Sure", BOTH),
+        ),
     ],
 )
 def test_thinking_answer_and_calls(form, text, expected):

@@ -55,13 +55,18 @@ class Client:
                 async with await self._send("GET", "models") as response:
                     self._model = (await response.json(content_type=None))["data"][0]["id"]
             return await self._complete(job, options)
-        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+        except (TimeoutError, aiohttp.ClientError) as error:
             raise TsllmError(f"{self._target.url} did not answer: {error or 'timed out'}") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise TsllmError(f"{self._target.url} did not answer as OpenAI's API does: {error!r}") from None
 
     async def _complete(self, job: Job, options: dict[str, Any]) -> Timing:
-        body = {"model": self._model, "prompt": job.prompt, "max_tokens": job.new_tokens, "ignore_eos": True}
+        body: dict[str, Any] = {
+            "model": self._model,
+            "prompt": job.prompt,
+            "max_tokens": job.new_tokens,
+            "ignore_eos": True,
+        }
         body |= {"temperature": 0, **options}
         if self._stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}

@@ -20,7 +20,7 @@ class Rope:
 def read_rope(config: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     shared = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    options = {key: config.get(key) for key in shared} | given
+    options: dict[str, Any] = {key: config.get(key) for key in shared} | given
     options = {key: value for key, value in options.items() if value is not None}
     if any(isinstance(value, dict) for value in options.values()):
         raise ModelError("RoPE parameters that differ by layer are not supported.")

@@ -21,7 +21,9 @@ _EACH = "Give one for all servers, or one for each in order."
 
 def bench(
     urls: Annotated[list[str], typer.Argument(metavar="[NAME=]URL...", help="Base URLs, which end in /v1.")],
-    workload: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(WORKLOADS)}. Default: the first four.")] = None,
+    workload: Annotated[
+        list[str] | None, typer.Option(help=f"Of {', '.join(WORKLOADS)}. Default: the first four.")
+    ] = None,
     model: Annotated[list[str] | None, typer.Option(help=f"Default: the server's first. {_EACH}")] = None,
     api_key: Annotated[list[str] | None, typer.Option(help=_EACH)] = None,
     rounds: Annotated[int, typer.Option(min=1, max=100, help="The servers take turns; the median counts.")] = 1,
@@ -40,7 +42,9 @@ def bench(
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise SettingsError(f"There is no workload {shown(unknown[0])}. Choose from {', '.join(WORKLOADS)}.")
     if chart and (chart.suffix not in (".png", ".svg", ".pdf") or not chart.parent.is_dir()):
-        raise SettingsError(f"--chart takes a .png, .svg or .pdf file in a folder that exists, not {shown(str(chart))}.")
+        raise SettingsError(
+            f"--chart takes a .png, .svg or .pdf file in a folder that exists, not {shown(str(chart))}."
+        )
     if chart and not importlib.util.find_spec("matplotlib"):
         raise TsllmError("--chart needs matplotlib: pip install matplotlib")
 

@@ -1,6 +1,6 @@
 """tsllm build"""
 
-from enum import Enum
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _MOST_MEASURED_BYTES = 2 << 30  # of int4 weights: about 3 billion parameters
 
 
-class Format(str, Enum):
+class Format(StrEnum):
     mar = "mar"
     dir = "dir"
 

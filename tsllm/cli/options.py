@@ -1,6 +1,6 @@
 """The options that `build` and `serve` share."""
 
-from enum import Enum
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ from tsllm.files import read_text
 from tsllm.settings import Settings
 
 
-class Quantization(str, Enum):
+class Quantization(StrEnum):
     int8 = "int8"
     int4 = "int4"
 

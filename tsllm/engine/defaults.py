@@ -28,7 +28,7 @@ class Defaults:
             raise SettingsError(f"override_generation_config takes {', '.join(_OVERRIDABLE)}, not {shown(unknown[0])}.")
         config = checkpoint.generation_config | ({"do_sample": True} if "temperature" in override else {})
         config |= override
-        sampling = {key: config[key] for key in _SAMPLING if config.get(key) is not None}
+        sampling: dict[str, Any] = {key: config[key] for key in _SAMPLING if config.get(key) is not None}
         if config.get("do_sample") is False:
             sampling["temperature"] = 0
         try:

@@ -117,7 +117,7 @@ class Engine:
         try:
             if token < 0:
                 raise RequestError(
-                    "No token can be chosen: the request's options forbid them all, or the model's logits are not finite.",
+                    "No token can be chosen: the options forbid them all, or the model's logits are not finite.",
                     status=500,
                 )
             scored = (

@@ -59,6 +59,7 @@ class Generation(Sequence):
     def emit(self, token_id: int, logprob: Logprob | None) -> None:
         self.append(token_id)
         count = self.num_output_tokens
+        reason: str | None
         if token_id in self.stop_token_ids:
             text, reason = "", "stop"
         else:

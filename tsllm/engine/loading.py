@@ -24,10 +24,10 @@ from tsllm.text.tokenizer import Tokenizer, has_tokenizer
 
 logger = logging.getLogger(__name__)
 
-# A step's length is the gap that running streams see while a prompt is read, so it is kept to what
-# the threads need for full speed.
+# Tokens in a step: enough for nearly full speed while streams are running, and more while none is.
 _TOKENS_PER_THREAD = 72
-_MOST_TOKENS = 1152
+_MOST_TOKENS = 576
+_WITHOUT_STREAMS = 4
 _LEAST_LOGIT_ROWS = 64
 
 
@@ -52,9 +52,8 @@ def load_model(checkpoint: Checkpoint, settings: Settings) -> LoadedModel:
         kv_format = "float16" if weights.quantization else "float32"
     formats = {weights.layer_format, weights.embedding_format}
     runtime = Runtime.checked(settings.instruction_set, settings.num_threads, formats, kv_format)
-    max_tokens = settings.max_num_batched_tokens or max(
-        2 * settings.max_num_seqs, min(_TOKENS_PER_THREAD * runtime.threads, _MOST_TOKENS)
-    )
+    usual = max(2 * settings.max_num_seqs, min(_TOKENS_PER_THREAD * runtime.threads, _MOST_TOKENS))
+    max_tokens = settings.max_num_batched_tokens or _WITHOUT_STREAMS * usual
     max_logits = min(max_tokens, max(settings.max_num_seqs, _LEAST_LOGIT_ROWS))
     plan = plan_memory(footprint(weights, kv_format, max_tokens, max_logits), settings, available_memory())
     logger.info("%s", plan.describe())
@@ -74,7 +73,13 @@ def load_model(checkpoint: Checkpoint, settings: Settings) -> LoadedModel:
         caching=settings.enable_prefix_caching,
         max_idle=plan.max_idle_blocks,
     )
-    scheduler = Scheduler(pool, max_sequences=settings.max_num_seqs, max_tokens=max_tokens, max_logits=max_logits)
+    scheduler = Scheduler(
+        pool,
+        max_sequences=settings.max_num_seqs,
+        max_tokens=max_tokens,
+        max_logits=max_logits,
+        max_tokens_beside_streams=settings.max_num_batched_tokens or usual,
+    )
     engine = Engine(runner, scheduler, Sampler(runtime), settings.num_speculative_tokens if settings.speculation else 0)
     intake = Intake(tokenizer, defaults, runner.vocab_size, plan.max_model_len)
 
@@ -84,7 +89,7 @@ def load_model(checkpoint: Checkpoint, settings: Settings) -> LoadedModel:
     if warm_up.error:
         raise ModelError("The warm-up token's logits are not finite: the weights hold NaN or infinity.")
     logger.info(
-        "Native runner ready in %.1f s: %s kernels, %d threads, %s weights, %s KV cache, %d tokens a step",
+        "Native runner ready in %.1f s: %s kernels, %d threads, %s weights, %s KV cache, up to %d tokens a step",
         *(time.perf_counter() - started, runtime.instruction_set, runtime.threads),
         *(weights.layer_format, kv_format, max_tokens),
     )

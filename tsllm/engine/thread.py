@@ -90,7 +90,7 @@ class EngineThread:
                 unread = 0 if left is None else time.monotonic() - left
                 if not self._engine.busy:
                     self._changed.wait()
-                elif unread < self._pause_after:
+                elif left is None or unread < self._pause_after:
                     return True
                 elif unread < self._drop_after:
                     self._changed.wait(self._drop_after - unread)

@@ -3,6 +3,7 @@
 import secrets
 import string
 
+from tsllm.engine.grammar import Grammar
 from tsllm.engine.outputs import Logprob, Update
 from tsllm.errors import RequestError
 from tsllm.protocols.conversation import render
@@ -29,6 +30,7 @@ def chat_writers(served: Served, request: ChatRequest, default_max_tokens: int |
     ids = served.intake.encode(prompt, add_special_tokens=False)
 
     form = None
+    grammar: Grammar | None
     if plan.required:
         grammar, form = served.grammars.json_schema(plan.schema(), "tools"), tool_calls.BARE_JSON
     elif (grammar := served.grammar_for(request)) and plan.functions:

@@ -36,7 +36,8 @@ def batch_reply(predictor: Predictor, items: Any, options: Json, param: str, wra
     if not isinstance(items, list):
         raise RequestError(f"{param} must be a list, not {shown(items)}.", param)
     check_count(len(items), param)
-    jobs, choices = [], []
+    jobs: list[Job] = []
+    choices: list[Choice] = []
     for index, item in enumerate(items):
         try:
             jobs.append(predictor.job(item, options))
@@ -90,7 +91,7 @@ def _options(body: Json, key: str, *others: str) -> Json:
     given = body.get("parameters")
     if not isinstance(given, dict | None):
         raise RequestError(f"parameters must be an object, not {shown(given)}.", "parameters")
-    options = {_SPELLINGS.get(k, k): v for k, v in (given or {}).items() if k not in _TRANSPORT_PARAMETERS}
+    options = {_SPELLINGS.get(k, str(k)): v for k, v in (given or {}).items() if k not in _TRANSPORT_PARAMETERS}
     if options.pop("do_sample", None) is False:
         options["temperature"] = 0
     if options.get("return_full_text") is False:

@@ -11,7 +11,15 @@ from tsllm.scheduling.sequence import Sequence, Span
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, *, max_sequences: int, max_tokens: int, max_logits: int) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        *,
+        max_sequences: int,
+        max_tokens: int,
+        max_logits: int,
+        max_tokens_beside_streams: int | None = None,
+    ) -> None:
         self.pool = pool
         self.running: list[Sequence] = []  # oldest first
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -19,6 +27,8 @@ class Scheduler:
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
         self._max_logits = max_logits
+        # A step's length is the pause that running streams see while a prompt is read.
+        self._max_tokens_beside_streams = max_tokens_beside_streams or max_tokens
 
     def add(self, sequence: Sequence) -> None:
         """The caller sees to it that the sequence, at its longest, fits the pool alone."""
@@ -38,7 +48,8 @@ class Scheduler:
         any, so requests that arrive together share their prefix from the step that computes it.
         """
         spans: list[Span] = []
-        tokens, logits = self._max_tokens, self._max_logits
+        streaming = any(len(s.tokens) - s.num_computed_tokens == 1 for s in self.running)
+        tokens, logits = self._max_tokens_beside_streams if streaming else self._max_tokens, self._max_logits
         preemptions = self.num_preemptions
         while tokens and logits:
             # After a preemption, a newcomer would only be the next to go.
