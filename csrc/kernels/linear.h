@@ -16,7 +16,7 @@ struct Prefetcher {
 };
 
 // Bytes ahead that cover memory's latency when a strip is read only once. Further measured slower.
-constexpr int kPrefetchDistance = 1024;
+constexpr int prefetch_distance(int format) { return is_quantized(format) ? 2048 : 1024; }
 
 struct Tile {
   const uint8_t* cells;
@@ -151,7 +151,7 @@ template <int Format> void linear_in(const LinearTask& task) {
   // With several passes over this strip, each fetches its share of the next one, so that memory
   // stays busy throughout.
   const int passes = ceil_div(task.rows, kRows) * (kStrip / kLanes / vectors(min(task.rows, kRows)));
-  Prefetcher ahead = {cells + (passes == 1 ? kPrefetchDistance : strip_bytes), ceil_div(kLine, passes)};
+  Prefetcher ahead = {cells + (passes == 1 ? prefetch_distance(Format) : strip_bytes), ceil_div(kLine, passes)};
 
   for (int row = 0; row < task.rows; row += kRows) {
     with_count<kRows>(task.rows - row, [&](auto rows) {

@@ -46,6 +46,8 @@ def test_serve_builds_guards_and_can_be_benchmarked(tiny_text, tmp_path):
         assert "Memory plan" in output
         assert run_printed_curl(output)
         url, key = re.search(r"http\S+/v1", output)[0], re.search(r"Bearer ([^']+)", output)[1]
+        invocations = url.replace("predictions/tiny/1.0/v1", "invocations")  # as SageMaker calls its one model
+        assert httpx.post(invocations, json={"inputs": "Hi"}, headers={"Authorization": f"Bearer {key}"}).json()[0]
         assert httpx.get(f"{url}/models").status_code == 400
         assert (
             "Cannot listen"

@@ -31,7 +31,7 @@ def passing(*command):
 
 
 def test_every_instruction_set_here_under_address_sanitizer():
-    assert passing(build("asan", "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address")) == instruction_sets()
+    assert passing(build("asan", "-DCMAKE_CXX_FLAGS=-Og -fsanitize=address")) == instruction_sets()
 
 
 @on_x86

@@ -60,10 +60,10 @@ def read_body(call: Call) -> str | dict[str, Any]:
 
 def _payload(call: Call, media_type: str) -> Any:
     names = [name for name in ("body", "data") if name in call.fields]
-    if media_type == "application/x-www-form-urlencoded" and call.fields and list(call.fields) != names[:1]:
+    if media_type == "application/x-www-form-urlencoded" and not (len(names) == len(call.fields) == 1):
         raise RequestError(
-            "The body was sent as a form, which is what `curl -d` does by default, and TorchServe splits a form at "
-            "'&' and '=' and rewrites '+' and '%'. Add -H 'Content-Type: application/json', or text/plain.",
+            "The body was sent as a form, as `curl -d` does by default, and TorchServe delivers that empty, or "
+            "altered at '&', '=', '+' and '%'. Add -H 'Content-Type: application/json', or text/plain.",
             status=415,
         )
     if not names and len(call.fields) > 1:
