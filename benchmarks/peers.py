@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import secrets
 import subprocess
@@ -18,7 +19,6 @@ from tsllm.bench import report
 from tsllm.bench.client import Timing, run_jobs
 from tsllm.bench.workloads import STANDARD, WORKLOADS, Job
 from tsllm.host import usable_threads
-from tsllm.native.runtime import Runtime
 
 # llama-server gets its best flags for each workload. tsllm runs its defaults for all.
 LLAMA_FLAGS = {"chat": ["-np", "16", "-c", "16384"], "policy": ["-np", "1", "-fa", "off"]}
@@ -41,20 +41,20 @@ def main() -> None:
     parser.add_argument("--llama-flags", help="in place of those for each workload")
     parser.add_argument("--openvino", type=Path, help="a Python with openvino-genai, which gets the first GGUF file")
     parser.add_argument("--workloads", nargs="+", default=STANDARD, choices=WORKLOADS)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, nargs="+", default=[3], help="one number, or one for each workload")
     parser.add_argument("--stream", action="store_true")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
 
-    results, runtime = [], Runtime()
+    results = []
     with tempfile.TemporaryDirectory() as store, contextlib.ExitStack() as stack:
         ours: dict[str, Contestant] = {}
         for weights in args.weights:
             archive = build(args.model, Path(store), quantization=None if weights == "unquantized" else weights)
             target, _ = stack.enter_context(tsllm_server(f"tsllm {weights}", archive))
             ours[target.name] = partial(run_jobs, target, stream=args.stream)
-        for name in args.workloads:
+        for name, count in zip(args.workloads, itertools.cycle(args.rounds)):
             flags = args.llama_flags.split() if args.llama_flags else LLAMA_FLAGS.get(name, ["-np", "1"])
             with contextlib.ExitStack() as peers:
                 contestants = dict(ours)
@@ -65,10 +65,8 @@ def main() -> None:
                 if args.openvino:
                     contestants["OpenVINO GenAI"] = partial(run_openvino, args.openvino, args.gguf[0])
                 rounds: dict[str, list[list[Timing]]] = {label: [] for label in contestants}
-                for _ in range(args.rounds):
+                for _ in range(count):
                     jobs = WORKLOADS[name].jobs(secrets.randbits(64))
-                    if name == "single":
-                        print(f"memory bandwidth: {runtime.read_bandwidth(1 << 29) / 1e9:.1f} GB/s", file=sys.stderr)
                     # Like weights run back to back, so that the machine's load changes least between them.
                     for label in sorted(contestants, key=lambda label: label.endswith(("unquantized", "F16"))):
                         rounds[label].append(contestants[label](jobs, WORKLOADS[name].clients))

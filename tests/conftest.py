@@ -32,3 +32,10 @@ def tiny_text(tmp_path_factory):
 def smol():
     with LLM(smol_folder()) as llm:
         yield llm
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A folder's tests share servers and models, so they stay in one process."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))

@@ -100,9 +100,7 @@ def test_kserve_rest(server, expected):
 
 def test_sagemaker_and_vertex(server, expected):
     def invoke(**request):
-        return server.http.post(
-            f"{server.url}/invocations", params={"model_name": "llm"}, **request
-        )
+        return server.http.post(f"{server.url}/invocations", params={"model_name": "llm"}, **request)
 
     body = {"inputs": PROMPTS[0], "parameters": {"max_new_tokens": 4, "do_sample": False}}
     assert invoke(json=body).json() == [{"generated_text": expected[0]}]
