@@ -6,7 +6,8 @@
 #include "../layout.h"
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 32")
+// A loop from 0 to n that is always unrolled, so that arrays indexed by it stay in registers.
+#define UNROLLED(i, n) _Pragma("GCC unroll 32") for (int i = 0; i < (n); i++)
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace tsllm {
@@ -62,8 +63,7 @@ INLINE Ints nearest(Floats x) { return (Ints)((Words)(x + kRounder) - (Words)spl
 // Lane i becomes lane i ^ Distance.
 template <int Distance, class V> INLINE V exchange(V x) {
   V out = x;
-  UNROLL
-  for (int i = 0; i < kLanes; i++)
+  UNROLLED (i, kLanes)
     out[i] = x[i ^ Distance];
   return out;
 }

@@ -35,33 +35,27 @@ INLINE void score_keys(const Pieces<T>& pieces, int key, const float* const (&qu
                        float (*scores)[kSegment + kKeysAtOnce]) {
   constexpr int C = kAttentionVectors;
   const T *keys[C], *ahead[C];
-  UNROLL
-  for (int c = 0; c < C; c++) {
+  UNROLLED (c, C) {
     keys[c] = pieces.keys(key + c * kLanes);
     ahead[c] = pieces.keys(key + c * kLanes, kBlocksAhead);
   }
   Floats sums[R][C] = {};
   for (int d = 0; d < head_dim; d++) {
     Floats k[C];
-    UNROLL
-    for (int c = 0; c < C; c++) {
+    UNROLLED (c, C) {
       k[c] = load(keys[c] + d * kKvBlock);
       if (R < kQueryRows && c * kLanes % kKvBlock == 0)
         prefetch(ahead[c] + d * kKvBlock);
     }
-    UNROLL
-    for (int r = 0; r < R; r++) {
+    UNROLLED (r, R) {
       const Floats q = splat(queries[r][d]);
-      UNROLL
-      for (int c = 0; c < C; c++)
+      UNROLLED (c, C)
         sums[r][c] = fma(k[c], q, sums[r][c]);
     }
   }
-  UNROLL
-  for (int r = 0; r < R; r++)
-    UNROLL
-  for (int c = 0; c < C; c++)
-    store(scores[r] + key + c * kLanes, sums[r][c]);
+  UNROLLED (r, R)
+    UNROLLED (c, C)
+      store(scores[r] + key + c * kLanes, sums[r][c]);
 }
 
 // Turns the scores of keys [begin, end) into weights, and zeroes the others in [from, to).
@@ -93,27 +87,22 @@ INLINE void sum_values(const Pieces<T>& pieces, int begin, int end, int width, i
     const T* ahead = pieces.values(key, kBlocksAhead) + offset;
     for (const int stop = min(end, round_up(key + 1, kKvBlock)); key < stop; key++, values += width, ahead += width) {
       Floats v[C];
-      UNROLL
-      for (int c = 0; c < C; c++) {
+      UNROLLED (c, C) {
         v[c] = load(values + c * kLanes);
         if (R < kQueryRows && c * kLanes * sizeof(T) % kLine == 0)
           prefetch(ahead + c * kLanes);
       }
-      UNROLL
-      for (int r = 0; r < R; r++) {
+      UNROLLED (r, R) {
         const Floats weight = splat(weights[r][key]);
-        UNROLL
-        for (int c = 0; c < C; c++)
+        UNROLLED (c, C)
           sums[r][c] = fma(v[c], weight, sums[r][c]);
       }
     }
   }
-  UNROLL
-  for (int r = 0; r < R; r++)
-    UNROLL
-  for (int c = 0; c < C; c++) {
-    store(partials + r * (width + kPartialExtra) + dimension + c * kLanes, sums[r][c]);
-  }
+  UNROLLED (r, R)
+    UNROLLED (c, C) {
+      store(partials + r * (width + kPartialExtra) + dimension + c * kLanes, sums[r][c]);
+    }
 }
 
 template <class T, int R> __attribute__((noinline)) void attend_tile(const AttentionTask& task, int first_query) {

@@ -31,17 +31,15 @@ struct Tile {
 };
 
 template <int R, int C> INLINE void finish(const Tile& t, const Floats (&sums)[R][C]) {
-  UNROLL
-  for (int r = 0; r < R; r++)
-    UNROLL
-  for (int c = 0; c < C; c++) {
-    const int column = t.column + c * kLanes;
-    float* out = t.out + r * t.out_stride + column;
-    Floats y = sums[r][c];
-    if (t.bias)
-      y += load(t.bias + column);
-    store(out, t.accumulate ? y + load(out) : y);
-  }
+  UNROLLED (r, R)
+    UNROLLED (c, C) {
+      const int column = t.column + c * kLanes;
+      float* out = t.out + r * t.out_stride + column;
+      Floats y = sums[r][c];
+      if (t.bias)
+        y += load(t.bias + column);
+      store(out, t.accumulate ? y + load(out) : y);
+    }
 }
 
 // Input `part` of the unit at p, for kLanes outputs.
@@ -63,20 +61,15 @@ template <int Format, int R, int C> __attribute__((noinline)) void float_tile(co
   for (int block = 0; block < t.blocks; block++, x += kFloatTileRows) {
     NO_UNROLL
     for (int k = 0; k < kBlock; k += kParts, w += kStrip * kUnit) {
-      UNROLL
-      for (int line = 0; line < kStrip * kUnit / kLine; line++)
+      UNROLLED (line, kStrip * kUnit / kLine)
         ahead.advance();
-      UNROLL
-      for (int part = 0; part < kParts; part++) {
+      UNROLLED (part, kParts) {
         Floats weights[C];
-        UNROLL
-        for (int c = 0; c < C; c++)
+        UNROLLED (c, C)
           weights[c] = float_weights<Format>(w + c * kLanes * kUnit, part);
-        UNROLL
-        for (int r = 0; r < R; r++) {
+        UNROLLED (r, R) {
           const Floats input = splat(x[r].values[k + part]);
-          UNROLL
-          for (int c = 0; c < C; c++)
+          UNROLLED (c, C)
             sums[r][c] = fma(weights[c], input, sums[r][c]);
         }
       }
@@ -104,35 +97,26 @@ template <int Format, int R, int C> __attribute__((noinline)) void int_tile(cons
   for (int block = 0; block < t.blocks; block++, x += kInt8TileRows, cell += cell_bytes(Format)) {
     const uint8_t* units = cell + kStrip * sizeof(Half) + t.column * 4;
     Ints dots[R][C];
-    UNROLL
-    for (int r = 0; r < R; r++)
-      UNROLL
-    for (int c = 0; c < C; c++) {
-      dots[r][c] = splat(kUnsignedWeights ? x[r].offset : 0);
-    }
-    UNROLL
-    for (int quad = 0; quad < kQuads; quad++) {
-      UNROLL
-      for (int line = 0; line < kLinesPerQuad; line++)
+    UNROLLED (r, R)
+      UNROLLED (c, C) {
+        dots[r][c] = splat(kUnsignedWeights ? x[r].offset : 0);
+      }
+    UNROLLED (quad, kQuads) {
+      UNROLLED (line, kLinesPerQuad)
         ahead.advance();
       Weights weights[C];
-      UNROLL
-      for (int c = 0; c < C; c++)
+      UNROLLED (c, C)
         weights[c] = int_weights<Format>(units + c * kLanes * 4, quad);
-      UNROLL
-      for (int r = 0; r < R; r++) {
+      UNROLLED (r, R) {
         const Ints input = splat(read<int32_t>(x[r].values + 4 * quad));
-        UNROLL
-        for (int c = 0; c < C; c++)
+        UNROLLED (c, C)
           dots[r][c] = dot(dots[r][c], weights[c], input);
       }
     }
     ahead.advance();
-    UNROLL
-    for (int c = 0; c < C; c++) {
+    UNROLLED (c, C) {
       const Floats scales = load((const Half*)cell + t.column + c * kLanes);
-      UNROLL
-      for (int r = 0; r < R; r++)
+      UNROLLED (r, R)
         sums[r][c] = fma(to_floats(dots[r][c]), scales * x[r].scale, sums[r][c]);
     }
   }

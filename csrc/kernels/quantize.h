@@ -13,10 +13,9 @@ template <int Format> INLINE Floats nearest_level(Floats x, Ints& code) {
   } else {
     Floats level = splat(float(kInt4Levels[0]));
     code = Ints{};
-    UNROLL
-    for (int i = 1; i < 16; i++) {
-      const Ints above = x > (kInt4Levels[i - 1] + kInt4Levels[i]) / 2.0f;
-      level = above ? splat(float(kInt4Levels[i])) : level;
+    UNROLLED (i, 15) {
+      const Ints above = x > (kInt4Levels[i] + kInt4Levels[i + 1]) / 2.0f;
+      level = above ? splat(float(kInt4Levels[i + 1])) : level;
       code -= above;
     }
     return level;

@@ -13,20 +13,17 @@ template <int TileRows, class Block> INLINE Block& block_at(const Activations& a
 INLINE void write_block(const Activations& a, int row, int block, const Floats (&x)[kBlockVectors]) {
   if (!a.quantized) {
     FloatBlock& out = block_at<kFloatTileRows, FloatBlock>(a, row, block);
-    UNROLL
-    for (int i = 0; i < kBlockVectors; i++)
+    UNROLLED (i, kBlockVectors)
       store(out.values + i * kLanes, x[i]);
     return;
   }
   Int8Block& out = block_at<kInt8TileRows, Int8Block>(a, row, block);
   Floats top = splat(1e-30f);
-  UNROLL
-  for (int i = 0; i < kBlockVectors; i++)
+  UNROLLED (i, kBlockVectors)
     top = max(top, abs(x[i]));
   const float largest = max_lanes(top)[0], inverse = 127 / largest;
   Words sum = {};
-  UNROLL
-  for (int i = 0; i < kBlockVectors; i++) {
+  UNROLLED (i, kBlockVectors) {
     const Ints q = nearest(x[i] * inverse);
     store(out.values + i * kLanes, q);
     sum += (Words)q;
@@ -49,8 +46,7 @@ void write_row(const Activations& a, int row, const float* x, const float* norm,
   const float scale = norm ? inverse_rms(x, size, eps) : 1;
   for (int block = 0; block < a.blocks; block++) {
     Floats v[kBlockVectors];
-    UNROLL
-    for (int i = 0; i < kBlockVectors; i++) {
+    UNROLLED (i, kBlockVectors) {
       const int at = block * kBlock + i * kLanes;
       v[i] = norm ? load(x + at) * scale * load(norm + at) : load(x + at);
     }
@@ -61,8 +57,7 @@ void write_row(const Activations& a, int row, const float* x, const float* norm,
 void write_swiglu(const Activations& a, int first_row, int rows, int block, const float* gate_up) {
   for (int row = 0; row < rows; row++, gate_up += 2 * kBlock) {
     Floats v[kBlockVectors];
-    UNROLL
-    for (int i = 0; i < kBlockVectors; i++) {
+    UNROLLED (i, kBlockVectors) {
       const Floats gate = load(gate_up + i * kLanes);
       v[i] = gate / (1.0f + exp(-gate)) * load(gate_up + kBlock + i * kLanes);
     }

@@ -6,13 +6,11 @@ namespace {
 
 // Folds the quarters of x side by side, so that no step waits for the last, nor memory for one stream.
 template <class F> INLINE void fold(const float* x, int n, float neutral, Floats (&folded)[4], F f) {
-  UNROLL
-  for (int j = 0; j < 4; j++)
+  UNROLLED (j, 4)
     folded[j] = splat(neutral);
   const int quarter = n / (4 * kLanes) * kLanes;
   for (int i = 0; i < quarter; i += kLanes) {
-    UNROLL
-    for (int j = 0; j < 4; j++)
+    UNROLLED (j, 4)
       folded[j] = f(folded[j], load(x + j * quarter + i));
   }
   for (int i = 4 * quarter; i < n; i += kLanes)

@@ -39,6 +39,6 @@ def tiny_api(tiny_text):
     return Api(LLM(tiny_text, max_model_len=400))
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def make_api():
     return Api

@@ -122,11 +122,16 @@ def assert_answered_or_refused(api, body, route, content_type):
     assert not api.llm.model.engine.busy
 
 
+@pytest.fixture(scope="module")
+def judge(tiny_api, make_api):
+    return make_api(tiny_api.llm, ClassifierService, Settings(labels=["a", "b c"]))
+
+
 @settings(max_examples=800)
 @given(starts, st.data())
-def test_no_json_is_a_server_error(tiny_api, make_api, start, data):
+def test_no_json_is_a_server_error(tiny_api, judge, start, data):
     route, body = start
-    api = make_api(tiny_api.llm, ClassifierService, Settings(labels=["a", "b c"])) if "content" in body else tiny_api
+    api = judge if "content" in body else tiny_api
     for _ in range(data.draw(st.integers(1, 2))):
         body = mutate(body, data)
     assert_answered_or_refused(api, json.dumps(body).encode(), route, "application/json")

@@ -46,7 +46,12 @@ def test_a_list_shares_its_policy_and_a_bad_item_fails_alone(judge, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("body", "message"), [({"content": ["a"]}, "policy is required"), ({"policy": "a"}, "content is required")]
+    ("body", "message"),
+    [
+        ({"content": ["a"]}, "policy is required"),
+        ({"policy": "a"}, "content is required"),
+        ({"policy": "a " * 500, "content": ["a"] * 1000}, "maximum context length"),
+    ],
 )
 def test_refusals(judge, body, message):
     with pytest.raises(RequestError, match=message):

@@ -20,7 +20,7 @@ USER_HANDLER = "tsllm_user_handler.py"
 # What a worker imports. Its host has TorchServe, which needs torch and PyYAML without saying so.
 REQUIREMENTS = (
     "jinja2>=3.1",
-    "llguidance>=1.2,<2",
+    "llguidance>=1.9,<2",
     "numpy>=1.26",
     "pydantic>=2.7,<3",
     "pyyaml>=6",

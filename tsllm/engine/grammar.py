@@ -1,7 +1,6 @@
 """Output that follows a JSON schema or a regular expression, enforced token by token with llguidance."""
 
 import json
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,9 +44,14 @@ class GrammarCompiler:
     """Compiles on the caller's thread, without the GIL. `param` names the request's field, for errors."""
 
     def __init__(self, intake: Intake) -> None:
-        self._intake = intake
-        self._lock = threading.Lock()
-        self._vocabulary: llguidance.LLTokenizer | None = None
+        """Indexes the vocabulary now, since that one step holds the GIL and would stall running streams."""
+        backend = intake.require_tokenizer().backend
+        size, ends = max(intake.vocab_size, backend.get_vocab_size()), sorted(intake.defaults.eos_token_ids)
+        self._vocabulary: llguidance.LLTokenizer | ValueError
+        try:
+            self._vocabulary = llguidance.LLTokenizer(backend.to_str(), size, ends or None)
+        except ValueError as error:
+            self._vocabulary = error
 
     def json_schema(self, schema: dict[str, Any], param: str) -> Grammar:
         source = _within_limit(json.dumps(schema), param)
@@ -66,26 +70,15 @@ class GrammarCompiler:
         return self._compile(_within_limit(f"start: CHOICE\nCHOICE: {rule}", param), param)
 
     def _compile(self, source: str, param: str) -> Grammar:
+        if isinstance(self._vocabulary, ValueError):
+            raise RequestError(f"This model's tokenizer does not allow structured output: {self._vocabulary}", param)
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._tokenizer(), source, log_level=0, limits=limits)
+        matcher = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()  # the first mask is the dear one, and shows a grammar that nothing matches
         if matcher.is_error():
             raise RequestError(f"{param} cannot be enforced: {matcher.get_error()[:500]}", param)
         return Grammar(matcher)
-
-    def _tokenizer(self) -> llguidance.LLTokenizer:
-        with self._lock:
-            if self._vocabulary is None:
-                backend = self._intake.require_tokenizer().backend
-                size = max(self._intake.vocab_size, backend.get_vocab_size())
-                try:
-                    self._vocabulary = llguidance.LLTokenizer(
-                        backend.to_str(), size, sorted(self._intake.defaults.eos_token_ids) or None
-                    )
-                except ValueError as error:
-                    raise RequestError(f"This model's tokenizer does not allow structured output: {error}") from None
-            return self._vocabulary
 
 
 def _within_limit(source: str, param: str) -> str:

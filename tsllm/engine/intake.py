@@ -37,9 +37,7 @@ class Intake:
         if not ids or prompt == "":
             raise RequestError("The prompt is empty.", "prompt")
         room = self.max_model_len - len(ids)
-        needed = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
-        if needed > room:
-            raise self._overflow(f"{len(ids) + needed}: {len(ids)} in the prompt and {needed} to generate")
+        self.check_length(len(ids), max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens)
         self.check_token_ids("prompt", ids)
         for name in ("stop_token_ids", "logit_bias", "logprob_token_ids"):
             self.check_token_ids(name, getattr(params, name))
@@ -62,6 +60,10 @@ class Intake:
         if self.tokenizer is None:
             raise RequestError("This model has no tokenizer, so it takes token ids and no text.", "prompt")
         return self.tokenizer
+
+    def check_length(self, prompt: int, output: int) -> None:
+        if prompt + output > self.max_model_len:
+            raise self._overflow(f"{prompt + output}: {prompt} in the prompt and {output} to generate")
 
     def check_token_ids(self, name: str, ids: Iterable[object]) -> None:
         for token in ids:

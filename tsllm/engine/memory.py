@@ -8,7 +8,7 @@ from tsllm.settings import Settings
 from tsllm.sizes import MIB, format_size
 
 _RESERVE = 64 * MIB  # for requests, replies and the interpreter's growth
-_LEAST_PREFIX_CACHE = 256 * MIB
+_LEAST_PREFIX_CACHE = 192 * MIB
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def plan_memory(size: Footprint, settings: Settings, available: int) -> MemoryPl
     one_request = -(-length // size.block_size)
     idle_bytes = settings.prefix_cache_bytes
     if idle_bytes is None:
-        idle_bytes = max(_LEAST_PREFIX_CACHE, size.weight_bytes)
+        idle_bytes = max(_LEAST_PREFIX_CACHE, size.weight_bytes // 2)
     if settings.kv_cache_memory_bytes is None:
         # Half, because other workers count the same untouched memory; more only to fit one request.
         blocks = min(settings.max_num_seqs * one_request + idle_bytes // size.block_bytes, room // 2)

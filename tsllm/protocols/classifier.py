@@ -1,5 +1,6 @@
 """A language model as a judge: a policy and a text go in, and each label's probability comes out."""
 
+import functools
 import math
 import re
 from collections import defaultdict
@@ -26,6 +27,8 @@ class ClassifierService(Service):
         super().__init__(served)
         self._labels = served.settings.labels or []
         self._template = served.settings.prompt_template or DEFAULT_TEMPLATE
+        # A policy that cannot fit is tokenized once, not again with each of a thousand contents.
+        self._count_tokens = functools.lru_cache(maxsize=1)(lambda text: len(served.intake.encode(text)))
 
     def predict_text(self, text: str) -> Reply:
         return self.predict_json({"content": text})
@@ -50,6 +53,8 @@ class ClassifierService(Service):
             return Job([], lambda: failure)
 
     def _check_policy(self, policy: str | None) -> None:
+        if policy:
+            self.served.intake.check_length(self._count_tokens(policy), 1)
         if policy is None and self.served.settings.prompt_template and "{policy}" in self._template:
             raise RequestError("policy is required, since the prompt_template has {policy}.", "policy")
         if policy and "{policy}" not in self._template:
@@ -87,10 +92,13 @@ class ClassifierService(Service):
         if chat:
             text = self.served.chat_template.render([{"role": "user", "content": text}])
         space = "" if text[-1].isspace() else " "
-        prompt, *sequences = (
-            tuple(self.served.intake.encode(text + ending, add_special_tokens=not chat))
-            for ending in ("", *(label if label[0].isspace() else space + label for label in self._labels))
-        )
+
+        def encode(ending: str) -> tuple[int, ...]:
+            return tuple(self.served.intake.encode(text + ending, add_special_tokens=not chat))
+
+        prompt = encode("")
+        self.served.intake.check_length(len(prompt), 1)
+        sequences = [encode(label if label[0].isspace() else space + label) for label in self._labels]
         start = min(len(prompt), *(len(tokens) - 1 for tokens in sequences))
         while any(tokens[:start] != prompt[:start] for tokens in sequences):
             start -= 1

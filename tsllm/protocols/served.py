@@ -1,5 +1,6 @@
 """A loaded model as the protocols see it."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,6 +34,9 @@ class Served:
         self.version = version
         self.hooks = hooks
         self.created = int(time.time())
+        # The first chat imports and compiles for a second, which is better spent now than among streams.
+        with contextlib.suppress(RequestError):
+            self.chat_template.render([{"role": "user", "content": "Hello"}])
 
     def encode_prompt(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(prompt, str):
