@@ -27,8 +27,8 @@ if(TSLLM_SIMDE)
 endif()
 
 add_library(core OBJECT
-  csrc/attention.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/model.cpp
-  csrc/pool.cpp csrc/sampler.cpp csrc/self_check.cpp csrc/weights.cpp)
+  csrc/attention.cpp csrc/cache.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/model.cpp csrc/pool.cpp
+  csrc/sampler.cpp csrc/self_check.cpp csrc/stack.cpp csrc/step.cpp csrc/weights.cpp)
 set(parts core)
 
 macro(add_kernels isa)

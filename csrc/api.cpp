@@ -4,10 +4,12 @@
 #include <cstring>
 #include <string>
 
+#include "cache.h"
 #include "matrix.h"
 #include "model.h"
 #include "sampler.h"
 #include "self_check.h"
+#include "stack.h"
 
 using namespace tsllm;
 
@@ -16,10 +18,19 @@ struct tsllm_runtime {
   Pool pool;
   Runtime runtime;
   Sampler sampler;
+  Stack::Scratch scratch;
 };
 
 struct tsllm_model : Model {
   using Model::Model;
+};
+
+struct tsllm_stack : Stack {
+  using Stack::Stack;
+};
+
+struct tsllm_cache : Cache {
+  using Cache::Cache;
 };
 
 static thread_local std::string last_error;
@@ -115,4 +126,37 @@ int32_t tsllm_forward(tsllm_model* m, const tsllm_step* step) {
 
 int32_t tsllm_sample(tsllm_runtime* r, tsllm_draw* draws, int32_t count, int32_t vocab) {
   return guarded([&] { r->sampler.sample(draws, count, vocab); });
+}
+
+tsllm_stack* tsllm_stack_new(tsllm_runtime* r, int32_t format, int32_t count, int32_t outputs, int32_t inputs) {
+  tsllm_stack* made = nullptr;
+  guarded([&] { made = new tsllm_stack(r->runtime, r->scratch, format, count, outputs, inputs); });
+  return made;
+}
+
+void tsllm_stack_free(tsllm_stack* s) { delete s; }
+
+int32_t tsllm_stack_set_rows(tsllm_stack* s, int64_t first_row, int32_t rows, const void* values, const void* scales) {
+  return guarded([&] { s->set_rows(first_row, rows, values, scales); });
+}
+
+int32_t tsllm_stack_read_rows(tsllm_stack* s, const int64_t* rows, int32_t count, float* out) {
+  return guarded([&] { s->read_rows(rows, count, out); });
+}
+
+int32_t tsllm_stack_multiply(tsllm_stack* s, int32_t first_matrix, int32_t matrices, const int64_t* counts,
+                             int32_t rows, const float* x, float* out) {
+  return guarded([&] { s->multiply(first_matrix, matrices, counts, rows, x, out); });
+}
+
+tsllm_cache* tsllm_cache_new(tsllm_runtime* r, const tsllm_config* config) {
+  tsllm_cache* made = nullptr;
+  guarded([&] { made = new tsllm_cache(r->runtime, *config); });
+  return made;
+}
+
+void tsllm_cache_free(tsllm_cache* c) { delete c; }
+
+int32_t tsllm_attend(tsllm_cache* c, const tsllm_step* step, const tsllm_attention* attention) {
+  return guarded([&] { c->attend(*step, *attention); });
 }

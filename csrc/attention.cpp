@@ -1,15 +1,25 @@
 #include "attention.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace tsllm {
 
 constexpr int kQueriesPerGroup = 48; // each segment that is fetched serves this many
 
+static const tsllm_config& checked(const tsllm_config& c) {
+  for (const int size : {c.layers, c.heads, c.kv_heads, c.head_dim})
+    require(size > 0 && size <= 1 << 14, "the layers, the heads and their size must be between 1 and 2^14");
+  require(c.heads % c.kv_heads == 0, "the heads must be a multiple of the KV heads");
+  require(c.kv_blocks > 0, "the KV cache needs at least one block");
+  require(c.kv_format == TSLLM_F32 || c.kv_format == TSLLM_F16, "the KV cache is float32 or float16");
+  return c;
+}
+
 // A block holds all layers, so that memory is touched in the order that blocks are handed out. An
 // odd number of pieces keeps one head's blocks from competing for the same cache sets.
 Attention::Attention(Runtime runtime, const tsllm_config& c)
-    : runtime_(runtime), config_(c), group_size_(c.heads / c.kv_heads), width_(round_up(c.head_dim, 16)),
+    : runtime_(runtime), config_(checked(c)), group_size_(c.heads / c.kv_heads), width_(round_up(c.head_dim, 16)),
       tokens_per_group_(std::max(1, kQueriesPerGroup / group_size_)),
       piece_bytes_(2 * kKvBlock * width_ * (c.kv_format == TSLLM_F16 ? sizeof(Half) : sizeof(float))),
       block_stride_((c.layers * c.kv_heads | 1) * piece_bytes_), pages_(c.kv_blocks * block_stride_),
@@ -52,15 +62,16 @@ void Attention::plan(int window, const std::vector<Rows>& all_rows) {
     partials_.resize(floats);
 }
 
-void Attention::run(int layer, int window, const std::vector<Rows>& all_rows, const float* queries, size_t query_stride,
-                    float* out, size_t out_stride) {
-  plan(window, all_rows);
+void Attention::run(int layer, const Scoring& scoring, const std::vector<Rows>& all_rows, const float* queries,
+                    size_t query_stride, float* out, size_t out_stride) {
+  plan(scoring.window, all_rows);
   const Kernels& kernels = runtime_.kernels;
   const int head_dim = config_.head_dim, stride = width_ + kPartialExtra;
   const auto attend = [&](const Group& g, int index, float* partials) {
     kernels.attend({head(layer, g.kv_head), g.rows.table,
                     queries + g.rows.first * query_stride + g.kv_head * group_size_ * head_dim, query_stride, head_dim,
-                    group_size_, g.rows.count, g.rows.position, window, g.first_segment + index, partials});
+                    group_size_, g.rows.count, g.rows.position, scoring.window, scoring.softcap,
+                    g.first_segment + index, partials});
   };
   const auto shared_partials = [&](const Group& g, int index) {
     return &partials_[g.first_partial + size_t(index) * g.rows.count * group_size_ * stride];
@@ -86,9 +97,10 @@ void Attention::run(int layer, int window, const std::vector<Rows>& all_rows, co
     }
     for (int query = 0; query < count; query++) {
       const float* total = totals + query * stride;
-      const float inverse = 1 / total[width_ + kPartialSum];
-      float* to = out + (g.rows.first + query / group_size_) * out_stride +
-                  (g.kv_head * group_size_ + query % group_size_) * head_dim;
+      const int head = g.kv_head * group_size_ + query % group_size_;
+      const float sink = scoring.sinks ? std::exp(scoring.sinks[head] - total[width_ + kPartialMax]) : 0;
+      const float inverse = 1 / (total[width_ + kPartialSum] + sink);
+      float* to = out + (g.rows.first + query / group_size_) * out_stride + head * head_dim;
       for (int d = 0; d < head_dim; d++)
         to[d] = total[d] * inverse;
     }

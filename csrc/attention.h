@@ -3,15 +3,15 @@
 #include <vector>
 
 #include "pages.h"
-#include "runtime.h"
+#include "step.h"
 
 namespace tsllm {
 
-// Consecutive tokens of one sequence, and the rows of the step that hold them.
-struct Rows {
-  int first, count;
-  int position;
-  const int32_t* table;
+// How a layer departs from plain causal attention.
+struct Scoring {
+  int window = 0;
+  float softcap = 0;
+  const float* sinks = nullptr; // for each head, the score of a key whose value is zero
 };
 
 // The paged KV cache, and the division of attention over it into tasks.
@@ -22,7 +22,7 @@ public:
   KvHead head(int layer, int kv_head) const;
 
   // `queries` and `out` have one row a token, heads side by side.
-  void run(int layer, int window, const std::vector<Rows>&, const float* queries, size_t query_stride, float* out,
+  void run(int layer, const Scoring&, const std::vector<Rows>&, const float* queries, size_t query_stride, float* out,
            size_t out_stride);
 
 private:

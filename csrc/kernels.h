@@ -26,6 +26,7 @@ struct AttentionTask {
   int head_dim, group, tokens;
   int position; // of the first token
   int window;
+  float softcap; // 0 for none
   int segment;
   float* partials; // out: [tokens * group] rows
 };

@@ -5,28 +5,18 @@
 #include <cstring>
 
 #include "matrix.h"
+#include "tasks.h"
 
 namespace tsllm {
 namespace {
-
-constexpr int kRowsPerTask = 4; // of the work that goes row by row
-
-// A strip is multiplied by at most this many rows at once, and by fewer where their activations
-// would not stay in the second-level cache.
-constexpr int kMostChunkRows = 288;
-constexpr size_t kChunkBytes = 384 << 10;
-constexpr int kLeastChunkRows = 48;
 
 const tsllm_config& checked(const tsllm_config& c) {
   for (const int size : {c.layers, c.hidden, c.intermediate, c.heads, c.kv_heads, c.head_dim, c.vocab, c.max_rows})
     require(size > 0 && size <= 1 << 24, "a model's sizes must be between 1 and 2^24");
   require(int64_t(c.heads) * c.head_dim <= 1 << 24, "the attention heads are too large");
-  require(c.kv_blocks > 0, "the KV cache needs at least one block");
-  require(c.heads % c.kv_heads == 0, "the heads must be a multiple of the KV heads");
   require(c.head_dim % 2 == 0, "RoPE needs an even head size");
   for (const int format : {c.layer_format, c.embedding_format})
     require(format >= TSLLM_F32 && format <= TSLLM_INT4, "no such weight format");
-  require(c.kv_format == TSLLM_F32 || c.kv_format == TSLLM_F16, "the KV cache is float32 or float16");
   require(std::all_of(c.windows, c.windows + c.layers, [](int w) { return w >= 0; }), "a window cannot be negative");
   return c;
 }
@@ -63,7 +53,7 @@ void Model::forward(const tsllm_step& step) {
     rotate_and_cache(index);
     if (index == c.layers - 1)
       keep_logit_rows(step);
-    attention_.run(index, windows_[index], sequences_, qkv_, qkv_stride_, attended_, attended_stride_);
+    attention_.run(index, {windows_[index]}, step_.sequences, qkv_, qkv_stride_, attended_, attended_stride_);
     write_input(layer.out.matrix, attended_, c.heads * c.head_dim, nullptr);
     multiply(layer.out.matrix, input_, residual_, true);
 
@@ -78,47 +68,24 @@ void Model::forward(const tsllm_step& step) {
 // Checks every number that becomes an address.
 void Model::read_step(const tsllm_step& step) {
   require(step.num_tokens <= config_.max_rows, "the step has more tokens than the model was made for");
-  sequences_.clear();
-  slots_.clear();
-  rows_ = 0;
+  step_.read(step, config_.kv_blocks);
+  rows_ = int(step_.slots.size());
   int logit_rows = 0;
   for (int i = 0; i < step.num_spans; i++) {
     const tsllm_span& span = step.spans[i];
-    require(span.tokens > 0 && span.tokens <= step.num_tokens - rows_, "a span reaches past the step's tokens");
     require(span.logits >= 0 && span.logits <= span.tokens, "a span wants more logits than it has tokens");
-    require(span.position >= 0 && span.position <= 1 << 30, "a position is out of range");
-    require(span.table >= 0 && span.table <= step.num_table_entries &&
-                ceil_div(span.position + span.tokens, kKvBlock) <= step.num_table_entries - span.table,
-            "a span's block table is too short");
-    const int32_t* table = step.tables + span.table;
-    for (int position = span.position; position < span.position + span.tokens; position++)
-      slots_.push_back({position, table[position / kKvBlock]});
-    sequences_.push_back({rows_, span.tokens, span.position, table});
-    rows_ += span.tokens;
     logit_rows += span.logits;
   }
   require(logit_rows <= step.max_logit_rows, "the step wants more logits than there is room for");
   for (int row = 0; row < rows_; row++)
     require(step.tokens[row] >= 0 && step.tokens[row] < config_.vocab, "a token id is outside the vocabulary");
-  for (int i = 0; i < step.num_table_entries; i++)
-    require(step.tables[i] >= 0 && step.tables[i] < config_.kv_blocks, "a block id is outside the KV cache");
-}
-
-template <class F> void Model::for_each_row(const F& f) {
-  runtime_.pool.run(ceil_div(rows_, kRowsPerTask), [&](int task, int) {
-    for (int row = task * kRowsPerTask; row < std::min(rows_, (task + 1) * kRowsPerTask); row++)
-      f(row);
-  });
 }
 
 // Calls f(strip, first_row, rows) until every strip has met every row.
 template <class F> void Model::for_each_strip(const Activations& input, int strips, const F& f) {
   if (rows_ == 0)
     return;
-  const int tile = input.quantized ? runtime_.kernels.int8_tile_rows : runtime_.kernels.float_tile_rows;
-  const size_t bytes = input.blocks * (input.quantized ? sizeof(Int8Block) : sizeof(FloatBlock));
-  const int most = std::clamp(int(kChunkBytes / bytes), kLeastChunkRows, kMostChunkRows) / tile * tile;
-  const int chunk = round_up(ceil_div(rows_, ceil_div(rows_, most)), tile);
+  const int chunk = chunk_rows(runtime_.kernels, input, rows_);
   runtime_.pool.run(ceil_div(rows_, chunk) * strips, [&](int task, int) {
     const int first_row = task / strips * chunk;
     f(task % strips, first_row, std::min(chunk, rows_ - first_row));
@@ -127,11 +94,11 @@ template <class F> void Model::for_each_strip(const Activations& input, int stri
 
 void Model::embed(const int32_t* tokens) {
   const int half = config_.head_dim / 2;
-  for_each_row([&](int row) {
+  for_each_row(runtime_.pool, rows_, [&](int row) {
     read_output(runtime_.kernels, weights.embedding.matrix, tokens[row], residual_ + row * hidden_stride_);
     float* cos_sin = cos_sin_ + size_t(row) * config_.head_dim;
     for (int i = 0; i < half; i++) {
-      const float angle = float(slots_[row].position) * frequencies_[i];
+      const float angle = float(step_.slots[row].position) * frequencies_[i];
       cos_sin[i] = std::cos(angle) * config_.rope_scale;
       cos_sin[half + i] = std::sin(angle) * config_.rope_scale;
     }
@@ -145,14 +112,14 @@ void Model::rotate_and_cache(int index) {
   const float* q_norm = layer.q_norm.empty() ? nullptr : layer.q_norm.data();
   const float* k_norm = layer.k_norm.empty() ? nullptr : layer.k_norm.data();
   const float query_scale = 1 / std::sqrt(float(c.head_dim));
-  for_each_row([&](int row) {
+  for_each_row(runtime_.pool, rows_, [&](int row) {
     const float* cos_sin = cos_sin_ + size_t(row) * c.head_dim;
     float* head = qkv_ + row * qkv_stride_;
     for (int h = 0; h < c.heads; h++, head += c.head_dim)
       kernels.rotate(head, c.head_dim, q_norm, c.norm_eps, cos_sin, query_scale);
     for (int h = 0; h < c.kv_heads; h++, head += c.head_dim) {
       kernels.rotate(head, c.head_dim, k_norm, c.norm_eps, cos_sin, 1);
-      kernels.write_kv(attention_.head(index, h), slots_[row].block, slots_[row].position % kKvBlock, head,
+      kernels.write_kv(attention_.head(index, h), step_.slots[row].block, step_.slots[row].position % kKvBlock, head,
                        head + c.kv_heads * c.head_dim, c.head_dim);
     }
   });
@@ -162,7 +129,7 @@ void Model::rotate_and_cache(int index) {
 void Model::keep_logit_rows(const tsllm_step& step) {
   rows_ = 0;
   for (int i = 0; i < step.num_spans; i++) {
-    Rows& rows = sequences_[i];
+    Rows& rows = step_.sequences[i];
     const int count = step.spans[i].logits, skipped = rows.count - count, from = rows.first + skipped;
     std::memmove(residual_ + rows_ * hidden_stride_, residual_ + from * hidden_stride_,
                  count * hidden_stride_ * sizeof(float));
@@ -176,8 +143,9 @@ void Model::write_input(const Matrix& consumer, const float* x, int size, const 
   input_.blocks = consumer.blocks;
   input_.quantized = is_quantized(consumer.format);
   const size_t stride = size_t(consumer.blocks) * kBlock;
-  for_each_row(
-      [&](int row) { runtime_.kernels.write_row(input_, row, x + row * stride, norm, size, config_.norm_eps); });
+  for_each_row(runtime_.pool, rows_, [&](int row) {
+    runtime_.kernels.write_row(input_, row, x + row * stride, norm, size, config_.norm_eps);
+  });
 }
 
 void Model::multiply(const Matrix& m, const Activations& input, float* out, bool accumulate) {

@@ -13,11 +13,6 @@ public:
   void forward(const tsllm_step&);
 
 private:
-  // Where a row's key and value go.
-  struct Slot {
-    int position, block;
-  };
-
   void read_step(const tsllm_step&);
   void embed(const int32_t* tokens);
   void rotate_and_cache(int layer);
@@ -25,7 +20,6 @@ private:
   void write_input(const Matrix& consumer, const float* x, int size, const float* norm);
   void multiply(const Matrix&, const Activations&, float* out, bool accumulate);
   void gate(const Matrix& gate_up);
-  template <class F> void for_each_row(const F&);
   template <class F> void for_each_strip(const Activations&, int strips, const F&);
 
   Runtime runtime_;
@@ -40,8 +34,7 @@ private:
   Attention attention_;
 
   int rows_ = 0;
-  std::vector<Rows> sequences_;
-  std::vector<Slot> slots_;
+  StepRows step_;
 
   // Rows are padded to whole strips, and the padding stays zero.
   size_t hidden_stride_, qkv_stride_, attended_stride_;

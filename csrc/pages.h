@@ -24,10 +24,12 @@ public:
     base_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (base_ == MAP_FAILED)
       throw std::runtime_error("cannot reserve " + std::to_string(bytes >> 20) + " MiB of memory");
-#ifdef MADV_HUGEPAGE
-    madvise(base_, mapped_, MADV_HUGEPAGE);
-#endif
     next_ = (uint8_t*)((uintptr_t(base_) + kHugePage - 1) / kHugePage * kHugePage);
+#ifdef MADV_HUGEPAGE
+    // Whole ones only: a model may have hundreds of these, and each would waste the rest of its last.
+    madvise(base_, mapped_, MADV_NOHUGEPAGE);
+    madvise(next_, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
     ASAN_POISON_MEMORY_REGION(base_, mapped_);
   }
   Pages(const Pages&) = delete;

@@ -1,7 +1,7 @@
 // The C ABI of the native core. It links to neither Python nor torch; tsllm/native/abi.py mirrors it.
 //
 // A call that fails returns NULL or a non-zero status and leaves the reason in tsllm_last_error().
-// A runtime, with the models made from it, takes one call at a time.
+// A runtime, with all that is made from it, takes one call at a time.
 #pragma once
 
 #include <stdint.h>
@@ -12,7 +12,7 @@ extern "C" {
 
 #define TSLLM_API __attribute__((visibility("default")))
 
-enum { TSLLM_ABI_VERSION = 1, TSLLM_KV_BLOCK = 16 };
+enum { TSLLM_ABI_VERSION = 2, TSLLM_KV_BLOCK = 16 };
 
 enum tsllm_format { TSLLM_F32, TSLLM_F16, TSLLM_BF16, TSLLM_INT8, TSLLM_INT4 };
 
@@ -72,8 +72,25 @@ typedef struct {
   int32_t token; // out: -1 if no logit is finite
 } tsllm_draw;
 
+// A vector of head_dim floats for each token and head. Strides count floats.
+typedef struct {
+  const float* data;
+  int64_t token_stride, head_stride;
+} tsllm_heads;
+
+// One layer's attention in a step.
+typedef struct {
+  tsllm_heads queries, keys, values; // without keys, the layer reads what an earlier call cached
+  const float* sinks;                // [heads], or NULL
+  float* out;                        // [tokens][heads][head_dim]
+  int32_t layer, window;
+  float scale, softcap; // of the scores; a cap of 0 is none
+} tsllm_attention;
+
 typedef struct tsllm_runtime tsllm_runtime;
 typedef struct tsllm_model tsllm_model;
+typedef struct tsllm_stack tsllm_stack;
+typedef struct tsllm_cache tsllm_cache;
 
 TSLLM_API int32_t tsllm_abi_version(void);
 TSLLM_API const char* tsllm_last_error(void);
@@ -109,6 +126,25 @@ TSLLM_API int32_t tsllm_set_norm(tsllm_model*, int32_t layer, int32_t norm, cons
 TSLLM_API int32_t tsllm_forward(tsllm_model*, const tsllm_step*);
 
 TSLLM_API int32_t tsllm_sample(tsllm_runtime*, tsllm_draw* draws, int32_t count, int32_t vocab);
+
+// The rest serves models whose other layers run elsewhere.
+
+// `count` matrices of [outputs][inputs], whose rows are numbered through. Rows of floats that go in or
+// come out are padded to a multiple of 32, with zeros going in.
+TSLLM_API tsllm_stack* tsllm_stack_new(tsllm_runtime*, int32_t format, int32_t count, int32_t outputs, int32_t inputs);
+TSLLM_API void tsllm_stack_free(tsllm_stack*);
+TSLLM_API int32_t tsllm_stack_set_rows(tsllm_stack*, int64_t first_row, int32_t rows, const void* values,
+                                       const void* scales);
+TSLLM_API int32_t tsllm_stack_read_rows(tsllm_stack*, const int64_t* rows, int32_t count, float* out);
+// The first counts[0] rows of `x` meet `first_matrix`, and so on. Without counts, all of them meet that one.
+TSLLM_API int32_t tsllm_stack_multiply(tsllm_stack*, int32_t first_matrix, int32_t matrices, const int64_t* counts,
+                                       int32_t rows, const float* x, float* out);
+
+// Of the config, only layers, heads, kv_heads, head_dim, kv_format and kv_blocks matter.
+TSLLM_API tsllm_cache* tsllm_cache_new(tsllm_runtime*, const tsllm_config*);
+TSLLM_API void tsllm_cache_free(tsllm_cache*);
+// Of the step, only the spans and the tables matter. Keys and values are cached before any is read.
+TSLLM_API int32_t tsllm_attend(tsllm_cache*, const tsllm_step*, const tsllm_attention*);
 
 #ifdef __cplusplus
 }

@@ -3,10 +3,12 @@
 #include <cstdio>
 #include <numeric>
 
+#include "cache.h"
 #include "matrix.h"
 #include "random.h"
 #include "sampler.h"
 #include "self_check.h"
+#include "stack.h"
 
 using namespace tsllm;
 
@@ -65,6 +67,60 @@ static void check_sampler(Runtime runtime) {
   require(tokens(runtime) == tokens({portable_kernels(), runtime.pool}), "sampled tokens depend on the processor");
 }
 
+static std::vector<float> noise(Random& random, size_t count) {
+  std::vector<float> values(count);
+  for (float& value : values)
+    value = float(2 * random.uniform() - 1);
+  return values;
+}
+
+static void check_stack(Runtime runtime) {
+  constexpr int kOutputs = 37, kPadded = 64, kInputs = 64, kRows = 21;
+  const int64_t counts[] = {1, 0, kRows - 1};
+  Random random(5);
+  const std::vector<float> weights = noise(random, 3 * kOutputs * kInputs), x = noise(random, kRows * kInputs);
+  Stack::Scratch scratch;
+  Stack stack(runtime, scratch, TSLLM_F32, 3, kOutputs, kInputs);
+  stack.set_rows(0, 3 * kOutputs, weights.data(), nullptr);
+  std::vector<float> out(kRows * kPadded);
+  stack.multiply(0, 3, counts, kRows, x.data(), out.data());
+  for (int row = 0; row < kRows; row++)
+    for (int output = 0; output < kOutputs; output++) {
+      const float* w = &weights[((row ? 2 : 0) * kOutputs + output) * kInputs];
+      const double expected = std::inner_product(w, w + kInputs, &x[row * kInputs], 0.0);
+      require(std::fabs(out[row * kPadded + output] - expected) < 1e-4, "a row met the wrong matrix of a stack");
+    }
+}
+
+static void check_soft_cap_and_sink(Runtime runtime) {
+  constexpr int kTokens = 21, kSize = 10;
+  Random random(6);
+  const std::vector<float> x = noise(random, kTokens * kSize); // the queries, the keys and the values
+  tsllm_config config = {};
+  config.layers = config.heads = config.kv_heads = 1;
+  config.head_dim = kSize;
+  config.kv_blocks = 2;
+  const int32_t table[] = {1, 0};
+  const tsllm_span span = {0, kTokens, 0, 0};
+  const tsllm_heads heads = {x.data(), kSize, 0};
+  const float sink = 0.7f, scale = 3, cap = 2;
+  std::vector<float> out(x.size());
+  Cache(runtime, config)
+      .attend({&span, nullptr, table, nullptr, 1, kTokens, 2, 0},
+              {heads, heads, heads, &sink, out.data(), 0, 0, scale, cap});
+  for (int query = 0; query < kTokens; query++) {
+    double total = std::exp(sink), sum = 0;
+    for (int key = 0; key <= query; key++) {
+      const float* k = &x[key * kSize];
+      const double weight =
+          std::exp(cap * std::tanh(scale * std::inner_product(k, k + kSize, &x[query * kSize], 0.0) / cap));
+      total += weight;
+      sum += weight * k[0];
+    }
+    require(std::fabs(out[query * kSize] - sum / total) < 1e-5, "attention with a soft cap and a sink is wrong");
+  }
+}
+
 static void check_pool() {
   Pool crowded(8);
   for (int job = 0; job < 2000; job++) {
@@ -81,6 +137,8 @@ int main() {
     for (int i = 0; const Kernels* kernels = supported_kernels(i); i++) {
       check_models({*kernels, pool});
       check_quantizer({*kernels, pool});
+      check_stack({*kernels, pool});
+      check_soft_cap_and_sink({*kernels, pool});
       check_sampler({*kernels, pool});
       std::printf("%s ok\n", kernels->name);
     }

@@ -12,7 +12,7 @@ from typing import Any
 import tsllm
 from tsllm.errors import TsllmError
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 KV_BLOCK = 16
 STRIP = 32  # rows of logits are padded to this
 LIBRARY = "native/libtsllm.so"  # within the package
@@ -23,6 +23,7 @@ Norm = IntEnum("Norm", "FINAL ATTENTION MLP Q K", start=0)
 
 # tsllm_draw. Packing bytes is several times faster than filling a ctypes structure.
 DRAW = struct.Struct("PPQ3i6fi")
+ATTENTION = struct.Struct("PqqPqqPqqPP2i2f")  # tsllm_attention
 
 
 class NativeError(TsllmError):
@@ -65,7 +66,20 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "set_norm": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32),
     "forward": (_STATUS, c_void_p, POINTER(Step)),
     "sample": (_STATUS, c_void_p, c_void_p, c_int32, c_int32),
+    "stack_new": (c_void_p, c_void_p, c_int32, c_int32, c_int32, c_int32),
+    "stack_free": (None, c_void_p),
+    "stack_set_rows": (_STATUS, c_void_p, c_int64, c_int32, c_void_p, c_void_p),
+    "stack_read_rows": (_STATUS, c_void_p, c_void_p, c_int32, c_void_p),
+    "stack_multiply": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32, c_void_p, c_void_p),
+    "cache_new": (c_void_p, c_void_p, POINTER(Config)),
+    "cache_free": (None, c_void_p),
+    "attend": (_STATUS, c_void_p, POINTER(Step), c_char_p),
 }
+
+
+def kv_block_bytes(layers: int, kv_heads: int, head_dim: int, itemsize: int) -> int:
+    """Padded as in csrc/attention.cpp."""
+    return (layers * kv_heads | 1) * 2 * KV_BLOCK * (head_dim + -head_dim % 16) * itemsize
 
 
 def library_path() -> Path:
