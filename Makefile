@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 CPP := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup serve test lint check-compiler check-java
+.PHONY: setup serve test lint gpu-check check-compiler check-java
 
 setup: .venv/.installed
 
@@ -22,6 +22,11 @@ lint: .venv/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+# Sets nothing up: PYTHON is one that has torch for the card, Triton, transformers and pytest.
+gpu-check:
+	$(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
 
 check-java:
 	@$(PYTHON) -I tsllm/server/java.py

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 import statistics
 import subprocess
 import sys
@@ -22,9 +23,11 @@ from servers import build, free_port, tsllm_server
 
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
+from tsllm.archive.reader import Archive
 from tsllm.bench import report
 from tsllm.bench.client import Client, Target, run_jobs
 from tsllm.bench.workloads import WORKLOADS, Job, Workload
+from tsllm.checkpoints.hub import find_checkpoint
 from tsllm.native.runtime import Runtime
 from tsllm.quality import PROSE
 from tsllm.server.config import ServerConfig
@@ -44,18 +47,33 @@ def speed_ratio(work: Callable[[], object], baseline: Callable[[], object], roun
     return f"{statistics.median(seconds(baseline) / seconds(work) for _ in range(rounds)):.2f}x"
 
 
+def _share_of_bandwidth(name: str, archive: Archive, tokens: int) -> None:
+    runtime, runs = Runtime(), []
+    size = (archive.path / "model/model.safetensors").stat().st_size
+    with tsllm_server("tsllm", archive) as (target, _):
+        for _round in range(7):
+            ceiling = runtime.read_bandwidth(1 << 29)
+            (timing,) = run_jobs(target, [Job("Once upon a time", tokens)], 1, stream=False)
+            speed = tokens / (timing.finished - timing.sent)
+            runs.append((speed * size / ceiling, speed, ceiling))
+    share, speed, ceiling = statistics.median_low(runs)
+    print(f"one stream, {name}: {speed:.0f} tokens/s, {share:.0%} of {ceiling / 1e9:.1f} GB/s")
+
+
 def bandwidth(model: str, store: Path) -> None:
-    runtime = Runtime()
     for quantization in ("int8", None):
-        archive, shares = build(model, store, quantization=quantization), []
-        size = (archive.path / "model/model.safetensors").stat().st_size
-        with tsllm_server("tsllm", archive) as (target, _):
-            for _round in range(7):
-                ceiling = runtime.read_bandwidth(1 << 29)
-                (timing,) = run_jobs(target, [Job("Once upon a time", 64)], 1, stream=False)
-                shares.append((64 / (timing.finished - timing.sent) * size / ceiling, ceiling))
-        share, ceiling = statistics.median_low(shares)
-        print(f"one stream, {quantization or 'unquantized'}: {share:.0%} of {ceiling / 1e9:.1f} GB/s")
+        _share_of_bandwidth(quantization or "unquantized", build(model, store, quantization=quantization), 64)
+
+
+def stories(model: str, store: Path) -> None:
+    """Random weights in the shape of llama2.c's stories15M, with the model's tokenizer."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 288, "intermediate_size": 768, "num_hidden_layers": 6, "num_attention_heads": 6}
+    config = LlamaConfig(**sizes, vocab_size=32000, max_position_embeddings=256, tie_word_embeddings=True)
+    LlamaForCausalLM(config).save_pretrained(store / "stories")
+    shutil.copy(find_checkpoint(model).folder / "tokenizer.json", store / "stories")
+    _share_of_bandwidth("the stories15M shape in int8", build(str(store / "stories"), store, quantization="int8"), 248)
 
 
 def sampling(model: str, store: Path) -> None:
@@ -196,7 +214,7 @@ def start(model: str, store: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (bandwidth, sampling, speculation, crowding, serving, start)}
+    parts = {part.__name__: part for part in (bandwidth, stories, sampling, speculation, crowding, serving, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--only", nargs="+", default=list(parts), choices=parts)

@@ -36,6 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--weights", nargs="+", default=["int8"], choices=["int8", "int4", "unquantized"])
+    parser.add_argument("--runner", help="to force one")
     parser.add_argument("--llama-server", type=Path, required=True)
     parser.add_argument("--gguf", type=Path, nargs="+", required=True, help="named like MODEL-Q8_0.gguf")
     parser.add_argument("--llama-flags", help="in place of those for each workload")
@@ -51,7 +52,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as store, contextlib.ExitStack() as stack:
         ours: dict[str, Contestant] = {}
         for weights in args.weights:
-            archive = build(args.model, Path(store), quantization=None if weights == "unquantized" else weights)
+            quantization = None if weights == "unquantized" else weights
+            archive = build(args.model, Path(store), quantization=quantization, runner=args.runner)
             target, _ = stack.enter_context(tsllm_server(f"tsllm {weights}", archive))
             ours[target.name] = partial(run_jobs, target, stream=args.stream)
         for name, count in zip(args.workloads, itertools.cycle(args.rounds)):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from abc import abstractmethod
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -70,7 +71,14 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
 
         logger.info("tsllm %s from %s", tsllm.__version__, Path(tsllm.__file__).parent)
-        self.model = load_model(checkpoint, settings)
+        gpu = context.system_properties.get("gpu_id")
+        if settings.tensor_parallel_size > 1:  # TorchServe shows the ranks only the cards that it has assigned
+            gpu = int(os.environ.get("LOCAL_RANK", 0))
+        self.model = load_model(checkpoint, settings, gpu)
+        if self.model.follow:
+            threading.Thread(target=self.model.follow, name="tsllm-follower", daemon=True).start()
+            self.initialized = True
+            return
         version = str(self.manifest["model"].get("modelVersion", "1.0"))
         self._service = self.make_service(Served(self.model, settings, context.model_name, version, Hooks(self)))
         self._engine = EngineThread(self.model.engine)
@@ -82,6 +90,8 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
 
     def handle(self, data: list[dict[str, Any]], context: Context) -> list[bytes]:
         """Never raises, because that would fail every request in the batch."""
+        if self.model.follow:  # every rank is shown every request, and only rank 0's reply is sent
+            return [b""] * len(data)
         self.context = context
         with self._engine.reading():
             return self.postprocess(self.inference(self.preprocess(data)))

@@ -1,9 +1,12 @@
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # for tests/gpu; transformers imports Triton, which reads it then
 
 from support.models import save_tiny, smol_folder
 from tsllm import LLM

@@ -15,6 +15,10 @@ class ModelError(TsllmError, ValueError):
     """A model or an archive is missing, damaged or of a kind that cannot be run."""
 
 
+class UnsuitedError(ModelError):
+    """One runner cannot take this model, though another may. The message is a clause that says why."""
+
+
 class RequestError(TsllmError, ValueError):
     """One request cannot be served. `param` and `code` are those of OpenAI's error object."""
 

@@ -11,12 +11,17 @@ _ROOT = Path("/")
 
 
 def usable_threads(root: Path = _ROOT) -> int:
-    """OMP_NUM_THREADS if it is set; else the cores in the affinity mask, capped by any CPU quota."""
+    """OMP_NUM_THREADS if it is set; else the usable cores."""
     if explicit := os.environ.get("OMP_NUM_THREADS", "").strip():
         outermost = explicit.split(",")[0]  # OpenMP takes one number for each level of nesting
         if not outermost.isdecimal() or int(outermost) < 1:
             raise SettingsError(f"OMP_NUM_THREADS must be a positive whole number, not {shown(explicit)}.")
         return int(outermost)
+    return usable_cores(root)
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    """Those in the affinity mask, capped by any CPU quota."""
     quotas = (_cpu_quota(folder) for folder in _cgroups("cpu", root))
     return max(1, math.floor(min([_physical_cores(root), *quotas])))
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from tsllm.archive.reader import open_model
+from tsllm.checkpoints.folder import Checkpoint
 from tsllm.engine.generation import Generation
 from tsllm.engine.intake import Prompt
 from tsllm.engine.loading import LoadedModel, load_model
 from tsllm.engine.outputs import Output
 from tsllm.engine.params import SamplingParams
 from tsllm.errors import RequestError, TsllmError
-from tsllm.settings import Settings
 from tsllm.text.chat_template import Message
 
 DEFAULT_MAX_TOKENS = 256
@@ -22,15 +22,14 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A hub id, a model folder or an archive, loaded in this process.
+    """A hub id, a model folder, a llama2.c file or an archive, loaded in this process.
 
-    Settings given here win over an archive's. An archive's code is never run.
+    Settings given here win over an archive's. An archive's handler and engine are never run, and a model's own
+    code only with trust_remote_code=True.
     """
 
-    def __init__(self, model: str | Path, **settings: Any) -> None:
-        Settings.parse(settings)  # a typo should not wait for a download
-        with open_model(model) as (checkpoint, stored):
-            self.settings = Settings.parse(stored, settings)
+    def __init__(self, model: str | Path | Checkpoint, *, revision: str | None = None, **settings: Any) -> None:
+        with open_model(model, settings, revision) as (checkpoint, self.settings):
             self._model: LoadedModel | None = load_model(checkpoint, self.settings)
         self._lock = threading.Lock()
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,8 @@ def all_logits(llm: LLM, tokens: list[int]) -> np.ndarray:
     engine.scheduler.add(sequence)
     parts = []
     while sequence.num_computed_tokens < len(tokens):
-        parts.append(engine.runner.run(engine.scheduler.schedule()).copy())
+        logits = engine.runner.run(engine.scheduler.schedule())
+        parts.append(logits.copy() if isinstance(logits, np.ndarray) else logits.float().cpu().numpy().copy())
     engine.scheduler.remove(sequence)
     return np.concatenate(parts)
 
@@ -44,10 +46,11 @@ def compare(reference: Iterable[np.ndarray], other: Iterable[np.ndarray], tokens
     return Loss(len(tokens) - 1, float(divergence), float(agreement), float(np.exp(surprise)))
 
 
-def quantization_loss(original: Checkpoint, archive: Path) -> Loss:
-    with LLM(original.folder) as llm:
+def quantization_loss(original: Checkpoint, archive: Path, *, trust_remote_code: bool = False) -> Loss:
+    settings: dict[str, Any] = {"trust_remote_code": trust_remote_code, "device": "cpu", "tensor_parallel_size": 1}
+    with LLM(original, **settings) as llm:
         tokens = llm.model.intake.encode(PROSE.read_text("utf-8"))[: min(_BUILD_TOKENS, llm.model.intake.max_model_len)]
         llm.model.intake.check_token_ids("The tokenizer's output", tokens)
         reference = all_logits(llm, tokens)
-    with LLM(archive, max_model_len=len(tokens)) as llm:
+    with LLM(archive, max_model_len=len(tokens), **settings) as llm:
         return compare(reference, all_logits(llm, tokens), tokens)

@@ -1,6 +1,7 @@
 """The one schema behind `--config`, `--set`, an archive's YAML and `LLM(...)`. docs/settings.md explains each key."""
 
 import difflib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -46,6 +47,18 @@ def _text(value: Any) -> str:
     return value
 
 
+def _device(value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", name := str(value).strip().lower()):
+        raise ValueError(value)
+    return name
+
+
+def _fraction(value: Any) -> float:
+    if isinstance(value, bool) or not 0 < float(value) <= 1:
+        raise ValueError(value)
+    return float(value)
+
+
 def _labels(value: Any) -> list[str]:
     if isinstance(value, str):
         value = [label.strip().strip("'\"") for label in value.strip().removeprefix("[").removesuffix("]").split(",")]
@@ -75,6 +88,13 @@ class Settings:
     """Make one with `parse`, which checks the values. None means that the engine decides."""
 
     quantization: str | None = _choice(None, "int8", "int4")
+    runner: str = _choice("auto", "auto", "native", "packed", "sequential")
+    trust_remote_code: bool = _flag(False)
+    device: str = _setting("auto", "auto, cpu, cuda or cuda:N", _device)
+    dtype: str = _choice("auto", "auto", "bfloat16", "float16", "float32")
+    gpu_memory_utilization: float = _setting(0.9, "a number above 0 and at most 1", _fraction)
+    enforce_eager: bool = _flag(False)
+    tensor_parallel_size: int = _integer(1, 1, 64)
     max_model_len: int | None = _integer(None, 2, 1 << 24)
     max_num_seqs: int = _integer(64, 1, 4096)
     max_num_batched_tokens: int | None = _integer(None, 1, 1 << 16)

@@ -19,12 +19,13 @@ def folder(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM"),
+        ({"model_type": "novel_family"}, "does not know the model_type 'novel_family'"),
+        ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "not a causal language model"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_act": "gelu", "intermediate_size": 101}, r"gate_proj.weight is F32 \[100, 72\]"),
+        ({"hidden_act": "gelu", "mlp_bias": True}, "no model.layers.0.mlp.gate_proj.bias"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"rope_scaling": {"rope_type": "novel"}}, "novel"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "code of its own"),
         ({"hidden_size": "72"}, "hidden_size"),
         ({"intermediate_size": 101}, r"gate_proj.weight is F32 \[100, 72\]"),
@@ -38,9 +39,12 @@ def test_configs(folder, changes, message):
         LLM(folder)
 
 
-def test_a_hub_model_of_another_architecture():
-    with pytest.raises(ModelError, match="GPT2LMHeadModel"):
-        LLM("distilbert/distilgpt2")
+@pytest.mark.parametrize("runner", ["native", "packed"])
+def test_a_bias_that_the_config_denies(tmp_path, runner):
+    save_tiny(tmp_path, attention_bias=True)
+    edit_json(tmp_path / "config.json", attention_bias=False)
+    with pytest.raises(ModelError, match=r"_proj.bias, for which .* no place"):
+        LLM(tmp_path, runner=runner)
 
 
 @pytest.mark.parametrize(

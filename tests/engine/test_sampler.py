@@ -1,4 +1,4 @@
-"""The native sampler against transformers' logits processors."""
+"""Both samplers against transformers' logits processors."""
 
 from array import array
 
@@ -8,8 +8,10 @@ import torch
 from transformers import generation as hf
 
 from tsllm import SamplingParams
+from tsllm.engine.draws import Draw, Score
 from tsllm.engine.generation import Generation
 from tsllm.engine.sampler import Sampler
+from tsllm.engine.torch_sampler import TorchSampler
 from tsllm.native.runtime import Runtime
 
 PROMPT, OUTPUT, DRAWS = [3, 700, 700], [1202, 1202, 3, 40], 8000
@@ -17,10 +19,18 @@ LOGITS = np.random.default_rng(0).normal(0, 2, (1, 1203)).astype(np.float32)
 LOGITS[0, [3, 40, 700, 1202]] = 7, -1, 6.5, 7.5
 
 
-def draw(logits, count, **options):
-    requests = [Generation(PROMPT, SamplingParams(seed=i, **options), 9, frozenset(), None) for i in range(count)]
-    history = array("i", PROMPT + OUTPUT)
-    return Sampler(Runtime()).sample(logits, [(0, request, history) for request in requests]).tolist()
+def generation(**options):
+    return Generation(PROMPT, SamplingParams(**options), 9, frozenset(), None)
+
+
+@pytest.fixture(params=["native", "torch"])
+def draw(request):
+    def tokens(logits, count, **options):
+        draws = [Draw(0, generation(seed=i, **options), array("i", PROMPT + OUTPUT)) for i in range(count)]
+        sampler = Sampler(Runtime()) if request.param == "native" else TorchSampler()
+        return list(sampler.choose(torch.tensor(logits), draws, [])[0])
+
+    return tokens
 
 
 def expected_probabilities(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0, **additive):
@@ -58,7 +68,7 @@ def expected_probabilities(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, repet
     ],
     ids=str,
 )
-def test_tokens_follow_the_distribution(options):
+def test_tokens_follow_the_distribution(draw, options):
     expected = expected_probabilities(**options)
     counts = np.bincount(draw(LOGITS, DRAWS, **options), minlength=len(expected))
     assert not counts[expected == 0].any()
@@ -66,12 +76,38 @@ def test_tokens_follow_the_distribution(options):
     assert abs(np.cumsum(counts / DRAWS - expected)).max() < 0.025
 
 
-def test_greedy_takes_the_first_of_the_best():
+def test_greedy_takes_the_first_of_the_best(draw):
     logits = np.zeros((1, 5000), np.float32)
     logits[0, [7, 1500, 4999]] = np.nan, 2, 2
     assert draw(logits, 1, temperature=0) == draw(logits, 1, top_p=0) == draw(logits, 1, top_k=1) == [1500]
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, np.inf])
-def test_logits_that_allow_nothing_give_no_token(value):
+def test_logits_that_allow_nothing_give_no_token(draw, value):
     assert draw(np.full((1, 1203), value, np.float32), 1, top_p=0.5) == [-1]
+
+
+def test_the_two_samplers_report_and_ban_alike():
+    logits, history = np.random.default_rng(1).normal(0, 2, (4, 300)).astype(np.float32), array("i", [1, 2, 3])
+    ban = np.where(np.arange(300) == 17, 0, -np.inf).astype(np.float32)
+    draws = [
+        Draw(0, generation(temperature=0, logprobs=3), history),
+        Draw(2, generation(temperature=0), history),
+        Draw(3, generation(logprob_token_ids=[9, 4]), history, ban),
+    ]
+    scores = [Score(1, generation(prompt_logprobs=2), 5)]
+    tokens, reports = TorchSampler().choose(torch.tensor(logits), draws, scores)
+    expected_tokens, expected = Sampler(Runtime()).choose(logits, draws, scores)
+    assert (tokens, tokens[2], reports.keys()) == (list(expected_tokens), 17, expected.keys())
+    for row, report in reports.items():
+        assert (report.token_id, list(report.top)) == (expected[row].token_id, list(expected[row].top))
+        assert [report.logprob, *report.top.values()] == pytest.approx(
+            [expected[row].logprob, *expected[row].top.values()], abs=1e-5
+        )
+
+
+def test_a_seeded_token_on_the_device_does_not_depend_on_its_neighbours():
+    logits, history = torch.tensor(LOGITS), array("i", PROMPT)
+    draws = [Draw(0, generation(seed=i, temperature=2), history) for i in range(50)]
+    neighbour = Draw(0, generation(top_p=0.3, presence_penalty=1), history)
+    assert TorchSampler().choose(logits, draws, [])[0] == TorchSampler().choose(logits, [neighbour, *draws], [])[0][1:]

@@ -8,7 +8,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tsllm.checkpoints.hub import find_checkpoint
-from tsllm.checkpoints.weights import vet_config
 
 ROOT = Path(__file__).resolve().parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,7 +27,7 @@ TINY = {
 
 
 def smol_folder():
-    return find_checkpoint(SMOL, vet_config).folder
+    return find_checkpoint(SMOL).folder
 
 
 def save_tiny(folder, family="llama", dtype=torch.float32, shard="1GB", tokenizer=False, **options):

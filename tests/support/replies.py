@@ -34,6 +34,6 @@ def script(monkeypatch, llm, ids):
     ids = [*ids, min(llm.model.intake.defaults.eos_token_ids)]
 
     def sample(logits, draws):
-        return array("i", [ids[len(history) - g.num_prompt_tokens] for _, g, history in draws])
+        return array("i", [ids[len(history) - g.num_prompt_tokens] for _, g, history, _ in draws])
 
     monkeypatch.setattr(llm.model.engine._sampler, "sample", sample)

@@ -18,6 +18,7 @@ import httpx
 from support.models import ROOT
 
 PORTS = (8080, 8081, 8082, 7070, 7071)
+ACTIVATED = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for torchrun
 
 
 def wait_for(condition, seconds=90):
@@ -88,11 +89,12 @@ def torchserve(store, python=sys.executable, **environment):
         process = subprocess.Popen(
             [python, "-c", "from ts.model_server import start; start()", *options.split()],
             cwd=name,
-            env=os.environ | {"TMPDIR": name, "TEMP": name} | environment,
+            env=os.environ | {"TMPDIR": name, "TEMP": name, "PATH": ACTIVATED} | environment,
             stdout=log,
             stderr=log,
             start_new_session=True,
         )
+        server.pid = process.pid
         try:
             wait_for(server._answers)
             yield server

@@ -9,10 +9,10 @@ from pathlib import Path
 from tsllm.archive import contents, layout
 from tsllm.archive.reader import Archive, is_archive
 from tsllm.archive.writer import Entry, Progress, write_archive
-from tsllm.checkpoints.hub import find_checkpoint, revision_of
-from tsllm.checkpoints.weights import Weights, vet_config
+from tsllm.checkpoints.hub import find_adapter, revision_of
 from tsllm.engine.defaults import Defaults
 from tsllm.engine.memory import model_length
+from tsllm.engine.selection import fetch_checkpoint, open_weights
 from tsllm.errors import ModelError, TsllmError
 from tsllm.settings import Settings
 from tsllm.text.chat_template import ChatTemplate, template_source
@@ -21,6 +21,7 @@ from tsllm.text.tokenizer import Tokenizer
 
 def default_name(model: str) -> str:
     last = Path(os.path.abspath(model)).name  # noqa: PTH100 - resolve() would follow links to a hash
+    last = last.removesuffix(".bin")
     return re.sub(r"[^A-Za-z0-9_-]+", "-", last).strip("-_")[:100] or "llm"
 
 
@@ -33,6 +34,8 @@ class Recipe:
     zipped: bool = True
     handler: str = "text"
     settings: Settings = field(default_factory=Settings)
+    revision: str | None = None
+    adapter: str | None = None
 
     @property
     def target(self) -> Path:
@@ -62,28 +65,33 @@ class Build:
             settings.check_for_classifier()
 
         self.recipe = recipe
-        self.checkpoint = find_checkpoint(recipe.model, vet_config)
-        self.weights = Weights(self.checkpoint, settings.quantization)
-        model_length(settings, self.weights.shape.rope.max_positions)
+        adapter = find_adapter(recipe.adapter) if recipe.adapter else None
+        self.checkpoint = fetch_checkpoint(recipe.model, settings, recipe.revision)
+        self.weights = open_weights(self.checkpoint, settings, adapter)
+        model_length(settings, self.weights.max_positions)
         tokenizer = Tokenizer(self.checkpoint.folder)
         ChatTemplate(self.checkpoint.folder, tokenizer, settings.chat_template)
-        Defaults.read(self.checkpoint, tokenizer, settings.override_generation_config)
+        Defaults.read(self.checkpoint, tokenizer, settings.override_generation_config, self.weights.vocab_size)
 
         engine = contents.engine_entries()
-        local = Path(recipe.model).expanduser().is_dir()
-        source = default_name(recipe.model) if local else recipe.model
+        local = Path(recipe.model).expanduser().exists()
+        inputs = [*handler_files, *(Entry.of_file(path.name, path) for path in (adapter.files if adapter else ()))]
+        source = _public_name(recipe.model)
         self._manifest: dict[str, object] = {
             "source": source,
             "revision": None if local else revision_of(self.checkpoint),
+            "adapter": recipe.adapter and _public_name(recipe.adapter),
             "handler": module,
-            "recipe": _fingerprint((source, module, recipe.version, settings.changed()), handler_files),
+            "recipe": _fingerprint((source, module, recipe.version, settings.changed()), inputs),
             "engine": _fingerprint(None, engine),
         }
         self.entries = [
             *contents.metadata_entries(recipe.name, recipe.version, settings, self._manifest),
             *handler_files,
             *engine,
-            *contents.model_entries(self.checkpoint, self.weights),
+            *contents.model_entries(
+                self.checkpoint, self.weights, merged=bool(adapter), code=settings.trust_remote_code
+            ),
         ]
 
     def is_current(self) -> bool:
@@ -104,6 +112,11 @@ class Build:
     def write(self, progress: Progress = lambda entry, size: None) -> Path:
         write_archive(self.recipe.target, self.entries, progress, zipped=self.recipe.zipped)
         return self.recipe.target
+
+
+def _public_name(source: str) -> str:
+    """A hub id, or only the last part of a path."""
+    return default_name(source) if Path(source).expanduser().exists() else source
 
 
 def _fingerprint(identity: object, code: list[Entry]) -> str:

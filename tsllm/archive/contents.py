@@ -4,14 +4,15 @@ import ast
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import yaml
 
 import tsllm
 from tsllm.archive import layout
 from tsllm.archive.writer import Chunk, Entry
-from tsllm.checkpoints.folder import WEIGHTS, WEIGHTS_INDEX, Checkpoint
-from tsllm.checkpoints.quantization import quantization_config
+from tsllm.checkpoints.folder import WEIGHTS, Checkpoint
+from tsllm.checkpoints.quantization import Weight, quantization_config
 from tsllm.checkpoints.tensors import encode_header
 from tsllm.checkpoints.weights import Weights
 from tsllm.errors import SettingsError, shown
@@ -19,6 +20,9 @@ from tsllm.files import read_text
 from tsllm.native.abi import LIBRARY, library_path
 from tsllm.native.runtime import Runtime
 from tsllm.settings import Settings
+
+if TYPE_CHECKING:
+    from tsllm.modeling.parameters import Parameters
 
 HANDLERS = ("text", "classifier")
 _NOT_FOR_WORKERS = ("cli", "server", "bench")
@@ -67,36 +71,34 @@ def engine_entries() -> list[Entry]:
     ]
 
 
-def model_entries(checkpoint: Checkpoint, weights: Weights) -> list[Entry]:
-    folder, paths = checkpoint.folder, checkpoint.small_files()
+def model_entries(checkpoint: Checkpoint, weights: "Weights | Parameters", *, merged: bool, code: bool) -> list[Entry]:
+    """The weight files go in as they are, unless something has changed them."""
+    folder, paths = checkpoint.folder, checkpoint.small_files(code=code)
     made = []
-    if weights.quantization and not weights.stored_quantization:
+    if merged or not checkpoint.is_safetensors or weights.quantization != weights.stored_quantization:
         paths.remove(folder / "config.json")
-        config = checkpoint.config | {"quantization_config": quantization_config(weights.quantization)}
-        config["tie_word_embeddings"] = weights.shape.tied
-        made = [_json(f"{layout.MODEL_FOLDER}/config.json", config), _quantized_weights(weights)]
+        stored, changes = weights.for_archive()
+        if weights.quantization:
+            changes["quantization_config"] = quantization_config(weights.quantization)
+        made = [_json(f"{layout.MODEL_FOLDER}/config.json", checkpoint.config | changes), _weights_entry(stored)]
     else:
-        shards = checkpoint.shard_names()
-        paths += [folder / name for name in (shards if shards == [WEIGHTS] else [WEIGHTS_INDEX, *shards])]
+        paths += [folder / name for name in dict.fromkeys([checkpoint.weight_file, *checkpoint.shard_names()])]
     return [Entry.of_file(f"{layout.MODEL_FOLDER}/{path.relative_to(folder)}", path) for path in paths] + made
 
 
-def _quantized_weights(weights: Weights) -> Entry:
-    types = {name: kind for p in weights.parameters for name, kind in weights.types(p, quantized=True).items()}
+def _weights_entry(weights: list[Weight]) -> Entry:
+    types = {name: kind for weight in weights for name, kind in weight.types.items()}
     header = encode_header(types)
 
     def chunks() -> Iterator[Chunk]:
         runtime = Runtime()
         yield header
-        for parameter in weights.parameters:
-            if len(parameter.shape) == 1:
-                yield weights.tensors[parameter.name].read().tobytes()
-                continue
+        for weight in weights:
             all_scales = []
-            for _, values, scales in weights.rows(parameter, runtime):
-                assert scales is not None
-                yield values.data.cast("B")
-                all_scales.append(scales.tobytes())
+            for _, values, scales in weight.rows(runtime):
+                yield values.reshape(-1).view("u1").data
+                if scales is not None:
+                    all_scales.append(scales.tobytes())
             yield from all_scales
 
     return Entry(f"{layout.MODEL_FOLDER}/{WEIGHTS}", len(header) + sum(kind.nbytes for kind in types.values()), chunks)

@@ -47,7 +47,7 @@ def check_name_and_version(name: str, version: str) -> None:
 
 def model_yaml(settings: Settings) -> dict[str, Any]:
     """TorchServe's keys, in camelCase, and ours, in snake_case."""
-    frontend = {
+    frontend: dict[str, Any] = {
         "continuousBatching": True,
         "minWorkers": 1,  # two workers of one name stall each other's streams
         "maxWorkers": 1,
@@ -57,6 +57,10 @@ def model_yaml(settings: Settings) -> dict[str, Any]:
         "responseTimeout": 120,  # for one call of the handler, not one request
         "startupTimeout": settings.startup_timeout,
     }
+    if (ranks := settings.tensor_parallel_size) > 1:
+        frontend |= {"parallelType": "tp", "torchrun": {"nproc-per-node": ranks}}
+    if settings.device == "cpu":
+        frontend["deviceType"] = "cpu"
     return frontend | settings.changed()
 
 

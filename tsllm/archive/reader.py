@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,9 +14,9 @@ import yaml
 
 from tsllm.archive import layout
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.hub import find_checkpoint
-from tsllm.checkpoints.weights import vet_config
+from tsllm.engine.selection import fetch_checkpoint
 from tsllm.errors import ModelError, shown
+from tsllm.settings import Settings
 from tsllm.sizes import format_size
 
 MAX_METADATA_BYTES = 16 << 20
@@ -92,11 +92,17 @@ class Archive:
 
 
 @contextlib.contextmanager
-def open_model(model: str | Path) -> Iterator[tuple[Checkpoint, dict[str, Any]]]:
-    """The checkpoint of an archive, a folder or a hub id, and the settings that come with it."""
-    if is_archive(model):
+def open_model(
+    model: str | Path | Checkpoint, given: Mapping[str, Any], revision: str | None = None
+) -> Iterator[tuple[Checkpoint, Settings]]:
+    """The checkpoint of an archive, a folder, a file or a hub id, and the given settings over an archive's."""
+    settings = Settings.parse(given)  # a typo should not wait for a download
+    if isinstance(model, Checkpoint):
+        yield model, settings
+    elif is_archive(model):
         archive = Archive(model)
         with archive.checkpoint() as checkpoint:
-            yield checkpoint, archive.settings
+            # An archive cannot vouch for its own code.
+            yield checkpoint, Settings.parse(archive.settings, {"trust_remote_code": False}, given)
     else:
-        yield find_checkpoint(model, vet_config), {}
+        yield fetch_checkpoint(model, settings, revision), settings

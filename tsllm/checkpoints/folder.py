@@ -9,13 +9,16 @@ from tsllm.errors import ModelError, shown
 from tsllm.files import read_json
 
 WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
+_PICKLED = "pytorch_model.bin"
+INDEXES = (f"{WEIGHTS}.index.json", f"{_PICKLED}.index.json")
+WEIGHT_FILES = (WEIGHTS, INDEXES[0], _PICKLED, INDEXES[1])  # in order of preference
+CODE_FILES = "*.py"
 
 # All that is needed besides the weights, and the terms that they come under.
 SMALL_FILES = (
     *("config.json", "generation_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "merges.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     *("LICENSE*", "NOTICE*"),
 )
@@ -32,26 +35,45 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any]:
         return read_json(self.folder / "generation_config.json", optional=True)
 
+    @property
+    def is_safetensors(self) -> bool:
+        """Whether an archive can take the weight files as they are."""
+        return self.weight_file.startswith(WEIGHTS) and (self.folder / self.weight_file).exists()
+
+    @property
+    def weight_file(self) -> str:
+        """The one file, or the index of several."""
+        return next((name for name in WEIGHT_FILES if (self.folder / name).exists()), WEIGHTS)
+
     def shard_names(self) -> list[str]:
         """The weight files that the index names, present or not."""
-        if (self.folder / WEIGHTS).exists() or not (self.folder / WEIGHTS_INDEX).exists():
-            return [WEIGHTS]
-        weight_map = read_json(self.folder / WEIGHTS_INDEX).get("weight_map")
+        if (index := self.weight_file) not in INDEXES:
+            return [index]
+        weight_map, suffix = read_json(self.folder / index).get("weight_map"), Path(index).suffixes[0]
         if not isinstance(weight_map, dict) or not weight_map:
-            raise ModelError(f"{self.folder / WEIGHTS_INDEX} has no weight_map.")
+            raise ModelError(f"{self.folder / index} has no weight_map.")
         for name in weight_map.values():
-            if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
-                raise ModelError(f"{WEIGHTS_INDEX} names {shown(name)}, which is not a safetensors file beside it.")
+            if not isinstance(name, str) or Path(name).name != name or not name.endswith(suffix):
+                raise ModelError(f"{index} names {shown(name)}, which is not a {suffix} file beside it.")
         return sorted(set(weight_map.values()))
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
-        tensors = {}
-        for name in self.shard_names():
+        for name in (names := self.shard_names()):
             if not (self.folder / name).exists():
-                raise ModelError(f"{self.folder} has no {name}. Weights must be safetensors, with every shard present.")
-            tensors.update(read_header(self.folder / name))
-        return tensors
+                raise ModelError(
+                    f"{self.folder} has no {name}. Weights must be safetensors or {_PICKLED}, with every shard present."
+                )
+        return read_tensors([self.folder / name for name in names])
 
-    def small_files(self) -> list[Path]:
-        return sorted(path for pattern in SMALL_FILES for path in self.folder.glob(pattern) if path.is_file())
+    def small_files(self, *, code: bool = False) -> list[Path]:
+        patterns = (*SMALL_FILES, CODE_FILES) if code else SMALL_FILES
+        return sorted(path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file())
+
+
+def read_tensors(paths: list[Path]) -> dict[str, Tensor]:
+    if paths[0].suffix == ".safetensors":
+        return {name: tensor for path in paths for name, tensor in read_header(path).items()}
+    from tsllm.checkpoints.pickled import read_pickled  # imports torch
+
+    return read_pickled(paths)

@@ -1,32 +1,54 @@
-"""Find a model: a folder, or a download from the Hugging Face hub."""
+"""Find a model or an adapter: on disk, or by a download from the Hugging Face hub."""
 
 import re
 from collections.abc import Callable
 from pathlib import Path
 
-from tsllm.checkpoints.folder import SMALL_FILES, WEIGHTS_INDEX, Checkpoint
-from tsllm.errors import ModelError, shown
+from tsllm.checkpoints.folder import CODE_FILES, INDEXES, SMALL_FILES, WEIGHT_FILES, Checkpoint
+from tsllm.checkpoints.llama2c import Llama2cCheckpoint
+from tsllm.checkpoints.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
+from tsllm.errors import ModelError, SettingsError, shown
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def find_checkpoint(model: str | Path, vet: Callable[[Checkpoint], object]) -> Checkpoint:
+def find_checkpoint(
+    model: str | Path,
+    vet: Callable[[Checkpoint], object] = lambda checkpoint: None,
+    *,
+    revision: str | None = None,
+    code: bool = False,
+) -> Checkpoint:
     """`vet` sees the configuration, and may refuse it, before any weights are downloaded."""
     path = Path(model).expanduser()
-    if path.is_dir():
-        checkpoint = Checkpoint(path)
+    if path.exists():
+        if revision:
+            raise SettingsError(f"A revision applies to a hub id, and {path} is on this disk.")
+        checkpoint = Checkpoint(path) if path.is_dir() else Llama2cCheckpoint(path)
         vet(checkpoint)
         return checkpoint
-    if path.exists():
-        raise ModelError(f"{path} is a file. Give the folder that holds config.json, or a hub id.")
+    hub_id = _hub_id(model)
+    checkpoint = Checkpoint(_download(hub_id, [*SMALL_FILES, INDEXES[0], *[CODE_FILES] * code], revision))
+    vet(checkpoint)
+    # Many repositories hold the weights in both formats, and only the first that is found is fetched.
+    for name in WEIGHT_FILES:
+        if (checkpoint.folder / checkpoint.weight_file).exists():
+            break
+        _download(hub_id, [name], revision_of(checkpoint))
+    if missing := [name for name in checkpoint.shard_names() if not (checkpoint.folder / name).exists()]:
+        _download(hub_id, missing, revision_of(checkpoint))
+    return checkpoint
+
+
+def find_adapter(adapter: str) -> Adapter:
+    path = Path(adapter).expanduser()
+    return Adapter(path if path.exists() else _download(_hub_id(adapter), [ADAPTER_CONFIG, *ADAPTER_WEIGHTS], None))
+
+
+def _hub_id(model: str | Path) -> str:
     if isinstance(model, Path) or not _HUB_ID.fullmatch(model):
         raise ModelError(f"There is no folder {shown(str(model))}, and that is not a hub id such as owner/name.")
-    checkpoint = Checkpoint(_download(model, [*SMALL_FILES, WEIGHTS_INDEX], None))
-    vet(checkpoint)
-    missing = [name for name in checkpoint.shard_names() if not (checkpoint.folder / name).exists()]
-    if missing:
-        _download(model, missing, revision_of(checkpoint))
-    return checkpoint
+    return model
 
 
 def revision_of(checkpoint: Checkpoint) -> str | None:
@@ -44,9 +66,12 @@ def _download(hub_id: str, patterns: list[str], revision: str | None) -> Path:
             f"{hub_id} is gated. Accept its terms at https://huggingface.co/{hub_id}, "
             "then run `hf auth login` or set HF_TOKEN."
         ) from None
+    except errors.RevisionNotFoundError:
+        raise ModelError(f"{hub_id} has no revision {shown(revision)}. Give a branch, a tag or a commit.") from None
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         reason = str(error).strip().partition("\n")[0]
+        at = f" at revision {shown(revision)}" if revision else ""
         raise ModelError(
-            f"There is no folder {hub_id}, and the hub did not give a model of that name ({reason}). "
+            f"There is no folder {hub_id}, and the hub did not give a model of that name{at} ({reason}). "
             "Check the name and the network; for a private model, run `hf auth login`."
         ) from None

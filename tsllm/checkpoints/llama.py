@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tsllm.checkpoints.rope import Rope, read_rope
-from tsllm.errors import ModelError, shown
+from tsllm.errors import ModelError, UnsuitedError, shown
 from tsllm.native.abi import Matrix, Norm
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
@@ -129,16 +129,13 @@ class LlamaShape:
 def _family(config: Mapping[str, Any]) -> str:
     family, classes = config.get("model_type"), config.get("architectures") or []
     if family not in _FAMILIES or any(name != _FAMILIES[family][0] for name in classes):
-        raise ModelError(
-            f"The architecture {shown(classes[0] if classes else family)} (model_type {shown(family)}) is not "
-            f"supported. tsllm runs {', '.join(name for name, _ in _FAMILIES.values())}."
-        )
+        raise UnsuitedError(f"{shown(classes[0] if classes else family)} is not Llama, Mistral, Qwen2 or Qwen3")
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise ModelError(f"The activation {shown(activation)} is not supported; only silu is.")
+        raise UnsuitedError(f"its activation is {shown(activation)}, not silu")
     if "AutoModelForCausalLM" in (config.get("auto_map") or {}):
-        raise ModelError("This model brings code of its own (auto_map in config.json), which tsllm does not run.")
+        raise UnsuitedError("it brings code of its own")
     if config.get("is_causal") is False or config.get("per_layer_config"):
-        raise ModelError("Models with is_causal false or a per_layer_config are not supported.")
+        raise UnsuitedError("it has is_causal false or a per_layer_config")
     return str(family)
 
 
@@ -150,5 +147,5 @@ def _windows(family: str, config: Mapping[str, Any], layers: int) -> tuple[int, 
         first = 0 if family == "mistral" else config.get("max_window_layers", 0)
         return tuple(window if layer >= first else 0 for layer in range(layers))
     if len(kinds) != layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
-        raise ModelError(f"The layer_types {shown(kinds)} are not supported.")
+        raise UnsuitedError(f"its layer_types are {shown(kinds)}")
     return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tsllm.errors import ModelError, shown
+from tsllm.errors import UnsuitedError, shown
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Rope:
     frequencies: tuple[float, ...]
     scale: float  # multiplies cos and sin
     max_positions: int  # how far these frequencies hold
+    switches: bool  # whether longer sequences have other frequencies
 
 
 def read_rope(config: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
@@ -23,9 +24,9 @@ def read_rope(config: Mapping[str, Any], head_dim: int, max_positions: int) -> R
     options: dict[str, Any] = {key: config.get(key) for key in shared} | given
     options = {key: value for key, value in options.items() if value is not None}
     if any(isinstance(value, dict) for value in options.values()):
-        raise ModelError("RoPE parameters that differ by layer are not supported.")
+        raise UnsuitedError("its RoPE parameters differ by layer")
     if options.get("partial_rotary_factor", 1) != 1:
-        raise ModelError(f"A partial_rotary_factor of {shown(options['partial_rotary_factor'])} is not supported.")
+        raise UnsuitedError(f"its partial_rotary_factor is {shown(options['partial_rotary_factor'])}")
 
     kind = options.get("rope_type", options.get("type", "default"))
     base = float(options.get("rope_theta", 10_000))
@@ -51,10 +52,10 @@ def read_rope(config: Mapping[str, Any], head_dim: int, max_positions: int) -> R
         scale = options.get("attention_factor", math.sqrt(1 + math.log(max(factor, 1), trained)))
         max_positions = trained
     elif kind not in ("default", "dynamic"):
-        raise ModelError(f"RoPE scaling of type {shown(kind)} is not supported.")
+        raise UnsuitedError(f"its RoPE scaling is of type {shown(kind)}")
     if not np.isfinite(frequencies).all():
         raise ValueError("its RoPE frequencies are not finite")
-    return Rope(tuple(frequencies.tolist()), float(scale), max_positions)
+    return Rope(tuple(frequencies.tolist()), float(scale), max_positions, kind == "longrope")
 
 
 def _slowed(frequencies: np.ndarray, factor: float, ramp: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ nor a load has more than a few megabytes of a file in memory.
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,8 @@ MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _CHUNK_BYTES = 4 << 20
 
 FLOAT_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I8": "i1", "U8": "u1"}  # numpy has no bfloat16
+_NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}  # numpy has no bfloat16
+_NUMPY_TYPES |= {"I8": "i1", "U8": "u1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "BOOL": "?"}
 
 
 @dataclass(frozen=True)
@@ -27,24 +28,27 @@ class TensorType:
     shape: tuple[int, ...]
 
     @property
+    def num_rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def is_readable(self) -> bool:
+        return self.dtype in _NUMPY_TYPES
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(_NUMPY_TYPES[self.dtype]).itemsize
 
 
 @dataclass(frozen=True)
 class Tensor(TensorType):
-    path: Path
-    offset: int
+    """Its rows come from a file, or are worked out when they are asked for. A scalar is one row."""
+
+    source: Callable[[int, int], np.ndarray]
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Rows as stored; bfloat16 comes as its bits."""
-        stop = self.shape[0] if stop is None else stop
-        rows = np.empty((stop - start, *self.shape[1:]), _NUMPY_TYPES[self.dtype])
-        with self.path.open("rb") as file:
-            file.seek(self.offset + start * (self.nbytes // self.shape[0]))
-            if file.readinto(rows.data) != rows.nbytes:
-                raise ModelError(f"{self.path} was cut short while it was being read.")
-        return rows
+        return np.ascontiguousarray(self.source(start, self.num_rows if stop is None else stop))
 
     def read_floats(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         rows = self.read(start, stop)
@@ -52,8 +56,41 @@ class Tensor(TensorType):
 
     def chunks(self) -> Iterator[tuple[int, int]]:
         """Ranges of rows that take a few megabytes each."""
-        step = max(1, _CHUNK_BYTES * self.shape[0] // self.nbytes // 64) * 64
-        return ((start, min(start + step, self.shape[0])) for start in range(0, self.shape[0], step))
+        step = max(1, _CHUNK_BYTES * self.num_rows // max(1, self.nbytes))
+        step = step // 64 * 64 or step
+        return ((start, min(start + step, self.num_rows)) for start in range(0, self.num_rows, step))
+
+    def equals(self, other: "Tensor") -> bool:
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        return self is other or all(np.array_equal(self.read(*rows), other.read(*rows)) for rows in self.chunks())
+
+    def part(self, axis: int, first: int, size: int) -> "Tensor":
+        """A run of rows (axis 0) or of columns (axis 1)."""
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        if axis == 0:
+            return Tensor(self.dtype, shape, lambda start, stop: self.read(first + start, first + stop))
+        return Tensor(self.dtype, shape, lambda start, stop: self.read(start, stop)[:, first : first + size])
+
+
+def tensor_in_file(path: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> Tensor:
+    def read(start: int, stop: int) -> np.ndarray:
+        rows = np.empty((stop - start, *shape[1:]), _NUMPY_TYPES[dtype])
+        with path.open("rb") as file:
+            file.seek(offset + start * TensorType(dtype, shape[1:]).nbytes)
+            if file.readinto(rows.data) != rows.nbytes:
+                raise ModelError(f"{path} was cut short while it was being read.")
+        return rows
+
+    return Tensor(dtype, shape, read)
+
+
+def narrowed(floats: np.ndarray, dtype: str) -> np.ndarray:
+    """Rounded to the nearest, in the form that `Tensor.read` gives."""
+    if dtype != "BF16":
+        return floats.astype(_NUMPY_TYPES[dtype])
+    bits = floats.astype("<f4").view("<u4")
+    return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, "<u2")
 
 
 def read_header(path: Path) -> dict[str, Tensor]:
@@ -72,10 +109,10 @@ def read_header(path: Path) -> dict[str, Tensor]:
             if name == "__metadata__":
                 continue
             begin, end = entry["data_offsets"]
-            tensor = tensors[name] = Tensor(entry["dtype"], tuple(entry["shape"]), path, 8 + length + begin)
+            tensor = tensors[name] = tensor_in_file(path, 8 + length + begin, entry["dtype"], tuple(entry["shape"]))
             if not 0 <= begin <= end <= size - 8 - length:
                 raise ValueError(f"it ends before {name} does")
-            if tensor.dtype in _NUMPY_TYPES and tensor.nbytes != end - begin:
+            if tensor.is_readable and tensor.nbytes != end - begin:
                 raise ValueError(f"the size of {name} does not match its shape")
     except ModelError:
         raise

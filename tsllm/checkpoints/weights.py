@@ -1,40 +1,38 @@
-"""A checkpoint's tensors, checked against its configuration and given in the format that will run."""
+"""A Llama-shaped checkpoint's tensors, checked against its configuration."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
-
-import numpy as np
+from typing import Any
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.llama import LlamaShape, Parameter
-from tsllm.checkpoints.quantization import SCALE_SUFFIX, quantize, quantized_types, stored_quantization
-from tsllm.checkpoints.tensors import FLOAT_FORMATS, TensorType
-from tsllm.errors import ModelError, SettingsError
-from tsllm.native.abi import NativeError
-from tsllm.native.runtime import Runtime
+from tsllm.checkpoints.lora import Adapter
+from tsllm.checkpoints.quantization import (
+    SCALE_SUFFIX,
+    Weight,
+    quantized_types,
+    stored_quantization,
+    wanted_quantization,
+)
+from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType
+from tsllm.errors import ModelError
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-def vet_config(checkpoint: Checkpoint) -> None:
-    """Refuse what cannot be run, from config.json alone."""
-    LlamaShape.from_config(checkpoint.config)
-    stored_quantization(checkpoint.config)
 
 
 class Weights:
     """Making one reads only the files' headers."""
 
-    def __init__(self, checkpoint: Checkpoint, quantization: str | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, quantization: str | None, adapter: Adapter | None = None) -> None:
         self.shape = LlamaShape.from_config(checkpoint.config)
+        self.vocab_size, self.max_positions = self.shape.vocab, self.shape.rope.max_positions
         self.stored_quantization = stored_quantization(checkpoint.config)
-        if self.stored_quantization and quantization not in (None, self.stored_quantization):
-            raise SettingsError(
-                f"These weights are already {self.stored_quantization}. For {quantization}, start from the original."
-            )
-        self.quantization = quantization or self.stored_quantization
+        self.quantization = wanted_quantization(self.stored_quantization, quantization)
         self.tensors = dict(checkpoint.tensors)
+        if adapter:
+            if self.shape.tied and _EMBEDDING in self.tensors:
+                self.tensors.setdefault(_HEAD, self.tensors[_EMBEDDING])
+            self.tensors = adapter.merged_into(self.tensors)
         if self.shape.tied and _HEAD in self.tensors:
             self._settle_tie()
         self.parameters = list(self.shape.parameters())
@@ -46,7 +44,7 @@ class Weights:
     def format_of(self, matrix: Parameter) -> str:
         return self.embedding_format if matrix.is_embedding else self.layer_format
 
-    def types(self, parameter: Parameter, *, quantized: bool) -> dict[str, TensorType]:
+    def _types(self, parameter: Parameter, *, quantized: bool) -> dict[str, TensorType]:
         """The tensors that hold a parameter in a file."""
         if not quantized or len(parameter.shape) == 1:
             stored = self.tensors.get(parameter.name)
@@ -63,27 +61,23 @@ class Weights:
         sizes = (math.prod(p.shape) * (width[self.format_of(p)] if len(p.shape) == 2 else 4) for p in self.parameters)
         return int(sum(sizes))
 
-    def rows(self, matrix: Parameter, runtime: Runtime) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
-        """A few megabytes at a time: the first row's number, the values, and the scales if quantized."""
-        tensor, wanted = self.tensors[matrix.name], self.format_of(matrix)
-        for start, stop in tensor.chunks():
-            if self.stored_quantization:
-                yield start, tensor.read(start, stop), self.tensors[matrix.name + SCALE_SUFFIX].read(start, stop)
-            elif self.quantization:
-                try:
-                    values, scales = quantize(runtime, tensor, start, stop, wanted)
-                except NativeError as error:
-                    raise ModelError(f"Cannot quantize {matrix.name}: {error}.") from None
-                yield start, values, scales
-            else:
-                yield start, (tensor.read_floats if wanted == "float32" else tensor.read)(start, stop), None
+    def weight(self, parameter: Parameter) -> Weight:
+        """In the format that the native runner holds it in."""
+        name, tensor = parameter.name, self.tensors[parameter.name]
+        if len(parameter.shape) == 2 and self.quantization:
+            return Weight(name, tensor, self.format_of(parameter), self.tensors.get(name + SCALE_SUFFIX))
+        if len(parameter.shape) == 2 and self.format_of(parameter) == "float32":
+            tensor = Tensor("F32", tensor.shape, tensor.read_floats)
+        return Weight(name, tensor)
+
+    def for_archive(self) -> tuple[list[Weight], dict[str, Any]]:
+        """The weights, and what config.json must say of them."""
+        return list(map(self.weight, self.parameters)), {"tie_word_embeddings": self.shape.tied}
 
     def _settle_tie(self) -> None:
         """As transformers does, tie a stored head only if it equals the embedding or stands in for it."""
         head = self.tensors[_HEAD]
-        embedding = self.tensors.setdefault(_EMBEDDING, head)
-        comparable = head.shape == embedding.shape and head.dtype == embedding.dtype and head.dtype in FLOAT_FORMATS
-        if comparable and all(np.array_equal(head.read(*rows), embedding.read(*rows)) for rows in head.chunks()):
+        if head.dtype in FLOAT_FORMATS and head.equals(self.tensors.setdefault(_EMBEDDING, head)):
             del self.tensors[_HEAD]
         else:
             self.shape = replace(self.shape, tied=False)
@@ -91,7 +85,7 @@ class Weights:
     def _check_tensors(self) -> None:
         unused = {name for name in self.tensors if not name.endswith("rotary_emb.inv_freq")}
         for parameter in self.parameters:
-            for name, expected in self.types(parameter, quantized=bool(self.stored_quantization)).items():
+            for name, expected in self._types(parameter, quantized=bool(self.stored_quantization)).items():
                 if name not in self.tensors:
                     raise ModelError(f"The weights have no {name}, which config.json calls for.")
                 found = self.tensors[name]

@@ -21,7 +21,7 @@ class Format(StrEnum):
 
 
 def build(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, or a Hugging Face model folder.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a model folder, or a llama2.c file.")],
     name: options.Name = None,
     version: Annotated[str, typer.Option(help="The model's version in URLs.")] = "1.0",
     store: options.Store = Path("model_store"),
@@ -31,14 +31,19 @@ def build(
     force: options.Force = False,
     quantize: options.Quantize = None,
     handler: options.Handler = "text",
+    revision: options.Revision = None,
+    adapter: options.Adapter = None,
+    trust_remote_code: options.Trust = False,
     config: options.Config = None,
     assignments: options.Set = None,
 ) -> None:
     """Turn a model into an archive that stock TorchServe serves."""
     from tsllm.archive.builder import Build, Recipe, default_name
 
-    settings = options.read_settings(config, assignments, quantize)
-    recipe = Recipe(model, name or default_name(model), version, store, form is Format.mar, handler, settings)
+    settings = options.read_settings(config, assignments, quantize, trust_remote_code)
+    recipe = Recipe(
+        model, name or default_name(model), version, store, form is Format.mar, handler, settings, revision, adapter
+    )
     recipe.check_target(force=force)
     write(Build(recipe))
 
@@ -71,8 +76,12 @@ def _int4_loss(job: "Build") -> str:
 
     if job.weights.nbytes > _MOST_MEASURED_BYTES:
         return "int4 loses some quality, less in a model of this size than in a small one. It was not measured here."
+    if job.recipe.adapter:
+        return "int4 loses quality, most in small models. It is not measured with an adapter."
     try:
-        loss = quantization_loss(job.checkpoint, job.recipe.target)
+        loss = quantization_loss(
+            job.checkpoint, job.recipe.target, trust_remote_code=job.recipe.settings.trust_remote_code
+        )
     except TsllmError as error:
         return f"int4 loses quality, most in small models. It could not be measured here: {error}"
     return (

@@ -21,20 +21,24 @@ Store = Annotated[Path, typer.Option(help="The folder for archives; made if it i
 Force = Annotated[bool, typer.Option("--force", help="Replace an archive of the same name.")]
 Quantize = Annotated[Quantization | None, typer.Option(case_sensitive=False, help="Default: the checkpoint's weights.")]
 Handler = Annotated[str, typer.Option(metavar="NAME|FILE", help="text, classifier, or a file with your subclass.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the hub model.")]
+Adapter = Annotated[str | None, typer.Option(metavar="HUB_ID|FOLDER", help="A PEFT LoRA adapter to merge in.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the Python files that the model brings.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="Settings, as flat keys.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting; wins over --config.")]
 
 
-def read_settings(config: Path | None, assignments: list[str] | None, quantize: Quantization | None) -> Settings:
+def read_settings(
+    config: Path | None, assignments: list[str] | None, quantize: Quantization | None, trust: bool = False
+) -> Settings:
     assigned = {}
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise SettingsError(f"--set takes KEY=VALUE, not {shown(assignment)}.")
         assigned[key.strip()] = value
-    return Settings.parse(
-        _read_yaml(config) if config else {}, assigned, {"quantization": quantize.value} if quantize else {}
-    )
+    flags = {"quantization": quantize and quantize.value, "trust_remote_code": trust}
+    return Settings.parse(_read_yaml(config) if config else {}, assigned, {key: on for key, on in flags.items() if on})
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

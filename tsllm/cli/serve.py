@@ -24,6 +24,9 @@ def serve(
     force: options.Force = False,
     quantize: options.Quantize = None,
     handler: options.Handler = "text",
+    revision: options.Revision = None,
+    adapter: options.Adapter = None,
+    trust_remote_code: options.Trust = False,
     config: options.Config = None,
     assignments: options.Set = None,
 ) -> None:
@@ -36,8 +39,8 @@ def serve(
     from tsllm.server.java import java_problem
     from tsllm.server.torchserve import TorchServe
 
-    settings = options.read_settings(config, assignments, quantize)
-    if (name or handler != "text" or settings != Settings()) and any(map(is_archive, models)):
+    settings = options.read_settings(config, assignments, quantize, trust_remote_code)
+    if (name or revision or adapter or handler != "text" or settings != Settings()) and any(map(is_archive, models)):
         raise SettingsError("An archive keeps the name, handler and settings that it was built with. Build it again.")
     if problem := java_problem():
         raise TsllmError(problem)
@@ -53,7 +56,11 @@ def serve(
         if is_archive(model):
             archives.append(Archive(model))
             continue
-        job = Build(Recipe(model, model_name, store=store, handler=handler, settings=settings))
+        job = Build(
+            Recipe(
+                model, model_name, store=store, handler=handler, settings=settings, revision=revision, adapter=adapter
+            )
+        )
         if not job.is_current():
             job.recipe.check_target(force=force or job.is_rebuild())
             write(job)

@@ -21,7 +21,7 @@ class Defaults:
 
     @classmethod
     def read(
-        cls, checkpoint: Checkpoint, tokenizer: Tokenizer | None, override: Mapping[str, Any] | None
+        cls, checkpoint: Checkpoint, tokenizer: Tokenizer | None, override: Mapping[str, Any] | None, vocab_size: int
     ) -> "Defaults":
         override = override or {}
         if unknown := [key for key in override if key not in _OVERRIDABLE]:
@@ -36,13 +36,15 @@ class Defaults:
         except RequestError as error:
             raise SettingsError(f"In the generation config, {error} Set it in override_generation_config.") from None
 
-        eos = config.get("eos_token_id", checkpoint.config.get("eos_token_id"))
+        model = (checkpoint.config.get("text_config") or {}) | {
+            k: v for k, v in checkpoint.config.items() if v is not None
+        }
+        eos = config.get("eos_token_id", model.get("eos_token_id"))
         ids = list(eos) if isinstance(eos, list) else [eos]
         # Chat models' turns often end on the tokenizer's token, which their configs may leave out.
         if tokenizer and "eos_token_id" not in override:
             ids.append(tokenizer.named_id("eos_token"))
-        vocabulary = range(checkpoint.config["vocab_size"])
-        eos_token_ids = frozenset(i for i in ids if isinstance(i, int) and i in vocabulary)
+        eos_token_ids = frozenset(i for i in ids if isinstance(i, int) and 0 <= i < vocab_size)
         return cls(sampling, eos_token_ids, bool(config.get("do_sample") or sampling.get("temperature")))
 
     def fill(self, params: SamplingParams) -> SamplingParams:

@@ -1,26 +1,21 @@
 """Add, abort, step."""
 
-from array import array
 from typing import cast
 
-import numpy as np
-
+from tsllm.engine.draws import Chooser, Draw, Score, bias_for
 from tsllm.engine.generation import Generation
-from tsllm.engine.logprobs import log_softmax, report
-from tsllm.engine.sampler import Sampler, restrict
+from tsllm.engine.outputs import Logprob
 from tsllm.errors import RequestError
 from tsllm.runners.base import Runner
 from tsllm.scheduling import ngram
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Span
 
-Draw = tuple[int, Generation, "array[int]"]
-
 
 class Engine:
     """Belongs to one thread. Generations come from an Intake."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, sampler: Sampler, max_draft_tokens: int = 0) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, sampler: Chooser, max_draft_tokens: int = 0) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self._sampler = sampler
@@ -56,26 +51,32 @@ class Engine:
         logits = self.runner.run(spans)
 
         draws: list[Draw] = []
-        raw: dict[int, np.ndarray] = {}  # log-probabilities by row, from before the logits were restricted
+        scores: list[Score] = []
         updated = []
         row = 0
         for span in spans:
             generation = cast(Generation, span.sequence)
             try:
-                own = self._draws(span, generation, logits, row, raw)
+                own = self._draws(span, generation, row, scores)
             except RequestError as error:
                 own = []
                 generation.finish("error", error)
-            if own or generation.finish_reason:
+            scored = generation.max_tokens == 0 and generation.num_computed_tokens == len(generation.tokens)
+            if own or scored or generation.finish_reason:
                 updated.append(generation)
             draws += own
             row += span.num_logits
 
-        for (row, generation, history), token in zip(draws, self._sampler.sample(logits, draws), strict=True):
+        tokens, logprobs = self._sampler.choose(logits, draws, scores)
+        for score in scores:
+            score.generation.prompt_logprobs.append(logprobs[score.row])
+        for (row, generation, history, _), token in zip(draws, tokens, strict=True):
             # A draft's rows count only while each guess before them has come true.
             if generation.finish_reason is None and (history is generation.tokens or history == generation.tokens):
-                self._accept(generation, token, raw.get(row))
+                self._accept(generation, token, logprobs.get(row))
         for generation in updated:
+            if generation.max_tokens == 0 and generation.finish_reason is None:
+                generation.finish("length")  # only now, when its prompt has been scored
             if generation.finish_reason:
                 self.scheduler.remove(generation)
         return updated
@@ -89,40 +90,27 @@ class Engine:
             if limit > 0 and generation.num_output_tokens and not generation.constraint:
                 generation.draft = ngram.propose(generation.tokens, limit)
 
-    def _draws(
-        self, span: Span, generation: Generation, logits: np.ndarray, first_row: int, raw: dict[int, np.ndarray]
-    ) -> list[Draw]:
-        """Score the rows that predict prompt tokens, and prepare the others for sampling."""
-        params, tokens = generation.params, generation.tokens
-        end = span.position + len(span.tokens)
+    def _draws(self, span: Span, generation: Generation, first_row: int, scores: list[Score]) -> list[Draw]:
+        """The rows that predict prompt tokens go into `scores` instead."""
+        tokens, end = generation.tokens, span.position + len(span.tokens)
         draws = []
         for row, predicted in enumerate(range(end - span.num_logits + 1, end + 1), first_row):
             if predicted < len(tokens):
-                scores = log_softmax(logits[row])
-                generation.prompt_logprobs.append(report(scores, tokens[predicted], params.prompt_logprobs or 0))
-            elif generation.max_tokens == 0:
-                generation.finish("length")
-            else:
-                if params.logprobs is not None or params.logprob_token_ids:
-                    raw[row] = log_softmax(logits[row])
-                if params.logit_bias or params.min_tokens or generation.constraint:
-                    restrict(logits[row], generation, predicted - generation.num_prompt_tokens)
+                scores.append(Score(row, generation, tokens[predicted]))
+            elif generation.max_tokens:
+                bias = bias_for(generation, predicted - generation.num_prompt_tokens, self.runner.vocab_size)
                 guessed = span.tokens[len(tokens) - span.position : predicted - span.position]
-                draws.append((row, generation, tokens + guessed if guessed else tokens))
+                draws.append(Draw(row, generation, tokens + guessed if guessed else tokens, bias))
         return draws
 
     @staticmethod
-    def _accept(generation: Generation, token: int, logprobs: np.ndarray | None) -> None:
-        params = generation.params
+    def _accept(generation: Generation, token: int, logprob: Logprob | None) -> None:
         try:
             if token < 0:
                 raise RequestError(
                     "No token can be chosen: the options forbid them all, or the model's logits are not finite.",
                     status=500,
                 )
-            scored = (
-                None if logprobs is None else report(logprobs, token, params.logprobs or 0, params.logprob_token_ids)
-            )
-            generation.emit(token, scored)
+            generation.emit(token, logprob)
         except RequestError as error:
             generation.finish("error", error)

@@ -2,16 +2,21 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NoReturn
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.weights import Weights
+from tsllm.devices import find_gpu
 from tsllm.engine.defaults import Defaults
 from tsllm.engine.engine import Engine
 from tsllm.engine.intake import Intake
-from tsllm.engine.memory import MemoryPlan, plan_memory
+from tsllm.engine.memory import MemoryPlan, log_plan, plan_memory
 from tsllm.engine.params import SamplingParams
+from tsllm.engine.parts import Parts, StepLimits, kv_format_for
 from tsllm.engine.sampler import Sampler
+from tsllm.engine.selection import open_parameters, why_not_native
 from tsllm.errors import ModelError
 from tsllm.host import available_memory
 from tsllm.native.runtime import Runtime
@@ -24,12 +29,6 @@ from tsllm.text.tokenizer import Tokenizer, has_tokenizer
 
 logger = logging.getLogger(__name__)
 
-# Tokens in a step: enough for nearly full speed while streams are running, and more while none is.
-_TOKENS_PER_THREAD = 72
-_MOST_TOKENS = 576
-_WITHOUT_STREAMS = 4
-_LEAST_LOGIT_ROWS = 64
-
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -37,60 +36,72 @@ class LoadedModel:
     intake: Intake
     chat_template: ChatTemplate | None  # None without a tokenizer
     plan: MemoryPlan
+    runner_name: str
+    follow: Callable[[], NoReturn] | None  # on a rank other than 0, which must call this and leave the engine alone
 
 
-def load_model(checkpoint: Checkpoint, settings: Settings) -> LoadedModel:
+def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | None = 0) -> LoadedModel:
     """Everything that can be refused is refused before the weights are read."""
     started = time.perf_counter()
-    weights = Weights(checkpoint, settings.quantization)
+    gpu = find_gpu(
+        "cpu" if settings.runner == "native" and settings.device == "auto" else settings.device, assigned_gpu
+    )
+    if not gpu and settings.dtype not in ("auto", "float32"):
+        logger.warning("dtype is %s, which is for GPUs: the CPU computes in float32", settings.dtype)
+    if reason := why_not_native(checkpoint, settings, on_gpu=gpu is not None):
+        from tsllm.engine.torch_loading import load_parts
+
+        logger.info("Not the native runner: %s", reason)
+        stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+        parameters = open_parameters(checkpoint, settings, gpu.dtype(settings.dtype, stored) if gpu else "float32")
+        vocab_size = parameters.vocab_size
+    else:
+        weights = Weights(checkpoint, settings.quantization)
+        vocab_size = weights.vocab_size
     tokenizer = Tokenizer(checkpoint.folder) if has_tokenizer(checkpoint.folder) else None
     template = ChatTemplate(checkpoint.folder, tokenizer, settings.chat_template) if tokenizer else None
-    defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config)
+    defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config, vocab_size)
 
-    kv_format = settings.kv_cache_dtype
-    if kv_format == "auto":  # unquantized means that nothing is rounded
-        kv_format = "float16" if weights.quantization else "float32"
+    parts = load_parts(parameters, settings, gpu) if reason else _native_parts(weights, settings)
+    engine = _engine(parts, settings)
+    intake = Intake(tokenizer, defaults, vocab_size, parts.plan.max_model_len)
+    if not parts.follow:
+        warm_up = intake.prepare([0], SamplingParams(max_tokens=1, temperature=0))
+        engine.add(warm_up)
+        engine.step()
+        if warm_up.error:
+            raise ModelError("The warm-up token's logits are not finite: the weights hold NaN or infinity.")
+    logger.info(
+        "%s runner ready in %.1f s: %s, up to %d tokens a step",
+        *(parts.name.capitalize(), time.perf_counter() - started, parts.detail, parts.limits.tokens),
+    )
+    return LoadedModel(engine, intake, template, parts.plan, parts.name, parts.follow)
+
+
+def _native_parts(weights: Weights, settings: Settings) -> Parts:
+    kv_format = kv_format_for(settings, weights.quantization)
     formats = {weights.layer_format, weights.embedding_format}
     runtime = Runtime.checked(settings.instruction_set, settings.num_threads, formats, kv_format)
-    usual = max(2 * settings.max_num_seqs, min(_TOKENS_PER_THREAD * runtime.threads, _MOST_TOKENS))
-    max_tokens = settings.max_num_batched_tokens or _WITHOUT_STREAMS * usual
-    max_logits = min(max_tokens, max(settings.max_num_seqs, _LEAST_LOGIT_ROWS))
-    plan = plan_memory(footprint(weights, kv_format, max_tokens, max_logits), settings, available_memory())
-    logger.info("%s", plan.describe())
-    if not settings.max_model_len and plan.max_model_len < plan.footprint.max_positions:
-        logger.warning(
-            "max_model_len is %d, not the model's %d, because the KV cache holds no more",
-            plan.max_model_len,
-            plan.footprint.max_positions,
-        )
+    limits = StepLimits.of(settings, runtime.threads)
+    plan = plan_memory(footprint(weights, kv_format, limits.tokens, limits.logits), settings, available_memory())
+    log_plan(plan, settings)
+    sizes = {"num_blocks": plan.num_blocks, "max_tokens": limits.tokens, "max_logits": limits.logits}
+    runner = NativeRunner(weights, runtime, kv_format=kv_format, **sizes)
+    detail = f"{runtime.instruction_set} kernels, {runtime.threads} threads, {weights.layer_format} weights"
+    return Parts("native", f"{detail}, {kv_format} KV cache", runner, Sampler(runtime), plan, limits)
 
-    runner = NativeRunner(
-        weights, runtime, kv_format=kv_format, num_blocks=plan.num_blocks, max_tokens=max_tokens, max_logits=max_logits
-    )
-    pool = BlockPool(
-        plan.num_blocks,
-        plan.footprint.block_size,
-        caching=settings.enable_prefix_caching,
-        max_idle=plan.max_idle_blocks,
-    )
+
+def _engine(parts: Parts, settings: Settings) -> Engine:
+    plan, limits, paged = parts.plan, parts.limits, parts.name != "sequential"
+    if settings.speculation and not paged:
+        logger.warning("Falling back to no speculation: a model's own cache cannot take back a wrong guess.")
+    caching = settings.enable_prefix_caching and paged
     scheduler = Scheduler(
-        pool,
-        max_sequences=settings.max_num_seqs,
-        max_tokens=max_tokens,
-        max_logits=max_logits,
-        max_tokens_beside_streams=settings.max_num_batched_tokens or usual,
+        BlockPool(plan.num_blocks, plan.footprint.block_size, caching=caching, max_idle=plan.max_idle_blocks),
+        max_sequences=limits.sequences,
+        max_tokens=limits.tokens,
+        max_logits=limits.logits,
+        max_tokens_beside_streams=limits.tokens_beside_streams,
     )
-    engine = Engine(runner, scheduler, Sampler(runtime), settings.num_speculative_tokens if settings.speculation else 0)
-    intake = Intake(tokenizer, defaults, runner.vocab_size, plan.max_model_len)
-
-    warm_up = intake.prepare([0], SamplingParams(max_tokens=1, temperature=0))
-    engine.add(warm_up)
-    engine.step()
-    if warm_up.error:
-        raise ModelError("The warm-up token's logits are not finite: the weights hold NaN or infinity.")
-    logger.info(
-        "Native runner ready in %.1f s: %s kernels, %d threads, %s weights, %s KV cache, up to %d tokens a step",
-        *(time.perf_counter() - started, runtime.instruction_set, runtime.threads),
-        *(weights.layer_format, kv_format, max_tokens),
-    )
-    return LoadedModel(engine, intake, template, plan)
+    drafts = settings.num_speculative_tokens if settings.speculation and paged else 0
+    return Engine(parts.runner, scheduler, parts.sampler, drafts)

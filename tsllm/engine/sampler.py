@@ -1,30 +1,48 @@
 """Logits to tokens, for a whole step in one native call."""
 
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 
-from tsllm.engine.generation import Generation
+from tsllm.engine.draws import Draw, Score
+from tsllm.engine.logprobs import log_softmax, report
+from tsllm.engine.outputs import Logprob
 from tsllm.native.abi import DRAW, check, library
 from tsllm.native.runtime import Runtime
+from tsllm.runners.base import Logits
 
 _INTS_PER_DRAW = DRAW.size // 4  # the last is the token
 
 
 class Sampler:
-    """A token depends on its logits, the request's seed and options, and the tokens before it; on nothing else.
-
-    So a seeded request gives the same text alone or in a batch, and with speculation or without.
-    """
-
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    def sample(self, logits: np.ndarray, draws: list[tuple[int, Generation, "array[int]"]]) -> "array[int]":
-        """Each draw is a row, its request, and the tokens before it. -1 means that no logit was finite."""
+    def choose(
+        self, logits: Logits, draws: list[Draw], scores: list[Score]
+    ) -> tuple[Sequence[int], dict[int, Logprob]]:
+        logits = np.asarray(logits, np.float32)
+        reports = {
+            row: report(log_softmax(logits[row]), token, generation.params.prompt_logprobs or 0)
+            for row, generation, token in scores
+        }
+        raw = {draw.row: log_softmax(logits[draw.row]) for draw in draws if draw.is_scored}
+        for draw in draws:
+            if draw.bias is not None:
+                logits[draw.row] += draw.bias
+        tokens = self.sample(logits, draws)
+        for (row, generation, _, _), token in zip(draws, tokens, strict=True) if raw else ():
+            if row in raw:
+                reports[row] = report(
+                    raw[row], token, generation.params.logprobs or 0, generation.params.logprob_token_ids
+                )
+        return tokens, reports
+
+    def sample(self, logits: np.ndarray, draws: list[Draw]) -> "array[int]":
         address, stride, vocab = logits.ctypes.data, logits.strides[0], logits.shape[1]
         packed = array("i")
-        for row, generation, history in draws:
+        for row, generation, history, _ in draws:
             params = generation.params
             packed.frombytes(
                 DRAW.pack(
@@ -45,14 +63,3 @@ class Sampler:
             )
         check(library().tsllm_sample(self._runtime.handle, packed.buffer_info()[0], len(draws), vocab))
         return packed[_INTS_PER_DRAW - 1 :: _INTS_PER_DRAW]
-
-
-def restrict(logits: np.ndarray, generation: Generation, num_output_tokens: int) -> None:
-    """Apply the request's biases and bans to one row."""
-    params = generation.params
-    if params.logit_bias:
-        logits[list(params.logit_bias)] += np.fromiter(params.logit_bias.values(), np.float32)
-    if num_output_tokens < params.min_tokens:
-        logits[list(generation.stop_token_ids)] = -np.inf
-    if generation.constraint:
-        generation.constraint.mask(logits)

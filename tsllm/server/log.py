@@ -4,8 +4,16 @@ import re
 
 _WORKER_LINE = re.compile(r" W-\d+-\S+-std(?:out|err) MODEL_LOG - (.*)")
 _EXCEPTION = re.compile(r"(?:\w+\.)*(\w*(?:Error|Exception|Exit)): (.*)")
-_OURS = ("SettingsError", "ModelError", "NativeError", "TsllmError")
-_WORTH_SHOWING = ("Memory plan:", "Native runner ready", "max_model_len is", "Falling back", "Request ")
+_OURS = ("SettingsError", "ModelError", "NativeError", "DeviceError", "TsllmError")
+_WORTH_SHOWING: tuple[str, ...] = (
+    "Memory plan:",
+    "Not the ",
+    "max_model_len is",
+    "dtype is",
+    "Falling back",
+    "Request ",
+)
+_WORTH_SHOWING += tuple(f"{name} runner ready" for name in ("Native", "Packed", "Sequential"))
 
 
 def worker_message(line: str) -> str | None:

@@ -83,7 +83,12 @@ class TorchServe:
         return subprocess.Popen(
             [sys.executable, "-c", _LAUNCH, *arguments, "--models", *models],
             cwd=self.folder,
-            env=environment | {"TMPDIR": str(self.folder), "TEMP": str(self.folder)},
+            env=environment
+            | {
+                "TMPDIR": str(self.folder),
+                "TEMP": str(self.folder),
+                "PATH": f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}",
+            },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -23,7 +23,10 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    return any(
+        (folder / name).exists()
+        for name in ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+    )
 
 
 class Tokenizer:
@@ -107,7 +110,7 @@ def _load_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
         else:
             from transformers import AutoTokenizer  # takes seconds, but converts the older formats
 
-            backend = AutoTokenizer.from_pretrained(folder).backend_tokenizer
+            backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
         # Some models list tokens in tokenizer_config.json that tokenizer.json lacks.
         for token_id, token in sorted(
             (int(key), value) for key, value in config.get("added_tokens_decoder", {}).items()

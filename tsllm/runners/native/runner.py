@@ -7,7 +7,7 @@ from array import array
 import numpy as np
 
 from tsllm.checkpoints.weights import Weights
-from tsllm.native.abi import FORMATS, KV_BLOCK, STRIP, Config, Norm, Step, check, library
+from tsllm.native.abi import FORMATS, KV_BLOCK, STRIP, Config, Norm, Step, check, kv_block_bytes, library
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import Footprint
 from tsllm.scheduling.sequence import Span
@@ -20,14 +20,28 @@ def _padded(size: int, multiple: int) -> int:
 def footprint(weights: Weights, kv_format: str, max_tokens: int, max_logits: int) -> Footprint:
     shape = weights.shape
     row = 2 * shape.hidden + (3 * shape.heads + 2 * shape.kv_heads + 1) * shape.head_dim + shape.intermediate
-    head_bytes = 2 * KV_BLOCK * _padded(shape.head_dim, 16) * np.dtype(kv_format).itemsize
     return Footprint(
         weight_bytes=weights.nbytes,
         working_bytes=4 * (max_tokens * row + max_logits * shape.vocab),
-        block_bytes=(shape.layers * shape.kv_heads | 1) * head_bytes,  # padded as in csrc/attention.cpp
+        block_bytes=kv_block_bytes(shape.layers, shape.kv_heads, shape.head_dim, np.dtype(kv_format).itemsize),
         block_size=KV_BLOCK,
         max_positions=shape.rope.max_positions,
     )
+
+
+class NativeStep:
+    """A tsllm_step, with the arrays that it points into."""
+
+    def __init__(self, spans: list[Span], logits_address: int = 0, max_logits: int = 0) -> None:
+        packed, tokens, tables = self._arrays = array("i"), array("i"), array("i")
+        self.num_logits = 0
+        for span in spans:
+            packed.extend((span.position, len(span.tokens), span.num_logits, len(tables)))
+            tokens += span.tokens
+            tables += span.sequence.blocks
+            self.num_logits += span.num_logits
+        addresses = packed.buffer_info()[0], tokens.buffer_info()[0], tables.buffer_info()[0], logits_address
+        self.fields = Step(*addresses, len(spans), len(tokens), len(tables), max_logits)
 
 
 class NativeRunner:
@@ -58,17 +72,9 @@ class NativeRunner:
         self._logits_address = self._logits.ctypes.data
 
     def run(self, spans: list[Span]) -> np.ndarray:
-        packed, tokens, tables = array("i"), array("i"), array("i")
-        num_logits = 0
-        for span in spans:
-            packed.extend((span.position, len(span.tokens), span.num_logits, len(tables)))
-            tokens += span.tokens
-            tables += span.sequence.blocks
-            num_logits += span.num_logits
-        addresses = packed.buffer_info()[0], tokens.buffer_info()[0], tables.buffer_info()[0], self._logits_address
-        step = Step(*addresses, len(spans), len(tokens), len(tables), len(self._logits))
-        check(library().tsllm_forward(self._model, step))
-        return self._logits[:num_logits, : self.vocab_size]
+        step = NativeStep(spans, self._logits_address, len(self._logits))
+        check(library().tsllm_forward(self._model, step.fields))
+        return self._logits[: step.num_logits, : self.vocab_size]
 
     def _load(self, weights: Weights) -> None:
         lib = library()
@@ -79,6 +85,6 @@ class NativeRunner:
                 setter = lib.tsllm_set_norm if isinstance(parameter.kind, Norm) else lib.tsllm_set_bias
                 check(setter(*where, vector.ctypes.data, len(vector)))
                 continue
-            for start, values, scales in weights.rows(parameter, self._runtime):
+            for start, values, scales in weights.weight(parameter).rows(self._runtime):
                 scales_address = None if scales is None else scales.ctypes.data
                 check(lib.tsllm_set_rows(*where, start, len(values), values.ctypes.data, scales_address))

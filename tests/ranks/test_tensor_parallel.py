@@ -1,0 +1,96 @@
+"""Two gloo ranks on the CPU."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+
+from support.families import save_family
+from support.models import ROOT
+from support.torchserve import torchserve, wait_for
+from tsllm import LLM, SamplingParams
+from tsllm.archive.builder import Build, Recipe
+from tsllm.errors import SettingsError
+from tsllm.settings import Settings
+
+# Both ranks load each model and run the same requests, so no steps need sending.
+SCRIPT = """
+import sys
+from transformers import AutoModelForCausalLM
+from support.families import assert_serves_as
+from tsllm import LLM, SamplingParams
+from tsllm.runners import ranks
+
+ranks.Ranks.send = lambda self, numbers: None
+for folder in sys.argv[1:]:
+    for quantization, tolerance in ((None, 2e-4), ("int8", 0.08)):
+        whole = LLM(folder, runner="packed", quantization=quantization).model.plan.footprint.weight_bytes
+        llm = LLM(folder, tensor_parallel_size=2, quantization=quantization)
+        if llm.model.follow:
+            llm.generate([0], SamplingParams(max_tokens=1))  # rank 0's warm-up
+        assert llm.model.plan.footprint.weight_bytes < 0.9 * whole, folder
+        assert_serves_as(llm, AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"), tolerance)
+print("rank agrees")
+"""
+
+
+def test_each_style_of_plan_gives_the_whole_models_result(tmp_path):
+    families = ["llama", "phi3", "olmo2", "mixtral", "gpt_oss"]
+    for family in families:
+        save_family(tmp_path / family, family, intermediate_size=128)
+    (tmp_path / "ranks.py").write_text(SCRIPT)
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    result = subprocess.run(
+        [*command, "ranks.py", *families], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert result.stdout.count("rank agrees") == 2, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "message"),
+    [
+        ("llama", 4, "2 KV heads"),
+        ("gpt2", 2, "no sharding plan"),
+        ("lfm2", 2, "conv layers"),
+        ("llama", 2, "TorchServe"),
+    ],
+)
+def test_what_cannot_be_divided_says_why(family, size, message, tmp_path):
+    save_family(tmp_path, family)
+    with pytest.raises(SettingsError, match=message):
+        LLM(tmp_path, tensor_parallel_size=size)
+
+
+def test_through_torchserve_and_after_a_rank_is_killed(tiny_text, tmp_path):
+    Build(Recipe(str(tiny_text), "m", store=tmp_path, settings=Settings.parse({"tensor_parallel_size": 2}))).write()
+    body = {"prompt": "Once upon a time", "max_tokens": 12, "temperature": 0}
+    (expected,) = LLM(tiny_text).generate(body["prompt"], SamplingParams(max_tokens=12, temperature=0))
+    with torchserve(tmp_path) as server:
+        assert server.register("m.mar").status_code == 200, server.log
+        assert server.predict("m", json=body).json()["choices"][0]["text"] == expected.text
+
+        family = psutil.Process(server.pid).children(recursive=True)
+        (follower,) = [process for process in family if process.environ().get("LOCAL_RANK") == "1"]
+        long = body | {"max_tokens": 1000, "ignore_eos": True, "stream": True, "n": 16}
+        with (
+            pytest.raises((httpx.ReadError, httpx.RemoteProtocolError)),  # and no timeout
+            server.http.stream("POST", f"{server.base_url('m')}/completions", json=long, timeout=15) as response,
+        ):
+            lines = response.iter_lines()
+            next(lines)
+            follower.send_signal(signal.SIGKILL)
+            list(lines)
+        wait_for(lambda: server.predict("m", json=body).status_code == 200)
+        assert server.predict("m", json=body).json()["choices"][0]["text"] == expected.text

@@ -1,0 +1,108 @@
+"""A PEFT LoRA adapter, merged into a model's tensors as their rows are read."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from tsllm.checkpoints.folder import read_tensors
+from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, narrowed
+from tsllm.errors import ModelError, shown
+from tsllm.files import read_json
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+_PART = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+# With these, the result is not the base plus a product.
+_UNMERGEABLE = ("alora_invocation_tokens", "layer_replication", "target_parameters", "trainable_token_indices")
+_UNMERGEABLE_VARIANTS = ("use_qalora", "arrow_config", "use_bdlora")
+_KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # of init_lora_weights
+
+
+class Adapter:
+    def __init__(self, folder: Path) -> None:
+        files = [folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()]
+        if not files or not (folder / ADAPTER_CONFIG).is_file():
+            raise ModelError(f"{folder} is not a PEFT adapter: it needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}.")
+        self.files = [folder / ADAPTER_CONFIG, files[0]]
+        config = self._config = read_json(folder / ADAPTER_CONFIG)
+        if config.get("peft_type") != "LORA":
+            raise ModelError(f"The adapter is of type {shown(config.get('peft_type'))}, and only LORA can be merged.")
+        refused = [key for key in (*_UNMERGEABLE, *_UNMERGEABLE_VARIANTS) if config.get(key)]
+        if config.get("init_lora_weights", True) not in _KEEPS_THE_BASE:
+            refused.append("init_lora_weights")
+        if refused:
+            raise ModelError(
+                f"An adapter with {refused[0]} set to {shown(config[refused[0]])} cannot be merged here. "
+                "Merge it with PEFT's merge_and_unload(), and build from the result."
+            )
+        self._tensors = read_tensors(files[:1])
+
+    def merged_into(self, base: Mapping[str, Tensor], skipped: tuple[str, ...] = ()) -> dict[str, Tensor]:
+        """`base` has the names that the model gives its parameters. `skipped` are modules that will not run."""
+        merged = dict(base)
+        factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in self._tensors.items():
+            name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+            if name.startswith(skipped):
+                continue
+            if tensor.dtype not in FLOAT_FORMATS:
+                raise ModelError(f"The adapter's {key} is {tensor.dtype}, not F32, F16 or BF16.")
+            if match := _PART.fullmatch(name):
+                factors[match[1]][match[2]] = tensor
+            else:  # a module that was trained whole
+                _target(base, name, tensor.shape)
+                merged[name] = tensor
+        for module, parts in factors.items():
+            merged[f"{module}.weight"] = self._merge(module, merged, parts)
+        return merged
+
+    def _merge(self, module: str, base: Mapping[str, Tensor], parts: dict[str, Tensor]) -> Tensor:
+        prefix = "embedding_" if "embedding_A" in parts else ""
+        a, b, magnitude = parts.get(f"{prefix}A"), parts.get(f"{prefix}B"), parts.get("magnitude_vector")
+        if not a or not b or len(a.shape) != 2 or b.shape[1:] != a.shape[:1]:
+            raise ModelError(f"The adapter has no matching lora_A and lora_B for {module}.")
+        # Embeddings and GPT-2's Conv1D have a row for each input. The config's flag is for all modules at
+        # once, so it decides only where the shape cannot.
+        shape, name = (b.shape[0], a.shape[1]), f"{module}.weight"
+        flipped = bool(prefix or self._config.get("fan_in_fan_out"))
+        if shape[0] != shape[1] and name in base:
+            flipped = base[name].shape == shape[::-1]
+        weight = _target(base, name, shape[::-1] if flipped else shape)
+        if magnitude and (flipped or magnitude.shape != shape[:1]):
+            raise ModelError(f"DoRA on {module} cannot be merged here. Use PEFT's merge_and_unload().")
+        scale = self._alpha(module) / (math.sqrt(a.shape[0]) if self._config.get("use_rslora") else a.shape[0])
+
+        def read(start: int, stop: int) -> np.ndarray:
+            if flipped:
+                change = a.read_floats().T[start:stop] @ b.read_floats().T
+            else:
+                change = b.read_floats(start, stop) @ a.read_floats()
+            rows = weight.read_floats(start, stop) + scale * change
+            if magnitude:
+                rows *= (magnitude.read_floats(start, stop) / np.linalg.norm(rows, axis=1))[:, None]
+            return narrowed(rows, weight.dtype)
+
+        return Tensor(weight.dtype, weight.shape, read)
+
+    def _alpha(self, module: str) -> float:
+        try:
+            patterns = self._config.get("alpha_pattern") or {}
+            own = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+            return float(next(own, self._config.get("lora_alpha", 8)))
+        except (re.error, TypeError, ValueError, AttributeError) as error:
+            raise ModelError(f"{ADAPTER_CONFIG} has a lora_alpha or alpha_pattern that is unusable: {error}.") from None
+
+
+def _target(base: Mapping[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:
+    advice = "Give the original model that the adapter was trained on."
+    if name not in base:
+        raise ModelError(f"The adapter changes {name}, which this model does not have. {advice}")
+    if base[name].shape != shape or base[name].dtype not in FLOAT_FORMATS:
+        found = f"{base[name].dtype} {list(base[name].shape)}"
+        raise ModelError(f"The adapter is for a {name} of shape {list(shape)}, and this model's is {found}. {advice}")
+    return base[name]

@@ -1,0 +1,137 @@
+"""A model's modules without their weights, and what its configuration implies."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+
+from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.llama import MAX_LAYERS
+from tsllm.errors import ModelError, shown
+
+_OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration|MultimodalLM)[A-Z]")
+_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_UNLIMITED_POSITIONS = 1 << 17  # for models that name no limit
+
+
+class Architecture:
+    """`model` has its parameters on the meta device, and has lost its vision and audio towers."""
+
+    def __init__(self, checkpoint: Checkpoint, *, trust_remote_code: bool, dtype: str = "float32") -> None:
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        _check_code(checkpoint.config, trusted=trust_remote_code)
+        with _explained():
+            config = AutoConfig.from_pretrained(checkpoint.folder, **options)
+            factory = _factory(config, trusted=trust_remote_code)
+            options |= {"dtype": self.dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
+            with _weightless():
+                self.model: Any = factory.from_config(config, **options).eval()
+            self.text_config = self.model.config.get_text_config()
+            self.vocab_size: int = self.text_config.vocab_size
+            self.max_positions, self.rope_switch = _lengths(self.text_config)
+        self.name = type(self.model).__name__
+        self.dropped = _drop_towers(self.model)
+
+    @property
+    def layer_kinds(self) -> set[str]:
+        return set(getattr(self.text_config, "layer_types", None) or ())
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # a configuration is checked by running the model's code on it
+        reason = " ".join(str(error).split())[:400]
+        raise ModelError(
+            f"transformers {transformers.__version__} cannot make a model of config.json: "
+            f"{type(error).__name__}: {reason}"
+        ) from None
+
+
+def _check_code(config: dict[str, Any], *, trusted: bool) -> None:
+    """Many models still carry the code that they needed before transformers had a class of the same name."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    family, own = str(config.get("model_type")), config.get("auto_map")
+    reference = str(own.get("AutoModelForCausalLM", "")) if isinstance(own, dict) else ""
+    if reference and trusted:
+        if "--" in reference:
+            raise ModelError(
+                f"The model's code is in another repository ({shown(reference)}). Copy it beside config.json."
+            )
+    elif reference and reference.rpartition(".")[2] != MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family):
+        raise ModelError(
+            f"This model brings code of its own ({shown(reference)}), which would run with your rights. "
+            "Read it, then pass --trust-remote-code (trust_remote_code=True)."
+        )
+    elif family not in transformers.CONFIG_MAPPING:
+        raise ModelError(
+            f"transformers {transformers.__version__} does not know the model_type {shown(config.get('model_type'))}. "
+            "Upgrade transformers."
+        )
+    if isinstance(layers := config.get("num_hidden_layers"), int) and layers > MAX_LAYERS:
+        raise ModelError(f"num_hidden_layers is {layers}, and the limit is {MAX_LAYERS}.")
+
+
+def _factory(config: Any, *, trusted: bool) -> Any:
+    name = (config.architectures or [config.model_type])[0]
+    if not getattr(config, "is_encoder_decoder", False) and not _OTHER_TASK.search(name):
+        own = trusted and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+        if own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return AutoModelForCausalLM
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return AutoModelForImageTextToText
+    raise ModelError(f"The architecture {shown(name)} is not a causal language model, which is what tsllm serves.")
+
+
+@contextlib.contextmanager
+def _weightless() -> Iterator[None]:
+    """Parameters go to the meta device as they are made. Buffers, such as RoPE's, keep their values."""
+    thread = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta or threading.get_ident() != thread:
+            return None
+        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.random.fork_rng([]):
+        yield
+
+
+def _drop_towers(model: Any) -> list[str]:
+    """Returns the names of the modules that only images and sound pass through."""
+    config = model.config
+    others = {type(getattr(config, key, None)) for key in config.sub_configs if re.search("vis|audio|vq", key)}
+    dropped: list[str] = []
+    for name, module in list(model.named_modules()):
+        tower = isinstance(module, PreTrainedModel) and type(module.config) in others
+        if tower and not any(name.startswith(f"{outer}.") for outer in dropped):
+            parent, _, child = name.rpartition(".")
+            setattr(model.get_submodule(parent), child, None)
+            dropped.append(name)
+    return dropped
+
+
+def _lengths(config: Any) -> tuple[int, int | None]:
+    """The most positions, and the length past which LongRoPE gives every position other frequencies."""
+    limits = (getattr(config, key, None) for key in _LENGTH_KEYS)
+    length = next((limit for limit in limits if isinstance(limit, int) and limit > 0), _UNLIMITED_POSITIONS)
+    switch = None
+    given = getattr(config, "rope_parameters", None) or {}
+    for rope in [value for value in given.values() if isinstance(value, dict)] or [given]:
+        trained = rope.get("original_max_position_embeddings") or length
+        if rope.get("rope_type") == "yarn":
+            length = max(length, int(trained * (rope.get("factor") or 1)))
+        elif rope.get("rope_type") == "longrope" and trained < length:
+            switch = trained
+    return min(length, 1 << 24), switch

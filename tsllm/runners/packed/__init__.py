@@ -1,0 +1,1 @@
+"""Any transformers decoder on one unpadded row, with our paged attention."""

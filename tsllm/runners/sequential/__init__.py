@@ -1,0 +1,1 @@
+"""What cannot be packed: each request in turn, on the model's own cache."""
