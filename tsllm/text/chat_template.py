@@ -4,11 +4,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
 from tsllm.errors import RequestError, SettingsError, shown
 from tsllm.files import read_json, read_text
+from tsllm.text.jinja import compile_template
 from tsllm.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
+
+_CUT = "TSLLM_FINAL_MESSAGE_ENDS"
+_THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 def template_source(setting: str) -> str:
@@ -47,21 +53,27 @@ class ChatTemplate:
                 "(tsllm build --set chat_template=FILE), or send a prompt instead of messages.",
                 "messages",
             )
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        options: dict[str, Any] = {**self._named_tokens, **(variables or {})}
+        shown_messages = [_with_every_spelling(message) for message in messages]
+        options = {"documents": None, **self._named_tokens, **(variables or {})}
+        options |= {"messages": shown_messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
-            rendered, _ = render_jinja_template(
-                [list(messages)],
-                tools=tools,
-                chat_template=source,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **options,
-            )
+            if continue_final_message:
+                shown_messages[-1]["content"] += f"{_CUT} "
+            text = compile_template(source).render(options)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"The chat template refused these messages: {str(error)[:500]}", "messages") from None
-        return str(rendered[0])
+        if not continue_final_message:
+            return text
+        text, found, after = text.rpartition(_CUT)
+        if not found:
+            raise RequestError("The chat template leaves out the final message, so it cannot be continued.", "messages")
+        return text if after.startswith(" ") else text.rstrip()  # a template that trims would have trimmed this too
+
+
+def _with_every_spelling(message: Message) -> Message:
+    """Templates differ in what they call the thinking text."""
+    thought = next((message[key] for key in _THINKING_KEYS if isinstance(message.get(key), str)), None)
+    return dict(message) if thought is None else dict.fromkeys(_THINKING_KEYS, thought) | message
 
 
 def _model_templates(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
@@ -74,10 +86,7 @@ def _model_templates(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
 
 
 def _check_syntax(source: str) -> None:
-    from jinja2 import TemplateSyntaxError
-    from transformers.utils.chat_template_utils import render_jinja_template
-
     try:
-        render_jinja_template([], chat_template=source)  # compiles it, and has nothing to render
+        compile_template(source)
     except TemplateSyntaxError as error:
         raise SettingsError(f"chat_template, line {error.lineno}: {error.message}") from None
