@@ -19,13 +19,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from servers import build, free_port, tsllm_server
+from servers import build, front_door, tsllm_server
 
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.reader import Archive
 from tsllm.bench import report
-from tsllm.bench.client import Client, Target, run_jobs
+from tsllm.bench.client import Client, Target, Timing, run_jobs
 from tsllm.bench.workloads import WORKLOADS, Job, Workload
 from tsllm.checkpoints.hub import find_checkpoint
 from tsllm.native.runtime import Runtime
@@ -50,7 +50,7 @@ def speed_ratio(work: Callable[[], object], baseline: Callable[[], object], roun
 def _share_of_bandwidth(name: str, archive: Archive, tokens: int) -> None:
     runtime, runs = Runtime(), []
     size = (archive.path / "model/model.safetensors").stat().st_size
-    with tsllm_server("tsllm", archive) as (target, _):
+    with tsllm_server("tsllm", archive) as target:
         for _round in range(7):
             ceiling = runtime.read_bandwidth(1 << 29)
             (timing,) = run_jobs(target, [Job("Once upon a time", tokens)], 1, stream=False)
@@ -153,7 +153,7 @@ async def _stream_beside_long_prompt(target: Target) -> None:
 
 
 def serving(model: str, store: Path) -> None:
-    with tsllm_server("tsllm", build(model, store, quantization="int8")) as (target, _):
+    with tsllm_server("tsllm", build(model, store, quantization="int8")) as target:
         family = psutil.Process().children(recursive=True)
         worker = next(process for process in family if "model_service_worker" in " ".join(process.cmdline()))
 
@@ -174,12 +174,35 @@ def serving(model: str, store: Path) -> None:
         print(f"idle, JVM and worker: {(sum(sum(p.cpu_times()[:2]) for p in family) - before) / 10:.1%} of a core")
 
 
+def door(model: str, store: Path) -> None:
+    archive = build(model, store, quantization="int8")
+    with tsllm_server("stock", archive) as stock, front_door(archive) as (through, _):
+
+        def both(jobs: list[Job], clients: int, order: int) -> list[list[Timing]]:
+            timings = {target: run_jobs(target, jobs, clients, stream=True) for target in (stock, through)[::order]}
+            return [timings[stock], timings[through]]
+
+        for name, rounds in (("single", 8), ("chat", 4)):
+            pairs = [both(WORKLOADS[name].jobs(seed), WORKLOADS[name].clients, (-1) ** seed) for seed in range(rounds)]
+            spans = [[max(t.finished for t in run) - min(t.sent for t in run) for run in pair] for pair in pairs]
+            print(f"{name}, streamed, front door over stock: {statistics.median(a / b for a, b in spans):.3f}x")
+        pairs = [both([Job(f"Story {seed} {i}", 2) for i in range(50)], 1, (-1) ** seed) for seed in range(8)]
+        firsts = [[t.arrivals[0] - t.sent for pair in pairs for t in pair[side] if t.arrivals] for side in (0, 1)]
+        print(
+            "first token, stock and front door: {:.1f} and {:.1f} ms".format(
+                *(1000 * statistics.median(x) for x in firsts)
+            )
+        )
+
+
 def _time_to_first_token(store: Path, archive: str) -> float:
-    config = ServerConfig.load(None, port := free_port())
+    config = ServerConfig.load(None).on_free_ports(always=True)
     config.write(store / "config.properties")
     torchserve = str(Path(sys.executable).with_name("torchserve"))
     options = f"--start --ncs --ts-config config.properties --model-store . --models llm={archive}".split()
-    request = urllib.request.Request(f"http://127.0.0.1:{port}/predictions/llm", b'{"prompt": "Hi", "max_tokens": 1}')
+    request = urllib.request.Request(
+        f"{config.url('inference_address')}/predictions/llm", b'{"prompt": "Hi", "max_tokens": 1}'
+    )
     request.add_header("Content-Type", "application/json")
     private: dict[str, Any] = {"cwd": store, "env": os.environ | {"TMPDIR": str(store), "TEMP": str(store)}}
     start = time.perf_counter()
@@ -214,7 +237,9 @@ def start(model: str, store: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (bandwidth, stories, sampling, speculation, crowding, serving, start)}
+    parts = {
+        part.__name__: part for part in (bandwidth, stories, sampling, speculation, crowding, serving, door, start)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--only", nargs="+", default=list(parts), choices=parts)

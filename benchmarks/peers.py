@@ -54,7 +54,7 @@ def main() -> None:
         for weights in args.weights:
             quantization = None if weights == "unquantized" else weights
             archive = build(args.model, Path(store), quantization=quantization, runner=args.runner)
-            target, _ = stack.enter_context(tsllm_server(f"tsllm {weights}", archive))
+            target = stack.enter_context(tsllm_server(f"tsllm {weights}", archive))
             ours[target.name] = partial(run_jobs, target, stream=args.stream)
         for name, count in zip(args.workloads, itertools.cycle(args.rounds)):
             flags = args.llama_flags.split() if args.llama_flags else LLAMA_FLAGS.get(name, ["-np", "1"])

@@ -3,6 +3,8 @@
 import contextlib
 import socket
 import subprocess
+import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.reader import Archive
 from tsllm.bench.client import Target
 from tsllm.server.config import ServerConfig
+from tsllm.server.store import fill_store
 from tsllm.server.torchserve import TorchServe
 from tsllm.settings import Settings
 
@@ -28,33 +31,52 @@ def build(model: str, store: Path, **settings: Any) -> Archive:
 
 
 @contextlib.contextmanager
-def tsllm_server(name: str, archive: Archive) -> Iterator[tuple[Target, TorchServe]]:
+def tsllm_server(name: str, archive: Archive) -> Iterator[Target]:
     """Stock TorchServe with the shipped config and its default logging; only the ports differ."""
-    ports = {f"{api}_address": f"http://127.0.0.1:{free_port()}" for api in ("inference", "management", "metrics")}
-    ports |= {f"grpc_{api}_port": str(free_port()) for api in ("inference", "management")}
-    config = ServerConfig(ServerConfig.load(None, None).properties | ports)
-    with TorchServe([archive], config, lambda message: None) as server:
-        server.wait_until_ready()
-        url = f"{config.url('inference_address')}/predictions/{archive.name}/{archive.version}/v1"
-        yield Target(name, url, archive.name, server.key("inference")), server
+    config = ServerConfig.load(None).on_free_ports(always=True)
+    with tempfile.TemporaryDirectory() as folder:
+        fill_store(Path(folder), [archive])
+        server = TorchServe(Path(folder), [archive.name], config, quiet=False)
+        try:
+            while not server.has_loaded():
+                time.sleep(0.1)
+            url = f"{config.url('inference_address')}/predictions/{archive.name}/{archive.version}/v1"
+            yield Target(name, url, archive.name, server.key("inference"))
+        finally:
+            server.stop()
+
+
+@contextlib.contextmanager
+def front_door(archive: Archive, *flags: str) -> Iterator[tuple[Target, int]]:
+    """`tsllm serve`, and its process id."""
+    port = free_port()
+    command = [sys.executable, "-m", "tsllm", "serve", str(archive.path), "--port", str(port), *flags]
+    with _running(command, f"http://127.0.0.1:{port}/ready") as pid:
+        yield Target("front door", f"http://127.0.0.1:{port}/v1", archive.name), pid
 
 
 @contextlib.contextmanager
 def llama_server(name: str, program: Path, gguf: Path, flags: list[str]) -> Iterator[Target]:
     port = free_port()
     command = [str(program), "-m", str(gguf), "--host", "127.0.0.1", "--port", str(port), *flags]
+    with _running(command, f"http://127.0.0.1:{port}/health"):
+        yield Target(name, f"http://127.0.0.1:{port}/v1", "llm")
+
+
+@contextlib.contextmanager
+def _running(command: list[str], ready_url: str) -> Iterator[int]:
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
-            while not _answers(f"http://127.0.0.1:{port}/health"):
+            while not answers(ready_url):
                 if process.poll() is not None:
                     raise SystemExit(f"{' '.join(command)} failed")
                 time.sleep(0.1)
-            yield Target(name, f"http://127.0.0.1:{port}/v1", "llm")
+            yield process.pid
         finally:
-            process.kill()
+            process.terminate()
 
 
-def _answers(url: str) -> bool:
+def answers(url: str) -> bool:
     try:
         urllib.request.urlopen(url, timeout=10).close()
     except OSError:

@@ -18,7 +18,10 @@ from tsllm.checkpoints.folder import Checkpoint
 from tsllm.engine.loading import load_model
 from tsllm.engine.thread import EngineThread
 from tsllm.errors import ModelError, SettingsError
+from tsllm.findings import enforce
+from tsllm.handlers import preflight
 from tsllm.handlers.exchange import Exchange
+from tsllm.handlers.metrics import Publisher
 from tsllm.protocols.body import Call
 from tsllm.protocols.hooks import Hooks
 from tsllm.protocols.reply import Reply
@@ -58,17 +61,23 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
     def initialize(self, context: Context) -> None:
         """Load the model and generate one token, so that a worker which reports ready can serve."""
         self.context, self.manifest = context, context.manifest
+        logging.getLogger().addFilter(_is_not_chatter)
+        logging.getLogger("ts.service").addFilter(_is_not_chatter)
         self.model_yaml_config = context.model_yaml_config or {}
         if self.model_yaml_config.get("continuousBatching") is not True:
             raise SettingsError("The model's YAML needs `continuousBatching: true`, as `tsllm build` writes it.")
         settings = Settings.parse(settings_in(self.model_yaml_config))
         self.check_settings(settings)
         folder = Path(context.system_properties["model_dir"])
+        version = str(self.manifest["model"].get("modelVersion", "1.0"))
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            self._claim = preflight.claim_name(context.model_name, version)
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
+        enforce(preflight.findings(folder, settings))
         # torch-model-archiver puts every file at the top.
         checkpoint = Checkpoint(folder / MODEL_FOLDER if (folder / MODEL_FOLDER).is_dir() else folder)
         if not has_tokenizer(checkpoint.folder):
             raise ModelError("The archive has no tokenizer files.")
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
 
         logger.info("tsllm %s from %s", tsllm.__version__, Path(tsllm.__file__).parent)
         gpu = context.system_properties.get("gpu_id")
@@ -79,9 +88,10 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
             threading.Thread(target=self.model.follow, name="tsllm-follower", daemon=True).start()
             self.initialized = True
             return
-        version = str(self.manifest["model"].get("modelVersion", "1.0"))
-        self._service = self.make_service(Served(self.model, settings, context.model_name, version, Hooks(self)))
-        self._engine = EngineThread(self.model.engine)
+        name = settings.served_model_name or context.model_name
+        self._service = self.make_service(Served(self.model, settings, name, version, Hooks(self)))
+        self._engine = EngineThread(self.model.engine, on_broken=_end_worker)
+        Publisher(self.model.engine, self._engine, name, context.model_name)
         # Tokenizing, hooks and grammars can be slow, and must not hold up the streams.
         self._openers = ThreadPoolExecutor(settings.max_num_seqs, "tsllm-request")
         self._exchanges: dict[str, Exchange] = {}
@@ -158,6 +168,17 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
             output = sum(generation.num_output_tokens for generation in generations)
             summary = "Request %s: %d prompt tokens, %d generated in %.3f s, %.1f tokens/s"
             logger.info(summary, request_id, prompt, output, seconds, output / seconds)
+
+
+def _end_worker() -> None:
+    """A worker that cannot generate must not look ready. TorchServe starts another."""
+    time.sleep(4 * FRAME_SECONDS)  # for the errors to go out
+    os._exit(1)
+
+
+def _is_not_chatter(record: logging.LogRecord) -> bool:
+    """TorchServe's worker would log a line for every frame."""
+    return not str(record.msg).startswith(("Backend received inference", "skip sending response"))
 
 
 def _call(fields: dict[str, Any], properties: dict[str, Any]) -> Call:

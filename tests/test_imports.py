@@ -11,3 +11,27 @@ print(len(LLM(sys.argv[1]).generate("Hello", SamplingParams(max_tokens=3, ignore
 
 def test_the_engine_generates_without_the_serving_stack(tiny_text):
     assert subprocess.check_output([sys.executable, "-I", "-c", SCRIPT, tiny_text], text=True) == "3\n"
+
+
+QUIET = """
+import importlib, multiprocessing, os, pkgutil, threading, torch, tsllm
+forks = []
+os.register_at_fork(before=lambda: forks.append(1))
+for module in pkgutil.walk_packages(tsllm.__path__, "tsllm."):
+    if not module.name.endswith(("__main__", "archive.entry", "libtsllm")):
+        importlib.import_module(module.name)
+print(multiprocessing.get_start_method(allow_none=True), forks, torch.cuda.is_initialized())
+"""
+
+
+def test_importing_sets_no_start_method_never_forks_and_leaves_cuda_alone():
+    assert subprocess.check_output([sys.executable, "-I", "-c", QUIET], text=True) == "None [] False\n"
+
+
+def test_help_imports_nothing_heavy():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "tsllm", "--help"], capture_output=True, text=True
+    )
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "torch", "aiohttp", "pydantic", "huggingface_hub", "yaml"}

@@ -16,6 +16,8 @@ CLEAN = Settings(max_num_seqs=4, quantization="int8", enable_prefix_caching=Fals
     [
         TEXT.encode(),
         TEXT.encode("utf-8-sig"),
+        TEXT.replace(": ", ":\t").encode(),
+        TEXT.replace(": ", ":\xa0").encode(),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         TEXT.replace("4", '"4"').replace("int8", "INT8").replace("false", "Off").encode(),
     ],
@@ -41,12 +43,13 @@ def test_assignments_are_typed_and_win(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("max_num_seq: 4", "Did you mean max_num_seqs"),
+        ("\nmax_num_seq: 4", "line 2: .* Did you mean max_num_seqs"),
         ("max_num_seqs: 0", "from 1 to 4096, not 0"),
         ("max_num_seqs: true", "whole number"),
         ("quantization: int3", "one of int8, int4"),
         ("max_num_seqs: 4\nmax_num_seqs: 5", "line 2: max_num_seqs is set twice"),
-        ("a: 1\n\tb: 2", "line 2"),
+        ("a: 1\n\tb: 2", "line 2: .* tab"),
+        ("```yaml", "line 1: .* The line is '```yaml'"),
         ("max_num_seqs=4", "key: value"),
     ],
 )

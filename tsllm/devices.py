@@ -24,7 +24,7 @@ if index < found["count"]:
     torch.ones(1, device="cuda").sum().item()
     free, total = torch.cuda.mem_get_info()
     bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    found["gpu"] = [index, torch.cuda.get_device_name(), free, total, bfloat16]
+    found["gpu"] = [index, torch.cuda.get_device_name(), free, total, bfloat16, found["count"]]
 print(json.dumps(found))
 """
 
@@ -40,6 +40,7 @@ class Gpu:
     free_bytes: int
     total_bytes: int
     has_bfloat16: bool
+    count: int = 1  # of the cards that this process sees
 
     def dtype(self, wanted: str, stored: str | None) -> str:
         """For "auto", the checkpoint's own where it has sixteen bits and the card supports them."""
@@ -86,10 +87,13 @@ def _probe(index: int, deadline: float) -> dict[str, Any]:
     return dict(json.loads(output.splitlines()[-1]))
 
 
+def mps_folder() -> str:
+    return os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+
+
 def _mps_advice() -> str:
-    folder = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
     return (
         f"An MPS server that is stuck, or serves another user, does that. Our user id is {os.getuid()}, and the MPS "
-        f"pipe folder is {folder}. Restart MPS, point CUDA_MPS_PIPE_DIRECTORY elsewhere to do without it, "
+        f"pipe folder is {mps_folder()}. Restart MPS, point CUDA_MPS_PIPE_DIRECTORY elsewhere to do without it, "
         "or set device=cpu."
     )

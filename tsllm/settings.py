@@ -111,6 +111,7 @@ class Settings:
     tool_call_parser: str = _choice("auto", "auto", "hermes", "llama3_json", "mistral")
     prompt_template: str | None = _setting(None, "a text with {content} in it", _text)
     labels: list[str] | None = _setting(None, "a list of 2 to 256 different texts, such as safe,unsafe", _labels)
+    served_model_name: str | None = _setting(None, "a name", _text)
     job_queue_size: int = _integer(1000, 1, 1 << 20)
     startup_timeout: int = _integer(1200, 1, 1 << 20)
 
@@ -129,7 +130,7 @@ class Settings:
                 continue
             try:
                 values[key] = schema[key]["parse"](value)
-            except (ValueError, TypeError, KeyError):
+            except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
                 raise SettingsError(f"{key} must be {schema[key]['expected']}, not {shown(value)}.") from None
         return cls(**values)
 

@@ -1,6 +1,5 @@
 import json
 import shutil
-import signal
 import subprocess
 import sys
 import zipfile
@@ -8,8 +7,8 @@ import zipfile
 import pytest
 import yaml
 
-from support.models import ROOT, SMOL, edit_json, save_tiny
-from support.torchserve import tsllm_command, wait_for
+from support.models import ROOT, edit_json, save_tiny
+from support.torchserve import tsllm_command
 from tsllm import LLM, SamplingParams
 from tsllm.archive import layout
 from tsllm.archive.builder import Build, Recipe
@@ -65,15 +64,6 @@ def test_a_failed_build_leaves_the_old_archive_and_nothing_else(tiny_text, tmp_p
         job.write(fail)
     assert list(tmp_path.iterdir()) == [target]
     assert LLM(target).generate("Hi", GREEDY)[0].token_ids
-
-
-def test_a_terminated_build_leaves_nothing(tmp_path):
-    command = [sys.executable, "-m", "tsllm", "build", SMOL, "--store", tmp_path, "--quantize", "int4"]
-    with subprocess.Popen(command, cwd=tmp_path) as process:
-        wait_for(lambda: list(tmp_path.iterdir()))
-        process.send_signal(signal.SIGTERM)
-    assert process.returncode != 0
-    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(

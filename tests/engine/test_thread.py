@@ -36,3 +36,17 @@ def test_the_thread_outlives_a_failed_step(tiny, monkeypatch):
             assert wait_for(lambda: failed.error).status == 500
         thread.add([fine := request(llm, 5)])
         assert wait_for(lambda: fine.finish_reason) == "length"
+
+
+def test_an_engine_whose_every_step_fails_is_reported(tiny, monkeypatch):
+    llm, broken = LLM(tiny), []
+    monkeypatch.setattr(llm.model.engine.runner, "run", lambda spans: 1 / 0)
+    with (
+        contextlib.closing(EngineThread(llm.model.engine, on_broken=lambda: broken.append(1))) as thread,
+        thread.reading(),
+    ):
+        for _ in range(3):
+            assert not broken
+            thread.add([failed := request(llm, 5)])
+            wait_for(lambda failed=failed: failed.error)
+    assert broken == [1]

@@ -1,6 +1,8 @@
 """The runner is chosen by rule and confirmed at load."""
 
 import logging
+import re
+import shutil
 import subprocess
 import sys
 
@@ -8,7 +10,9 @@ import pytest
 import torch
 
 from support.families import assert_serves_as, save_family
-from support.models import edit_json, random_ids, save_tiny
+from support.models import edit_json, random_ids, save_tiny, smol_folder
+from support.replies import events
+from support.torchserve import torchserve, wait_for
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.checkpoints.folder import Checkpoint
@@ -114,3 +118,21 @@ def test_a_stored_head_that_differs_is_not_tied(tmp_path):
     model = save_tiny(tmp_path, tie_word_embeddings=False)
     edit_json(tmp_path / "config.json", tie_word_embeddings=True)
     assert_serves_as(LLM(tmp_path, runner="packed"), model)
+
+
+def test_a_hybrid_streams_through_torchserve_beside_a_request_that_is_abandoned(tmp_path):
+    save_family(tmp_path / "model", "lfm2", vocab_size=49152, max_position_embeddings=32768)
+    shutil.copy(smol_folder() / "tokenizer.json", tmp_path / "model")
+    archive = Build(Recipe(str(tmp_path / "model"), "m", store=tmp_path)).write()
+    (expected,) = LLM(archive).generate("Hello", GREEDY)
+    body = {"prompt": "Hello", "max_tokens": 20, "temperature": 0, "ignore_eos": True, "stream": True}
+    with torchserve(tmp_path) as server:
+        assert server.register("m.mar").status_code == 200, server.log
+        with server.http.stream("POST", f"{server.base_url('m')}/completions", json=body | {"max_tokens": 30_000}):
+            reply = events(server.predict("m", json=body).content)
+        assert "".join(event["choices"][0]["text"] for event in reply) == expected.text
+        wait_for(
+            lambda: re.search(
+                r"tsllm_num_requests_running\{.*\} 0.0", server.http.get(f"{server.metrics}/metrics").text
+            )
+        )

@@ -26,7 +26,7 @@ def test_family(family, tmp_path, caplog):
     shutil.copy(smol_folder() / "tokenizer.json", tmp_path / "model")
     recipe = Recipe(str(tmp_path / "model"), "m", store=tmp_path, settings=Settings.parse({"quantize": "int8"}, SMALL))
     with LLM(Build(recipe).write()) as llm:
-        assert_serves_as(llm, model, tolerance=0.25 if family in ("phimoe", "gemma4_text moe") else 0.08)
+        assert_serves_as(llm, model, tolerance=0.25 if family.endswith(("phimoe", " moe")) else 0.08)
         if family in PACKED:
             assert [held for held in llm.model.engine.runner.decoder.held if held.plain is not None] == []
     assert "Falling back" not in caplog.text
@@ -39,7 +39,7 @@ def test_the_docs_list_exactly_these_families():
 
 
 def test_gemma_4_moe_gives_the_same_cached_and_uncached_past_its_window(tmp_path):
-    save_family(tmp_path, "gemma4_text moe")
+    save_family(tmp_path, "gemma4 moe")
     prompt, params = random_ids(100), SamplingParams(max_tokens=4, temperature=0, logprobs=20, ignore_eos=True)
     with LLM(tmp_path) as llm:
         llm.generate(prompt[:90] + [7] * 5, params)

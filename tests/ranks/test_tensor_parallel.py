@@ -73,6 +73,11 @@ def test_what_cannot_be_divided_says_why(family, size, message, tmp_path):
         LLM(tmp_path, tensor_parallel_size=size)
 
 
+def test_a_build_refuses_it_too(tiny_text):
+    with pytest.raises(SettingsError, match=r"2 KV heads|has the shape"):
+        Build(Recipe(str(tiny_text), "m", settings=Settings.parse({"tensor_parallel_size": 4})))
+
+
 def test_through_torchserve_and_after_a_rank_is_killed(tiny_text, tmp_path):
     Build(Recipe(str(tiny_text), "m", store=tmp_path, settings=Settings.parse({"tensor_parallel_size": 2}))).write()
     body = {"prompt": "Once upon a time", "max_tokens": 12, "temperature": 0}

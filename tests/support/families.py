@@ -35,6 +35,12 @@ GEMMA4 = (
 )
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION |= {"image_size": 16, "patch_size": 8}
+GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+QWEN3_5 = HEADS | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+QWEN3_5 |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
 
 PACKED = {
     "cohere2": HEADS | MIXED,
@@ -46,9 +52,9 @@ PACKED = {
     "gemma3": {"text_config": BASE | HEADS | MIXED, "vision_config": VISION, "mm_tokens_per_image": 4},
     "gemma3_text": HEADS | MIXED,
     "gemma4_text": GEMMA4 | {"num_kv_shared_layers": 2},
-    "gemma4_text moe": GEMMA4 | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2,
-                                 "moe_intermediate_size": 32, "attention_k_eq_v": True,
-                                 "num_global_key_value_heads": 1},
+    "gemma4_text moe": GEMMA4_MOE,
+    "gemma4 moe": {"text_config": BASE | GEMMA4_MOE | {"use_bidirectional_attention": "vision"},
+                   "vision_config": VISION | {"num_key_value_heads": 2, "head_dim": 8}},
     "glm4": HEADS,
     "gpt2": {},
     "gpt_bigcode": {},
@@ -59,6 +65,7 @@ PACKED = {
     "llama": HEADS | {"hidden_act": "gelu", "attention_bias": True},
     "llava": {"text_config": BASE | HEADS | {"model_type": "llama"},
               "vision_config": VISION | {"model_type": "clip_vision_model"}},
+    "mistral3": {"text_config": BASE | HEADS | {"model_type": "mistral"}, "vision_config": VISION},
     "mixtral": HEADS | WINDOW | {"num_local_experts": 4},
     "olmo2": GQA,
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32},
@@ -68,6 +75,7 @@ PACKED = {
     "qwen2_moe": GQA | MIXED | MOE | {"use_sliding_window": True, "num_experts": 4,
                                       "shared_expert_intermediate_size": 32},
     "qwen3_moe": HEADS | MOE | {"num_experts": 4},
+    "qwen3_vl": {"text_config": BASE | HEADS | MROPE, "vision_config": QWEN_VISION},
     "smollm3": GQA | {"no_rope_layer_interval": 2},
     "starcoder2": GQA | WINDOW,
 }  # fmt: skip
@@ -79,8 +87,8 @@ SEQUENTIAL = {
     "llama4_text": HEADS | {"attention_chunk_size": 24, "num_local_experts": 4, "intermediate_size_mlp": 96,
                             "no_rope_layers": [1, 0], "floor_scale": 20},
     "mamba": {},
-    "qwen3_5_text": HEADS | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2,
-                             "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    "qwen3_5": {"text_config": BASE | QWEN3_5, "vision_config": QWEN_VISION},
+    "qwen3_5_text": QWEN3_5,
 }  # fmt: skip
 
 

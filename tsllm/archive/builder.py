@@ -3,20 +3,31 @@
 import hashlib
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import tsllm
 from tsllm.archive import contents, layout
+from tsllm.archive.extras import extra_entries
+from tsllm.archive.manifest import Manifest, known_prompt
 from tsllm.archive.reader import Archive, is_archive
-from tsllm.archive.writer import Entry, Progress, write_archive
+from tsllm.archive.writer import Entry, Hashes, Progress, write_archive
+from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub import find_adapter, revision_of
+from tsllm.checkpoints.lora import Adapter
+from tsllm.checkpoints.weights import Weights
 from tsllm.engine.defaults import Defaults
 from tsllm.engine.memory import model_length
+from tsllm.engine.needs import estimate_footprint
 from tsllm.engine.selection import fetch_checkpoint, open_weights
 from tsllm.errors import ModelError, TsllmError
 from tsllm.settings import Settings
 from tsllm.text.chat_template import ChatTemplate, template_source
 from tsllm.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tsllm.modeling.parameters import Parameters
 
 
 def default_name(model: str) -> str:
@@ -36,6 +47,7 @@ class Recipe:
     settings: Settings = field(default_factory=Settings)
     revision: str | None = None
     adapter: str | None = None
+    extra_files: tuple[str, ...] = ()
 
     @property
     def target(self) -> Path:
@@ -50,6 +62,18 @@ class Recipe:
             raise TsllmError(f"{self.target} is a folder but not an archive, so --force leaves it alone.")
 
 
+def check_model(
+    checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None
+) -> tuple["Weights | Parameters", dict[str, Any]]:
+    """Raises for whatever would stop a load. Returns the weights, unread, and the known prompt."""
+    weights = open_weights(checkpoint, settings, adapter)
+    model_length(settings, weights.max_positions)
+    tokenizer = Tokenizer(checkpoint.folder)
+    template = ChatTemplate(checkpoint.folder, tokenizer, settings.chat_template)
+    Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size)
+    return weights, known_prompt(tokenizer, template)
+
+
 class Build:
     """Making one fetches the model and checks all that can be checked without reading weights."""
 
@@ -58,6 +82,7 @@ class Build:
         if is_archive(recipe.model):
             raise ModelError(f"{recipe.model} is an archive already. Give a hub id or a model folder.")
         module, handler_files = contents.handler_entries(recipe.handler)
+        own_files = [*handler_files, *extra_entries(recipe.extra_files)]
         settings = recipe.settings
         if settings.chat_template:  # a path means nothing on the serving host
             settings = replace(settings, chat_template=template_source(settings.chat_template))
@@ -67,27 +92,32 @@ class Build:
         self.recipe = recipe
         adapter = find_adapter(recipe.adapter) if recipe.adapter else None
         self.checkpoint = fetch_checkpoint(recipe.model, settings, recipe.revision)
-        self.weights = open_weights(self.checkpoint, settings, adapter)
-        model_length(settings, self.weights.max_positions)
-        tokenizer = Tokenizer(self.checkpoint.folder)
-        ChatTemplate(self.checkpoint.folder, tokenizer, settings.chat_template)
-        Defaults.read(self.checkpoint, tokenizer, settings.override_generation_config, self.weights.vocab_size)
+        self.weights, prompt = check_model(self.checkpoint, settings, adapter)
 
-        engine = contents.engine_entries()
-        local = Path(recipe.model).expanduser().exists()
-        inputs = [*handler_files, *(Entry.of_file(path.name, path) for path in (adapter.files if adapter else ()))]
+        engine, config = contents.engine_entries(), self.checkpoint.config
+        inputs = [*own_files, *(Entry.of_file(path.name, path) for path in (adapter.files if adapter else ()))]
         source = _public_name(recipe.model)
-        self._manifest: dict[str, object] = {
-            "source": source,
-            "revision": None if local else revision_of(self.checkpoint),
-            "adapter": recipe.adapter and _public_name(recipe.adapter),
-            "handler": module,
-            "recipe": _fingerprint((source, module, recipe.version, settings.changed()), inputs),
-            "engine": _fingerprint(None, engine),
-        }
+        choices = source, module, recipe.version, settings.changed(), [entry.name for entry in inputs]
+        self._manifest = Manifest(
+            format_version=layout.FORMAT_VERSION,
+            tsllm_version=tsllm.__version__,
+            source=source,
+            revision=None if Path(recipe.model).expanduser().exists() else revision_of(self.checkpoint),
+            adapter=recipe.adapter and _public_name(recipe.adapter),
+            architecture=str((config.get("architectures") or [config["model_type"]])[0]),
+            weights=self.weights.layer_format,
+            handler=module,
+            settings=settings.changed(),
+            requirements=list(layout.REQUIREMENTS),
+            known_prompt=prompt,
+            memory=asdict(estimate_footprint(self.weights, settings)),
+            recipe=_fingerprint(choices, inputs),
+            engine=_fingerprint(None, engine),
+            files={},
+        )
         self.entries = [
-            *contents.metadata_entries(recipe.name, recipe.version, settings, self._manifest),
-            *handler_files,
+            *contents.metadata_entries(recipe.name, recipe.version, settings),
+            *own_files,
             *engine,
             *contents.model_entries(
                 self.checkpoint, self.weights, merged=bool(adapter), code=settings.trust_remote_code
@@ -96,7 +126,7 @@ class Build:
 
     def is_current(self) -> bool:
         """Whether the target is what this build would write. A local folder may have changed in any way."""
-        return self._manifest["revision"] is not None and self._target_has("recipe", "revision", "engine")
+        return self._manifest.revision is not None and self._target_has("recipe", "revision", "engine")
 
     def is_rebuild(self) -> bool:
         """Whether the target came from this same recipe, so that replacing it loses nobody's choices."""
@@ -105,12 +135,15 @@ class Build:
     def _target_has(self, *keys: str) -> bool:
         try:
             found = Archive(self.recipe.target).manifest
-        except ModelError:
+        except TsllmError:
             return False
-        return all(found.get(key) == self._manifest[key] for key in keys)
+        return all(getattr(found, key) == getattr(self._manifest, key) for key in keys)
 
     def write(self, progress: Progress = lambda entry, size: None) -> Path:
-        write_archive(self.recipe.target, self.entries, progress, zipped=self.recipe.zipped)
+        def manifest(hashes: Hashes) -> Entry:
+            return Entry.of_text(layout.MANIFEST, replace(self._manifest, files=hashes).to_json())
+
+        write_archive(self.recipe.target, self.entries, progress, zipped=self.recipe.zipped, last=manifest)
         return self.recipe.target
 
 

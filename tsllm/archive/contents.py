@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from tsllm.modeling.parameters import Parameters
 
 HANDLERS = ("text", "classifier")
-_NOT_FOR_WORKERS = ("cli", "server", "bench")
+_NOT_FOR_WORKERS = ("cli", "server", "bench", "doctor", "door")
 
 
 def handler_entries(handler: str) -> tuple[str, list[Entry]]:
@@ -47,13 +47,11 @@ def handler_entries(handler: str) -> tuple[str, list[Entry]]:
     return Path(layout.USER_HANDLER).stem, [Entry.of_text(layout.USER_HANDLER, source)]
 
 
-def metadata_entries(name: str, version: str, settings: Settings, manifest: dict[str, object]) -> list[Entry]:
+def metadata_entries(name: str, version: str, settings: Settings) -> list[Entry]:
     model = {"modelName": name, "modelVersion": version, "handler": layout.ENTRY, "configFile": layout.MODEL_YAML}
     model["requirementsFile"] = layout.REQUIREMENTS_FILE
-    manifest = {"format_version": layout.FORMAT_VERSION, "tsllm_version": tsllm.__version__, **manifest}
     return [
         _json(layout.TORCHSERVE_MANIFEST, {"runtime": "python", "archiverVersion": "0.12.0", "model": model}),
-        _json(layout.MANIFEST, manifest),
         Entry.of_text(layout.MODEL_YAML, yaml.safe_dump(layout.model_yaml(settings), sort_keys=False)),
         Entry.of_text(layout.REQUIREMENTS_FILE, "\n".join(layout.REQUIREMENTS) + "\n"),
     ]

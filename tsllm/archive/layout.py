@@ -19,9 +19,10 @@ USER_HANDLER = "tsllm_user_handler.py"
 
 # What a worker imports. Its host has TorchServe, which needs torch and PyYAML without saying so.
 REQUIREMENTS = (
-    "jinja2>=3.1",
+    "jinja2>=3.1.6",
     "llguidance>=1.9,<2",
     "numpy>=1.26",
+    "packaging>=23",
     "pydantic>=2.7,<3",
     "pyyaml>=6",
     "tokenizers>=0.22",

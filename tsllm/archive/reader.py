@@ -7,19 +7,21 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import yaml
 
-from tsllm.archive import layout
+from tsllm.archive import layout, zips
+from tsllm.archive.manifest import Manifest
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.engine.selection import fetch_checkpoint
-from tsllm.errors import ModelError, shown
+from tsllm.errors import ModelError
 from tsllm.settings import Settings
 from tsllm.sizes import format_size
 
 MAX_METADATA_BYTES = 16 << 20
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeDecodeError)
 
 
 def is_archive(model: str | Path) -> bool:
@@ -29,66 +31,85 @@ def is_archive(model: str | Path) -> bool:
     return False
 
 
-class Archive:
+class Files:
+    """An archive's entries, by name."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        with self._reading():
-            model = json.loads(self._read(layout.TORCHSERVE_MANIFEST))["model"]
-            self.name: str = model["modelName"]
-            self.version: str = model["modelVersion"]
-            self.manifest: dict[str, Any] = json.loads(self._read(layout.MANIFEST))
-            if (version := self.manifest["format_version"]) > layout.FORMAT_VERSION:
-                raise ModelError(
-                    f"{self.path} has format version {version}, and this tsllm reads up to {layout.FORMAT_VERSION}. "
-                    "Upgrade tsllm."
-                )
-            self.settings = layout.settings_in(yaml.safe_load(self._read(layout.MODEL_YAML)))
+        self.zipped = not self.path.is_dir()
+        with self.reading():
+            if self.zipped:
+                self.sizes = zips.sizes_in(self.path)
+            else:
+                found = (path for path in self.path.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+                self.sizes = {path.relative_to(self.path).as_posix(): path.stat().st_size for path in found}
 
     @contextlib.contextmanager
-    def checkpoint(self) -> Iterator[Checkpoint]:
-        if self.path.is_dir():
-            yield Checkpoint(self.path / layout.MODEL_FOLDER)
-            return
-        with tempfile.TemporaryDirectory(prefix="tsllm-") as folder:
-            with self._reading():
-                self._unpack_model(Path(folder))
-            yield Checkpoint(Path(folder, layout.MODEL_FOLDER))
-
-    def _unpack_model(self, folder: Path) -> None:
-        with zipfile.ZipFile(self.path) as archive:
-            entries = [entry for entry in archive.infolist() if entry.filename.startswith(f"{layout.MODEL_FOLDER}/")]
-            for entry in entries:
-                if ".." in PurePosixPath(entry.filename).parts:
-                    raise ModelError(f"{self.path} has an entry that points outside it: {shown(entry.filename)}.")
-            size, free = sum(entry.file_size for entry in entries), shutil.disk_usage(folder).free
-            if size > free:
-                raise ModelError(
-                    f"Unpacking {self.path} takes {format_size(size)}, and {folder.parent} has {format_size(free)} "
-                    "free. Set TMPDIR to a larger disk, or build with --format dir."
-                )
-            archive.extractall(folder, entries)
-
-    def _read(self, name: str) -> bytes:
+    def open(self, name: str) -> Iterator[IO[bytes]]:
         with contextlib.ExitStack() as stack:
-            root = self.path if self.path.is_dir() else zipfile.Path(stack.enter_context(zipfile.ZipFile(self.path)))
-            if not (root / name).is_file():
-                raise ModelError(f"{self.path} has no {name}, so `tsllm build` did not make it.")
-            data: bytes = stack.enter_context((root / name).open("rb")).read(MAX_METADATA_BYTES + 1)
-        if len(data) > MAX_METADATA_BYTES:
+            if self.zipped:
+                yield stack.enter_context(stack.enter_context(zipfile.ZipFile(self.path)).open(name))
+            else:
+                yield stack.enter_context((self.path / name).open("rb"))
+
+    def read(self, name: str) -> bytes:
+        if name not in self.sizes:
+            raise ModelError(f"{self.path} has no {name}, so it is damaged or `tsllm build` did not make it.")
+        if self.sizes[name] > MAX_METADATA_BYTES:
             raise ModelError(f"{name} in {self.path} is larger than the limit of {format_size(MAX_METADATA_BYTES)}.")
-        return data
+        with self.reading(), self.open(name) as file:
+            return file.read(MAX_METADATA_BYTES)
+
+    def unpack(self, folder: Path, names: list[str] | None = None) -> None:
+        names = list(self.sizes) if names is None else names
+        folder.mkdir(parents=True, exist_ok=True)
+        size, free = sum(self.sizes[name] for name in names), shutil.disk_usage(folder).free
+        if size > free:
+            raise ModelError(
+                f"Unpacking {self.path} takes {format_size(size)}, and {folder.parent} has {format_size(free)} "
+                "free. Set TMPDIR to a larger disk, or build with --format dir."
+            )
+        with self.reading():
+            for name in names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with self.open(name) as source, (folder / name).open("xb") as target:
+                    shutil.copyfileobj(source, target, 1 << 20)
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        damage = (zipfile.BadZipFile, zlib.error, EOFError, yaml.YAMLError, RecursionError)
+    def reading(self) -> Iterator[None]:
         try:
             yield
         except ModelError:
             raise
         except OSError as error:
-            raise ModelError(f"Cannot read {self.path}: {error.strerror}.") from None
-        except (*damage, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ModelError(f"{self.path} is damaged ({error}). Build or copy it again.") from None
+            raise ModelError(f"Cannot read {self.path}: {error.strerror or error}.") from None
+        except (*ZIP_ERRORS, yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
+            reason = " ".join(str(error).split())
+            raise ModelError(f"{self.path} is damaged ({reason}). Build or copy it again.") from None
+
+
+class Archive:
+    def __init__(self, path: str | Path) -> None:
+        self.files = Files(path)
+        self.path = self.files.path
+        with self.files.reading():
+            model = json.loads(self.files.read(layout.TORCHSERVE_MANIFEST))["model"]
+            self.name: str = model["modelName"]
+            self.version: str = model["modelVersion"]
+            layout.check_name_and_version(self.name, self.version)
+            self.manifest = Manifest.parse(self.files.read(layout.MANIFEST))
+            self.yaml: dict[str, Any] = yaml.safe_load(self.files.read(layout.MODEL_YAML))
+            self.settings = layout.settings_in(self.yaml)
+
+    @contextlib.contextmanager
+    def checkpoint(self, *, weights: bool = True) -> Iterator[Checkpoint]:
+        if not self.files.zipped:
+            yield Checkpoint(self.path / layout.MODEL_FOLDER)
+            return
+        names = [name for name in self.files.sizes if name.startswith(f"{layout.MODEL_FOLDER}/")]
+        with tempfile.TemporaryDirectory(prefix="tsllm-") as folder:
+            self.files.unpack(Path(folder), [name for name in names if weights or not name.endswith(".safetensors")])
+            yield Checkpoint(Path(folder, layout.MODEL_FOLDER))
 
 
 @contextlib.contextmanager

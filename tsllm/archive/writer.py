@@ -1,22 +1,25 @@
 """Writes entries as a .mar or a folder, so that the target is either whole or untouched."""
 
 import contextlib
+import hashlib
 import os
 import secrets
 import shutil
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from tsllm.errors import TsllmError
 from tsllm.sizes import format_size
 
 Chunk = bytes | memoryview
 Progress = Callable[["Entry", int], None]  # told of each chunk's size
+Hashes = dict[str, dict[str, Any]]
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 512 << 10  # stays in the cache between reading, hashing and writing
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Entry:
     name: str
     size: int
     chunks: Callable[[], Iterable[Chunk]]
+    link: Path | None = None  # a file that a folder may link instead of copying
 
     @classmethod
     def of_text(cls, name: str, text: str) -> "Entry":
@@ -36,27 +40,80 @@ class Entry:
             with path.open("rb") as file:
                 yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
 
-        return cls(name, path.stat().st_size, chunks)
+        return cls(name, path.stat().st_size, chunks, path.resolve() if name.endswith(".safetensors") else None)
 
 
-def write_archive(target: Path, entries: list[Entry], progress: Progress, *, zipped: bool) -> None:
+def write_archive(
+    target: Path,
+    entries: list[Entry],
+    progress: Progress,
+    *,
+    zipped: bool,
+    last: Callable[[Hashes], Entry] | None = None,
+) -> None:
+    """`last` makes a closing entry of the others' hashes."""
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
+        _check_disk(target, entries, zipped=zipped)
         target.parent.mkdir(parents=True, exist_ok=True)
-        size, free = sum(entry.size for entry in entries), shutil.disk_usage(target.parent).free
-        if size > free:
-            raise TsllmError(f"{target} needs {format_size(size)}, and its disk has {format_size(free)} free.")
-        with zipfile.ZipFile(partial, "x") if zipped else contextlib.nullcontext() as archive:
-            for entry in entries:
+        with contextlib.ExitStack() as stack:
+            hasher = stack.enter_context(ThreadPoolExecutor(1))
+            archive = (
+                stack.enter_context(zipfile.ZipFile(stack.enter_context(_unnamed(partial)), "w")) if zipped else None
+            )
+
+            def write(entry: Entry) -> dict[str, Any]:
                 with _open_in_zip(archive, entry) if archive else _open_in_folder(partial, entry) as out:
-                    for chunk in entry.chunks():
-                        out.write(chunk)
-                        progress(entry, len(chunk))
+                    return {"size": entry.size, "sha256": _copy(entry, out, hasher, progress)}
+
+            hashes = {entry.name: write(entry) for entry in entries}
+            if last:
+                write(last(hashes))
         _replace(partial, target)
     except OSError as error:
         raise TsllmError(f"Cannot write {target}: {error}.") from None
     finally:
         _remove(partial)
+
+
+def _check_disk(target: Path, entries: list[Entry], *, zipped: bool) -> None:
+    existing = next(folder for folder in target.absolute().parents if folder.exists())
+    device = None if zipped else existing.stat().st_dev
+    size = sum(entry.size for entry in entries if not (entry.link and entry.link.stat().st_dev == device))
+    if size > (free := shutil.disk_usage(existing).free):
+        raise TsllmError(f"{target} needs {format_size(size)}, and its disk has {format_size(free)} free.")
+
+
+def _copy(entry: Entry, out: IO[bytes] | None, hasher: ThreadPoolExecutor, progress: Progress) -> str:
+    """Each chunk is hashed on a second thread while it is written and the next is read."""
+    digest, size = hashlib.sha256(), 0
+    hashing: Future[None] | None = None
+    for chunk in entry.chunks():
+        if hashing:
+            hashing.result()
+        hashing = hasher.submit(digest.update, chunk)
+        if out:
+            out.write(chunk)
+        size += len(chunk)
+        progress(entry, len(chunk))
+    if size != entry.size:
+        raise TsllmError(f"The source of {entry.name} changed while it was being read.")
+    return hasher.submit(digest.hexdigest).result()
+
+
+@contextlib.contextmanager
+def _unnamed(path: Path) -> Iterator[IO[bytes]]:
+    """A file that gets its name only once it is whole, so that even a killed build leaves nothing."""
+    try:
+        descriptor = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+    except (OSError, AttributeError):  # not every file system has them
+        with path.open("xb") as file:
+            yield file
+        return
+    with os.fdopen(descriptor, "r+b") as file:
+        yield file
+        file.flush()
+        os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)  # a descriptor makes it follow the link
 
 
 def _open_in_zip(archive: zipfile.ZipFile, entry: Entry) -> IO[bytes]:
@@ -67,9 +124,14 @@ def _open_in_zip(archive: zipfile.ZipFile, entry: Entry) -> IO[bytes]:
     return archive.open(info, "w")
 
 
-def _open_in_folder(folder: Path, entry: Entry) -> IO[bytes]:
+def _open_in_folder(folder: Path, entry: Entry) -> contextlib.AbstractContextManager[IO[bytes] | None]:
+    """A hard link, unlike a symbolic one, outlives a cleaned download cache and a move into a container."""
     path = folder / entry.name
     path.parent.mkdir(parents=True, exist_ok=True)
+    if entry.link:
+        with contextlib.suppress(OSError):
+            path.hardlink_to(entry.link)
+            return contextlib.nullcontext()
     return path.open("xb")
 
 

@@ -18,6 +18,7 @@ def find_checkpoint(
     *,
     revision: str | None = None,
     code: bool = False,
+    download_weights: bool = True,
 ) -> Checkpoint:
     """`vet` sees the configuration, and may refuse it, before any weights are downloaded."""
     path = Path(model).expanduser()
@@ -30,6 +31,8 @@ def find_checkpoint(
     hub_id = _hub_id(model)
     checkpoint = Checkpoint(_download(hub_id, [*SMALL_FILES, INDEXES[0], *[CODE_FILES] * code], revision))
     vet(checkpoint)
+    if not download_weights:
+        return checkpoint
     # Many repositories hold the weights in both formats, and only the first that is found is fetched.
     for name in WEIGHT_FILES:
         if (checkpoint.folder / checkpoint.weight_file).exists():

@@ -31,6 +31,7 @@ def build(
     force: options.Force = False,
     quantize: options.Quantize = None,
     handler: options.Handler = "text",
+    extra_files: options.ExtraFiles = None,
     revision: options.Revision = None,
     adapter: options.Adapter = None,
     trust_remote_code: options.Trust = False,
@@ -42,7 +43,16 @@ def build(
 
     settings = options.read_settings(config, assignments, quantize, trust_remote_code)
     recipe = Recipe(
-        model, name or default_name(model), version, store, form is Format.mar, handler, settings, revision, adapter
+        model,
+        name or default_name(model),
+        version,
+        store,
+        form is Format.mar,
+        handler,
+        settings,
+        revision,
+        adapter,
+        options.split_paths(extra_files),
     )
     recipe.check_target(force=force)
     write(Build(recipe))

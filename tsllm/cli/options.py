@@ -1,13 +1,13 @@
-"""The options that `build` and `serve` share."""
+"""The options that several commands share."""
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from tsllm.cli.settings_file import read_settings_file
 from tsllm.errors import SettingsError, shown
-from tsllm.files import read_text
 from tsllm.settings import Settings
 
 
@@ -24,8 +24,20 @@ Handler = Annotated[str, typer.Option(metavar="NAME|FILE", help="text, classifie
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the hub model.")]
 Adapter = Annotated[str | None, typer.Option(metavar="HUB_ID|FOLDER", help="A PEFT LoRA adapter to merge in.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the Python files that the model brings.")]
+ExtraFiles = Annotated[
+    list[str] | None, typer.Option(metavar="PATH[,PATH]", help="Files or folders for your handler; paths are kept.")
+]
+ApiKey = Annotated[str | None, typer.Option(envvar="TSLLM_API_KEY", help="What clients send as a bearer token.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Port = Annotated[int, typer.Option(min=1, max=65535, envvar="TSLLM_PORT", help="The front door's.")]
+Replicas = Annotated[int, typer.Option(min=1, max=64, help="Workers for each model, which divide the cores or GPUs.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="Settings, as flat keys.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting; wins over --config.")]
+
+
+def split_paths(given: list[str] | None) -> tuple[str, ...]:
+    """Commas separate paths, as for torch-model-archiver, unless the whole is a path."""
+    return tuple(part for text in given or () for part in ([text] if Path(text).exists() else text.split(",")) if part)
 
 
 def read_settings(
@@ -38,34 +50,6 @@ def read_settings(
             raise SettingsError(f"--set takes KEY=VALUE, not {shown(assignment)}.")
         assigned[key.strip()] = value
     flags = {"quantization": quantize and quantize.value, "trust_remote_code": trust}
-    return Settings.parse(_read_yaml(config) if config else {}, assigned, {key: on for key, on in flags.items() if on})
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        """Leaves yes, no, on and off as words: they are labels as often as they are flags."""
-
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-            seen = set()
-            for key, _ in node.value:
-                if str(key.value) in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-                seen.add(str(key.value))
-            return super().construct_mapping(node, deep)
-
-    def boolean(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> bool | str:
-        return {"true": True, "false": False}.get(node.value.lower(), str(node.value))
-
-    Loader.add_constructor("tag:yaml.org,2002:bool", boolean)
-    try:
-        values = yaml.load(read_text(path, SettingsError), Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SettingsError(f"{path}{line}: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise SettingsError(f"{path} is not YAML: {error}") from None
-    if not isinstance(values, dict | None):
-        raise SettingsError(f"{path} must have lines of the form `key: value`, not {shown(values)}.")
-    return values or {}
+    return Settings.parse(
+        read_settings_file(config) if config else {}, assigned, {key: on for key, on in flags.items() if on}
+    )

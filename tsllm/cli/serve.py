@@ -1,82 +1,160 @@
 """tsllm serve"""
 
 import contextlib
+import os
+import re
 import shlex
-import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tsllm.cli import options
-from tsllm.errors import SettingsError, TsllmError
+from tsllm.errors import SettingsError
+from tsllm.files import read_text
+from tsllm.findings import Finding, enforce
 from tsllm.settings import Settings
+
+if TYPE_CHECKING:
+    from tsllm.archive.builder import Recipe
+    from tsllm.archive.reader import Archive
+
+
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
 
 
 def serve(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL_OR_ARCHIVE...", help="Archives, hub ids or folders.")],
-    port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="For requests. Default: the config's, 8080.")
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="MODEL_OR_ARCHIVE...", help="Default: the one in TSLLM_MODEL.")
     ] = None,
+    host: Annotated[str, typer.Option(envvar="TSLLM_HOST", help="The front door's address.")] = "127.0.0.1",
+    port: options.Port = 8000,
+    api_key: options.ApiKey = None,
+    api_key_file: Annotated[Path | None, typer.Option(envvar="TSLLM_API_KEY_FILE", help="Holds the key.")] = None,
+    allow_no_key: Annotated[
+        bool, typer.Option("--allow-no-key", envvar="TSLLM_ALLOW_NO_KEY", help="Serve beyond loopback with no key.")
+    ] = False,
+    replicas: options.Replicas = 1,
+    max_waiting: Annotated[int, typer.Option(min=0, help="Requests that may wait for each model; more get 429.")] = 256,
+    grace_period: Annotated[float, typer.Option(min=0, help="Seconds for running requests after SIGTERM.")] = 30,
+    log_format: Annotated[LogFormat, typer.Option(case_sensitive=False)] = LogFormat.text,
     ts_config: Annotated[Path | None, typer.Option(metavar="FILE", help="TorchServe properties to change.")] = None,
     name: options.Name = None,
     store: options.Store = Path("model_store"),
     force: options.Force = False,
     quantize: options.Quantize = None,
     handler: options.Handler = "text",
+    extra_files: options.ExtraFiles = None,
     revision: options.Revision = None,
     adapter: options.Adapter = None,
     trust_remote_code: options.Trust = False,
     config: options.Config = None,
     assignments: options.Set = None,
 ) -> None:
-    """Build archives where needed, and serve them on a private TorchServe until Ctrl-C."""
+    """Build archives where needed, and serve them through a front door until Ctrl-C."""
+    import asyncio
+
+    from tsllm.archive.builder import Recipe
+    from tsllm.doctor.host import check_java, check_ports
+    from tsllm.doctor.properties import check_served, is_loopback
+    from tsllm.door.journal import Journal
+    from tsllm.door.supervisor import DoorOptions, Supervisor
+    from tsllm.server.config import ServerConfig
+    from tsllm.server.store import fill_store
+
+    if not (models := models or [model for model in [os.environ.get("TSLLM_MODEL")] if model]):
+        raise SettingsError("Name what to serve: an archive, a hub id or a model folder.")
+    key = _key(api_key, api_key_file)
+    if not key and not is_loopback(host) and not allow_no_key:
+        raise SettingsError(f"Anyone who reaches {host} could use the model. Give --api-key, or else --allow-no-key.")
+    settings = options.read_settings(config, assignments, quantize, trust_remote_code)
+    recipe = Recipe("", name or "", store=store, handler=handler, settings=settings, revision=revision, adapter=adapter)
+    recipe = replace(recipe, extra_files=options.split_paths(extra_files))
+    journal, server_config = (
+        Journal(as_json=log_format is LogFormat.json),
+        ServerConfig.load(ts_config).on_free_ports(port),
+    )
+    addresses = {"--port": (host, port)} | server_config.addresses()
+    enforce([*check_java(), *check_served(server_config), *check_ports(addresses)], journal.event)
+    archives = _archives(models, recipe, force=force)
+    enforce((finding for archive in archives for finding in _findings(archive, replicas)), journal.event)
+
+    reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://{f'[{reachable}]' if ':' in reachable else reachable}:{port}"
+
+    def announce() -> None:
+        if log_format is LogFormat.json:
+            journal.event(f"Ready at {url}")
+        else:
+            print(_invitation(url, archives, has_key=bool(key)), flush=True)
+
+    with contextlib.suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="tsllm-") as folder:
+        stored = fill_store(Path(folder), archives, replicas)
+        journal.event(f"Starting TorchServe, at {server_config.url('inference_address')} behind its own tokens.")
+        door = DoorOptions(host, port, key, max_waiting, grace_period)
+        asyncio.run(Supervisor(Path(folder), stored, server_config, door, journal).run(announce))
+
+
+def _key(given: str | None, path: Path | None) -> str | None:
+    if given is not None and path:
+        raise SettingsError("There is a key in --api-key or TSLLM_API_KEY, and another in a file. Give one.")
+    key = read_text(path, SettingsError).strip() if path else given and given.strip()
+    if key is not None and not re.fullmatch(r"[!-~]{1,1024}", key):
+        raise SettingsError("The API key must be 1 to 1024 printable ASCII characters, with no spaces.")
+    return key
+
+
+def _archives(models: list[str], recipe: "Recipe", *, force: bool) -> "list[Archive]":
+    """`recipe` has the options, with no model."""
     from tsllm.archive.builder import Build, Recipe, default_name
-    from tsllm.archive.layout import check_name_and_version
     from tsllm.archive.reader import Archive, is_archive
     from tsllm.cli.build import write
-    from tsllm.server.config import ServerConfig
-    from tsllm.server.java import java_problem
-    from tsllm.server.torchserve import TorchServe
 
-    settings = options.read_settings(config, assignments, quantize, trust_remote_code)
-    if (name or revision or adapter or handler != "text" or settings != Settings()) and any(map(is_archive, models)):
+    if recipe != Recipe("", "", store=recipe.store) and any(map(is_archive, models)):
         raise SettingsError("An archive keeps the name, handler and settings that it was built with. Build it again.")
-    if problem := java_problem():
-        raise TsllmError(problem)
-    server_config = ServerConfig.load(ts_config, port)
-    server_config.check_ports()
-
-    names = [Archive(model).name if is_archive(model) else name or default_name(model) for model in models]
+    names = [Archive(model).name if is_archive(model) else recipe.name or default_name(model) for model in models]
     if len(set(names)) < len(names):
         raise SettingsError(f"Each model needs a name of its own, and these are named {', '.join(names)}.")
     archives = []
-    for model, model_name in zip(models, names, strict=True):
-        check_name_and_version(model_name, "1.0")
+    for model, name in zip(models, names, strict=True):
         if is_archive(model):
             archives.append(Archive(model))
             continue
-        job = Build(
-            Recipe(
-                model, model_name, store=store, handler=handler, settings=settings, revision=revision, adapter=adapter
-            )
-        )
+        job = Build(replace(recipe, model=model, name=name))
         if not job.is_current():
             job.recipe.check_target(force=force or job.is_rebuild())
             write(job)
         archives.append(Archive(job.recipe.target))
+    return archives
 
-    def show(message: str) -> None:
-        print(message, file=sys.stderr, flush=True)
 
-    with contextlib.suppress(KeyboardInterrupt), TorchServe(archives, server_config, show) as server:
-        show(f"Starting TorchServe. Its logs are in {server.folder}/logs until it stops.")
-        server.wait_until_ready()
-        url, key = server_config.url("inference_address"), server.key("inference")
-        for archive in archives:
-            route = f"{url}/predictions/{archive.name}"
-            headers = f"-H {shlex.quote(f'Authorization: Bearer {key}')} -H 'Content-Type: text/plain'"
-            print(f"\n{archive.name} is ready. Try:\n\n  curl -X PUT {route} {headers} -d 'Once upon a time'\n")
-            print(f"OpenAI clients take the base URL {route}/{archive.version}/v1 and the same key.")
-        print("Ctrl-C stops the server.", flush=True)
-        server.wait()
+def _findings(archive: "Archive", replicas: int) -> Iterator[Finding]:
+    """The worker checks the rest, and on a GPU the memory too."""
+    from tsllm.archive.checks import check_model_files, check_packages, check_threads
+    from tsllm.devices import has_driver
+    from tsllm.doctor.host import check_memory
+
+    settings = Settings.parse(archive.settings)
+    yield from check_packages(archive.manifest.requirements)
+    yield from check_model_files(archive.manifest, archive.files.sizes.get)
+    if settings.device == "cpu" or (settings.device == "auto" and not has_driver()):
+        yield from check_memory(archive.manifest.footprint, settings, replicas)
+        yield from check_threads(settings, replicas) if replicas > 1 else ()
+
+
+def _invitation(url: str, archives: "list[Archive]", *, has_key: bool) -> str:
+    header = ' -H "Authorization: Bearer $TSLLM_API_KEY"' * has_key
+    calls = "".join(
+        f"  curl {shlex.quote(f'{url}/predictions/{a.name}')}{header} -d 'Once upon a time'\n" for a in archives
+    )
+    return (
+        f"\nReady. Open {url} to chat, or try:\n\n{calls}\n"
+        f"OpenAI clients take the base URL {url}/v1 and the model {' or '.join(a.name for a in archives)}.\n"
+        "Ctrl-C stops the server."
+    )

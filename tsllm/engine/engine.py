@@ -5,6 +5,7 @@ from typing import cast
 from tsllm.engine.draws import Chooser, Draw, Score, bias_for
 from tsllm.engine.generation import Generation
 from tsllm.engine.outputs import Logprob
+from tsllm.engine.stats import Stats
 from tsllm.errors import RequestError
 from tsllm.runners.base import Runner
 from tsllm.scheduling import ngram
@@ -18,6 +19,7 @@ class Engine:
     def __init__(self, runner: Runner, scheduler: Scheduler, sampler: Chooser, max_draft_tokens: int = 0) -> None:
         self.runner = runner
         self.scheduler = scheduler
+        self.stats: Stats | None = None
         self._sampler = sampler
         self._max_draft_tokens = max_draft_tokens
 
@@ -32,13 +34,16 @@ class Engine:
         if generation.finish_reason is None:
             generation.finish("error" if error else "abort", error)
             self.scheduler.remove(generation)
+            if self.stats:
+                self.stats.updated([generation])
 
     def abort_all(self, error: RequestError | None = None) -> None:
         """Start afresh. A step that broke off may have published blocks that it never filled."""
         for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
             if cast(Generation, sequence).finish_reason is None:
-                cast(Generation, sequence).finish("error" if error else "abort", error)
-            self.scheduler.remove(sequence)
+                self.abort(cast(Generation, sequence), error)
+            else:
+                self.scheduler.remove(sequence)
         self.scheduler.pool.clear_cache()
 
     def step(self) -> list[Generation]:
@@ -48,6 +53,8 @@ class Engine:
         spans = self.scheduler.schedule()
         if not spans:
             return []
+        if self.stats:
+            self.stats.scheduled(cast(Generation, span.sequence) for span in spans)
         logits = self.runner.run(spans)
 
         draws: list[Draw] = []
@@ -79,6 +86,8 @@ class Engine:
                 generation.finish("length")  # only now, when its prompt has been scored
             if generation.finish_reason:
                 self.scheduler.remove(generation)
+        if self.stats:
+            self.stats.updated(updated)
         return updated
 
     def _draft(self) -> None:

@@ -1,6 +1,7 @@
 """One request on its way through the engine: when it ends, and what its reader gets."""
 
 import secrets
+import time
 from collections import deque
 from typing import Protocol
 
@@ -48,6 +49,11 @@ class Generation(Sequence):
         self.prompt_logprobs: list[Logprob] = []
         self.finish_reason: str | None = None
         self.error: RequestError | None = None
+        # For Stats.
+        self.arrived = self.last_token_time = time.monotonic()
+        self.was_scheduled = False
+        self.num_counted_tokens = 0
+        self.counts_prompt = True  # a prompt with several choices counts once
         self._updates: deque[Update] = deque()
         self._text = tokenizer and Detokenizer(tokenizer, params.skip_special_tokens, params.kept_special_tokens)
         self._stops = MarkerScanner(params.stop) if params.stop else None

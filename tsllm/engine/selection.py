@@ -42,7 +42,9 @@ def _obstacle(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> str |
     return "the device is a GPU" if on_gpu else None
 
 
-def fetch_checkpoint(model: str | Path, settings: Settings, revision: str | None = None) -> Checkpoint:
+def fetch_checkpoint(
+    model: str | Path, settings: Settings, revision: str | None = None, *, download_weights: bool = True
+) -> Checkpoint:
     """What config.json shows cannot be run is refused before any weights are downloaded."""
 
     def vet(checkpoint: Checkpoint) -> None:
@@ -50,14 +52,19 @@ def fetch_checkpoint(model: str | Path, settings: Settings, revision: str | None
         if not Path(model).expanduser().exists() and why_not_native(checkpoint, settings):
             _architecture(checkpoint, settings, "float32")
 
-    return find_checkpoint(model, vet, revision=revision, code=settings.trust_remote_code)
+    return find_checkpoint(
+        model, vet, revision=revision, code=settings.trust_remote_code, download_weights=download_weights
+    )
 
 
 def open_weights(checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None) -> "Weights | Parameters":
     """For a build. Either kind writes an archive that every runner of that model reads."""
-    if why_not_native(checkpoint, settings):
-        return open_parameters(checkpoint, settings, "float32", adapter)
-    return Weights(checkpoint, settings.quantization, adapter)
+    if not why_not_native(checkpoint, settings):
+        return Weights(checkpoint, settings.quantization, adapter)
+    from tsllm.runners.choice import own_slots
+
+    own_slots(parameters := open_parameters(checkpoint, settings, "float32", adapter), settings, 0)
+    return parameters
 
 
 def open_parameters(

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tsllm.engine.engine import Engine
 from tsllm.engine.generation import Generation
@@ -12,18 +12,28 @@ from tsllm.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
+_FAILURES_IN_A_ROW = 3
+
 
 class EngineThread:
     """Steps only while somebody reads.
 
     TorchServe never says that its last client hung up; it just stops calling. So the engine pauses
     `pause_after` seconds after the reader left, which is harmless if it was only slow, and drops the
-    work after `drop_after`.
+    work after `drop_after`. `on_broken` is called when step after step fails, as after a CUDA error.
     """
 
-    def __init__(self, engine: Engine, *, pause_after: float = 0.5, drop_after: float = 30.0) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        *,
+        pause_after: float = 0.5,
+        drop_after: float = 30.0,
+        on_broken: Callable[[], None] = lambda: None,
+    ) -> None:
         self.news = threading.Event()  # set when a generation ends, or gives a first token that is awaited
         self._engine = engine
+        self._on_broken = on_broken
         self._pause_after = pause_after
         self._drop_after = drop_after
         self._changed = threading.Condition()
@@ -34,6 +44,11 @@ class EngineThread:
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="tsllm-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def is_paused(self) -> bool:
+        left = self._reader_left
+        return self._engine.busy and left is not None and time.monotonic() - left >= self._pause_after
 
     def add(self, generations: list[Generation], *, await_first_token: bool = False) -> None:
         with self._changed:
@@ -64,13 +79,17 @@ class EngineThread:
         self._thread.join()
 
     def _run(self) -> None:
+        failures = 0
         while self._wait_for_work():
             try:
                 updated = self._engine.step()
             except Exception as error:
                 logger.exception("A step failed")
                 self._fail_all(RequestError(f"The engine failed: {error!r}", status=500))
+                if (failures := failures + 1) == _FAILURES_IN_A_ROW:
+                    self._on_broken()
                 continue
+            failures = 0
             if any(generation.finish_reason or generation in self._awaited for generation in updated):
                 with self._changed:
                     self._awaited.difference_update(updated)

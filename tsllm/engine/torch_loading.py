@@ -18,12 +18,11 @@ from tsllm.engine.torch_sampler import BYTES_PER_LOGIT, ROWS_AT_ONCE, TorchSampl
 from tsllm.errors import ModelError, SettingsError, UnsuitedError
 from tsllm.host import available_memory, usable_cores, usable_threads
 from tsllm.modeling.decoder import Decoder, Placement
-from tsllm.modeling.parameters import Parameters, Slot
-from tsllm.modeling.sharding import shard
+from tsllm.modeling.parameters import Parameters
 from tsllm.native.abi import KV_BLOCK, NativeError, library
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import Footprint, Runner
-from tsllm.runners.choice import Choice, choose, why_not_packed
+from tsllm.runners.choice import Choice, choose, own_slots
 from tsllm.runners.confirm import NUM_BLOCKS, Trial
 from tsllm.runners.packed.graphs import CudaRecorder, GraphRunner, Recorder
 from tsllm.runners.packed.runner import PackedRunner
@@ -38,12 +37,7 @@ _MOST_TAKING_TURNS = 16  # more sequences would hold more state and give no more
 
 def load_parts(parameters: Parameters, settings: Settings, gpu: Gpu | None) -> Parts:
     architecture, size = parameters.architecture, settings.tensor_parallel_size
-    must_pack = "runner is packed" if settings.runner == "packed" else "tensor_parallel_size is set" if size > 1 else ""
-    if must_pack and (reason := why_not_packed(architecture, settings)):
-        raise SettingsError(f"{must_pack}, but {architecture.name} cannot be packed: {reason}.")
-    slots = (
-        shard(architecture, parameters.slots, int(os.environ.get("RANK", 0)), size) if size > 1 else parameters.slots
-    )
+    slots = own_slots(parameters, settings, int(os.environ.get("RANK", 0)))
     ranks = Ranks(size, gpu.index if gpu else None) if size > 1 else None
     kv_format = kv_format_for(settings, parameters.quantization)
     placement = _placement(parameters, settings, gpu, kv_format)
@@ -57,7 +51,7 @@ def load_parts(parameters: Parameters, settings: Settings, gpu: Gpu | None) -> P
         torch.cuda.set_per_process_memory_fraction(settings.gpu_memory_utilization, gpu.index)
     else:
         available = ranks.least(available_memory() // size) if ranks else available_memory()
-        needs = replace(needs, working_bytes=_working_bytes(slots, limits, architecture.vocab_size))
+        needs = replace(needs, working_bytes=parameters.working_bytes(limits.tokens, limits.logits))
         plan_memory(needs, replace(settings, kv_cache_memory_bytes=None), available)
 
     decoder = Decoder(architecture, slots, placement)
@@ -135,13 +129,6 @@ def _trial(decoder: Decoder, length: int, kv_format: str) -> Trial:
         narrow = ", or float16 is too narrow for this model (set dtype)" * (decoder.placement.dtype == torch.float16)
         raise ModelError(f"The model's logits are not finite: the weights hold NaN or infinity{narrow}.")
     return trial
-
-
-def _working_bytes(slots: list[Slot], limits: StepLimits, vocab_size: int) -> int:
-    """An estimate: a few copies of the widest activations, and the logits."""
-    widths = [max(slot.layout.outputs, slot.layout.inputs) for slot in slots if slot.layout]
-    widest = max((width for width in widths if width < vocab_size), default=vocab_size)
-    return 4 * (8 * limits.tokens * widest + 2 * limits.logits * vocab_size)
 
 
 def _peak_bytes(decoder: Decoder, choice: Choice, limits: StepLimits, length: int) -> int:

@@ -1,6 +1,7 @@
 """A model's modules without their weights, and what its configuration implies."""
 
 import contextlib
+import math
 import re
 import threading
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from tsllm.errors import ModelError, shown
 
 _OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration|MultimodalLM)[A-Z]")
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_LARGEST_BUFFER = 1 << 26  # in numbers
 _UNLIMITED_POSITIONS = 1 << 17  # for models that name no limit
 
 
@@ -38,6 +40,18 @@ class Architecture:
             self.max_positions, self.rope_switch = _lengths(self.text_config)
         self.name = type(self.model).__name__
         self.dropped = _drop_towers(self.model)
+
+    @property
+    def kv_shape(self) -> tuple[int, int, int]:
+        """Layers, KV heads and their size, as far as the configuration tells. Only a forward tells for sure."""
+
+        def number(*keys: str) -> int:
+            values = (vars(self.text_config).get(self.text_config.attribute_map.get(key, key)) for key in keys)
+            return next((value for value in values if isinstance(value, int) and value > 0), 0)
+
+        heads = number("num_attention_heads") or 1
+        size = number("qk_head_dim", "head_dim") or number("hidden_size") // heads
+        return number("num_hidden_layers") or 1, number("num_key_value_heads") or heads, size or 1
 
     @property
     def layer_kinds(self) -> set[str]:
@@ -104,8 +118,24 @@ def _weightless() -> Iterator[None]:
             return None
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.random.fork_rng([]):
+    with (
+        nn.modules.module.register_module_parameter_registration_hook(to_meta),
+        torch.random.fork_rng([]),
+        _Unallocated(),
+    ):
         yield
+
+
+class _Unallocated(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """One layer's experts can be more than the host would even reserve, so large blanks start on the meta device."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros, torch.randn) and args:
+            shape = args[0] if isinstance(args[0], tuple | list) else args
+            if math.prod(shape) > _LARGEST_BUFFER and (func is torch.empty or len(shape) == 3):
+                kwargs = kwargs | {"device": "meta"}
+        return func(*args, **kwargs)
 
 
 def _drop_towers(model: Any) -> list[str]:

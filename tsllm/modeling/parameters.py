@@ -95,6 +95,12 @@ class Parameters:
         """As stored."""
         return sum(kind.nbytes for slot in self.slots for kind in slot.weight.types.values())
 
+    def working_bytes(self, tokens: int, logits: int) -> int:
+        """An estimate for a step on the CPU: a few copies of the widest activations, and the logits."""
+        widths = [max(slot.layout.outputs, slot.layout.inputs) for slot in self.slots if slot.layout]
+        widest = max((width for width in widths if width < self.vocab_size), default=self.vocab_size)
+        return 4 * (8 * tokens * widest + 2 * logits * self.vocab_size)
+
     def for_archive(self) -> tuple[list[Weight], dict[str, Any]]:
         """The weights, and what config.json must say of them."""
         return [slot.weight for slot in self.slots], {CONVERTED: True}

@@ -34,7 +34,7 @@ class Served:
         self.version = version
         self.hooks = hooks
         self.created = int(time.time())
-        # The first chat imports and compiles for a second, which is better spent now than among streams.
+        # The first chat compiles its template, which is better done now than among streams.
         with contextlib.suppress(RequestError):
             self.chat_template.render([{"role": "user", "content": "Hello"}])
 
@@ -63,6 +63,7 @@ class Served:
             generation = self.intake.prepare(
                 prompt, own, default_max_tokens=default_max_tokens, constraint=grammar and grammar.copy()
             )
+            generation.counts_prompt = index == 0
             choices.append(Choice(generation, self.hooks.reply))
         return choices
 

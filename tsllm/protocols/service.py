@@ -63,7 +63,7 @@ class Service(ABC):
         route, served = call.route.strip("/"), self.served
         if route in ("v1/models", f"v1/models/{served.name}"):
             card = {"id": served.name, "object": "model", "created": served.created, "owned_by": "tsllm"}
-            card["max_model_len"] = served.intake.max_model_len
+            card |= {"max_model_len": served.intake.max_model_len, "output_name": self.output_name}
             return Reply.of({"object": "list", "data": [card]} if route == "v1/models" else card)
         if route and route not in _ROUTES:
             routes = ", ".join(name for name in ("v1/models", *_ROUTES) if name.startswith("v1/"))

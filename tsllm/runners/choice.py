@@ -11,6 +11,8 @@ import torch
 from tsllm.errors import ModelError, SettingsError, UnsuitedError
 from tsllm.modeling.architecture import Architecture
 from tsllm.modeling.decoder import Decoder
+from tsllm.modeling.parameters import Parameters, Slot
+from tsllm.modeling.sharding import shard
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.base import Runner
 from tsllm.runners.confirm import NUM_BLOCKS, Trial
@@ -43,6 +45,15 @@ def why_not_packed(architecture: Architecture, settings: Settings) -> str | None
     if (switch := architecture.rope_switch) and (settings.max_model_len or 0) > switch:
         return f"LongRoPE gives sequences of over {switch} tokens other frequencies"
     return None
+
+
+def own_slots(parameters: Parameters, settings: Settings, rank: int) -> list[Slot]:
+    """A rank's part of the weights. Raises if the settings ask for what the architecture rules out."""
+    architecture, size = parameters.architecture, settings.tensor_parallel_size
+    if (size > 1 or settings.runner == "packed") and (reason := why_not_packed(architecture, settings)):
+        asked = "tensor_parallel_size is set" if size > 1 else "runner is packed"
+        raise SettingsError(f"{asked}, but {architecture.name} cannot be packed: {reason}.")
+    return shard(architecture, parameters.slots, rank, size) if size > 1 else parameters.slots
 
 
 def choose(decoder: Decoder, trial: Trial, settings: Settings, kv_format: str, max_positions: int) -> Choice:

@@ -20,7 +20,7 @@ class BlockPool:
     def __init__(self, num_blocks: int, block_size: int, *, caching: bool = True, max_idle: int | None = None) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
-        self._caching = caching
+        self.caching = caching
         self._max_idle = num_blocks if max_idle is None else max_idle
         self._holders: list[int] = []  # for each block that was ever handed out
         self._empty: list[int] = []
@@ -67,7 +67,7 @@ class BlockPool:
 
     def publish(self, sequence: Sequence) -> None:
         """Offer the sequence's full, computed blocks to others."""
-        if not self._caching:
+        if not self.caching:
             return
         for index in range(len(sequence.prefixes), sequence.num_computed_tokens // self.block_size):
             key = self._key(sequence, index, sequence.prefixes[-1] if index else 0)

@@ -2,42 +2,70 @@
 
 import re
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tsllm.errors import SettingsError, TsllmError, shown
+from tsllm.errors import SettingsError, shown
 from tsllm.files import read_text
 
 SHIPPED = Path(__file__).with_name("config.properties")
-_LINE = re.compile(r"\s*([^#!\s=:][^\s=:]*)\s*[=:]?\s*(.*?)\s*")
+_LINE = re.compile(r"\s*([^#!\s=:][^\s=:]*)\s*[=:]?\s*(.*)")
 _ADDRESSES = ("inference_address", "management_address", "metrics_address")
+_GRPC = {f"grpc_{api}_port": f"grpc_{api}_address" for api in ("inference", "management")}
 _FILES = ("keystore", "private_key_file", "certificate_file", "metrics_config", "plugins_path")
 
 
+def property_lines(path: Path) -> Iterator[tuple[int, str, str]]:
+    """Each line's number, key and value. Values keep Java's escapes, since they are written back for Java to read."""
+    lines = enumerate(re.split("[\r\n]", read_text(path, SettingsError)), 1)
+    for number, line in lines:
+        if match := _LINE.fullmatch(line):
+            value = match[2]
+            while value.endswith("\\"):
+                value = value[:-1] + next(lines, (0, ""))[1].lstrip()
+            yield number, match[1], value
+
+
 def read_properties(path: Path) -> dict[str, str]:
-    """Values keep Java's escapes, since they are written back for Java to read."""
-    text = re.sub(r"(?m)^([^#!\n].*)\\\n\s*", r"\1", read_text(path, SettingsError))
-    return {match[1]: match[2] for line in text.splitlines() if (match := _LINE.fullmatch(line))}
+    """As their writer meant them: without quotes or trailing spaces, and with flags in lower case."""
+    values = {key: re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip()) for _, key, value in property_lines(path)}
+    return {
+        key: value.lower() if value.lower() in ("true", "false", "prometheus") else value
+        for key, value in values.items()
+    }
 
 
 @dataclass(frozen=True)
 class ServerConfig:
     properties: dict[str, str]
+    chosen: frozenset[str] = frozenset()  # the keys that the user's file sets
 
     @classmethod
-    def load(cls, path: Path | None, port: int | None) -> "ServerConfig":
+    def load(cls, path: Path | None) -> "ServerConfig":
         """The user's file over the shipped one."""
-        properties = read_properties(SHIPPED) | (read_properties(path) if path else {})
+        own = read_properties(path) if path else {}
+        properties = read_properties(SHIPPED) | own
         # TorchServe will run in another folder.
         properties |= {key: str(Path(properties[key]).absolute()) for key in _FILES if key in properties}
         properties.pop("load_models", None)
         properties |= {"disable_token_authorization": "false", "token_expiration_min": "5256000"}  # ten years
-        if port is not None:
-            properties["inference_address"] = re.sub(
-                r"(:\d+)?/?$", f":{port}", properties["inference_address"], count=1
-            )
-        return cls(properties)
+        return cls(properties, frozenset(own))
+
+    def on_free_ports(self, avoid: int | None = None, *, always: bool = False) -> "ServerConfig":
+        """A port that the user has not chosen moves if it is busy, so that servers can share a host."""
+        properties, probes = dict(self.properties), []
+        for key, (host, port) in self.addresses().items():
+            if key not in self.chosen and (always or port == avoid or not _is_free(host, port)):
+                probes.append(socket.create_server(("127.0.0.1", 0)))
+                free = probes[-1].getsockname()[1]
+                properties[key] = str(free) if key in _GRPC else f"http://{host}:{free}"
+        probes.append(socket.create_server(("127.0.0.1", 0)))
+        properties.setdefault("initial_distribution_port", str(probes[-1].getsockname()[1]))  # torchrun's
+        for probe in probes:
+            probe.close()
+        return ServerConfig(properties, self.chosen)
 
     def address(self, key: str) -> tuple[str, int]:
         value = self.properties[key].replace("\\", "")
@@ -53,21 +81,21 @@ class ServerConfig:
         host, port = self.address(key)
         return f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}"
 
-    def check_ports(self) -> None:
-        ports = {key: self.address(key) for key in _ADDRESSES}
-        for api in ("inference", "management"):
-            key = f"grpc_{api}_port"
-            if not self.properties[key].isdecimal():
-                raise SettingsError(f"{key} must be a number, not {shown(self.properties[key])}.")
-            ports[key] = self.properties[f"grpc_{api}_address"], int(self.properties[key])
-        for key, (host, port) in ports.items():
-            try:
-                socket.create_server((host, port)).close()
-            except (OSError, OverflowError) as error:
-                raise TsllmError(
-                    f"Cannot listen on {host}:{port} ({key}): {error}. "
-                    "Stop the program that uses it, or choose other ports with --ts-config."
-                ) from None
+    def addresses(self) -> dict[str, tuple[str, int]]:
+        addresses = {key: self.address(key) for key in _ADDRESSES}
+        for key, host in _GRPC.items():
+            if not re.fullmatch("[0-9]{1,5}", self.properties[key]):
+                raise SettingsError(f"{key} must be a port's number, not {shown(self.properties[key])}.")
+            addresses[key] = self.properties[host], int(self.properties[key])
+        return addresses
 
     def write(self, path: Path) -> None:
         path.write_text("".join(f"{key}={value}\n" for key, value in self.properties.items()))
+
+
+def _is_free(host: str, port: int) -> bool:
+    try:
+        socket.create_server((host, port)).close()
+    except OSError:
+        return False
+    return True

@@ -1,145 +1,161 @@
 """One TorchServe in a private folder, with everything that it starts."""
 
 import contextlib
+import ctypes
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import urllib.request
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from tsllm.archive.reader import Archive
 from tsllm.errors import TsllmError
-from tsllm.server import log
 from tsllm.server.config import ServerConfig
+from tsllm.server.java import java_command
+from tsllm.server.log import Record, Story, records
 
-_LAUNCH = "from ts.model_server import start; start()"  # the `torchserve` command, wherever its script is
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # loopback never goes through a proxy
+# These would beat the config, or are none of a model's business.
+_WITHHELD = ("TS_CONFIG_FILE", "TS_SERVICE_ENVELOPE", "TS_DISABLE_TOKEN_AUTHORIZATION", "TSLLM_API_KEY")
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+def adopt_orphans() -> None:
+    """Workers whose JVM has died then become this process's children, to end and to reap."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 class TorchServe:
-    """Use as a context manager: leaving it ends the JVM and its workers, and removes the folder."""
+    """The JVM is this process's own child. Start it from the main thread, since it ends when its starter does.
 
-    def __init__(self, archives: Sequence[Archive], config: ServerConfig, show: Callable[[str], None]) -> None:
-        self.archives = archives
-        self.config = config
-        self._show = show
-        self._messages: deque[str] = deque(maxlen=2000)  # from workers
+    `folder`/store holds an archive's folder for each of `names`. Without `quiet`, TorchServe's own logging holds.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        names: list[str],
+        config: ServerConfig,
+        on_record: Callable[[Record], None] = lambda record: None,
+        *,
+        quiet: bool = True,
+    ) -> None:
+        self.folder, self.names, self.config = folder, names, config
+        self.story = Story()
+        self._on_record = on_record
         self._last_lines: deque[str] = deque(maxlen=15)
-        self._worker_died = threading.Event()
-
-    def __enter__(self) -> "TorchServe":
-        self.config.check_ports()
-        with contextlib.ExitStack() as cleanup:
-            self.folder = Path(tempfile.mkdtemp(prefix="tsllm-"))
-            cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
-            self._process = self._launch()
-            cleanup.callback(self._stop)
-            threading.Thread(target=self._read_log, daemon=True).start()
-            self._cleanup = cleanup.pop_all()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
-
-    def key(self, api: str) -> str:
-        """The token for "inference" or "management"."""
-        return str(json.loads((self.folder / "key_file.json").read_bytes())[api]["key"])
-
-    def wait_until_ready(self) -> None:
-        """Ready means a READY worker for each model; /ping answers long before. Each model's YAML limits the wait."""
-        waiting = list(self.archives)
-        while waiting := [archive for archive in waiting if not self._is_ready(archive)]:
-            if self._worker_died.wait(0.1) or self._process.poll() is not None:
-                raise TsllmError(f"The model did not load. {self._failure()}")
-
-    def wait(self) -> None:
-        self._process.wait()
-        raise TsllmError("TorchServe stopped. Its last lines:\n" + "".join(self._last_lines))
-
-    def _launch(self) -> subprocess.Popen[str]:
-        store = self.folder / "store"
-        store.mkdir()
-        models = []
-        for archive in self.archives:
-            name = archive.name if archive.path.is_dir() else f"{archive.name}.mar"
-            (store / name).symlink_to(archive.path.resolve())
-            models.append(f"{archive.name}={name}")
-        self.config.write(self.folder / "config.properties")
-        arguments = ["--start", "--foreground", "--ncs", "--ts-config", "config.properties", "--model-store", "store"]
-        # TMPDIR places the pid file, and TEMP the sockets and unpacked models. These variables would beat the config.
-        overriding = ("TS_CONFIG_FILE", "TS_SERVICE_ENVELOPE", "TS_DISABLE_TOKEN_AUTHORIZATION")
-        environment = {name: value for name, value in os.environ.items() if name not in overriding}
-        return subprocess.Popen(
-            [sys.executable, "-c", _LAUNCH, *arguments, "--models", *models],
-            cwd=self.folder,
-            env=environment
-            | {
-                "TMPDIR": str(self.folder),
-                "TEMP": str(self.folder),
-                "PATH": f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}",
-            },
+        (folder / "key_file.json").unlink(missing_ok=True)
+        config.write(folder / "config.properties")
+        path = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"  # for torchrun
+        self._process = subprocess.Popen(
+            self._command(quiet),
+            cwd=folder,
+            env={name: value for name, value in os.environ.items() if name not in _WITHHELD}
+            | {"TEMP": str(folder), "PATH": path},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            start_new_session=True,  # so that one signal reaches the launcher, the JVM and the workers
+            start_new_session=True,  # so that a terminal's Ctrl-C does not reach it
+            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0),
         )
+        threading.Thread(target=self._read_log, daemon=True).start()
 
-    def _stop(self) -> None:
-        family = []
-        with contextlib.suppress(psutil.Error):
-            family = psutil.Process(self._process.pid).children(recursive=True)
-        # There is nothing to save: TorchServe does not drain, and its folder is about to go.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def key(self, api: str) -> str:
+        """The token for "inference" or "management"."""
+        return str(json.loads((self.folder / "key_file.json").read_bytes())[api]["key"])
+
+    def has_loaded(self) -> bool:
+        """Whether each model has a READY worker; /ping answers long before. Raises if one has failed."""
+        if self.story.failure or not self.is_running:
+            time.sleep(0.5)  # the frontend notices before it has relayed the worker's last words
+            failure = self.story.failure
+            if failure is None or failure.kind == "server":
+                raise TsllmError(f"TorchServe did not start. Its last lines:\n{''.join(self._last_lines)}")
+            fix = "" if failure.kind in ("exception", "import") else f" {failure.fix}"
+            raise TsllmError(f"The model did not load. {failure.cause}{fix}")
+        ready = {worker.model for worker in list(self.story.workers.values()) if worker.state == "ready"}
+        return ready >= set(self.names) and self._answers()
+
+    def stop(self) -> None:
+        """There is nothing to save: TorchServe does not drain."""
+        family = [process for process in psutil.Process().children(recursive=True) if self._owns(process)]
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._process.kill()
         self._process.wait()
         deadline = time.monotonic() + 10
-        while time.monotonic() < deadline and any(map(_is_alive, family)):
+        while (family := list(filter(_remains, family))) and time.monotonic() < deadline:
             time.sleep(0.02)
+
+    def _owns(self, process: psutil.Process) -> bool:
+        """torchrun's ranks have sessions of their own, and the dead have no environment."""
+        try:
+            return os.getsid(process.pid) == self._process.pid or process.environ().get("TEMP") == str(self.folder)
+        except (OSError, psutil.Error):
+            return False
+
+    def _command(self, quiet: bool) -> list[str]:
+        """What the `torchserve` command would run, which would stand between us and the JVM."""
+        spec, properties = find_spec("ts"), self.config.properties
+        if spec is None or spec.origin is None:
+            raise TsllmError("TorchServe is not installed. Run `pip install torchserve==0.12.0`.")
+        home = Path(spec.origin).resolve().parents[1]
+        classes = [f"{home}/ts/frontend/*"]
+        if plugins := properties.get("plugins_path"):
+            classes.append(plugins if "*" in plugins else f"{plugins}/*")
+        options = [
+            f"-Dmodel_server_home={home}",
+            f"-Djava.io.tmpdir={self.folder}",
+            *properties.get("vmargs", "").split(),
+        ]
+        if quiet:
+            options.append(f"-Dlog4j.configurationFile={Path(__file__).with_name('log4j2.xml').as_uri()}")
+        server = ["org.pytorch.serve.ModelServer", "--python", sys.executable, "-f", "config.properties", "-s", "store"]
+        models = [f"{name}={name}" for name in self.names]
+        return [java_command(), *options, "-cp", ":".join(classes), *server, "-ncs", "-m", *models]
 
     def _read_log(self) -> None:
         assert self._process.stdout
-        for line in self._process.stdout:
-            self._last_lines.append(line)
-            if (message := log.worker_message(line)) is not None:
-                self._messages.append(message)
-                if log.is_worth_showing(message):
-                    self._show(message)
-            elif "Retry worker" in line or "Failed to load model" in line:
-                self._worker_died.set()
+        with self._process.stdout as lines:
+            for line in lines:
+                self._last_lines.append(line)
+                for record in records(line):
+                    self.story.read(record)
+                    self._on_record(record)
 
-    def _is_ready(self, archive: Archive) -> bool:
-        url = f"{self.config.url('management_address')}/models/{archive.name}"
+    def _answers(self) -> bool:
         try:
-            request = urllib.request.Request(url, headers={"Authorization": f"Bearer {self.key('management')}"})
-            with _OPENER.open(request, timeout=10) as response:
-                described: list[dict[str, Any]] = json.load(response)
+            headers = {"Authorization": f"Bearer {self.key('inference')}"}
+            _OPENER.open(
+                urllib.request.Request(f"{self.config.url('inference_address')}/ping", headers=headers), timeout=10
+            ).close()
         except (OSError, ValueError):  # not listening yet, or its keys are still being written
             return False
-        return any(worker["status"] == "READY" for worker in described[0]["workers"])
-
-    def _failure(self) -> str:
-        time.sleep(0.5)  # the frontend notices before it has relayed the worker's last words
-        return log.load_failure(list(self._messages)) or (
-            "No exception was logged, so the worker may have been killed for lack of memory, or have passed its "
-            "startup_timeout. TorchServe's last lines:\n" + "".join(self._last_lines)
-        )
+        return True
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def _remains(process: psutil.Process) -> bool:
+    """Reaps it, if it is ours and has ended."""
     try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return False
+        return os.waitpid(process.pid, os.WNOHANG)[0] == 0
+    except ChildProcessError:
+        try:
+            return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+        except psutil.Error:
+            return False

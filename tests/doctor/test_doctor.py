@@ -1,0 +1,134 @@
+import json
+import os
+import shutil
+import socket
+
+import pytest
+import yaml
+
+from support.door import free_port
+from support.models import ROOT, edit_json, save_tiny
+from support.torchserve import tsllm_command, write_config
+from tsllm.archive.builder import Build, Recipe
+from tsllm.archive.checks import check_packages
+from tsllm.archive.reader import Archive
+from tsllm.doctor import host, properties
+from tsllm.server.config import read_properties
+from tsllm.settings import Settings
+
+
+@pytest.fixture
+def archive(tiny_text, tmp_path):
+    return Build(
+        Recipe(str(shutil.copytree(tiny_text, tmp_path / "source")), "m", store=tmp_path, zipped=False)
+    ).write()
+
+
+@pytest.fixture
+def doctor(tmp_path):
+    """Gives the text of each check that is not ok."""
+    write_config(tmp_path / "config.properties")
+
+    def run(*arguments, **environment):
+        result = tsllm_command(
+            "doctor", "--json", "--port", free_port(), *arguments, cwd=tmp_path, env=os.environ | environment
+        )
+        report = json.loads(result.stdout)
+        assert result.returncode == (not report["ok"])
+        problems = [finding for finding in report["findings"] if finding["level"] != "ok"]
+        assert all(finding["fix"] for finding in problems)
+        return {finding["check"]: finding["message"] for finding in problems}
+
+    return run
+
+
+def test_nothing_is_wrong(doctor, archive, tiny_text, tmp_path):
+    mar = Build(Recipe(str(tiny_text), "m", store=tmp_path)).write()
+    assert doctor() == doctor(archive) == doctor(mar) == doctor(tiny_text) == {}
+
+
+def test_every_fault_is_found_in_one_run(doctor, archive, tmp_path):
+    os.truncate(archive / "model/model.safetensors", 100)
+    tokenizer = archive / "model/tokenizer_config.json"
+    tokenizer.write_text(tokenizer.read_text().replace("helpful", "hopeful"))
+    config = archive / "model-config.yaml"
+    config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"max_modle_len": 5}))
+    (tmp_path / "logs/config").mkdir(parents=True)
+    (tmp_path / "logs/config/1-startup.cfg").touch()
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        found = doctor(
+            archive,
+            "--port",
+            busy.getsockname()[1],
+            JAVA_HOME=str(tmp_path),
+            OMP_NUM_THREADS="999",
+            CUDA_VISIBLE_DEVICES="MIG-1",
+        )
+    expected = {
+        "settings": "Did you mean max_model_len",
+        "java": "no bin/java",
+        "files": "model.safetensors' has 100 bytes",
+    }
+    expected |= {
+        "tokenizer": "other token ids",
+        "gpu": "MIG",
+        "threads": "999 threads",
+        "ports": "Cannot listen",
+        "snapshot": "snapshot",
+    }
+    assert {check: text for check, text in expected.items() if text in found.get(check, "")} == expected
+
+
+def test_a_model_folder(doctor, tmp_path):
+    save_tiny(folder := tmp_path / "model", shard="5MB", tokenizer=True)
+    assert "replicas need" in doctor(folder, "--replicas", "3", "--set", "kv_cache_memory_bytes=20TB")["memory"]
+    (shard := max(folder.glob("model-*"))).unlink()
+    assert shard.name in doctor(folder)["model"]
+    edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
+    assert "awq" in doctor(folder)["model"]
+
+
+def test_packages():
+    findings = list(check_packages(["numpy>=1", "numpy>=999", "not-installed-anywhere"]))
+    assert [finding.level for finding in findings] == ["error", "error"]
+    assert "pip install 'numpy>=999'" in findings[0].fix
+
+
+def test_memory_counts_every_replica(archive, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 10**9)
+    size = Archive(archive).manifest.footprint
+    assert [next(host.check_memory(size, Settings(), replicas)).level for replicas in (1, 2)] == ["ok", "error"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "inference_address=http://0.0.0.0:8080",
+        "grpc_management_address=0.0.0.0",
+        "disable_token_authorization=True",
+        "allowed_urls=file://.*|http(s)?://.*",
+        "service_envelope=kservev2",
+        "default_workers_per_model=4",
+        'models={"m": {"1.0": {\\\n  "maxWorkers": 2}}}',
+        "max_response_size=1000",
+        "install_py_dep_per_model=true",
+        "metrics_mode=log",
+        'enable_model_api="true"',
+    ],
+)
+def test_a_bad_line_is_named(line, tmp_path):
+    kept = [
+        each
+        for each in (ROOT / "config.properties").read_text().splitlines()
+        if each.split("=")[0] != line.split("=")[0]
+    ]
+    (path := tmp_path / "config.properties").write_text("\n".join([line, *kept]))
+    (finding,) = properties.check_file(path)
+    assert finding.level != "ok"
+    assert ", line 1: " in finding.message
+
+
+def test_properties_as_people_save_them(tmp_path):
+    (path := tmp_path / "c").write_bytes('\ufeffa\t=\t"8"\r\n# b=1\r\nc : TRUE  \r\nd=x\\\r\n  y\r\n'.encode())
+    assert read_properties(path) == {"a": "8", "c": "true", "d": "xy"}
+    assert "byte-order mark" in next(properties.check_file(path)).message

@@ -1,0 +1,78 @@
+"""Whether a host can run an archive. The worker runs these before it loads weights, and so does the doctor."""
+
+import importlib.metadata
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from tsllm.archive.layout import MODEL_FOLDER
+from tsllm.archive.manifest import Manifest, known_prompt
+from tsllm.errors import shown
+from tsllm.findings import Finding
+from tsllm.host import usable_cores, usable_threads
+from tsllm.settings import Settings
+from tsllm.text.chat_template import ChatTemplate
+from tsllm.text.tokenizer import Tokenizer
+
+COPY_AGAIN = "Copy or build the archive again; `tsllm verify` checks all of it."
+
+
+def check_packages(requirements: Iterable[str]) -> Iterator[Finding]:
+    wrong = False
+    for text in requirements:
+        try:
+            requirement = Requirement(text)
+            version = importlib.metadata.version(requirement.name)
+            if requirement.specifier.contains(version, prereleases=True):
+                continue
+        except InvalidRequirement:
+            yield Finding("packages", "error", f"{shown(text)} is not a requirement.", COPY_AGAIN)
+            return
+        except importlib.metadata.PackageNotFoundError:
+            version = "none"
+        wrong, needed = True, f"{requirement.name}{requirement.specifier}"
+        fix = f"Run `pip install '{needed}'` beside TorchServe."
+        yield Finding("packages", "error", f"The archive needs {needed}, and {version} is installed.", fix)
+    if not wrong:
+        yield Finding("packages", "ok", "Every package that a worker needs is installed.")
+
+
+def check_model_files(manifest: Manifest, size_of: Callable[[str], int | None]) -> Iterator[Finding]:
+    """By size, which takes no time. Hashes are for `tsllm verify`."""
+    expected = {name: entry["size"] for name, entry in manifest.files.items() if name.startswith(f"{MODEL_FOLDER}/")}
+    wrong = {name: found for name, size in expected.items() if (found := size_of(name)) != size}
+    for name, found in wrong.items():
+        state = "is missing" if found is None else f"has {found} bytes, not {expected[name]}"
+        yield Finding("files", "error", f"{shown(name)} {state}.", COPY_AGAIN)
+    if not wrong:
+        yield Finding("files", "ok", f"The model's {len(expected)} files are present and whole.")
+
+
+def check_known_prompt(manifest: Manifest, folder: Path) -> Iterator[Finding]:
+    tokenizer, recorded = Tokenizer(folder), manifest.known_prompt
+    template = ChatTemplate(folder, tokenizer, manifest.settings.get("chat_template"))
+    if (ids := known_prompt(tokenizer, template, recorded["text"])["ids"]) == recorded["ids"]:
+        yield Finding("tokenizer", "ok", "The tokenizer and the chat template give the recorded ids.")
+        return
+    at = next((i for i, pair in enumerate(zip(ids, recorded["ids"], strict=False)) if pair[0] != pair[1]), len(ids))
+    yield Finding(
+        "tokenizer",
+        "error",
+        f"A known prompt gives other token ids than at build time, from position {at}, so answers would be wrong.",
+        "Run `tsllm verify`. If the archive is whole, tokenizers or transformers has changed: build it again here.",
+    )
+
+
+def check_threads(settings: Settings, replicas: int = 1) -> Iterator[Finding]:
+    cores, workers = usable_cores(), replicas * settings.tensor_parallel_size
+    each = settings.num_threads or max(
+        1, (usable_threads() if settings.tensor_parallel_size == 1 else cores) // workers
+    )
+    message = f"{each * workers} threads will share the {cores} cores that the CPU quota and affinity allow."
+    if each * workers > cores:
+        yield Finding(
+            "threads", "warning", message, "Lower num_threads, OMP_NUM_THREADS or the replicas, or give more cores."
+        )
+    else:
+        yield Finding("threads", "ok", message)

@@ -1,0 +1,86 @@
+"""tsllm.json: what an archive is, and what each of its files must hash to."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from tsllm.archive import layout
+from tsllm.errors import ModelError, RequestError, shown
+from tsllm.runners.base import Footprint
+from tsllm.text.chat_template import ChatTemplate
+from tsllm.text.tokenizer import Tokenizer
+
+_KNOWN_TEXT = "Hello, wörld!  It's 12345 o'clock.\n日本語 🙂"
+_SEAL = "sha256"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    tsllm_version: str
+    source: str
+    revision: str | None
+    adapter: str | None
+    architecture: str
+    weights: str  # their format
+    handler: str  # the module
+    settings: dict[str, Any]
+    requirements: list[str]
+    known_prompt: dict[str, Any]  # see known_prompt()
+    memory: dict[str, int]  # a Footprint on the CPU
+    recipe: str  # fingerprints, by which `tsllm serve` knows whether to build again
+    engine: str
+    files: dict[str, dict[str, Any]]  # by name: size and sha256
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(**{field.name: self.memory[field.name] for field in fields(Footprint)})
+
+    def to_json(self) -> str:
+        values = json.loads(json.dumps(asdict(self), default=str))
+        return json.dumps(values | {_SEAL: _digest(values)}, indent=1) + "\n"
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Manifest":
+        """Keys that a later tsllm has added to this format version are passed over."""
+        try:
+            values = json.loads(data)
+            if (version := values["format_version"]) > layout.FORMAT_VERSION:
+                raise ModelError(
+                    f"The archive has format version {version}, and this tsllm reads up to {layout.FORMAT_VERSION}. "
+                    "Upgrade tsllm."
+                )
+            if values.pop(_SEAL) != _digest(values):
+                raise ValueError("it does not match its own hash")
+            manifest = cls(**{field.name: values[field.name] for field in fields(cls)})
+            numbers = [*vars(manifest.footprint).values(), *(entry["size"] for entry in manifest.files.values())]
+            if not all(type(number) is int and number >= 0 for number in numbers) or not manifest.footprint.block_bytes:
+                raise ValueError("a size is not a whole number")
+        except ModelError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ModelError(f"{layout.MANIFEST} is damaged ({error}). Build or copy the archive again.") from None
+        for name in manifest.files:
+            check_entry_name(name)
+        return manifest
+
+
+def _digest(values: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def check_entry_name(name: str) -> None:
+    if re.search(r"[\x00-\x1f\\]|^[A-Za-z]:", name) or {"", ".", ".."} & set(name.split("/")):
+        raise ModelError(f"The archive has an entry that could point outside it: {shown(name)}.")
+
+
+def known_prompt(tokenizer: Tokenizer, template: ChatTemplate, text: str = _KNOWN_TEXT) -> dict[str, Any]:
+    """A text, and its ids as a chat; or as a prompt, if the model has no template or that refuses one message."""
+    variables = {"strftime_now": lambda form: "1 January 2000"}  # some templates tell the model the date
+    try:
+        chat = template.render([{"role": "user", "content": text}], variables=variables)
+    except RequestError:
+        return {"text": text, "chat": False, "ids": tokenizer.encode(text)}
+    return {"text": text, "chat": True, "ids": tokenizer.encode(chat, add_special_tokens=False)}

@@ -1,0 +1,36 @@
+"""Compares every file of an archive with its manifest. That finds damage; it does not show who made the archive."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from tsllm.archive import layout
+from tsllm.archive.manifest import Manifest
+from tsllm.archive.reader import ZIP_ERRORS, Files
+from tsllm.errors import shown
+
+
+def damage_in(path: str | Path) -> Iterator[str]:
+    """One sentence for each damaged file. Raises ModelError if the manifest itself cannot be had."""
+    files = Files(path)
+    recorded = Manifest.parse(files.read(layout.MANIFEST)).files
+    for name, entry in recorded.items():
+        if name not in files.sizes:
+            yield f"{shown(name)} is missing."
+        elif files.sizes[name] != entry["size"]:
+            yield f"{shown(name)} has {files.sizes[name]} bytes, not {entry['size']}."
+        elif _sha256(files, name) != entry.get("sha256"):
+            yield f"{shown(name)} has been altered: its hash is not the recorded one."
+    for name in sorted(files.sizes.keys() - recorded.keys() - {layout.MANIFEST}):
+        yield f"{shown(name)} is not in the manifest."
+
+
+def _sha256(files: Files, name: str) -> str:
+    digest = hashlib.sha256()
+    try:
+        with files.open(name) as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    except (*ZIP_ERRORS, OSError):
+        return "unreadable"
+    return digest.hexdigest()

@@ -1,0 +1,85 @@
+"""tsllm export"""
+
+import json
+import os
+import secrets
+import shutil
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import tsllm
+from tsllm.cli.inspect import ArchivePath
+from tsllm.errors import ModelError, TsllmError
+
+if TYPE_CHECKING:
+    from tsllm.server.kubernetes import Workload
+
+# SageMaker runs `IMAGE serve`, and checks callers itself.
+SAGEMAKER_ENVIRONMENT = {"TSLLM_MODEL": "/opt/ml/model", "TSLLM_PORT": "8080", "TSLLM_ALLOW_NO_KEY": "true"}
+
+
+class Platform(StrEnum):
+    kubernetes = "kubernetes"
+    kserve = "kserve"
+    sagemaker = "sagemaker"
+
+
+def export(
+    platform: Annotated[Platform, typer.Argument(case_sensitive=False)],
+    path: ArchivePath,
+    output: Annotated[Path | None, typer.Option(help="A new folder. Default: NAME-PLATFORM.")] = None,
+    image: Annotated[str, typer.Option(help="Built from the Dockerfile.")] = f"tsllm:{tsllm.__version__}",
+    cpus: Annotated[int, typer.Option(min=1, help="For each pod.")] = 4,
+    gpus: Annotated[int, typer.Option(min=0, help="For each pod.")] = 0,
+    storage_uri: Annotated[str | None, typer.Option(help="Where KServe will find model/. Default: a claim.")] = None,
+) -> None:
+    """Write what a platform expects, to run an archive there."""
+    import yaml
+
+    from tsllm.archive.reader import Archive
+    from tsllm.archive.verify import damage_in
+    from tsllm.server.kubernetes import Workload, kserve_objects, kubernetes_objects
+
+    archive = Archive(path)
+    output = output or Path(f"{archive.name}-{platform}")
+    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+        raise TsllmError(f"{output} exists. Remove it, or give another --output.")
+    if damage := next(damage_in(path), None):
+        raise ModelError(f"{path} is damaged: {damage} Build or copy it again.")
+    workload = Workload(archive, image, cpus, gpus)
+    whole = output.resolve()
+    partial = whole.with_name(f".{whole.name}.{secrets.token_hex(4)}.partial")
+    try:
+        archive.files.unpack(partial if platform is Platform.sagemaker else partial / "model")
+        if platform is not Platform.sagemaker:
+            objects = (
+                kserve_objects(workload, storage_uri) if platform is Platform.kserve else kubernetes_objects(workload)
+            )
+            # By way of JSON, so that parts which are shared are written out and not as anchors.
+            (partial / f"{platform}.yaml").write_text(
+                yaml.safe_dump_all(json.loads(json.dumps(objects)), sort_keys=False)
+            )
+        partial.replace(whole)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    print(_next_steps(platform, workload, output, storage_uri))
+
+
+def _next_steps(platform: Platform, workload: "Workload", output: Path, storage_uri: str | None) -> str:
+    if platform is Platform.sagemaker:
+        return (
+            f"Wrote {output}. Upload it to S3 as uncompressed model data, and create a model of it with the image "
+            f"{workload.image}, {workload.memory_mib} MiB or more, and the environment\n"
+            f"  {json.dumps(SAGEMAKER_ENVIRONMENT)}"
+        )
+    place = (
+        storage_uri if platform is Platform.kserve and storage_uri else f"a volume claim named {workload.name}-model"
+    )
+    return (
+        f"Wrote {output}. Put the contents of {output}/model in {place}. Then:\n"
+        f"  kubectl create secret generic {workload.name}-api-key --from-literal=key=YOUR_KEY\n"
+        f"  kubectl apply -f {output}/{platform}.yaml"
+    )

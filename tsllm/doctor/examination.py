@@ -1,0 +1,107 @@
+"""Runs every check that applies, and lets none hide another."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from tsllm.archive import layout
+from tsllm.archive.builder import check_model
+from tsllm.archive.checks import COPY_AGAIN, check_known_prompt, check_model_files, check_packages, check_threads
+from tsllm.archive.reader import Archive, is_archive
+from tsllm.checkpoints.folder import Checkpoint
+from tsllm.doctor import host, properties
+from tsllm.engine.needs import estimate_footprint
+from tsllm.engine.selection import fetch_checkpoint
+from tsllm.errors import TsllmError
+from tsllm.findings import Finding
+from tsllm.runners.base import Footprint
+from tsllm.server.config import ServerConfig
+from tsllm.settings import Settings
+
+
+def _guarded(check: str, fix: str, run: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
+    try:
+        yield from run()
+    except (TsllmError, OSError) as error:
+        yield Finding(check, "error", str(error), fix)
+
+
+class Examination:
+    """`given` reads the settings of the command line, which may fail like any other check."""
+
+    def __init__(self, model: str | None, given: Callable[[], Settings], ts_config: Path | None, replicas: int) -> None:
+        self._model, self._given, self._ts_config, self._replicas = model, given, ts_config, replicas
+        self._archive: Archive | None = None
+        self._settings = Settings()
+        self._size: Footprint | None = None
+
+    def findings(self, port: int) -> Iterator[Finding]:
+        logging.getLogger("tsllm").setLevel(logging.ERROR)  # what a load would log is a finding here
+        yield from _guarded("archive", COPY_AGAIN, self._open)
+        yield from _guarded("settings", "Correct the setting; docs/settings.md lists them all.", self._read_settings)
+        with ThreadPoolExecutor(1) as pool:  # the probe takes seconds
+            probe = pool.submit(host.probe_gpu, self._settings)
+            yield from host.check_java()
+            yield from check_packages(self._archive.manifest.requirements if self._archive else layout.REQUIREMENTS)
+            if self._archive:
+                yield from _guarded("files", COPY_AGAIN, self._examine_archive)
+            elif self._model and not is_archive(self._model):
+                yield from _guarded("model", "Mend that, or choose another model.", self._examine_model)
+            gpu, findings = probe.result()
+        yield from findings
+        if size := self._size:
+            if gpu:
+                share = self._settings.gpu_memory_utilization / math.ceil(self._replicas / gpu.count)
+                yield from host.check_gpu_memory(gpu, size, replace(self._settings, gpu_memory_utilization=share))
+            else:
+                memory = host.check_memory(size, self._settings, self._replicas)
+                yield from _guarded("memory", "Lower max_model_len.", lambda: memory)
+        yield from _guarded("threads", "Correct it or unset it.", lambda: check_threads(self._settings, self._replicas))
+        yield from _guarded("config", "Correct the file.", lambda: self._examine_config(port))
+        yield from properties.check_surroundings()
+
+    def _open(self) -> Iterator[Finding]:
+        if self._model and is_archive(self._model):
+            self._archive = Archive(self._model)
+            self._size = self._archive.manifest.footprint
+            yield Finding("archive", "ok", f"Format version {self._archive.manifest.format_version} can be read.")
+
+    def _read_settings(self) -> Iterator[Finding]:
+        self._settings = Settings.parse(self._archive.settings if self._archive else {}, self._given().changed())
+        yield Finding("settings", "ok", "Every setting is known and well typed.")
+
+    def _examine_archive(self) -> Iterator[Finding]:
+        assert self._archive
+        yield from check_archive(self._archive)
+        with self._archive.checkpoint(weights=False) as checkpoint:
+            yield from check_known_prompt(self._archive.manifest, checkpoint.folder)
+
+    def _examine_model(self) -> Iterator[Finding]:
+        assert self._model
+        checkpoint = fetch_checkpoint(self._model, self._settings, download_weights=False)
+        if not Path(self._model).expanduser().exists() and not _is_downloaded(checkpoint):
+            message = "The configuration can be run. The weights are not downloaded, so they and memory are unchecked."
+            yield Finding("model", "warning", message, "Run `tsllm build`, and then the doctor on the archive.")
+            return
+        weights, _ = check_model(checkpoint, self._settings)
+        self._size = estimate_footprint(weights, self._settings)
+        yield Finding("model", "ok", "The shards are whole and match config.json, and the tokenizer can be read.")
+
+    def _examine_config(self, port: int) -> Iterator[Finding]:
+        beside = Path("config.properties")
+        path = self._ts_config or (beside if beside.is_file() else None)
+        if path:
+            yield from properties.check_file(path)
+        yield from host.check_ports({"--port": ("127.0.0.1", port)} | ServerConfig.load(path).addresses())
+
+
+def check_archive(archive: Archive) -> Iterator[Finding]:
+    yield from check_model_files(archive.manifest, archive.files.sizes.get)
+    yield from host.check_disk(archive)
+
+
+def _is_downloaded(checkpoint: Checkpoint) -> bool:
+    return all((checkpoint.folder / name).exists() for name in checkpoint.shard_names())
