@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -38,6 +39,25 @@ def test_replicas_outlive_a_killed_worker_and_a_killed_jvm(archive, tmp_path):
         wait_for(lambda: "has stopped" in door.log, 5)
         assert {door.http.post("/v1/completions", json=BRIEF).status_code for _ in range(5)} == {200}
     assert all(json.loads(line)["time"] for line in door.log.splitlines())
+
+
+def test_a_worker_that_dies_with_a_reply_on_its_way_leaves_nothing_behind(archive, tmp_path):
+    """With the JVM paused, the reply and the death reach it together, which TorchServe by itself mishandles."""
+    with serving(tmp_path, archive) as door, ThreadPoolExecutor() as pool:
+        for round_ in range(1, 4):
+            replies = [
+                pool.submit(door.http.post, "/v1/completions", json=ENDLESS | {"stream": s}) for s in (True, False)
+            ]
+            wait_for(lambda: door.metric("num_requests_running") == 2)
+            jvm, worker = door.family()
+            jvm.suspend()
+            time.sleep(0.2)
+            worker.kill()
+            jvm.resume()
+            assert all("worker failed" in reply.result(10).text for reply in replies)
+            wait_for(lambda round_=round_: door.log.count("has stopped") == round_ and door.status("/ready") == 200)
+            assert {door.http.post("/v1/completions", json=BRIEF).status_code for _ in range(5)} == {200}
+        assert door.family()[0] == jvm
 
 
 def test_sigterm_lets_requests_finish_within_the_grace_period(archive, tmp_path):

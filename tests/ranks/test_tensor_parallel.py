@@ -97,5 +97,8 @@ def test_through_torchserve_and_after_a_rank_is_killed(tiny_text, tmp_path):
             next(lines)
             follower.send_signal(signal.SIGKILL)
             list(lines)
-        wait_for(lambda: server.predict("m", json=body).status_code == 200)
-        assert server.predict("m", json=body).json()["choices"][0]["text"] == expected.text
+        # A reply that rank 0 had on its way can make TorchServe restart the ranks a second time.
+        choices = wait_for(
+            lambda: "choices" in (reply := server.predict("m", json=body)).text and reply.json()["choices"]
+        )
+        assert choices[0]["text"] == expected.text

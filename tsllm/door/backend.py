@@ -1,8 +1,10 @@
 """TorchServe as the front door sees it."""
 
+import asyncio
+import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 import aiohttp
@@ -31,6 +33,7 @@ class Backend:
         self.models = {model.name: Model(model, max_waiting) for model in models}
         self.key = ""  # TorchServe's, new at each of its starts
         self._url, self._metrics_url = config.url("inference_address"), config.url("metrics_address")
+        self._breakers: dict[Callable[[], None], str] = {}  # each ends one exchange with the replica of that name
         self._session = aiohttp.ClientSession(
             # TorchServe sees that a client has gone by its connection, and does not keep every one open.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -47,6 +50,10 @@ class Backend:
         return all(model.balancer.ready for model in self.models.values())
 
     def set_ready(self, replicas: set[str]) -> None:
+        """Requests on a replica that is no longer ready fail now, since TorchServe may never end them."""
+        for breaker in [breaker for breaker, name in self._breakers.items() if name not in replicas]:
+            del self._breakers[breaker]
+            breaker()
         for model in self.models.values():
             model.balancer.set_ready(replicas)
 
@@ -68,7 +75,7 @@ class Backend:
     async def fetch_cards(self) -> None:
         """Now, while there is sure to be a free slot."""
         for model in self.models.values():
-            async with await self._post(model, model.balancer.replicas[0], "v1/models", b"", "") as response:
+            async with self._post(model, model.balancer.replicas[0], "v1/models", b"", "") as response:
                 model.card = json.loads((await relay.read_whole(response))[1])["data"][0]
 
     async def forward(
@@ -78,7 +85,7 @@ class Backend:
         try:
             async with (
                 model.balancer.slot(prompt) as replica,
-                await self._post(model, replica, route, body, content_type) as upstream,
+                self._post(model, replica, route, body, content_type) as upstream,
             ):
                 request["replica"], request["id"] = replica.name, upstream.headers.get("x-request-id", "")
                 headers = {"Content-Type": upstream.headers.get("Content-Type", "application/json")}
@@ -86,7 +93,7 @@ class Backend:
                 if upstream.content_type == "text/event-stream":
                     return await relay.relay_events(request, upstream, headers)
                 status, reply = await relay.read_whole(upstream)
-        except aiohttp.ClientError:
+        except (aiohttp.ClientError, TimeoutError):
             raise RequestError(relay.LOST, status=502) from None
         return await relay.send_whole(request, status, reply, headers)
 
@@ -104,9 +111,26 @@ class Backend:
         )
         return re.sub(f"(?m)^# TYPE {_WAITING} .*\n", lambda line: line[0] + ours, text)
 
+    @contextlib.asynccontextmanager
     async def _post(
         self, model: Model, replica: Replica, route: str, body: bytes, content_type: str
-    ) -> aiohttp.ClientResponse:
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = f"{self._url}/predictions/{replica.name}/{model.version}/{route}".rstrip("/")
         headers = {"Authorization": f"Bearer {self.key}"} | ({"Content-Type": content_type} if content_type else {})
-        return await self._session.post(url, data=body, headers=headers, allow_redirects=False)
+        async with asyncio.timeout(None) as waiting:
+            with self._breakable(replica, lambda: waiting.reschedule(0)):
+                response = await self._session.post(url, data=body, headers=headers, allow_redirects=False)
+        async with response:
+            with self._breakable(replica, response.close):
+                yield response
+
+    @contextlib.contextmanager
+    def _breakable(self, replica: Replica, breaker: Callable[[], None]) -> Iterator[None]:
+        if not replica.ready:
+            breaker()
+        else:
+            self._breakers[breaker] = replica.name
+        try:
+            yield
+        finally:
+            self._breakers.pop(breaker, None)

@@ -23,7 +23,7 @@ from tsllm.server.store import StoredModel
 from tsllm.server.torchserve import TorchServe, adopt_orphans
 
 _IDLE_CONNECTION_SECONDS = 75
-_ABANDONED_SECONDS = 300  # TorchServe retries a failing worker for this long, and then never again
+_LONGEST_PAUSE_SECONDS = 60  # before a worker that fails to load is tried again
 _SPARE_REQUESTS = 64  # that may be sending a body or reading a reply, beyond the slots and the queues
 
 
@@ -43,7 +43,6 @@ class Supervisor:
         self._folder, self._models, self._config = folder, models, config
         self._options, self._journal = options, journal
         self._loaded: TorchServe | None = None
-        self._ready: set[str] = set()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Until a signal. Raises TsllmError if a TorchServe does not come up."""
@@ -100,19 +99,40 @@ class Supervisor:
                 while not await asyncio.to_thread(server.has_loaded):
                     await asyncio.sleep(0.05)
                 self._backend.key = server.key("inference")
-                try:
-                    await self._backend.fetch_cards()
-                except (aiohttp.ClientError, RequestError) as error:
-                    raise TsllmError(f"A worker loaded, but does not answer: {error}") from None
                 self._loaded = server
                 self._update_readiness()
+                try:
+                    await self._backend.fetch_cards()
+                except (aiohttp.ClientError, TimeoutError, RequestError) as error:
+                    raise TsllmError(f"A worker loaded, but does not answer: {error}") from None
                 on_ready()
                 on_ready = lambda: self._journal.event("TorchServe is ready again.")  # noqa: E731
-                self._journal.event(f"TorchServe {await _failure_of(server)}, and will be started again.")
+                await self._tend(server)
+                self._journal.event("TorchServe has died, and will be started again.")
             finally:
                 self._loaded = None
                 self._update_readiness()
                 server.stop()
+
+    async def _tend(self, server: TorchServe) -> None:
+        """Replaces dead workers until the JVM itself dies. One that keeps failing is tried less and less often."""
+        mourned: set[str] = set()
+        due: dict[str, float] = {}  # by replica
+        pauses: dict[str, float] = {}
+        while server.is_running:
+            for name, worker in list(server.story.workers.items()):
+                if worker.state == "stopped" and name not in mourned:
+                    mourned.add(name)
+                    loaded, pause = worker.load_seconds is not None, pauses.get(worker.model, 0)
+                    pause = pauses[worker.model] = 0 if loaded else min(2 * pause + 1, _LONGEST_PAUSE_SECONDS)
+                    due[worker.model] = time.monotonic() + pause
+                    what = "has stopped" if loaded else f"did not load ({server.story.last_words(name)})"
+                    self._journal.event(f"The worker of {worker.model} {what}, and will be started again.")
+            for replica in [replica for replica, when in due.items() if when <= time.monotonic()]:
+                del due[replica]
+                await asyncio.to_thread(server.renew_worker, replica)
+            server.reap_orphans()
+            await asyncio.sleep(0.1)
 
     def _hear(self, record: Record) -> None:
         self._journal.worker(record)
@@ -121,23 +141,7 @@ class Supervisor:
 
     def _update_readiness(self) -> None:
         """From the log, which tells of a death at once and costs an idle server nothing."""
-        workers = list(self._loaded.story.workers.values()) if self._loaded else []
-        ready = {worker.model for worker in workers if worker.state == "ready"}
-        for name in sorted(self._ready - ready) if self._loaded else ():
-            self._journal.event(f"The worker of {name} has stopped, and will be started again.")
-        self._ready = ready
-        self._backend.set_ready(ready)
-
-
-async def _failure_of(server: TorchServe) -> str:
-    all_up = time.monotonic()
-    while server.is_running:
-        await asyncio.sleep(0.2)
-        if all(worker.state != "stopped" for worker in list(server.story.workers.values())):
-            all_up = time.monotonic()
-        elif time.monotonic() - all_up > _ABANDONED_SECONDS:
-            return "has given up on a worker"
-    return "has died"
+        self._backend.set_ready(self._loaded.ready_names if self._loaded else set())
 
 
 async def _cancel(task: "asyncio.Task[object]") -> None:

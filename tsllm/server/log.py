@@ -107,6 +107,9 @@ class Story:
                 opening = re.split(r" (?:\w+\.)+\w*(?:Exception|Error)", message)[0]
                 self._fail(Failure("server", record.time, None, ": ".join([opening.rstrip(":."), *causes[-1:]])))
 
+    def last_words(self, worker: str) -> str:
+        return self._raised[worker].cause if worker in self._raised else "it raised no exception"
+
     def _worker_name(self, thread: str) -> str | None:
         if not (match := _WORKER.fullmatch(thread)):
             return None

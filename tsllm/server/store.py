@@ -39,7 +39,7 @@ def fill_store(folder: Path, archives: Sequence[Archive], replicas: int = 1) -> 
                 if part.name != layout.MODEL_YAML:
                     (replica / part.name).symlink_to(part)
             frontend = {key: value for key, value in archive.yaml.items() if key != "handler"}
-            own = frontend | archive.settings | share | {"served_model_name": archive.name}
+            own = frontend | archive.settings | share | {"served_model_name": archive.name, "maxRetryTimeoutInSec": 0}
             (replica / layout.MODEL_YAML).write_text(yaml.safe_dump(own, sort_keys=False))
         models.append(StoredModel(archive.name, archive.version, names, int(archive.yaml.get("batchSize", 1))))
     return models

@@ -88,8 +88,31 @@ class TorchServe:
                 raise TsllmError(f"TorchServe did not start. Its last lines:\n{''.join(self._last_lines)}")
             fix = "" if failure.kind in ("exception", "import") else f" {failure.fix}"
             raise TsllmError(f"The model did not load. {failure.cause}{fix}")
-        ready = {worker.model for worker in list(self.story.workers.values()) if worker.state == "ready"}
-        return ready >= set(self.names) and self._answers()
+        return self.ready_names >= set(self.names) and self._call("inference", "GET", "ping")
+
+    @property
+    def ready_names(self) -> set[str]:
+        return {worker.model for worker in list(self.story.workers.values()) if worker.state == "ready"}
+
+    def reap_orphans(self) -> None:
+        """For a process that has called `adopt_orphans`, and has no other children."""
+        with contextlib.suppress(ChildProcessError):
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if ended and ended.si_pid != self._process.pid:
+                os.waitpid(ended.si_pid, 0)
+
+    def renew_worker(self, name: str) -> None:
+        """In place of TorchServe's own retry, which `fill_store` turns off.
+
+        That keeps what the dead worker left behind: a reply, which puts every later one out of step, or jobs
+        that never end.
+        """
+        for orphan in psutil.Process().children():  # ranks outlive a torchrun that TorchServe has killed
+            if orphan.pid != self._process.pid and self._owns(orphan):
+                with contextlib.suppress(psutil.Error):
+                    orphan.kill()
+        if not all(self._call("management", "PUT", f"models/{name}?min_worker={n}&max_worker={n}") for n in (0, 1)):
+            self._process.kill()
 
     def stop(self) -> None:
         """There is nothing to save: TorchServe does not drain."""
@@ -139,13 +162,11 @@ class TorchServe:
                     self.story.read(record)
                     self._on_record(record)
 
-    def _answers(self) -> bool:
+    def _call(self, api: str, method: str, path: str) -> bool:
         try:
-            headers = {"Authorization": f"Bearer {self.key('inference')}"}
-            _OPENER.open(
-                urllib.request.Request(f"{self.config.url('inference_address')}/ping", headers=headers), timeout=10
-            ).close()
-        except (OSError, ValueError):  # not listening yet, or its keys are still being written
+            url, headers = f"{self.config.url(f'{api}_address')}/{path}", {"Authorization": f"Bearer {self.key(api)}"}
+            _OPENER.open(urllib.request.Request(url, headers=headers, method=method), timeout=10).close()
+        except (OSError, ValueError):  # such as when it is not listening yet, or its keys are still being written
             return False
         return True
 
