@@ -73,8 +73,8 @@ class Backend:
         return model
 
     async def fetch_cards(self) -> None:
-        """Now, while there is sure to be a free slot."""
-        for model in self.models.values():
+        """Once, at the start: later the call might have to wait for a slot."""
+        for model in [model for model in self.models.values() if "created" not in model.card]:
             async with self._post(model, model.balancer.replicas[0], "v1/models", b"", "") as response:
                 model.card = json.loads((await relay.read_whole(response))[1])["data"][0]
 

@@ -158,7 +158,7 @@ class TorchServe:
         with self._process.stdout as lines:
             for line in lines:
                 self._last_lines.append(line)
-                for record in records(line):
+                if record := next(records(line), None):  # any other would be quoted text
                     self.story.read(record)
                     self._on_record(record)
 
