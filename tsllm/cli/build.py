@@ -1,5 +1,6 @@
 """tsllm build"""
 
+import gc
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -39,6 +40,7 @@ def build(
     assignments: options.Set = None,
 ) -> None:
     """Turn a model into an archive that stock TorchServe serves."""
+    gc.set_threshold(200_000)  # half of a small build is imports, which make many objects and no garbage
     from tsllm.archive.builder import Build, Recipe, default_name
 
     settings = options.read_settings(config, assignments, quantize, trust_remote_code)
@@ -56,6 +58,7 @@ def build(
     )
     recipe.check_target(force=force)
     write(Build(recipe))
+    gc.freeze()  # or the exit would search them all
 
 
 def write(job: "Build") -> None:
