@@ -85,6 +85,23 @@ def tensor_in_file(path: Path, offset: int, dtype: str, shape: tuple[int, ...]) 
     return Tensor(dtype, shape, read)
 
 
+def check_tensor(name: str, found: Tensor | None, expected: TensorType) -> None:
+    if found is None:
+        raise ModelError(f"The weights have no {name}, which config.json calls for.")
+    if (found.dtype, found.shape) != (expected.dtype, expected.shape):
+        raise ModelError(
+            f"{name} is {found.dtype} {list(found.shape)}, "
+            f"but config.json calls for {expected.dtype} {list(expected.shape)}."
+        )
+
+
+def no_place_for(name: str) -> ModelError:
+    return ModelError(
+        f"The weights hold {name}, for which the architecture in config.json has no place. "
+        "Running without it could give wrong answers."
+    )
+
+
 def narrowed(floats: np.ndarray, dtype: str) -> np.ndarray:
     """Rounded to the nearest, in the form that `Tensor.read` gives."""
     if dtype != "BF16":

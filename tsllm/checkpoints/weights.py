@@ -14,8 +14,7 @@ from tsllm.checkpoints.quantization import (
     stored_quantization,
     wanted_quantization,
 )
-from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType
-from tsllm.errors import ModelError
+from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, check_tensor, no_place_for
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -86,20 +85,10 @@ class Weights:
         unused = {name for name in self.tensors if not name.endswith("rotary_emb.inv_freq")}
         for parameter in self.parameters:
             for name, expected in self._types(parameter, quantized=bool(self.stored_quantization)).items():
-                if name not in self.tensors:
-                    raise ModelError(f"The weights have no {name}, which config.json calls for.")
-                found = self.tensors[name]
-                if (found.dtype, found.shape) != (expected.dtype, expected.shape):
-                    raise ModelError(
-                        f"{name} is {found.dtype} {list(found.shape)}, "
-                        f"but config.json calls for {expected.dtype} {list(expected.shape)}."
-                    )
+                check_tensor(name, self.tensors.get(name), expected)
                 unused.discard(name)
         if unused:
-            raise ModelError(
-                f"The weights hold {min(unused)}, for which the architecture in config.json has no place. "
-                "Running without it could give wrong answers."
-            )
+            raise no_place_for(min(unused))
 
     def _float_format(self, *, embedding: bool) -> str:
         """Mixed formats widen to float32, which holds each of them exactly."""

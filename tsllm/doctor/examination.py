@@ -75,7 +75,8 @@ class Examination:
 
     def _examine_archive(self) -> Iterator[Finding]:
         assert self._archive
-        yield from check_archive(self._archive)
+        yield from check_model_files(self._archive.manifest, self._archive.files.sizes.get)
+        yield from host.check_disk(self._archive)
         with self._archive.checkpoint(weights=False) as checkpoint:
             yield from check_known_prompt(self._archive.manifest, checkpoint.folder)
 
@@ -96,11 +97,6 @@ class Examination:
         if path:
             yield from properties.check_file(path)
         yield from host.check_ports({"--port": ("127.0.0.1", port)} | ServerConfig.load(path).addresses())
-
-
-def check_archive(archive: Archive) -> Iterator[Finding]:
-    yield from check_model_files(archive.manifest, archive.files.sizes.get)
-    yield from host.check_disk(archive)
 
 
 def _is_downloaded(checkpoint: Checkpoint) -> bool:

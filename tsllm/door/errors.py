@@ -5,16 +5,16 @@ import json
 from aiohttp import web
 
 from tsllm.errors import RequestError
+from tsllm.protocols.reply import error_object
 
 RETRY_SECONDS = 1
+_OWN_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 def error_json(error: RequestError) -> bytes:
-    kind = {401: "authentication_error", 429: "rate_limit_error"}.get(error.status)
-    kind = kind or ("server_error" if error.status >= 500 else "invalid_request_error")
-    return json.dumps(
-        {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
-    ).encode()
+    body = error_object(error)
+    body["error"]["type"] = _OWN_TYPES.get(error.status, body["error"]["type"])
+    return json.dumps(body).encode()
 
 
 def error_response(error: RequestError) -> web.Response:

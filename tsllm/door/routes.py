@@ -15,8 +15,8 @@ from aiohttp import web
 import tsllm
 from tsllm.door.backend import Backend, Model
 from tsllm.errors import RequestError, shown
+from tsllm.protocols.body import MAX_BODY_BYTES
 
-MAX_BODY_BYTES = 6_553_500  # TorchServe's own default
 BODY_SECONDS = 60
 OPEN_PATHS = frozenset({"/", "/health", "/ready", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready"})
 _BY_BODY = ("v1/chat/completions", "v1/completions", "v1/tokenize", "v1/detokenize", "tokenize", "detokenize")

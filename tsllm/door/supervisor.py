@@ -15,8 +15,9 @@ from aiohttp import web
 from tsllm.door.backend import Backend
 from tsllm.door.gate import Gate
 from tsllm.door.journal import SETTLE_SECONDS, Journal
-from tsllm.door.routes import MAX_BODY_BYTES, Routes
+from tsllm.door.routes import Routes
 from tsllm.errors import RequestError, TsllmError
+from tsllm.protocols.body import MAX_BODY_BYTES
 from tsllm.server.config import ServerConfig
 from tsllm.server.log import Record
 from tsllm.server.store import StoredModel

@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from tsllm.checkpoints.bridge import to_torch
+from tsllm.errors import UnsuitedError
 from tsllm.modeling.architecture import Architecture
 from tsllm.modeling.parameters import Slot
 from tsllm.modeling.shortcuts import is_experts, shortcut_for
@@ -39,6 +40,17 @@ class Placement:
         if slot.weight.quantization or (slot.layout and self.is_native):
             return sum(kind.nbytes for kind in slot.weight.types.values())
         return int(math.prod(slot.shape) * self.dtype.itemsize)
+
+
+@contextlib.contextmanager
+def failure_as_unsuited() -> Iterator[None]:
+    """For calling a model's code with inputs that it may not have been written for."""
+    try:
+        yield
+    except UnsuitedError:
+        raise
+    except Exception as error:
+        raise UnsuitedError(f"it fails with {type(error).__name__}: {' '.join(str(error).split())[:200]}") from error
 
 
 class Decoder:

@@ -21,7 +21,7 @@ from tsllm.checkpoints.quantization import (
     stored_quantization,
     wanted_quantization,
 )
-from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType
+from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, check_tensor, no_place_for
 from tsllm.errors import ModelError
 from tsllm.modeling.architecture import Architecture
 from tsllm.modeling.names import model_named
@@ -133,13 +133,13 @@ class Parameters:
         if layout and self.stored_quantization and tensor.dtype in ("I8", "U8"):
             stored, scales = "int8" if tensor.dtype == "I8" else "int4", self._tensors.get(name + SCALE_SUFFIX)
             expected = quantized_types((layout.count * layout.outputs, layout.inputs), stored)
-            _check(name, tensor, expected[0])
-            _check(name + SCALE_SUFFIX, scales, expected[1])
+            check_tensor(name, tensor, expected[0])
+            check_tensor(name + SCALE_SUFFIX, scales, expected[1])
             return Slot(names, shape, layout, Weight(name, tensor, stored, scales))
 
         plain = tensor.dtype in FLOAT_FORMATS or not (layout or isinstance(self._empty[name], nn.Parameter))
         plain = plain or not self._empty[name].is_floating_point()
-        _check(name, tensor, TensorType(tensor.dtype if plain else "F32, F16 or BF16", shape))
+        check_tensor(name, tensor, TensorType(tensor.dtype if plain else "F32, F16 or BF16", shape))
         if not layout or not self.quantization or self.stored_quantization or _NEVER_QUANTIZED.search(name):
             return Slot(names, shape, layout, Weight(name, tensor))
         # The head decides every token directly, and four bits there cost far more than they save.
@@ -154,22 +154,9 @@ class Parameters:
         left = [name for name in self._tensors if name not in used and not re.search(ignored, name)]
         for name in left:
             if f"{name.rpartition('.')[0]}.weight" in used:
-                raise ModelError(
-                    f"The weights hold {name}, for which the architecture in config.json has no place. "
-                    "Running without it could give wrong answers."
-                )
+                raise no_place_for(name)
         if left := [name for name in left if not name.startswith(tuple(self.architecture.dropped))]:
             logger.info("%s has no use for %d of the tensors, such as %s", self.architecture.name, len(left), left[0])
-
-
-def _check(name: str, found: Tensor | None, expected: TensorType) -> None:
-    if found is None:
-        raise ModelError(f"The weights have no {name}, which config.json calls for.")
-    if (found.dtype, found.shape) != (expected.dtype, expected.shape):
-        raise ModelError(
-            f"{name} is {found.dtype} {list(found.shape)}, "
-            f"but config.json calls for {expected.dtype} {list(expected.shape)}."
-        )
 
 
 def _layout(module: nn.Module, name: str, shape: tuple[int, ...]) -> Layout | None:

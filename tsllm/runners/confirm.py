@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from tsllm.errors import UnsuitedError
-from tsllm.modeling.decoder import Decoder
+from tsllm.modeling.decoder import Decoder, failure_as_unsuited
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.base import Runner
 from tsllm.scheduling.sequence import Sequence, Span
@@ -39,15 +39,8 @@ class Trial:
 
     def confirm(self, runner: Runner) -> None:
         """The runner's cache needs NUM_BLOCKS blocks. Raises UnsuitedError."""
-        try:
-            with self._decoder.precise():
-                errors = self._errors(runner.run)
-        except UnsuitedError:
-            raise
-        except Exception as error:  # the model's code met inputs that it was not written for
-            raise UnsuitedError(
-                f"it fails with {type(error).__name__}: {' '.join(str(error).split())[:200]}"
-            ) from error
+        with failure_as_unsuited(), self._decoder.precise():
+            errors = self._errors(runner.run)
         # A near tie may send a token to another expert, so a few rows may differ; a fault shows in most.
         if not (gap := errors.nan_to_num(torch.inf).quantile(0.75, interpolation="lower").item()) <= self._allowed:
             raise UnsuitedError(f"its logits differ from those of the model's own forward by {gap:.1%}")

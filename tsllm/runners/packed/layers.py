@@ -8,7 +8,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tsllm.errors import UnsuitedError
-from tsllm.modeling.decoder import Decoder
+from tsllm.modeling.decoder import Decoder, failure_as_unsuited
 
 # Steps have no mask function, so transformers builds no masks for them.
 PAGED, _PROBING = "tsllm_paged", "tsllm_probing"
@@ -85,14 +85,10 @@ def learn_layers(decoder: Decoder, max_positions: int) -> list[Layer]:
 
     decoder.use_attention(_PROBING)
     try:
-        with decoder.running():
+        with failure_as_unsuited(), decoder.running():
             positions = torch.arange(count, device=decoder.device)
             ids = torch.full_like(positions, decoder.vocab_size // 4)
             decoder(ids, positions, use_cache=False, tsllm_attend=attend)
-    except UnsuitedError:
-        raise
-    except Exception as error:  # the model's code met inputs that it was not written for
-        raise UnsuitedError(f"it fails with {type(error).__name__}: {' '.join(str(error).split())[:200]}") from error
     finally:
         decoder.use_attention("eager")
     if not layers:
