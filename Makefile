@@ -29,7 +29,7 @@ gpu-check:
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
 
 check-java:
-	@$(PYTHON) -I tsllm/server/java.py
+	@$(PYTHON) -I tsllm/torchserve/java.py
 
 check-compiler:
 	@$(CXX) --version >/dev/null 2>&1 || { \

@@ -36,7 +36,7 @@ def main() -> None:
 
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     with LLM(args.model) as llm:
-        tokens = llm.model.intake.encode(args.text.read_text())[:1024]
+        tokens = llm.model.input_processor.encode(args.text.read_text())[:1024]
     reference = model(torch.tensor([tokens])).logits[0].numpy()
 
     def show(name: str, size: int, logits: np.ndarray) -> None:

@@ -46,7 +46,7 @@ def read_bandwidth(device: str) -> float:
 
 
 def tokens_per_second(llm: LLM, lengths: list[tuple[int, int]]) -> float:
-    prompts = [random.choices(range(llm.model.intake.vocab_size), k=prompt) for prompt, _ in lengths]
+    prompts = [random.choices(range(llm.model.input_processor.vocab_size), k=prompt) for prompt, _ in lengths]
     start = time.perf_counter()
     outputs = llm.generate(prompts, [SamplingParams(max_tokens=new, ignore_eos=True) for _, new in lengths])
     return sum(len(output.token_ids) for output in outputs) / (time.perf_counter() - start)

@@ -14,10 +14,10 @@ from typing import Any
 from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.reader import Archive
 from tsllm.bench.client import Target
-from tsllm.server.config import ServerConfig
-from tsllm.server.store import fill_store
-from tsllm.server.torchserve import TorchServe
 from tsllm.settings import Settings
+from tsllm.torchserve.config import ServerConfig
+from tsllm.torchserve.process import TorchServe
+from tsllm.torchserve.store import fill_store
 
 
 def free_port() -> int:
@@ -47,12 +47,12 @@ def tsllm_server(name: str, archive: Archive) -> Iterator[Target]:
 
 
 @contextlib.contextmanager
-def front_door(archive: Archive, *flags: str) -> Iterator[tuple[Target, int]]:
+def gateway(archive: Archive, *flags: str) -> Iterator[tuple[Target, int]]:
     """`tsllm serve`, and its process id."""
     port = free_port()
     command = [sys.executable, "-m", "tsllm", "serve", str(archive.path), "--port", str(port), *flags]
     with _running(command, f"http://127.0.0.1:{port}/ready") as pid:
-        yield Target("front door", f"http://127.0.0.1:{port}/v1", archive.name), pid
+        yield Target("gateway", f"http://127.0.0.1:{port}/v1", archive.name), pid
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from typing import Any
 
 import aiohttp
 import psutil
-from servers import build, front_door
+from servers import build, gateway
 
 from tsllm import LLM, SamplingParams
 from tsllm.archive.reader import Archive
@@ -33,7 +33,7 @@ class Soak:
     """A row's logits do not depend on its batch, so every reply has exactly one right text."""
 
     def __init__(self, url: str, pid: int, cases: list[tuple[dict[str, Any], str]], requests: int, kills: int) -> None:
-        self.url, self.door, self.cases, self.requests = url, psutil.Process(pid), cases, requests
+        self.url, self.gateway, self.cases, self.requests = url, psutil.Process(pid), cases, requests
         self.numbers = iter(range(requests))
         # In the first half, so that the second shows whether memory is flat.
         self.kill_at = {requests * 2 * (kill + 1) // (5 * kills) for kill in range(kills)}
@@ -124,8 +124,8 @@ class Soak:
             self.faults.append(f"blocks have leaked: status {status}, usage {values['kv_cache_usage_perc']}")
 
     def family(self) -> dict[str, psutil.Process]:
-        (jvm,) = self.door.children()
-        return {"front door": self.door, "JVM": jvm, "worker": jvm.children()[0]}
+        (jvm,) = self.gateway.children()
+        return {"gateway": self.gateway, "JVM": jvm, "worker": jvm.children()[0]}
 
     def measure_memory(self) -> None:
         self.memory.append({name: process.memory_info().rss for name, process in self.family().items()})
@@ -153,7 +153,7 @@ def main() -> None:
         archive = build(
             args.model, Path(store), quantization="int8", device="cpu", kv_cache_memory_bytes=cache, max_num_seqs=48
         )
-        with front_door(archive) as (target, pid):
+        with gateway(archive) as (target, pid):
             soak, started = (
                 Soak(target.url.removesuffix("/v1"), pid, cases, args.requests, args.kills),
                 time.monotonic(),

@@ -15,13 +15,13 @@ from ts.torch_handler.base_handler import BaseHandler
 import tsllm
 from tsllm.archive.layout import MODEL_FOLDER, settings_in
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.engine.loading import load_model
 from tsllm.engine.thread import EngineThread
 from tsllm.errors import ModelError, SettingsError
 from tsllm.findings import enforce
 from tsllm.handlers import preflight
 from tsllm.handlers.exchange import Exchange
 from tsllm.handlers.metrics import Publisher
+from tsllm.loading.loader import load_model
 from tsllm.protocols.body import Call
 from tsllm.protocols.hooks import Hooks
 from tsllm.protocols.reply import Reply

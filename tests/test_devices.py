@@ -4,8 +4,8 @@ import pytest
 
 from tsllm import devices
 from tsllm.devices import DeviceError, Gpu, find_gpu
-from tsllm.engine.memory import GPU_OTHER_BYTES, gpu_budget, plan_gpu_memory
 from tsllm.errors import SettingsError
+from tsllm.loading.memory import GPU_OTHER_BYTES, gpu_budget, plan_gpu_memory
 from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
 

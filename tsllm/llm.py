@@ -9,11 +9,11 @@ from typing import Any, cast
 from tsllm.archive.reader import open_model
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.engine.generation import Generation
-from tsllm.engine.intake import Prompt
-from tsllm.engine.loading import LoadedModel, load_model
+from tsllm.engine.input_processor import Prompt
 from tsllm.engine.outputs import Output
-from tsllm.engine.params import SamplingParams
 from tsllm.errors import RequestError, TsllmError
+from tsllm.loading.loader import LoadedModel, load_model
+from tsllm.sampling.params import SamplingParams
 from tsllm.text.chat_template import Message
 
 DEFAULT_MAX_TOKENS = 256
@@ -50,7 +50,7 @@ class LLM:
         each = [params] * len(batch) if isinstance(params, SamplingParams) else params
         if len(each) != len(batch):
             raise RequestError(f"There are {len(batch)} prompts but {len(each)} SamplingParams.")
-        prepare = self.model.intake.prepare
+        prepare = self.model.input_processor.prepare
         return self._run(
             [prepare(*pair, default_max_tokens=DEFAULT_MAX_TOKENS) for pair in zip(batch, each, strict=True)]
         )
@@ -62,13 +62,15 @@ class LLM:
         **variables: Any,
     ) -> list[Output]:
         """Answer one conversation, or several. Further keywords go to the chat template."""
-        intake, template = self.model.intake, self.model.chat_template
-        intake.require_tokenizer()
+        input_processor, template = self.model.input_processor, self.model.chat_template
+        input_processor.require_tokenizer()
         assert template
         single = len(messages) > 0 and isinstance(messages[0], dict)
         conversations = cast(Sequence[Sequence[Message]], [messages] if single else messages)
         texts = [template.render(conversation, variables=variables) for conversation in conversations]
-        return self.generate([intake.encode(text, add_special_tokens=False) for text in texts], sampling_params)
+        return self.generate(
+            [input_processor.encode(text, add_special_tokens=False) for text in texts], sampling_params
+        )
 
     def close(self) -> None:
         """Free the weights, the cache and the threads."""

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.engine.logprobs import log_softmax
 from tsllm.llm import LLM
+from tsllm.sampling.logprobs import log_softmax
 from tsllm.scheduling.sequence import Sequence
 
 PROSE = Path(__file__).with_name("prose.txt")  # model-written for this purpose, so no model was trained on it
@@ -49,8 +49,10 @@ def compare(reference: Iterable[np.ndarray], other: Iterable[np.ndarray], tokens
 def quantization_loss(original: Checkpoint, archive: Path, *, trust_remote_code: bool = False) -> Loss:
     settings: dict[str, Any] = {"trust_remote_code": trust_remote_code, "device": "cpu", "tensor_parallel_size": 1}
     with LLM(original, **settings) as llm:
-        tokens = llm.model.intake.encode(PROSE.read_text("utf-8"))[: min(_BUILD_TOKENS, llm.model.intake.max_model_len)]
-        llm.model.intake.check_token_ids("The tokenizer's output", tokens)
+        tokens = llm.model.input_processor.encode(PROSE.read_text("utf-8"))[
+            : min(_BUILD_TOKENS, llm.model.input_processor.max_model_len)
+        ]
+        llm.model.input_processor.check_token_ids("The tokenizer's output", tokens)
         reference = all_logits(llm, tokens)
     with LLM(archive, max_model_len=len(tokens), **settings) as llm:
         return compare(reference, all_logits(llm, tokens), tokens)

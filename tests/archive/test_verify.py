@@ -9,7 +9,7 @@ import zipfile
 import psutil
 import pytest
 
-from support.door import serving
+from support.gateway import serving
 from support.models import ROOT, SMOL, edit_json
 from support.torchserve import tsllm_command, wait_for
 from tsllm import LLM, SamplingParams
@@ -148,6 +148,8 @@ def test_an_archive_of_format_version_1_verifies_and_serves(tmp_path):
     messages = [{"role": "user", "content": "ab ab"}]
     (output,) = LLM(path).chat(messages, SamplingParams(max_tokens=6, temperature=0))
     assert output.token_ids == [0, 199, 0, 26, 0, 180]
-    with serving(tmp_path, path, "--replicas", "2") as door:
-        reply = door.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 6, "temperature": 0})
+    with serving(tmp_path, path, "--replicas", "2") as gateway:
+        reply = gateway.http.post(
+            "/v1/chat/completions", json={"messages": messages, "max_tokens": 6, "temperature": 0}
+        )
         assert reply.json()["choices"][0]["message"]["content"] == output.text

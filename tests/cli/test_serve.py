@@ -5,20 +5,20 @@ import zipfile
 
 import pytest
 
-from support.door import KEY, free_port, serving
+from support.gateway import KEY, free_port, serving
 from support.models import ROOT
 from support.torchserve import python_without_tsllm, tsllm_command, write_config
 
 
-def run_printed_curl(door):
-    command = re.search(r"curl .*", door.log)[0] + " -sS --fail"
+def run_printed_curl(gateway):
+    command = re.search(r"curl .*", gateway.log)[0] + " -sS --fail"
     return subprocess.check_output(f"TSLLM_API_KEY={KEY}; {command}", shell=True, text=True)
 
 
 def test_serve_builds_and_prints_what_to_try(tiny_text, tmp_path):
-    with serving(tmp_path, tiny_text, "--api-key", KEY) as door:
-        assert "Memory plan" in door.log
-        assert run_printed_curl(door)
+    with serving(tmp_path, tiny_text, "--api-key", KEY) as gateway:
+        assert "Memory plan" in gateway.log
+        assert run_printed_curl(gateway)
         again = "serve", "model_store/tiny.mar", "--ts-config", "ts.properties", "--port", free_port()
         assert "Cannot listen" in tsllm_command(*again, cwd=tmp_path).stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model_store", "serve.log", "tmp", "ts.properties"]
@@ -62,6 +62,6 @@ def test_a_wheel_works_outside_the_checkout(tiny_text, tmp_path):
     subprocess.run([python, "-m", "pip", "install", "-q", "--no-deps", "--no-index", wheel], check=True)
     program = python.with_name("tsllm")
     subprocess.run([program, "build", tiny_text, "--format", "dir", "--quantize", "int4"], cwd=tmp_path, check=True)
-    with serving(tmp_path, "model_store/tiny", program=[program, "serve"]) as door:
-        assert run_printed_curl(door)
-        assert door.status("/") == 200
+    with serving(tmp_path, "model_store/tiny", program=[program, "serve"]) as gateway:
+        assert run_printed_curl(gateway)
+        assert gateway.status("/") == 200

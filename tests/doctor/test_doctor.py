@@ -6,15 +6,15 @@ import socket
 import pytest
 import yaml
 
-from support.door import free_port
+from support.gateway import free_port
 from support.models import ROOT, edit_json, save_tiny
 from support.torchserve import tsllm_command, write_config
 from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.checks import check_packages
 from tsllm.archive.reader import Archive
 from tsllm.doctor import host, properties
-from tsllm.server.config import read_properties
 from tsllm.settings import Settings
+from tsllm.torchserve.config import read_properties
 
 
 @pytest.fixture

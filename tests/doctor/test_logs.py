@@ -11,8 +11,8 @@ import pytest
 
 from support.torchserve import torchserve, tsllm_command, wait_for
 from tsllm.archive.builder import Build, Recipe
-from tsllm.server.log import Story, records
 from tsllm.settings import Settings
+from tsllm.torchserve.log import LogState, records
 
 HANDLER = """
 import multiprocessing, os, resource, time
@@ -56,10 +56,10 @@ def server(tiny_text, tmp_path_factory):
 
 
 def story_of(text):
-    story = Story()
+    log_state = LogState()
     for record in records(text):
-        story.read(record)
-    return story
+        log_state.read(record)
+    return log_state
 
 
 def about(name, log):

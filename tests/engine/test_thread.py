@@ -7,7 +7,7 @@ from tsllm.engine.thread import EngineThread
 
 
 def request(llm, tokens):
-    return llm.model.intake.prepare([1, 2], SamplingParams(max_tokens=tokens, ignore_eos=True))
+    return llm.model.input_processor.prepare([1, 2], SamplingParams(max_tokens=tokens, ignore_eos=True))
 
 
 def test_unread_work_pauses_and_goes_on_when_the_reader_returns(tiny):

@@ -12,9 +12,9 @@ from support.families import assert_serves_as, save_family
 from tsllm import LLM, SamplingParams
 from tsllm.devices import Gpu
 from tsllm.engine import loading, torch_loading
-from tsllm.modeling.decoder import Placement
-from tsllm.runners.packed import triton_attention
-from tsllm.runners.packed.graphs import GraphRunner, buckets_for
+from tsllm.runners.hf.modeling.decoder import Placement
+from tsllm.runners.hf.packed import triton_attention
+from tsllm.runners.hf.packed.graphs import GraphRunner, buckets_for
 
 SMALL = {"device": "cuda", "dtype": "float32", "gpu_memory_utilization": 0.2, "max_model_len": 64}
 SMALL |= {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_memory_bytes": "1MB"}
@@ -97,7 +97,7 @@ def test_a_step_waits_for_the_card_once(tmp_path):
     params = SamplingParams(
         max_tokens=9, top_p=0.9, repetition_penalty=1.1, logprobs=2, logit_bias={3: 1}, ignore_eos=True
     )
-    model.engine.add(model.intake.prepare([5, 6], params))
+    model.engine.add(model.input_processor.prepare([5, 6], params))
     model.engine.step()
     with contextlib.ExitStack() as stack:
         stack.callback(torch.cuda.set_sync_debug_mode, 0)

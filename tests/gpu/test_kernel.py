@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from support.models import ROOT
-from tsllm.runners.packed.attention import TorchAttention
-from tsllm.runners.packed.batch import Batch
-from tsllm.runners.packed.layers import Layer
-from tsllm.runners.packed.triton_attention import TritonAttention
+from tsllm.runners.hf.packed.attention import TorchAttention
+from tsllm.runners.hf.packed.batch import Batch
+from tsllm.runners.hf.packed.layers import Layer
+from tsllm.runners.hf.packed.triton_attention import TritonAttention
 from tsllm.scheduling.sequence import Sequence, Span
 
 LAYERS = {
@@ -49,8 +49,8 @@ def test_it_agrees_with_plain_torch(name, dtype, device):
 COMPILE = """
 import sys, triton
 from triton.backends.compiler import GPUTarget
-from tsllm.runners.packed.layers import Layer
-from tsllm.runners.packed.triton_attention import attend_kernel, kernel_constants, merge_kernel
+from tsllm.runners.hf.packed.layers import Layer
+from tsllm.runners.hf.packed.triton_attention import attend_kernel, kernel_constants, merge_kernel
 
 target, binary, shared = {
     "sm_90": (GPUTarget("cuda", 90, 32), "cubin", 227),

@@ -13,7 +13,7 @@ def hooks(server):
 
 
 def only(smol, text):
-    return {str(smol.model.intake.encode(text)[0]): 100}
+    return {str(smol.model.input_processor.encode(text)[0]): 100}
 
 
 def test_the_shipped_example(server):

@@ -15,7 +15,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from support.door import KEY, free_port, serving
+from support.gateway import KEY, free_port, serving
 from support.models import ROOT
 from support.torchserve import tsllm_command, wait_for
 
@@ -95,11 +95,12 @@ def test_the_pods_command_serves_the_exported_folder(archive, tmp_path):
     program, *arguments = [*container["command"], *container["args"]]
     folder = tmp_path / "kubernetes/model"
     arguments = [word.replace("/mnt/models", str(folder)).replace("0.0.0.0", "127.0.0.1") for word in arguments]
-    with serving(tmp_path, program=[TSLLM.with_name(program), *arguments], TSLLM_API_KEY=KEY) as door:
+    with serving(tmp_path, program=[TSLLM.with_name(program), *arguments], TSLLM_API_KEY=KEY) as gateway:
         assert {
-            door.status(container[f"{kind}Probe"]["httpGet"]["path"]) for kind in ("startup", "readiness", "liveness")
+            gateway.status(container[f"{kind}Probe"]["httpGet"]["path"])
+            for kind in ("startup", "readiness", "liveness")
         } == {200}
-        assert door.http.post("/v1/models/My_Model.v2:predict", json={"instances": ["Hi"]}).json()["predictions"]
+        assert gateway.http.post("/v1/models/My_Model.v2:predict", json={"instances": ["Hi"]}).json()["predictions"]
     assert tsllm_command("verify", folder).returncode == 0
     assert "exists" in tsllm_command("export", "kubernetes", archive, "--output", tmp_path / "kubernetes").stderr
 
@@ -111,6 +112,6 @@ def test_the_images_command_serves_as_sagemaker_runs_it(archive, tmp_path):
     (program,) = json.loads(re.search(r"(?m)^ENTRYPOINT (.*)", dockerfile)[1])
     assert re.search(r"(?m)^USER [1-9]", dockerfile)
     environment["TSLLM_MODEL"] = environment["TSLLM_MODEL"].replace("/opt/ml/model", str(tmp_path / "sagemaker"))
-    with serving(tmp_path, program=[TSLLM.with_name(program), "serve"], **environment) as door:
-        assert door.status("/ping") == 200
-        assert door.http.post("/invocations", json={"inputs": "Hi"}).json()[0]["generated_text"]
+    with serving(tmp_path, program=[TSLLM.with_name(program), "serve"], **environment) as gateway:
+        assert gateway.status("/ping") == 200
+        assert gateway.http.post("/invocations", json={"inputs": "Hi"}).json()[0]["generated_text"]

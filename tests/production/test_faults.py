@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from support.door import ENDLESS, KEY, serving
+from support.gateway import ENDLESS, KEY, serving
 from support.models import ROOT
 from support.torchserve import tsllm_command, wait_for
 
@@ -17,75 +17,82 @@ BRIEF = {"prompt": "Hi", "max_tokens": 2}
 
 def test_replicas_outlive_a_killed_worker_and_a_killed_jvm(archive, tmp_path):
     with (
-        serving(tmp_path, archive, "--replicas", "2", "--log-format", "json", TSLLM_API_KEY=KEY) as door,
+        serving(tmp_path, archive, "--replicas", "2", "--log-format", "json", TSLLM_API_KEY=KEY) as gateway,
         ThreadPoolExecutor() as pool,
     ):
-        assert door.log.count(f"{max(1, psutil.cpu_count(logical=False) // 2)} threads") >= 1
-        assert door.http.post("/v1/completions", json=BRIEF).json()["model"] == "My_Model.v2"
-        replies = [pool.submit(door.http.post, "/v1/completions", json=ENDLESS | {"stream": s}) for s in (True, False)]
-        wait_for(lambda: [door.metric("num_requests_running", replica=f"r{i}-My_Model.v2") for i in (0, 1)] == [1, 1])
-        jvm, *workers = door.family()
-        assert (jvm.name(), jvm.ppid(), len(workers)) == ("java", door.process.pid, 2)
+        assert gateway.log.count(f"{max(1, psutil.cpu_count(logical=False) // 2)} threads") >= 1
+        assert gateway.http.post("/v1/completions", json=BRIEF).json()["model"] == "My_Model.v2"
+        replies = [
+            pool.submit(gateway.http.post, "/v1/completions", json=ENDLESS | {"stream": s}) for s in (True, False)
+        ]
+        wait_for(
+            lambda: [gateway.metric("num_requests_running", replica=f"r{i}-My_Model.v2") for i in (0, 1)] == [1, 1]
+        )
+        jvm, *workers = gateway.family()
+        assert (jvm.name(), jvm.ppid(), len(workers)) == ("java", gateway.process.pid, 2)
         jvm.kill()
         streamed, whole = (reply.result(10) for reply in replies)
         assert whole.status_code == 502
         assert streamed.text.endswith('"code": null}}\n\ndata: [DONE]\n\n')
-        wait_for(lambda: door.status("/ready") == 503, 5)
-        assert (door.status("/health"), door.http.post("/v1/completions", json=BRIEF).status_code) == (200, 503)
-        wait_for(lambda: door.status("/ready") == 200)
+        wait_for(lambda: gateway.status("/ready") == 503, 5)
+        assert (gateway.status("/health"), gateway.http.post("/v1/completions", json=BRIEF).status_code) == (200, 503)
+        wait_for(lambda: gateway.status("/ready") == 200)
         assert not any(worker.is_running() for worker in workers)
 
-        door.family()[1].kill()
-        wait_for(lambda: "has stopped" in door.log, 5)
-        assert {door.http.post("/v1/completions", json=BRIEF).status_code for _ in range(5)} == {200}
-    assert all(json.loads(line)["time"] for line in door.log.splitlines())
+        gateway.family()[1].kill()
+        wait_for(lambda: "has stopped" in gateway.log, 5)
+        assert {gateway.http.post("/v1/completions", json=BRIEF).status_code for _ in range(5)} == {200}
+    assert all(json.loads(line)["time"] for line in gateway.log.splitlines())
 
 
 def test_a_worker_that_dies_with_a_reply_on_its_way_leaves_nothing_behind(archive, tmp_path):
     """With the JVM paused, the reply and the death reach it together, which TorchServe by itself mishandles."""
-    with serving(tmp_path, archive) as door, ThreadPoolExecutor() as pool:
+    with serving(tmp_path, archive) as gateway, ThreadPoolExecutor() as pool:
         for round_ in range(1, 4):
             replies = [
-                pool.submit(door.http.post, "/v1/completions", json=ENDLESS | {"stream": s}) for s in (True, False)
+                pool.submit(gateway.http.post, "/v1/completions", json=ENDLESS | {"stream": s}) for s in (True, False)
             ]
-            wait_for(lambda: door.metric("num_requests_running") == 2)
-            jvm, worker = door.family()
+            wait_for(lambda: gateway.metric("num_requests_running") == 2)
+            jvm, worker = gateway.family()
             jvm.suspend()
             time.sleep(0.2)
             worker.kill()
             jvm.resume()
             assert all("worker failed" in reply.result(10).text for reply in replies)
-            wait_for(lambda round_=round_: door.log.count("has stopped") == round_ and door.status("/ready") == 200)
-            assert {door.http.post("/v1/completions", json=BRIEF).status_code for _ in range(5)} == {200}
-        assert door.family()[0] == jvm
+            wait_for(
+                lambda round_=round_: gateway.log.count("has stopped") == round_ and gateway.status("/ready") == 200
+            )
+            assert {gateway.http.post("/v1/completions", json=BRIEF).status_code for _ in range(5)} == {200}
+        assert gateway.family()[0] == jvm
 
 
 def test_sigterm_lets_requests_finish_within_the_grace_period(archive, tmp_path):
-    with serving(tmp_path, archive, "--grace-period", "6") as door, ThreadPoolExecutor() as pool:
+    with serving(tmp_path, archive, "--grace-period", "6") as gateway, ThreadPoolExecutor() as pool:
         assert (
-            door.http.post("/v1/completions", json=BRIEF, headers={"Origin": "http://127.0.0.1:1"}).status_code == 403
+            gateway.http.post("/v1/completions", json=BRIEF, headers={"Origin": "http://127.0.0.1:1"}).status_code
+            == 403
         )
-        family = door.family()
+        family = gateway.family()
         family[1].suspend()  # so that the requests are sure to be running
         short, endless = (
-            pool.submit(door.http.post, "/v1/completions", json=body)
+            pool.submit(gateway.http.post, "/v1/completions", json=body)
             for body in (BRIEF, ENDLESS | {"stream": True, "n": 8})
         )
-        wait_for(lambda: len([c for c in psutil.Process(door.process.pid).connections() if c.raddr]) == 4)
-        door.process.send_signal(signal.SIGTERM)
-        wait_for(lambda: door.status("/ready") == 503)
-        assert door.http.post("/v1/completions", json=BRIEF).status_code == 503
+        wait_for(lambda: len([c for c in psutil.Process(gateway.process.pid).connections() if c.raddr]) == 4)
+        gateway.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: gateway.status("/ready") == 503)
+        assert gateway.http.post("/v1/completions", json=BRIEF).status_code == 503
         family[1].resume()
         assert short.result().json()["usage"]["completion_tokens"] > 0
         assert "The server is stopping" in endless.result().text
-        assert door.process.wait(30) == 0
+        assert gateway.process.wait(30) == 0
         assert not any(process.is_running() for process in family)
 
 
 def test_a_signal_during_the_load(archive, tmp_path):
-    with serving(tmp_path, archive, wait=False) as door:
-        wait_for(lambda: door.status("/health") == 200 and len(door.family()) == 2)
-        assert door.status("/ready") == 503
+    with serving(tmp_path, archive, wait=False) as gateway:
+        wait_for(lambda: gateway.status("/health") == 200 and len(gateway.family()) == 2)
+        assert gateway.status("/ready") == 503
 
 
 @pytest.mark.parametrize(

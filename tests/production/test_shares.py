@@ -1,6 +1,6 @@
 from tsllm.archive.reader import Archive
 from tsllm.devices import Gpu
-from tsllm.server import store
+from tsllm.torchserve import store
 
 
 def test_replicas_divide_the_cores_and_the_memory(archive, monkeypatch):

@@ -89,7 +89,7 @@ def test_usage_counts_a_prompt_once_and_reports_the_cache(tiny_api):
     ],
 )
 def test_stop_strings(tiny_api, monkeypatch, options, text):
-    script(monkeypatch, tiny_api.llm, tiny_api.llm.model.intake.encode("Hello world!"))
+    script(monkeypatch, tiny_api.llm, tiny_api.llm.model.input_processor.encode("Hello world!"))
     assert tiny_api.complete(prompt="a", **options)["choices"][0]["text"] == text
 
 

@@ -59,7 +59,7 @@ def test_regex_and_choice(tiny_api):
 )
 def test_a_required_call_is_made_by_any_model(make_api, tiny_text, options, names, several):
     api = make_api(LLM(tiny_text))
-    fond_of_lists = {str(api.llm.model.intake.encode(text)[0]): 8 for text in "[},"}
+    fond_of_lists = {str(api.llm.model.input_processor.encode(text)[0]): 8 for text in "[},"}
     reply = api.chat(tools=TOOLS, n=16, seed=0, logit_bias=fond_of_lists, **options)
     assert {(choice["finish_reason"], choice["message"]["content"]) for choice in reply["choices"]} == {
         ("tool_calls", None)
@@ -74,7 +74,7 @@ def test_a_required_call_is_made_by_any_model(make_api, tiny_text, options, name
 
 def test_calls_stream_as_they_are_joined_and_come_back_as_history(tiny_api, monkeypatch):
     text = '<think>Why not</think>Sure.\n<tool_call>{"name": "now", "arguments": {}}</tool_call>'
-    script(monkeypatch, tiny_api.llm, tiny_api.llm.model.intake.encode(text))
+    script(monkeypatch, tiny_api.llm, tiny_api.llm.model.input_processor.encode(text))
     message = tiny_api.chat(tools=TOOLS)["choices"][0]["message"]
     deltas = [chunk["choices"][0]["delta"] for chunk in tiny_api.chat(tools=TOOLS, stream=True)]
     for key, expected in (("reasoning_content", "Why not"), ("content", "Sure.")):

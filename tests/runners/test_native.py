@@ -108,5 +108,5 @@ def test_greedy_output_of_real_weights_equals_transformers(smol, reference):
 @pytest.mark.parametrize(("quantization", "most"), [(None, 1e-4), ("int8", 0.005), ("int4", 0.2)])
 def test_divergence_from_float32_on_prose(reference, quantization, most):
     with LLM(smol_folder(), quantization=quantization) as llm:
-        ids = llm.model.intake.encode(PROSE.read_text())
+        ids = llm.model.input_processor.encode(PROSE.read_text())
         assert compare(reference_logits(reference, ids), all_logits(llm, ids), ids).kl_divergence <= most

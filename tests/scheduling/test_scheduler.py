@@ -3,7 +3,7 @@ from array import array
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tsllm.scheduling import ngram
+from tsllm.sampling import ngram
 from tsllm.scheduling.blocks import BlockPool
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Sequence

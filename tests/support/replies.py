@@ -31,7 +31,7 @@ def events(data):
 
 def script(monkeypatch, llm, ids):
     """Makes every request generate these tokens and then its end-of-sequence token."""
-    ids = [*ids, min(llm.model.intake.defaults.eos_token_ids)]
+    ids = [*ids, min(llm.model.input_processor.defaults.eos_token_ids)]
 
     def sample(logits, draws):
         return array("i", [ids[len(history) - g.num_prompt_tokens] for _, g, history, _ in draws])

@@ -18,16 +18,16 @@ from tsllm.checkpoints.hub import find_adapter, revision_of
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.weights import Weights
 from tsllm.engine.defaults import Defaults
-from tsllm.engine.memory import model_length
-from tsllm.engine.needs import estimate_footprint
-from tsllm.engine.selection import fetch_checkpoint, open_weights
 from tsllm.errors import ModelError, TsllmError
+from tsllm.loading.estimate import estimate_footprint
+from tsllm.loading.memory import model_length
+from tsllm.loading.selection import fetch_checkpoint, open_weights
 from tsllm.settings import Settings
 from tsllm.text.chat_template import ChatTemplate, template_source
 from tsllm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from tsllm.modeling.parameters import Parameters
+    from tsllm.runners.hf.modeling.parameters import Parameters
 
 
 def default_name(model: str) -> str:

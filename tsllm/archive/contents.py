@@ -22,10 +22,10 @@ from tsllm.native.runtime import Runtime
 from tsllm.settings import Settings
 
 if TYPE_CHECKING:
-    from tsllm.modeling.parameters import Parameters
+    from tsllm.runners.hf.modeling.parameters import Parameters
 
 HANDLERS = ("text", "classifier")
-_NOT_FOR_WORKERS = ("cli", "server", "bench", "doctor", "door")
+_NOT_FOR_WORKERS = ("cli", "torchserve", "bench", "doctor", "gateway")
 
 
 def handler_entries(handler: str) -> tuple[str, list[Entry]]:

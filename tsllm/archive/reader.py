@@ -15,8 +15,8 @@ import yaml
 from tsllm.archive import layout, zips
 from tsllm.archive.manifest import Manifest
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.engine.selection import fetch_checkpoint
 from tsllm.errors import ModelError
+from tsllm.loading.selection import fetch_checkpoint
 from tsllm.settings import Settings
 from tsllm.sizes import format_size
 

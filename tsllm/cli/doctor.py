@@ -48,30 +48,30 @@ def doctor(
 
 def _tell_story(path: Path, *, as_json: bool) -> bool:
     """Returns whether the log shows a failure."""
-    from tsllm.server.log import Story, records
+    from tsllm.torchserve.log import LogState, records
 
     with path.open("rb") as file:
         data = file.read(MAX_TEXT_FILE_BYTES + 1)
     if len(data) > MAX_TEXT_FILE_BYTES:
         raise TsllmError(f"{path} is over the limit of {MAX_TEXT_FILE_BYTES >> 20} MiB. Give its start or its end.")
-    story = Story()
+    log_state = LogState()
     for record in records(data.decode(marked_encoding(data) or "utf-8", errors="replace")):
-        story.read(record)
-    if not story.num_records:
+        log_state.read(record)
+    if not log_state.num_records:
         raise TsllmError(f"{path} has no TorchServe log records. Give logs/ts_log.log, or torchserve's own output.")
-    failure = story.failure
+    failure = log_state.failure
     if as_json:
-        workers = {name: asdict(worker) for name, worker in story.workers.items()}
-        told = {"workers": workers, "requests": story.statuses, "harmless_records": story.noise}
+        workers = {name: asdict(worker) for name, worker in log_state.workers.items()}
+        told = {"workers": workers, "requests": log_state.statuses, "harmless_records": log_state.noise}
         print(json.dumps(told | {"failure": failure and asdict(failure) | {"fix": failure.fix}}, indent=2))
         return failure is not None
-    for name, worker in story.workers.items():
+    for name, worker in log_state.workers.items():
         loaded = "never loaded" if worker.load_seconds is None else f"loaded in {worker.load_seconds:.1f} s"
         print(printable(f"Worker {name}: {worker.state}; {loaded}; stops: {worker.stops}."))
-    counts = ", ".join(f"{count} with status {status}" for status, count in sorted(story.statuses.items()))
+    counts = ", ".join(f"{count} with status {status}" for status, count in sorted(log_state.statuses.items()))
     print(f"Requests: {counts or 'none'}.")
-    if story.noise:
-        print(f"Harmless records that look alarming, such as those about metrics: {story.noise}.")
+    if log_state.noise:
+        print(f"Harmless records that look alarming, such as those about metrics: {log_state.noise}.")
     if failure:
         print(printable(f"First failure, at {failure.time} in {failure.worker or 'the frontend'}: {failure.cause}"))
     print(f"Fix: {failure.fix}" if failure else "Nothing failed.")

@@ -15,7 +15,7 @@ from tsllm.cli.inspect import ArchivePath
 from tsllm.errors import ModelError, TsllmError
 
 if TYPE_CHECKING:
-    from tsllm.server.kubernetes import Workload
+    from tsllm.torchserve.kubernetes import PodPlan
 
 # SageMaker runs `IMAGE serve`, and checks callers itself.
 SAGEMAKER_ENVIRONMENT = {"TSLLM_MODEL": "/opt/ml/model", "TSLLM_PORT": "8080", "TSLLM_ALLOW_NO_KEY": "true"}
@@ -41,7 +41,7 @@ def export(
 
     from tsllm.archive.reader import Archive
     from tsllm.archive.verify import damage_in
-    from tsllm.server.kubernetes import Workload, kserve_objects, kubernetes_objects
+    from tsllm.torchserve.kubernetes import PodPlan, kserve_objects, kubernetes_objects
 
     archive = Archive(path)
     output = output or Path(f"{archive.name}-{platform}")
@@ -49,7 +49,7 @@ def export(
         raise TsllmError(f"{output} exists. Remove it, or give another --output.")
     if damage := next(damage_in(path), None):
         raise ModelError(f"{path} is damaged: {damage} Build or copy it again.")
-    workload = Workload(archive, image, cpus, gpus)
+    workload = PodPlan(archive, image, cpus, gpus)
     whole = output.resolve()
     partial = whole.with_name(f".{whole.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -68,7 +68,7 @@ def export(
     print(_next_steps(platform, workload, output, storage_uri))
 
 
-def _next_steps(platform: Platform, workload: "Workload", output: Path, storage_uri: str | None) -> str:
+def _next_steps(platform: Platform, workload: "PodPlan", output: Path, storage_uri: str | None) -> str:
     if platform is Platform.sagemaker:
         return (
             f"Wrote {output}. Upload it to S3 as uncompressed model data, and create a model of it with the image "

@@ -19,8 +19,8 @@ ArchivePath = Annotated[Path, typer.Argument(metavar="ARCHIVE", help="A .mar, or
 def inspect(path: ArchivePath, as_json: options.Json = False) -> None:
     """Show what an archive is, and what memory it needs. Runs none of its code."""
     from tsllm.archive.reader import Archive
-    from tsllm.engine.memory import model_length
-    from tsllm.engine.needs import full_length_bytes
+    from tsllm.loading.estimate import full_length_bytes
+    from tsllm.loading.memory import model_length
 
     archive = Archive(path)
     manifest, settings = archive.manifest, Settings.parse(archive.settings)

@@ -29,7 +29,7 @@ ExtraFiles = Annotated[
 ]
 ApiKey = Annotated[str | None, typer.Option(envvar="TSLLM_API_KEY", help="What clients send as a bearer token.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Port = Annotated[int, typer.Option(min=1, max=65535, envvar="TSLLM_PORT", help="The front door's.")]
+Port = Annotated[int, typer.Option(min=1, max=65535, envvar="TSLLM_PORT", help="The gateway's.")]
 Replicas = Annotated[int, typer.Option(min=1, max=64, help="Workers for each model, which divide the cores or GPUs.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="Settings, as flat keys.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting; wins over --config.")]

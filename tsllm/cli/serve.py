@@ -33,7 +33,7 @@ def serve(
     models: Annotated[
         list[str] | None, typer.Argument(metavar="MODEL_OR_ARCHIVE...", help="Default: the one in TSLLM_MODEL.")
     ] = None,
-    host: Annotated[str, typer.Option(envvar="TSLLM_HOST", help="The front door's address.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(envvar="TSLLM_HOST", help="The gateway's address.")] = "127.0.0.1",
     port: options.Port = 8000,
     api_key: options.ApiKey = None,
     api_key_file: Annotated[Path | None, typer.Option(envvar="TSLLM_API_KEY_FILE", help="Holds the key.")] = None,
@@ -57,16 +57,16 @@ def serve(
     config: options.Config = None,
     assignments: options.Set = None,
 ) -> None:
-    """Build archives where needed, and serve them through a front door until Ctrl-C."""
+    """Build archives where needed, and serve them through a gateway until Ctrl-C."""
     import asyncio
 
     from tsllm.archive.builder import Recipe
     from tsllm.doctor.host import check_java, check_ports
     from tsllm.doctor.properties import check_served, is_loopback
-    from tsllm.door.journal import Journal
-    from tsllm.door.supervisor import DoorOptions, Supervisor
-    from tsllm.server.config import ServerConfig
-    from tsllm.server.store import fill_store
+    from tsllm.gateway.journal import Journal
+    from tsllm.gateway.supervisor import GatewayOptions, Supervisor
+    from tsllm.torchserve.config import ServerConfig
+    from tsllm.torchserve.store import fill_store
 
     if not (models := models or [model for model in [os.environ.get("TSLLM_MODEL")] if model]):
         raise SettingsError("Name what to serve: an archive, a hub id or a model folder.")
@@ -97,8 +97,8 @@ def serve(
     with contextlib.suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="tsllm-") as folder:
         stored = fill_store(Path(folder), archives, replicas)
         journal.event(f"Starting TorchServe, at {server_config.url('inference_address')} behind its own tokens.")
-        door = DoorOptions(host, port, key, max_waiting, grace_period)
-        asyncio.run(Supervisor(Path(folder), stored, server_config, door, journal).run(announce))
+        gateway = GatewayOptions(host, port, key, max_waiting, grace_period)
+        asyncio.run(Supervisor(Path(folder), stored, server_config, gateway, journal).run(announce))
 
 
 def _key(given: str | None, path: Path | None) -> str | None:

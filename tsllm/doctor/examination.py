@@ -13,13 +13,13 @@ from tsllm.archive.checks import COPY_AGAIN, check_known_prompt, check_model_fil
 from tsllm.archive.reader import Archive, is_archive
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.doctor import host, properties
-from tsllm.engine.needs import estimate_footprint
-from tsllm.engine.selection import fetch_checkpoint
 from tsllm.errors import TsllmError
 from tsllm.findings import Finding
+from tsllm.loading.estimate import estimate_footprint
+from tsllm.loading.selection import fetch_checkpoint
 from tsllm.runners.base import Footprint
-from tsllm.server.config import ServerConfig
 from tsllm.settings import Settings
+from tsllm.torchserve.config import ServerConfig
 
 
 def _guarded(check: str, fix: str, run: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:

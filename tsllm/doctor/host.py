@@ -10,15 +10,15 @@ from pathlib import Path
 
 from tsllm.archive.reader import Archive
 from tsllm.devices import DeviceError, Gpu, find_gpu, has_driver, mps_folder
-from tsllm.engine.memory import gpu_budget, model_length
-from tsllm.engine.needs import full_length_bytes, worker_bytes
 from tsllm.errors import SettingsError
 from tsllm.findings import Finding
 from tsllm.host import available_memory
+from tsllm.loading.estimate import full_length_bytes, worker_bytes
+from tsllm.loading.memory import gpu_budget, model_length
 from tsllm.runners.base import Footprint
-from tsllm.server.java import INSTALL, java_fault
 from tsllm.settings import Settings
 from tsllm.sizes import format_size
+from tsllm.torchserve.java import INSTALL, java_fault
 
 _PROBE_SECONDS = 8
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tsllm.errors import shown
 from tsllm.files import marked_encoding
 from tsllm.findings import Finding
-from tsllm.server.config import ServerConfig, property_lines, read_properties
+from tsllm.torchserve.config import ServerConfig, property_lines, read_properties
 
 _LEAST_RESPONSE_BYTES = 4 << 20  # a gRPC reply, which is the largest frame
 _LISTENERS = (

@@ -1,1 +1,1 @@
-"""Requests go in, tokens and text come out."""
+"""Add, abort and step, and the thread that owns them."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.engine.params import SamplingParams
 from tsllm.errors import RequestError, SettingsError, shown
+from tsllm.sampling.params import SamplingParams
 from tsllm.text.tokenizer import Tokenizer
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")

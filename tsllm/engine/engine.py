@@ -2,21 +2,21 @@
 
 from typing import cast
 
-from tsllm.engine.draws import Chooser, Draw, Score, bias_for
 from tsllm.engine.generation import Generation
-from tsllm.engine.outputs import Logprob
 from tsllm.engine.stats import Stats
 from tsllm.errors import RequestError
 from tsllm.runners.base import Runner
-from tsllm.scheduling import ngram
+from tsllm.sampling import ngram
+from tsllm.sampling.base import PromptRow, Sampler, SampleRow, bias_for
+from tsllm.sampling.logprobs import Logprob
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Span
 
 
 class Engine:
-    """Belongs to one thread. Generations come from an Intake."""
+    """Schedules, runs and samples one step at a time. It belongs to one thread, and is fed by an InputProcessor."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, sampler: Chooser, max_draft_tokens: int = 0) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, sampler: Sampler, max_draft_tokens: int = 0) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self.stats: Stats | None = None
@@ -57,8 +57,8 @@ class Engine:
             self.stats.scheduled(cast(Generation, span.sequence) for span in spans)
         logits = self.runner.run(spans)
 
-        draws: list[Draw] = []
-        scores: list[Score] = []
+        draws: list[SampleRow] = []
+        scores: list[PromptRow] = []
         updated = []
         row = 0
         for span in spans:
@@ -99,17 +99,17 @@ class Engine:
             if limit > 0 and generation.num_output_tokens and not generation.constraint:
                 generation.draft = ngram.propose(generation.tokens, limit)
 
-    def _draws(self, span: Span, generation: Generation, first_row: int, scores: list[Score]) -> list[Draw]:
+    def _draws(self, span: Span, generation: Generation, first_row: int, scores: list[PromptRow]) -> list[SampleRow]:
         """The rows that predict prompt tokens go into `scores` instead."""
         tokens, end = generation.tokens, span.position + len(span.tokens)
         draws = []
         for row, predicted in enumerate(range(end - span.num_logits + 1, end + 1), first_row):
             if predicted < len(tokens):
-                scores.append(Score(row, generation, tokens[predicted]))
+                scores.append(PromptRow(row, generation, tokens[predicted]))
             elif generation.max_tokens:
                 bias = bias_for(generation, predicted - generation.num_prompt_tokens, self.runner.vocab_size)
                 guessed = span.tokens[len(tokens) - span.position : predicted - span.position]
-                draws.append(Draw(row, generation, tokens + guessed if guessed else tokens, bias))
+                draws.append(SampleRow(row, generation, tokens + guessed if guessed else tokens, bias))
         return draws
 
     @staticmethod

@@ -7,9 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from tsllm.engine.outputs import Logprob, Output, Update
-from tsllm.engine.params import SamplingParams
+from tsllm.engine.outputs import Output, Update
 from tsllm.errors import RequestError
+from tsllm.sampling.logprobs import Logprob
+from tsllm.sampling.params import SamplingParams
 from tsllm.scheduling.sequence import Sequence
 from tsllm.text.detokenizer import Detokenizer
 from tsllm.text.markers import MarkerScanner
@@ -27,7 +28,7 @@ class Constraint(Protocol):
 
 
 class Generation(Sequence):
-    """The engine writes it. One other thread may `take` its updates, and then read what they imply."""
+    """A request in the engine, which alone writes it. One other thread may `take` its updates, and then read it."""
 
     def __init__(
         self,

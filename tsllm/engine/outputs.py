@@ -3,11 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-
-class Logprob(NamedTuple):
-    token_id: int
-    logprob: float
-    top: dict[int, float]  # the alternatives that were asked for
+from tsllm.sampling.logprobs import Logprob
 
 
 class Update(NamedTuple):

@@ -3,8 +3,7 @@
 import secrets
 import string
 
-from tsllm.engine.grammar import Grammar
-from tsllm.engine.outputs import Logprob, Update
+from tsllm.engine.outputs import Update
 from tsllm.errors import RequestError
 from tsllm.protocols.conversation import render
 from tsllm.protocols.openai_reply import Json, openai_reply, token_text
@@ -12,6 +11,8 @@ from tsllm.protocols.reply import Choice, Reply
 from tsllm.protocols.schemas import ChatRequest, parse
 from tsllm.protocols.served import Served
 from tsllm.protocols.tool_choice import ToolPlan
+from tsllm.sampling.grammar import Grammar
+from tsllm.sampling.logprobs import Logprob
 from tsllm.text import tool_calls
 from tsllm.text.assistant import END_THINK, THINK, AssistantParser
 from tsllm.text.tokenizer import Tokenizer
@@ -27,7 +28,7 @@ def chat_writers(served: Served, request: ChatRequest, default_max_tokens: int |
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     plan = ToolPlan.of(request)
     prompt = render(served, request)
-    ids = served.intake.encode(prompt, add_special_tokens=False)
+    ids = served.input_processor.encode(prompt, add_special_tokens=False)
 
     form = None
     grammar: Grammar | None

@@ -6,14 +6,14 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from tsllm.engine.params import SamplingParams
 from tsllm.errors import RequestError, shown
-from tsllm.protocols.envelopes import Job, batch_reply
+from tsllm.protocols.envelopes import BatchItem, batch_reply
 from tsllm.protocols.openai_reply import Json
 from tsllm.protocols.reply import Choice, Reply, error_object, to_json
 from tsllm.protocols.schemas import ClassifyRequest, parse
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import Service
+from tsllm.sampling.params import SamplingParams
 
 # The policy comes first, so that the prefix cache computes it once for all contents.
 DEFAULT_TEMPLATE = "{policy}\n\nText: {content}\n\nAnswer with one of: {labels}."
@@ -28,7 +28,7 @@ class ClassifierService(Service):
         self._labels = served.settings.labels or []
         self._template = served.settings.prompt_template or DEFAULT_TEMPLATE
         # A policy that cannot fit is tokenized once, not again with each of a thousand contents.
-        self._count_tokens = functools.lru_cache(maxsize=1)(lambda text: len(served.intake.encode(text)))
+        self._count_tokens = functools.lru_cache(maxsize=1)(lambda text: len(served.input_processor.encode(text)))
 
     def predict_text(self, text: str) -> Reply:
         return self.predict_json({"content": text})
@@ -41,7 +41,7 @@ class ClassifierService(Service):
         job = self._classify(request.policy, request.content)
         return Reply(job.choices, lambda: to_json(job.result()))
 
-    def job(self, item: Any, options: Json) -> Job:
+    def job(self, item: Any, options: Json) -> BatchItem:
         """A bad item fails alone."""
         try:
             request = parse(ClassifyRequest, options | (item if isinstance(item, dict) else {"content": item}))
@@ -50,17 +50,17 @@ class ClassifierService(Service):
             return self._classify(request.policy, request.content)
         except RequestError as error:
             failure = error_object(error)
-            return Job([], lambda: failure)
+            return BatchItem([], lambda: failure)
 
     def _check_policy(self, policy: str | None) -> None:
         if policy:
-            self.served.intake.check_length(self._count_tokens(policy), 1)
+            self.served.input_processor.check_length(self._count_tokens(policy), 1)
         if policy is None and self.served.settings.prompt_template and "{policy}" in self._template:
             raise RequestError("policy is required, since the prompt_template has {policy}.", "policy")
         if policy and "{policy}" not in self._template:
             raise RequestError("policy would be ignored, since the prompt_template has no {policy}.", "policy")
 
-    def _classify(self, policy: str | None, content: str) -> Job:
+    def _classify(self, policy: str | None, content: str) -> BatchItem:
         self._check_policy(policy)
         if not content:
             raise RequestError("content is empty.", "content")
@@ -77,12 +77,12 @@ class ClassifierService(Service):
                 prompt_logprobs=0 if len(stem) > start else None,
                 prompt_logprobs_from=start,
             )
-            choices[stem] = Choice(self.served.intake.prepare(stem, params))
+            choices[stem] = Choice(self.served.input_processor.prepare(stem, params))
 
         def result() -> Json:
             return self._verdict([_logprob(choices[tokens[:-1]], tokens[-1]) for tokens in sequences])
 
-        return Job(list(choices.values()), result)
+        return BatchItem(list(choices.values()), result)
 
     def _label_tokens(self, policy: str, content: str) -> tuple[int, list[tuple[int, ...]]]:
         """How many tokens all share with the prompt, and the tokens of the prompt followed by each label."""
@@ -94,10 +94,10 @@ class ClassifierService(Service):
         space = "" if text[-1].isspace() else " "
 
         def encode(ending: str) -> tuple[int, ...]:
-            return tuple(self.served.intake.encode(text + ending, add_special_tokens=not chat))
+            return tuple(self.served.input_processor.encode(text + ending, add_special_tokens=not chat))
 
         prompt = encode("")
-        self.served.intake.check_length(len(prompt), 1)
+        self.served.input_processor.check_length(len(prompt), 1)
         sequences = [encode(label if label[0].isspace() else space + label) for label in self._labels]
         start = min(len(prompt), *(len(tokens) - 1 for tokens in sequences))
         while any(tokens[:start] != prompt[:start] for tokens in sequences):

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from tsllm.engine.intake import Prompt
-from tsllm.engine.outputs import Logprob, Update
+from tsllm.engine.input_processor import Prompt
+from tsllm.engine.outputs import Update
 from tsllm.errors import RequestError
 from tsllm.protocols.openai_reply import Json, openai_reply, token_text
 from tsllm.protocols.reply import Choice, Reply
 from tsllm.protocols.schemas import CompletionRequest, parse
 from tsllm.protocols.served import Served, check_count
+from tsllm.sampling.logprobs import Logprob
 from tsllm.text.detokenizer import Detokenizer
 from tsllm.text.tokenizer import Tokenizer
 

@@ -18,7 +18,7 @@ _TRANSPORT_PARAMETERS = ("content_type", "binary_data_output", "headers")
 _TEXT_INPUTS = ("text_input", "prompt", "content", "text")
 
 
-class Job(NamedTuple):
+class BatchItem(NamedTuple):
     """One item of a batch: its generations, and its result once they have finished."""
 
     choices: Sequence[Choice]
@@ -29,14 +29,14 @@ class Predictor(Protocol):
     served: Served
     output_name: str
 
-    def job(self, item: Any, options: Json) -> Job: ...
+    def job(self, item: Any, options: Json) -> BatchItem: ...
 
 
 def batch_reply(predictor: Predictor, items: Any, options: Json, param: str, wrap: Callable[[list[Any]], Any]) -> Reply:
     if not isinstance(items, list):
         raise RequestError(f"{param} must be a list, not {shown(items)}.", param)
     check_count(len(items), param)
-    jobs: list[Job] = []
+    jobs: list[BatchItem] = []
     choices: list[Choice] = []
     for index, item in enumerate(items):
         try:

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from tsllm.engine.params import MAX_LOGPROBS, SamplingParams
 from tsllm.errors import RequestError, shown
+from tsllm.sampling.params import MAX_LOGPROBS, SamplingParams
 
 MAX_N = 128
 MAX_SEQUENCES = 1024  # in one request: prompts times n, or contents times labels

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tsllm.engine.grammar import Grammar, GrammarCompiler
-from tsllm.engine.intake import Prompt
-from tsllm.engine.loading import LoadedModel
-from tsllm.engine.params import SamplingParams
+from tsllm.engine.input_processor import Prompt
 from tsllm.errors import RequestError
+from tsllm.loading.loader import LoadedModel
 from tsllm.protocols.hooks import Hooks
 from tsllm.protocols.reply import Choice
 from tsllm.protocols.schemas import MAX_SEQUENCES, GeneratingRequest
+from tsllm.sampling.grammar import Grammar, GrammarCompiler
+from tsllm.sampling.params import SamplingParams
 from tsllm.settings import Settings
 
 DEFAULT_MAX_TOKENS = 256  # wherever OpenAI's API does not say otherwise
@@ -25,10 +25,10 @@ class Served:
 
     def __init__(self, model: LoadedModel, settings: Settings, name: str, version: str, hooks: Hooks) -> None:
         assert model.chat_template, "serving needs a tokenizer"
-        self.intake = model.intake
-        self.tokenizer = model.intake.require_tokenizer()
+        self.input_processor = model.input_processor
+        self.tokenizer = model.input_processor.require_tokenizer()
         self.chat_template = model.chat_template
-        self.grammars = GrammarCompiler(model.intake)
+        self.grammars = GrammarCompiler(model.input_processor)
         self.settings = settings
         self.name = name
         self.version = version
@@ -42,7 +42,7 @@ class Served:
         if not isinstance(prompt, str):
             return list(prompt)
         text = prompt and self.hooks.prompt(prompt)
-        return self.intake.encode(text, add_special_tokens=add_special_tokens) if text else []
+        return self.input_processor.encode(text, add_special_tokens=add_special_tokens) if text else []
 
     def choices(
         self,
@@ -60,7 +60,7 @@ class Served:
             own = params
             if index and params.seed is not None:
                 own = replace(params, seed=(params.seed + index * _SEED_STEP) % 2**64)
-            generation = self.intake.prepare(
+            generation = self.input_processor.prepare(
                 prompt, own, default_max_tokens=default_max_tokens, constraint=grammar and grammar.copy()
             )
             generation.counts_prompt = index == 0

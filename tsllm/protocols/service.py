@@ -9,7 +9,7 @@ from tsllm.protocols.body import Call, read_body
 from tsllm.protocols.chat import chat, chat_writers
 from tsllm.protocols.completions import complete, completion_writers
 from tsllm.protocols.conversation import render
-from tsllm.protocols.envelopes import Job, open_envelope
+from tsllm.protocols.envelopes import BatchItem, open_envelope
 from tsllm.protocols.openai_reply import Json, whole_choice
 from tsllm.protocols.reply import TEXT, Reply
 from tsllm.protocols.schemas import (
@@ -27,18 +27,18 @@ MAX_DETOKENIZED = 1 << 18
 
 def _tokenize(served: Served, body: Json) -> Reply:
     if body.get("messages") is not None:
-        ids = served.intake.encode(render(served, parse(Conversation, body)), add_special_tokens=False)
+        ids = served.input_processor.encode(render(served, parse(Conversation, body)), add_special_tokens=False)
     else:
         request = parse(TokenizeRequest, body)
-        ids = served.intake.encode(request.prompt, add_special_tokens=request.add_special_tokens)
-    return Reply.of({"count": len(ids), "max_model_len": served.intake.max_model_len, "tokens": ids})
+        ids = served.input_processor.encode(request.prompt, add_special_tokens=request.add_special_tokens)
+    return Reply.of({"count": len(ids), "max_model_len": served.input_processor.max_model_len, "tokens": ids})
 
 
 def _detokenize(served: Served, body: Json) -> Reply:
     tokens = parse(DetokenizeRequest, body).tokens
     if len(tokens) > MAX_DETOKENIZED:
         raise RequestError(f"tokens has {len(tokens)} ids, and the limit is {MAX_DETOKENIZED}.", "tokens")
-    served.intake.check_token_ids("tokens", tokens)
+    served.input_processor.check_token_ids("tokens", tokens)
     return Reply.of({"prompt": served.tokenizer.decode(tokens)})
 
 
@@ -63,7 +63,7 @@ class Service(ABC):
         route, served = call.route.strip("/"), self.served
         if route in ("v1/models", f"v1/models/{served.name}"):
             card = {"id": served.name, "object": "model", "created": served.created, "owned_by": "tsllm"}
-            card |= {"max_model_len": served.intake.max_model_len, "output_name": self.output_name}
+            card |= {"max_model_len": served.input_processor.max_model_len, "output_name": self.output_name}
             return Reply.of({"object": "list", "data": [card]} if route == "v1/models" else card)
         if route and route not in _ROUTES:
             routes = ", ".join(name for name in ("v1/models", *_ROUTES) if name.startswith("v1/"))
@@ -82,7 +82,7 @@ class Service(ABC):
     def predict_json(self, body: Json) -> Reply: ...
 
     @abstractmethod
-    def job(self, item: Any, options: Json) -> Job:
+    def job(self, item: Any, options: Json) -> BatchItem:
         """One item of a KServe, Vertex AI or SageMaker batch."""
 
 
@@ -102,7 +102,7 @@ class TextService(Service):
             )
         return complete(self.served, body, DEFAULT_MAX_TOKENS)
 
-    def job(self, item: Any, options: Json) -> Job:
+    def job(self, item: Any, options: Json) -> BatchItem:
         body = options | (item if isinstance(item, dict) else {"prompt": item})
         for name in ("stream", "logprobs", "tools"):
             if body.get(name):
@@ -110,7 +110,9 @@ class TextService(Service):
                     f"{name} is not supported where a prediction is one text; use OpenAI's routes.", name
                 )
         # Outside OpenAI's API, a model that does not ask for sampling is greedy, as in transformers.
-        asks = self.served.intake.defaults.samples or any(body.get(k) is not None for k in ("top_p", "top_k", "seed"))
+        asks = self.served.input_processor.defaults.samples or any(
+            body.get(k) is not None for k in ("top_p", "top_k", "seed")
+        )
         if body.get("temperature") is None and not asks:
             body["temperature"] = 0
         writers: list[Any]
@@ -125,4 +127,4 @@ class TextService(Service):
             joined = whole_choice(writers[0])
             return str(joined["message"]["content"] if "message" in joined else joined["text"])
 
-        return Job([writers[0].choice], text)
+        return BatchItem([writers[0].choice], text)

@@ -10,7 +10,7 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 @dataclass
-class Parts:
+class AssistantDelta:
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = field(default_factory=list)
@@ -30,11 +30,11 @@ class AssistantParser:
         self._end_of_thinking = MarkerScanner([END_THINK])
         self._start_of_calls = MarkerScanner(tools.markers if tools else ())
         self._held = ""
-        self._parts = Parts()
+        self._parts = AssistantDelta()
 
-    def push(self, text: str, *, last: bool = False) -> Parts:
+    def push(self, text: str, *, last: bool = False) -> AssistantDelta:
         self._state(text, last)
-        parts, self._parts = self._parts, Parts()
+        parts, self._parts = self._parts, AssistantDelta()
         return parts
 
     def _opening(self, text: str, last: bool) -> None:

@@ -1,0 +1,79 @@
+import contextlib
+import json
+import math
+import shutil
+import subprocess
+import time
+
+import httpx
+import pytest
+
+from support.gateway import free_port
+from support.models import ROOT
+from support.torchserve import wait_for
+
+TOTALS = (
+    "prompt_tokens_total",
+    "generation_tokens_total",
+    "prefix_cache_hits_total",
+    "e2e_request_latency_seconds_count",
+)
+
+
+def complete(gateway, **options):
+    return gateway.http.post(
+        "/v1/completions", json={"model": "long", "prompt": "word " * 40, "max_tokens": 7} | options
+    ).json()
+
+
+def test_the_counters_are_the_sum_of_usage(gateway):
+    def totals():
+        return [gateway.metric(name) for name in TOTALS]
+
+    complete(gateway)  # which ends whatever an earlier client left
+    time.sleep(1)  # and its figures are published by then
+    before = totals()
+    usages = [
+        complete(gateway, **options)["usage"]
+        for options in ({}, {"n": 3}, {"prompt": ["a", "b c"]}, {"max_tokens": 0, "echo": True})
+    ]
+    sums = [sum(usage[key] for usage in usages) for key in ("prompt_tokens", "completion_tokens")]
+    sums += [sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages), 7]
+    assert sums[2] > 0
+    wait_for(lambda: [now - then for now, then in zip(totals(), before, strict=True)] == sums, 5)
+    assert "tsllm_prompt_tokens_total" in httpx.get(f"{gateway.metrics_url}/metrics", trust_env=False).text
+
+
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus on the PATH")
+def test_prometheus_answers_every_query_of_the_dashboard(gateway, tmp_path):
+    job = {
+        "job_name": "tsllm",
+        "scrape_interval": "250ms",
+        "static_configs": [{"targets": [f"127.0.0.1:{gateway.port}"]}],
+    }
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    address = f"127.0.0.1:{free_port()}"
+    panels = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+
+    def values(query):
+        query = query.replace("$model", "long").replace("$__rate_interval", "1m")
+        with contextlib.suppress(httpx.TransportError, ValueError):
+            reply = httpx.get(f"http://{address}/api/v1/query", params={"query": query}, trust_env=False).json()
+            return [float(series["value"][1]) for series in reply["data"]["result"]]
+
+    command = [
+        "prometheus",
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        f"--web.listen-address={address}",
+    ]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as prometheus:
+        try:
+            wait_for(lambda: values("up") == [1])
+            complete(gateway)
+            for query in queries:
+                wait_for(lambda query=query: (found := values(query)) and all(map(math.isfinite, found)), 15)
+            assert values('tsllm_e2e_request_latency_seconds_bucket{model_name="long",le=~"640(.0)?"}')[0] > 0
+        finally:
+            prometheus.kill()

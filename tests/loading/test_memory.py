@@ -1,0 +1,51 @@
+import logging
+
+import psutil
+import pytest
+
+from support.models import smol_folder
+from tsllm import LLM
+from tsllm.errors import SettingsError
+from tsllm.loading.memory import plan_memory
+from tsllm.runners.base import Footprint
+from tsllm.settings import Settings
+from tsllm.sizes import MIB
+
+SIZE = Footprint(weight_bytes=1000 * MIB, working_bytes=36 * MIB, block_bytes=MIB, block_size=16, max_positions=4096)
+
+
+def plan(available, **settings):
+    return plan_memory(SIZE, Settings.parse(settings), available * MIB)
+
+
+def test_the_cache_takes_half_of_what_is_left_and_no_more_than_it_can_use():
+    assert plan(3100).num_blocks == 1000
+    assert plan(100_000, max_num_seqs=2, prefix_cache_bytes=0).num_blocks == 2 * 256
+    assert "3 full-length requests of 4096 tokens fit" in plan(3100).describe()
+
+
+def test_a_tight_limit_shortens_the_context_unless_it_was_asked_for():
+    assert plan(1400).max_model_len == 4096
+    assert plan(1200).max_model_len == 90 * 16
+    with pytest.raises(SettingsError, match="Lower max_model_len to 1440"):
+        plan(1200, max_model_len=4096)
+
+
+@pytest.mark.parametrize(
+    ("available", "settings", "message"),
+    [
+        (900, {}, "900 MiB is available"),
+        (2000, {"kv_cache_memory_bytes": "4GiB"}, "left beside"),
+        (9000, {"max_model_len": 5000}, "only 4096"),
+    ],
+)
+def test_what_cannot_fit_is_refused(available, settings, message):
+    with pytest.raises(SettingsError, match=message):
+        plan(available, **settings)
+
+
+def test_the_plan_is_logged_and_the_cache_is_not_touched_at_load(caplog):
+    before = psutil.Process().memory_info().rss
+    with caplog.at_level(logging.INFO), LLM(smol_folder(), kv_cache_memory_bytes="1GiB") as llm:
+        assert psutil.Process().memory_info().rss - before < llm.model.plan.footprint.weight_bytes + 150 * MIB
+    assert "Memory plan: weights 257 MiB" in caplog.text

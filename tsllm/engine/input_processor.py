@@ -1,0 +1,80 @@
+"""Turns a prompt and its options into a generation that is sure to be servable, or says why not."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from tsllm.engine.defaults import Defaults
+from tsllm.engine.generation import Constraint, Generation
+from tsllm.errors import RequestError, shown
+from tsllm.sampling.params import SamplingParams
+from tsllm.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+
+_ALWAYS_COUNTED = 200_000  # characters that take a moment to tokenize
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    """Tokenizes and validates requests. It touches no engine state, so any thread may use it."""
+
+    tokenizer: Tokenizer | None
+    defaults: Defaults
+    vocab_size: int
+    max_model_len: int
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        default_max_tokens: int | None = None,
+        constraint: Constraint | None = None,
+    ) -> Generation:
+        """A max_tokens that overflows the context is refused, while a default is cut to fit."""
+        ids = self.encode(prompt) if isinstance(prompt, str) else list(prompt)
+        if not ids or prompt == "":
+            raise RequestError("The prompt is empty.", "prompt")
+        room = self.max_model_len - len(ids)
+        self.check_length(len(ids), max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens)
+        self.check_token_ids("prompt", ids)
+        for name in ("stop_token_ids", "logit_bias", "logprob_token_ids"):
+            self.check_token_ids(name, getattr(params, name))
+        if params.stop:
+            self.require_tokenizer()
+
+        max_tokens = params.max_tokens
+        if max_tokens is None:
+            max_tokens = min(room, max(default_max_tokens or room, params.min_tokens))
+        stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.defaults.eos_token_ids)
+        return Generation(ids, self.defaults.fill(params), max_tokens, stop_ids, self.tokenizer, constraint)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        tokenizer = self.require_tokenizer()
+        if len(text) > _ALWAYS_COUNTED and (least := len(text) // tokenizer.longest_token) > self.max_model_len:
+            raise self._overflow(f"at least {least}: the prompt has {len(text)} characters")
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError("This model has no tokenizer, so it takes token ids and no text.", "prompt")
+        return self.tokenizer
+
+    def check_length(self, prompt: int, output: int) -> None:
+        if prompt + output > self.max_model_len:
+            raise self._overflow(f"{prompt + output}: {prompt} in the prompt and {output} to generate")
+
+    def check_token_ids(self, name: str, ids: Iterable[object]) -> None:
+        for token in ids:
+            whole = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
+            if not whole or not 0 <= token < self.vocab_size:  # type: ignore[operator]
+                raise RequestError(f"{name} has {shown(token)}; token ids are 0 to {self.vocab_size - 1}.", name)
+
+    def _overflow(self, needed: str) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self.max_model_len} tokens, and the request needs {needed}. "
+            "Shorten the prompt, or lower max_tokens.",
+            "prompt",
+            code="context_length_exceeded",
+        )

@@ -1,0 +1,1 @@
+"""The gateway of `tsllm serve`: what TorchServe lacks in production, in front of it."""

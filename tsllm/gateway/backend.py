@@ -1,0 +1,136 @@
+"""TorchServe as the gateway sees it."""
+
+import asyncio
+import contextlib
+import json
+import re
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from tsllm.errors import RequestError, shown
+from tsllm.gateway import relay
+from tsllm.gateway.balancer import Balancer, Replica
+from tsllm.torchserve.config import ServerConfig
+from tsllm.torchserve.store import StoredModel
+
+_WAITING = "tsllm_num_requests_waiting"
+
+
+class Model:
+    def __init__(self, stored: StoredModel, max_waiting: int) -> None:
+        self.name, self.version = stored.name, stored.version
+        self.balancer = Balancer(stored.replicas, stored.slots, max_waiting)
+        self.card: dict[str, Any] = {"id": self.name, "object": "model"}  # until the handler has given its own
+
+
+class Backend:
+    """Make it inside the event loop, and close it."""
+
+    def __init__(self, models: Sequence[StoredModel], config: ServerConfig, max_waiting: int) -> None:
+        self.models = {model.name: Model(model, max_waiting) for model in models}
+        self.key = ""  # TorchServe's, new at each of its starts
+        self._url, self._metrics_url = config.url("inference_address"), config.url("metrics_address")
+        self._breakers: dict[Callable[[], None], str] = {}  # each ends one exchange with the replica of that name
+        self._session = aiohttp.ClientSession(
+            # TorchServe sees that a client has gone by its connection, and does not keep every one open.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Content-Type", "Accept-Encoding", "Accept", "User-Agent"),
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    @property
+    def ready(self) -> bool:
+        return all(model.balancer.ready for model in self.models.values())
+
+    def set_ready(self, replicas: set[str]) -> None:
+        """Requests on a replica that is no longer ready fail now, since TorchServe may never end them."""
+        for breaker in [breaker for breaker, name in self._breakers.items() if name not in replicas]:
+            del self._breakers[breaker]
+            breaker()
+        for model in self.models.values():
+            model.balancer.set_ready(replicas)
+
+    def find(self, name: object, version: str | None = None) -> Model:
+        """A request need not name the only model."""
+        if name in (None, "") and len(self.models) == 1:
+            return next(iter(self.models.values()))
+        served = ", ".join(self.models)
+        if name in (None, ""):
+            raise RequestError(f"The request must name its model: {served}.", "model")
+        model = self.models.get(name) if isinstance(name, str) else None
+        if model is None:
+            message = f"There is no model {shown(name)}. This server has {served}."
+            raise RequestError(message, "model", status=404, code="model_not_found")
+        if version not in (None, model.version):
+            raise RequestError(f"{name} has version {model.version}, not {shown(version)}.", status=404)
+        return model
+
+    async def fetch_cards(self) -> None:
+        """Once, at the start: later the call might have to wait for a slot."""
+        for model in [model for model in self.models.values() if "created" not in model.card]:
+            async with self._post(model, model.balancer.replicas[0], "v1/models", b"", "") as response:
+                model.card = json.loads((await relay.read_whole(response))[1])["data"][0]
+
+    async def forward(
+        self, request: web.Request, model: Model, route: str, body: bytes, content_type: str, prompt: str
+    ) -> web.StreamResponse:
+        request["model"] = model.name
+        try:
+            async with (
+                model.balancer.slot(prompt) as replica,
+                self._post(model, replica, route, body, content_type) as upstream,
+            ):
+                request["replica"], request["id"] = replica.name, upstream.headers.get("x-request-id", "")
+                headers = {"Content-Type": upstream.headers.get("Content-Type", "application/json")}
+                headers |= {"X-Request-Id": request["id"], "X-Content-Type-Options": "nosniff"}
+                if upstream.content_type == "text/event-stream":
+                    return await relay.relay_events(request, upstream, headers)
+                status, reply = await relay.read_whole(upstream)
+        except (aiohttp.ClientError, TimeoutError):
+            raise RequestError(relay.LOST, status=502) from None
+        return await relay.send_whole(request, status, reply, headers)
+
+    async def metrics(self) -> str:
+        """TorchServe's, with the requests that wait here as those of a replica named "queue"."""
+        try:
+            async with self._session.get(f"{self._metrics_url}/metrics", timeout=aiohttp.ClientTimeout(5)) as response:
+                response.raise_for_status()
+                text = await response.text()
+        except (aiohttp.ClientError, TimeoutError):
+            raise RequestError("TorchServe's metrics port does not answer.", status=503) from None
+        ours = "".join(
+            f'{_WAITING}{{model_name="{name}",replica="queue"}} {model.balancer.num_waiting}\n'
+            for name, model in self.models.items()
+        )
+        return re.sub(f"(?m)^# TYPE {_WAITING} .*\n", lambda line: line[0] + ours, text)
+
+    @contextlib.asynccontextmanager
+    async def _post(
+        self, model: Model, replica: Replica, route: str, body: bytes, content_type: str
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = f"{self._url}/predictions/{replica.name}/{model.version}/{route}".rstrip("/")
+        headers = {"Authorization": f"Bearer {self.key}"} | ({"Content-Type": content_type} if content_type else {})
+        async with asyncio.timeout(None) as waiting:
+            with self._breakable(replica, lambda: waiting.reschedule(0)):
+                response = await self._session.post(url, data=body, headers=headers, allow_redirects=False)
+        async with response:
+            with self._breakable(replica, response.close):
+                yield response
+
+    @contextlib.contextmanager
+    def _breakable(self, replica: Replica, breaker: Callable[[], None]) -> Iterator[None]:
+        if not replica.ready:
+            breaker()
+        else:
+            self._breakers[breaker] = replica.name
+        try:
+            yield
+        finally:
+            self._breakers.pop(breaker, None)

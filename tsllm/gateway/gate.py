@@ -1,0 +1,76 @@
+"""What every request passes through: the key, draining, errors, and its one line in the log."""
+
+import asyncio
+import hmac
+import time
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from tsllm.errors import RequestError, shown
+from tsllm.gateway.errors import error_response
+from tsllm.gateway.journal import Journal
+from tsllm.gateway.routes import OPEN_PATHS
+
+
+class Gate:
+    def __init__(self, key: str | None, max_open: int, journal: Journal) -> None:
+        self.draining = False
+        self.open: set[asyncio.Task[object]] = set()  # the requests that are being served
+        self._key, self._max_open, self._journal = key, max_open, journal
+
+    @web.middleware
+    async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path in OPEN_PATHS:
+            return await _answer(request, handler)
+        started, status = time.monotonic(), 499  # which is nginx's for a client that has left
+        task = asyncio.current_task()
+        assert task
+        try:
+            try:
+                self._admit(request)
+            except RequestError as error:
+                response: web.StreamResponse = error_response(error)
+            else:
+                self.open.add(task)
+                response = await _answer(request, handler)
+            status = response.status
+            if self.draining:
+                response.force_close()
+            return response
+        finally:
+            self.open.discard(task)
+            self._journal.request(request, status, time.monotonic() - started)
+
+    def _admit(self, request: web.Request) -> None:
+        if self._key:
+            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(
+                given.strip().encode(errors="replace"), self._key.encode()
+            ):
+                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+                raise RequestError(message, status=401, code="invalid_api_key")
+        elif (origin := request.headers.get("Origin")) and origin.partition("://")[2] != request.host:
+            raise RequestError("Pages from other sites may not call a server that has no API key.", status=403)
+        if self.draining:
+            raise RequestError("The server is stopping.", status=503, code="not_ready")
+        if len(self.open) >= self._max_open:
+            raise RequestError(
+                f"The server has {len(self.open)} requests open. Try again shortly.", status=429, code="overloaded"
+            )
+
+
+async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        return error_response(error)
+    except web.HTTPMethodNotAllowed as error:
+        allowed = ", ".join(sorted(error.allowed_methods))
+        response = error_response(RequestError(f"{shown(request.path)} takes {allowed}.", status=405))
+        response.headers["Allow"] = allowed
+        return response
+    except web.HTTPNotFound:
+        return error_response(
+            RequestError(f"There is no route {shown(request.path)}. Try /v1/chat/completions.", status=404)
+        )

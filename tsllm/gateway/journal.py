@@ -1,0 +1,75 @@
+"""The server's log: a line for each request, and what an operator must hear. Never a prompt or a key."""
+
+import asyncio
+import json
+import logging
+import re
+import sys
+from datetime import UTC, datetime
+from typing import Any
+
+from aiohttp import web
+
+from tsllm.torchserve.log import Record
+
+SETTLE_SECONDS = 0.1  # for the worker's own line about a request to come by way of the JVM
+_SUMMARY = re.compile(r"Request (\S+): (\d+) prompt tokens, (\d+) generated in \S+ s, ([\d.]+) tokens/s")
+_WORTH_SHOWING = re.compile(
+    r"Memory plan:|Not the |\w+ runner ready|max_model_len is|dtype is|"
+    r"Falling back|Warning:|A \w+ failed|.{1,40} raised \w+:$"
+)
+_MOST_SUMMARIES = 4096
+
+
+class Journal(logging.Handler):
+    """It also takes the HTTP library's log, whose own messages can quote a request."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        super().__init__(logging.WARNING)
+        self._as_json = as_json
+        self._summaries: dict[str, dict[str, Any]] = {}  # by request id
+
+    def emit(self, record: logging.LogRecord) -> None:
+        kind = record.exc_info[0] if record.exc_info else None
+        self.event(f"A connection failed{f' with {kind.__name__}' if kind else ''}.")
+
+    def event(self, message: str) -> None:
+        self._write({"message": message}, message)
+
+    def worker(self, record: Record) -> None:
+        if record.logger != "MODEL_LOG":
+            return
+        if match := _SUMMARY.fullmatch(record.message):
+            counts = {"prompt_tokens": int(match[2]), "output_tokens": int(match[3]), "tokens_per_s": float(match[4])}
+            self._summaries[match[1]] = counts
+            if len(self._summaries) > _MOST_SUMMARIES:  # of requests that came another way
+                del self._summaries[next(iter(self._summaries))]
+        elif _WORTH_SHOWING.match(record.message):
+            self.event(record.message)
+
+    def request(self, request: web.Request, status: int, seconds: float) -> None:
+        """The path is the route's own, since a client may put anything in one."""
+        resource = request.match_info.route.resource
+        fields: dict[str, Any] = {"method": request.method, "route": resource.canonical if resource else "(unknown)"}
+        fields |= {"status": status, "seconds": round(seconds, 3)}
+        fields |= {key: request[key] for key in ("model", "replica", "id", "failure") if key in request}
+
+        def write() -> None:
+            fields.update(self._summaries.pop(fields.get("id", ""), {}))
+            rest = (
+                f"{key}={value}"
+                for key, value in [*fields.items()][3:]
+                if (key, value) != ("replica", fields.get("model"))
+            )
+            self._write(fields, " ".join([fields["method"], fields["route"], str(status), *rest]))
+
+        asyncio.get_running_loop().call_later(SETTLE_SECONDS, write)
+
+    def _write(self, fields: dict[str, Any], text: str) -> None:
+        now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        line = (
+            json.dumps({"time": now} | fields)
+            if self._as_json
+            else re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", f"{now} {text}")
+        )
+        print(line, file=sys.stderr, flush=True)

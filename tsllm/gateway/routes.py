@@ -1,0 +1,149 @@
+"""The gateway's routes. It finds the model and forwards; the protocols stay in the handler."""
+
+import asyncio
+import base64
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+import tsllm
+from tsllm.errors import RequestError, shown
+from tsllm.gateway.backend import Backend, Model
+from tsllm.protocols.body import MAX_BODY_BYTES
+
+BODY_SECONDS = 60
+OPEN_PATHS = frozenset({"/", "/health", "/ready", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready"})
+_BY_BODY = ("v1/chat/completions", "v1/completions", "v1/tokenize", "v1/detokenize", "tokenize", "detokenize")
+_NAME = "{name:[^/:]+}"
+_PAGE = Path(__file__).with_name("chat.html")
+_PROMPT_CHARACTERS = 16384
+
+
+class Routes:
+    def __init__(self, backend: Backend, is_draining: Callable[[], bool]) -> None:
+        self._backend, self._is_draining = backend, is_draining
+        self._page = _PAGE.read_text("utf-8")
+
+    def table(self) -> list[web.RouteDef]:
+        v2 = [f"/v2/models/{_NAME}", f"/v2/models/{_NAME}/versions/{{version}}"]
+        predictions = [f"/predictions/{_NAME}{rest}" for rest in ("", "/{version}", "/{version}/{route:.*}")]
+        return [
+            web.get("/", self._chat_page),
+            *(web.get(path, self._health) for path in ("/health", "/v2/health/live")),
+            *(web.get(path, self._ready) for path in ("/ready", "/ping", "/v2/health/ready")),
+            web.get("/metrics", self._metrics),
+            web.get("/v1/models", self._models),
+            web.get(f"/v1/models/{_NAME}", self._model),
+            web.get("/v2", self._server_metadata),
+            *(web.get(path, self._model_metadata) for path in v2),
+            *(web.get(f"{path}/ready", self._model) for path in v2),
+            *(web.post(f"/{route}", self._by_body) for route in (*_BY_BODY, "invocations")),
+            *(web.post(path, self._by_path) for path in (f"/v1/models/{_NAME}:predict", *(f"{p}/infer" for p in v2))),
+            *(web.route(method, path, self._by_path) for path in predictions for method in ("GET", "POST", "PUT")),
+        ]
+
+    async def _chat_page(self, request: web.Request) -> web.Response:
+        policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; base-uri 'none'"
+        for tag in ("script", "style"):
+            inline = self._page.partition(f"<{tag}>")[2].partition(f"</{tag}>")[0]
+            policy += f"; {tag}-src 'sha256-{base64.b64encode(hashlib.sha256(inline.encode()).digest()).decode()}'"
+        return web.Response(text=self._page, content_type="text/html", headers={"Content-Security-Policy": policy})
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return web.json_response({"live": True})
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        ready = self._backend.ready and not self._is_draining()
+        return web.json_response({"ready": ready}, status=200 if ready else 503)
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=(await self._backend.metrics()).encode(), headers=headers)
+
+    async def _models(self, request: web.Request) -> web.Response:
+        """OpenAI's list and KServe v1's share this path, and so the reply."""
+        models = self._backend.models
+        return web.json_response(
+            {"object": "list", "data": [model.card for model in models.values()], "models": [*models]}
+        )
+
+    async def _model(self, request: web.Request) -> web.Response:
+        model = self._named(request)
+        ready = model.balancer.ready and not self._is_draining()
+        return web.json_response(model.card | {"name": model.name, "ready": ready}, status=200 if ready else 503)
+
+    async def _server_metadata(self, request: web.Request) -> web.Response:
+        return web.json_response({"name": "tsllm", "version": tsllm.__version__, "extensions": []})
+
+    async def _model_metadata(self, request: web.Request) -> web.Response:
+        model, texts = self._named(request), {"datatype": "BYTES", "shape": [-1]}
+        tensors = {
+            "inputs": [{"name": "text_input", **texts}],
+            "outputs": [{"name": model.card.get("output_name"), **texts}],
+        }
+        return web.json_response({"name": model.name, "versions": [model.version], "platform": "tsllm", **tensors})
+
+    async def _by_path(self, request: web.Request) -> web.StreamResponse:
+        model, route = self._named(request), request.match_info.get("route", "").strip("/")
+        if route not in ("", "v1/models", f"v1/models/{model.name}", *_BY_BODY):
+            raise RequestError(f"There is no route {shown(route)} under a model. Try v1/chat/completions.", status=404)
+        model.balancer.check_room()
+        body = await _read(request)
+        value = _json_object(body) if len(model.balancer.replicas) > 1 else None
+        return await self._backend.forward(request, model, route, body, _content_type(request), _prompt(value, body))
+
+    async def _by_body(self, request: web.Request) -> web.StreamResponse:
+        value = _json_object(body := await _read(request))
+        route = request.path.strip("/").removeprefix("invocations")
+        if value is None and route and len(self._backend.models) > 1:
+            raise RequestError('The body must be a JSON object such as {"model": "...", "messages": [...]}.')
+        model = self._backend.find(request.query.get("model_name") or (value or {}).get("model"))
+        prompt, value = _prompt(value, body), None  # a waiting request holds no more than its bytes
+        return await self._backend.forward(request, model, route, body, _content_type(request), prompt)
+
+    def _named(self, request: web.Request) -> Model:
+        return self._backend.find(request.match_info["name"], request.match_info.get("version"))
+
+
+async def _read(request: web.Request) -> bytes:
+    too_large = RequestError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", status=413)
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise too_large
+    if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+        raise RequestError("A compressed body is not supported. Send it as it is.", status=415)
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except TimeoutError:
+        raise RequestError(f"The body did not arrive within {BODY_SECONDS} s.", status=408) from None
+
+
+def _content_type(request: web.Request) -> str:
+    """`curl -d` calls any body a form, which TorchServe would take apart. Untyped, the handler tells text from JSON."""
+    given = request.headers.get("Content-Type", "")
+    if not re.fullmatch(r"[ -~]{0,200}", given):
+        raise RequestError(f"The Content-Type {shown(given)} is not one.", status=415)
+    return "" if given.lower().startswith("application/x-www-form-urlencoded") else given
+
+
+def _json_object(body: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        return value if isinstance(value := json.loads(body), dict) else None
+    return None
+
+
+def _prompt(value: dict[str, Any] | None, body: bytes) -> str:
+    """Text that two requests share as far as their prompts do."""
+    for key in ("messages", "prompt", "policy", "instances", "inputs") if value else ():
+        if value and value.get(key):
+            with contextlib.suppress(RecursionError):
+                return str(value[key])[:_PROMPT_CHARACTERS]
+    return body[:_PROMPT_CHARACTERS].decode("latin-1")

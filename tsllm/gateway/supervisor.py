@@ -1,0 +1,155 @@
+"""Runs the gateway, keeps a TorchServe alive behind it, and ends both in good order."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+from tsllm.errors import RequestError, TsllmError
+from tsllm.gateway.backend import Backend
+from tsllm.gateway.gate import Gate
+from tsllm.gateway.journal import SETTLE_SECONDS, Journal
+from tsllm.gateway.routes import Routes
+from tsllm.protocols.body import MAX_BODY_BYTES
+from tsllm.torchserve.config import ServerConfig
+from tsllm.torchserve.log import Record
+from tsllm.torchserve.process import TorchServe, adopt_orphans
+from tsllm.torchserve.store import StoredModel
+
+_IDLE_CONNECTION_SECONDS = 75
+_LONGEST_PAUSE_SECONDS = 60  # before a worker that fails to load is tried again
+_SPARE_REQUESTS = 64  # that may be sending a body or reading a reply, beyond the slots and the queues
+
+
+@dataclass(frozen=True)
+class GatewayOptions:
+    host: str
+    port: int
+    key: str | None
+    max_waiting: int
+    grace_seconds: float
+
+
+class Supervisor:
+    def __init__(
+        self,
+        folder: Path,
+        models: Sequence[StoredModel],
+        config: ServerConfig,
+        options: GatewayOptions,
+        journal: Journal,
+    ) -> None:
+        self._folder, self._models, self._config = folder, models, config
+        self._options, self._journal = options, journal
+        self._loaded: TorchServe | None = None
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        """Until a signal. Raises TsllmError if a TorchServe does not come up."""
+        options, signals = self._options, asyncio.Queue[None]()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+        adopt_orphans()
+        logging.getLogger("aiohttp").addHandler(self._journal)
+        self._backend = Backend(self._models, self._config, options.max_waiting)
+        most = sum(model.slots * len(model.replicas) + options.max_waiting for model in self._models) + _SPARE_REQUESTS
+        gate = Gate(options.key, most, self._journal)
+        app = web.Application(middlewares=[gate.middleware], client_max_size=MAX_BODY_BYTES + 1)
+        app.add_routes(Routes(self._backend, lambda: gate.draining).table())
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            handler_cancellation=True,
+            auto_decompress=False,
+            keepalive_timeout=_IDLE_CONNECTION_SECONDS,
+            shutdown_timeout=0.5,
+        )
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(asyncio.sleep, 2 * SETTLE_SECONDS)
+            stack.push_async_callback(self._backend.close)
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await web.TCPSite(runner, options.host, options.port, backlog=1024).start()
+            keeper = asyncio.create_task(self._keep_torchserve(on_ready))
+            stack.push_async_callback(_cancel, keeper)
+            await asyncio.wait([keeper, asyncio.create_task(signals.get())], return_when=asyncio.FIRST_COMPLETED)
+            if keeper.done():
+                keeper.result()
+            await self._drain(gate, signals)
+
+    async def _drain(self, gate: Gate, signals: asyncio.Queue[None]) -> None:
+        gate.draining, deadline = True, time.monotonic() + self._options.grace_seconds
+        self._journal.event(f"Stopping, once {len(gate.open)} requests have finished. Another signal ends them now.")
+        while gate.open and signals.empty() and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        await asyncio.gather(*map(_cancel, list(gate.open)))
+
+    async def _keep_torchserve(self, on_ready: Callable[[], None]) -> None:
+        loop, names = asyncio.get_running_loop(), [name for model in self._models for name in model.replicas]
+
+        def on_record(record: Record) -> None:
+            if not record.message.startswith("[METRICS]"):
+                with contextlib.suppress(RuntimeError):  # the loop has ended
+                    loop.call_soon_threadsafe(self._hear, record)
+
+        while True:
+            server = TorchServe(self._folder, names, self._config, on_record)
+            try:
+                while not await asyncio.to_thread(server.has_loaded):
+                    await asyncio.sleep(0.05)
+                self._backend.key = server.key("inference")
+                self._loaded = server
+                self._update_readiness()
+                try:
+                    await self._backend.fetch_cards()
+                except (aiohttp.ClientError, TimeoutError, RequestError) as error:
+                    raise TsllmError(f"A worker loaded, but does not answer: {error}") from None
+                on_ready()
+                on_ready = lambda: self._journal.event("TorchServe is ready again.")  # noqa: E731
+                await self._tend(server)
+                self._journal.event("TorchServe has died, and will be started again.")
+            finally:
+                self._loaded = None
+                self._update_readiness()
+                server.stop()
+
+    async def _tend(self, server: TorchServe) -> None:
+        """Replaces dead workers until the JVM itself dies. One that keeps failing is tried less and less often."""
+        mourned: set[str] = set()
+        due: dict[str, float] = {}  # by replica
+        pauses: dict[str, float] = {}
+        while server.is_running:
+            for name, worker in list(server.log_state.workers.items()):
+                if worker.state == "stopped" and name not in mourned:
+                    mourned.add(name)
+                    loaded, pause = worker.load_seconds is not None, pauses.get(worker.model, 0)
+                    pause = pauses[worker.model] = 0 if loaded else min(2 * pause + 1, _LONGEST_PAUSE_SECONDS)
+                    due[worker.model] = time.monotonic() + pause
+                    what = "has stopped" if loaded else f"did not load ({server.log_state.last_words(name)})"
+                    self._journal.event(f"The worker of {worker.model} {what}, and will be started again.")
+            for replica in [replica for replica, when in due.items() if when <= time.monotonic()]:
+                del due[replica]
+                await asyncio.to_thread(server.renew_worker, replica)
+            server.reap_orphans()
+            await asyncio.sleep(0.1)
+
+    def _hear(self, record: Record) -> None:
+        self._journal.worker(record)
+        if record.logger != "MODEL_LOG":
+            self._update_readiness()
+
+    def _update_readiness(self) -> None:
+        """From the log, which tells of a death at once and costs an idle server nothing."""
+        self._backend.set_ready(self._loaded.ready_names if self._loaded else set())
+
+
+async def _cancel(task: "asyncio.Task[object]") -> None:
+    task.cancel()
+    await asyncio.wait([task])

@@ -1,0 +1,81 @@
+"""Which runner a model's files and the settings call for, decided before any weights are read."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.hub import find_checkpoint
+from tsllm.checkpoints.llama import LlamaShape
+from tsllm.checkpoints.lora import Adapter
+from tsllm.checkpoints.quantization import stored_quantization
+from tsllm.checkpoints.weights import Weights
+from tsllm.errors import SettingsError, UnsuitedError
+from tsllm.native.abi import NativeError, library
+from tsllm.settings import Settings
+
+if TYPE_CHECKING:
+    from tsllm.runners.hf.modeling.architecture import Architecture
+    from tsllm.runners.hf.modeling.parameters import Parameters
+
+
+def why_not_native(checkpoint: Checkpoint, settings: Settings, *, on_gpu: bool = False) -> str | None:
+    reason = _obstacle(checkpoint, settings, on_gpu)
+    if reason and settings.runner == "native":
+        raise SettingsError(f"runner is native, but {reason}. Leave runner at auto.")
+    return reason
+
+
+def _obstacle(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> str | None:
+    try:
+        rope = LlamaShape.from_config(checkpoint.config).rope
+        library()
+    except UnsuitedError as error:
+        return str(error)
+    except NativeError:
+        return "the native library does not load on this host"
+    if settings.runner not in ("auto", "native"):
+        return f"the runner setting is {settings.runner}"
+    if rope.switches and (settings.max_model_len or 0) > rope.max_positions:
+        return f"LongRoPE gives sequences of over {rope.max_positions} tokens other frequencies"
+    if settings.tensor_parallel_size > 1:
+        return "the model is divided among ranks"
+    return "the device is a GPU" if on_gpu else None
+
+
+def fetch_checkpoint(
+    model: str | Path, settings: Settings, revision: str | None = None, *, download_weights: bool = True
+) -> Checkpoint:
+    """What config.json shows cannot be run is refused before any weights are downloaded."""
+
+    def vet(checkpoint: Checkpoint) -> None:
+        stored_quantization(checkpoint.config)
+        if not Path(model).expanduser().exists() and why_not_native(checkpoint, settings):
+            _architecture(checkpoint, settings, "float32")
+
+    return find_checkpoint(
+        model, vet, revision=revision, code=settings.trust_remote_code, download_weights=download_weights
+    )
+
+
+def open_weights(checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None) -> "Weights | Parameters":
+    """For a build. Either kind writes an archive that every runner of that model reads."""
+    if not why_not_native(checkpoint, settings):
+        return Weights(checkpoint, settings.quantization, adapter)
+    from tsllm.runners.hf.choice import own_slots
+
+    own_slots(parameters := open_parameters(checkpoint, settings, "float32", adapter), settings, 0)
+    return parameters
+
+
+def open_parameters(
+    checkpoint: Checkpoint, settings: Settings, dtype: str, adapter: Adapter | None = None
+) -> "Parameters":
+    from tsllm.runners.hf.modeling.parameters import Parameters
+
+    return Parameters(_architecture(checkpoint, settings, dtype), checkpoint, settings.quantization, adapter)
+
+
+def _architecture(checkpoint: Checkpoint, settings: Settings, dtype: str) -> "Architecture":
+    from tsllm.runners.hf.modeling.architecture import Architecture  # torch and transformers take seconds to import
+
+    return Architecture(checkpoint, trust_remote_code=settings.trust_remote_code, dtype=dtype)

@@ -1,0 +1,1 @@
+"""Runs a model description in the C++ core: one call for each step."""

@@ -1,0 +1,141 @@
+"""The fastest way to run a transformers model that is confirmed to be right."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from tsllm.errors import ModelError, SettingsError, UnsuitedError
+from tsllm.native.abi import KV_BLOCK
+from tsllm.runners.base import Runner
+from tsllm.runners.hf.load_check import NUM_BLOCKS, LoadCheck
+from tsllm.runners.hf.modeling.architecture import Architecture
+from tsllm.runners.hf.modeling.decoder import Decoder
+from tsllm.runners.hf.modeling.parameters import Parameters, Slot
+from tsllm.runners.hf.modeling.sharding import shard
+from tsllm.runners.hf.packed.attention import PagedAttention, TorchAttention, torch_block_bytes
+from tsllm.runners.hf.packed.layers import PACKABLE_KINDS, Layer, learn_layers
+from tsllm.runners.hf.packed.native_attention import NativeAttention, native_block_bytes
+from tsllm.runners.hf.packed.runner import PackedRunner
+from tsllm.runners.hf.sequential.runner import Feeding, SequentialRunner
+from tsllm.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    detail: str
+    make: Callable[[int], Runner]  # for a number of blocks
+    block_bytes: int
+    sequence_bytes: int = 0  # that each running sequence holds, whatever its length
+    replayable: bool = False  # by a CUDA graph
+
+
+def why_not_packed(architecture: Architecture, settings: Settings) -> str | None:
+    """What the configuration alone shows."""
+    if kinds := architecture.layer_kinds - PACKABLE_KINDS:
+        return f"it has {' and '.join(sorted(kinds))} layers"
+    if getattr(architecture.text_config, "attn_temperature_tuning", False):
+        return "it scales its queries by their place in the row"
+    if (switch := architecture.rope_switch) and (settings.max_model_len or 0) > switch:
+        return f"LongRoPE gives sequences of over {switch} tokens other frequencies"
+    return None
+
+
+def own_slots(parameters: Parameters, settings: Settings, rank: int) -> list[Slot]:
+    """A rank's part of the weights. Raises if the settings ask for what the architecture rules out."""
+    architecture, size = parameters.architecture, settings.tensor_parallel_size
+    if (size > 1 or settings.runner == "packed") and (reason := why_not_packed(architecture, settings)):
+        asked = "tensor_parallel_size is set" if size > 1 else "runner is packed"
+        raise SettingsError(f"{asked}, but {architecture.name} cannot be packed: {reason}.")
+    return shard(architecture, parameters.slots, rank, size) if size > 1 else parameters.slots
+
+
+def choose(decoder: Decoder, trial: LoadCheck, settings: Settings, kv_format: str, max_positions: int) -> Candidate:
+    reason = "the runner setting asks for this one" if settings.runner == "sequential" else None
+    reason = reason or why_not_packed(decoder.architecture, settings)
+    if reason is None:
+        try:
+            return _first_confirmed(decoder, trial, _packed(decoder, kv_format, max_positions))
+        except UnsuitedError as error:
+            reason = str(error)
+    if settings.runner == "packed":
+        raise SettingsError(f"runner is packed, but {decoder.architecture.name} cannot be packed: {reason}.")
+    logger.info("Not the packed runner: %s", reason)
+    try:
+        choice = _first_confirmed(decoder, trial, _sequential(decoder), quietly=True)
+    except UnsuitedError as error:
+        raise ModelError(
+            f"{decoder.architecture.name} cannot be served rightly. Given a sequence piece by piece, {error}. "
+            "It may not be a causal model."
+        ) from error
+    runner = choice.make(0)
+    assert isinstance(runner, SequentialRunner)
+    short, longer = runner.cache_bytes(1), runner.cache_bytes(2)
+    return Candidate(choice.name, choice.detail, choice.make, KV_BLOCK * max(longer - short, 4), short)
+
+
+def _first_confirmed(
+    decoder: Decoder, trial: LoadCheck, choices: Iterator[Candidate], *, quietly: bool = False
+) -> Candidate:
+    failures: list[tuple[Candidate, UnsuitedError]] = []
+    for choice, shortcuts in itertools.product(choices, (True, False)):
+        decoder.use_shortcuts(shortcuts)
+        try:
+            trial.confirm(choice.make(NUM_BLOCKS))
+        except UnsuitedError as error:
+            failures.append((choice, error))
+            continue
+        if failures and not quietly:
+            logger.warning("Falling back from %s to a plainer path: %s.", failures[0][0].detail, failures[0][1])
+        return choice
+    raise failures[-1][1]
+
+
+def _packed(decoder: Decoder, kv_format: str, max_positions: int) -> Iterator[Candidate]:
+    layers, place = learn_layers(decoder, max_positions), decoder.placement
+
+    def maker(attention: Callable[[list[Layer], int], PagedAttention]) -> Callable[[int], Runner]:
+        return lambda blocks: PackedRunner(decoder, layers, attention(layers, blocks))
+
+    plain = {"device": place.device, "dtype": place.dtype}
+    if place.runtime and place.is_native:
+        native = functools.partial(NativeAttention, runtime=place.runtime, kv_format=kv_format)
+        yield Candidate(
+            "packed", f"native attention, {kv_format} KV cache", maker(native), native_block_bytes(layers, kv_format)
+        )
+    if place.is_gpu:
+        try:
+            from tsllm.runners.hf.packed.triton_attention import TritonAttention
+        except ImportError as error:
+            logger.warning("Falling back to attention in plain torch, which is slow: %s.", error)
+        else:
+            kernel = maker(functools.partial(TritonAttention, **plain))
+            yield Candidate(
+                "packed", "Triton attention", kernel, torch_block_bytes(layers, place.dtype), replayable=True
+            )
+    reference = maker(functools.partial(TorchAttention, **plain))
+    yield Candidate("packed", "attention in plain torch", reference, torch_block_bytes(layers, place.dtype))
+
+
+def _sequential(decoder: Decoder) -> Iterator[Candidate]:
+    model = decoder.model
+    # Eager attention's memory is quadratic in a prompt's length, but the fused one has no soft cap.
+    fused = model._supports_sdpa and model._can_set_attn_implementation()
+    fused = fused and not getattr(decoder.architecture.text_config, "attn_logit_softcapping", None)
+
+    def maker(feeding: Feeding, attention: str, positions: bool) -> Callable[[int], Runner]:
+        return lambda blocks: SequentialRunner(decoder, feeding, attention, positions=positions)
+
+    # A recurrence that forgets its state between chunks can be wrong by less than the noise of sixteen bits.
+    recurrent = getattr(model, "_is_stateful", False) or decoder.architecture.layer_kinds & {"linear_attention", "conv"}
+    feedings = list(Feeding)[bool(recurrent) and decoder.placement.dtype != torch.float32 :]
+    for feeding, positions, attention in itertools.product(feedings, (True, False), ("sdpa", "eager")[not fused :]):
+        yield Candidate(
+            "sequential", f"{attention} attention, {feeding.value}", maker(feeding, attention, positions), 0
+        )

@@ -1,0 +1,128 @@
+"""Matrices of one shape that are not stacked as plain tensors: tiled for the native kernels, or quantized."""
+
+import math
+import weakref
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+
+from tsllm.checkpoints.quantization import BLOCK, INT4_LEVELS, Weight
+from tsllm.checkpoints.tensors import FLOAT_FORMATS
+from tsllm.native.abi import FORMATS, STRIP, check, library
+from tsllm.native.runtime import Runtime
+from tsllm.runners.hf.modeling.parameters import Layout
+
+_DEQUANTIZED_AT_ONCE = 1 << 26  # weights
+
+
+class Stack(Protocol):
+    layout: Layout
+    dtype: torch.dtype
+    device: torch.device
+
+    def multiply(self, x: torch.Tensor, matrix: int) -> torch.Tensor:
+        """[..., inputs] to [..., outputs]."""
+        ...
+
+    def multiply_groups(self, x: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        """The first counts[0] rows meet matrix 0, and so on."""
+        ...
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        """Of all the matrices end to end."""
+        ...
+
+
+class NativeStack:
+    """For float32 activations on the CPU."""
+
+    dtype, device = torch.float32, torch.device("cpu")
+
+    def __init__(self, weight: Weight, layout: Layout, runtime: Runtime) -> None:
+        self.layout = layout
+        self.quantized = bool(weight.quantization)
+        self.precise = False  # all but cancel the rounding of activations, at twice the cost
+        self._runtime = runtime  # must outlive the stack
+        self._padding = -layout.inputs % BLOCK
+        self._width = layout.outputs + -layout.outputs % STRIP
+        lib, form = library(), FORMATS[weight.quantization or FLOAT_FORMATS[weight.tensor.dtype]]
+        self._handle: int = lib.tsllm_stack_new(runtime.handle, form, layout.count, layout.outputs, layout.inputs)
+        check(not self._handle)
+        weakref.finalize(self, lib.tsllm_stack_free, self._handle).atexit = False
+        for start, values, scales in weight.rows(runtime):
+            scales_address = None if scales is None else scales.ctypes.data
+            check(lib.tsllm_stack_set_rows(self._handle, start, len(values), values.ctypes.data, scales_address))
+
+    def multiply(self, x: torch.Tensor, matrix: int) -> torch.Tensor:
+        return self._multiply(x, matrix, None)
+
+    def multiply_groups(self, x: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        return self._multiply(x, 0, counts.long().contiguous())
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        ids = ids.long().contiguous()
+        out = torch.empty((*ids.shape, self.layout.inputs + self._padding), dtype=torch.float32)
+        check(library().tsllm_stack_read_rows(self._handle, ids.data_ptr(), ids.numel(), out.data_ptr()))
+        return out[..., : self.layout.inputs].contiguous() if self._padding else out
+
+    def _multiply(self, x: torch.Tensor, first: int, counts: torch.Tensor | None) -> torch.Tensor:
+        if x.shape[-1] != self.layout.inputs or x.dtype != torch.float32:
+            raise ValueError(f"A matrix with {self.layout.inputs} float32 inputs met {x.dtype} {list(x.shape)}.")
+        x = (F.pad(x, (0, self._padding)) if self._padding else x).contiguous()
+        if self.precise and self.quantized:
+            blocks = x.unflatten(-1, (-1, BLOCK))
+            unit = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+            rounded = ((blocks / unit).round() * unit).flatten(-2)  # as the kernels would, so they lose nothing
+            out = self._call(rounded, first, counts) + self._call(x - rounded, first, counts)
+        else:
+            out = self._call(x, first, counts)
+        return out if self._width == self.layout.outputs else out[..., : self.layout.outputs].contiguous()
+
+    def _call(self, x: torch.Tensor, first: int, counts: torch.Tensor | None) -> torch.Tensor:
+        leading = x.shape[:-1]
+        out = x.new_empty((*leading, self._width))
+        groups = (1, None) if counts is None else (len(counts), counts.data_ptr())
+        check(
+            library().tsllm_stack_multiply(
+                self._handle, first, *groups, math.prod(leading), x.data_ptr(), out.data_ptr()
+            )
+        )
+        return out
+
+
+class TorchStack:
+    """Quantized weights on any device, which are widened each time that they are used."""
+
+    def __init__(
+        self, weight: Weight, layout: Layout, runtime: Runtime | None, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.layout, self.device, self.dtype = layout, device, dtype
+        _, values, scales = zip(*weight.rows(runtime), strict=True)
+        self._values = torch.cat([torch.from_numpy(part) for part in values]).to(device)
+        self._scales = torch.cat([torch.from_numpy(part) for part in scales]).to(device)
+        self._pairs = None  # the two weights that each byte stands for
+        if weight.quantization == "int4":
+            pairs = [(INT4_LEVELS[byte & 15], INT4_LEVELS[byte >> 4]) for byte in range(256)]
+            self._pairs = torch.tensor(pairs, dtype=torch.int8, device=device)
+
+    def multiply(self, x: torch.Tensor, matrix: int) -> torch.Tensor:
+        first, end = matrix * self.layout.outputs, (matrix + 1) * self.layout.outputs
+        step = max(1, _DEQUANTIZED_AT_ONCE // self.layout.inputs)
+        parts = [F.linear(x, self._widened(slice(row, min(row + step, end)))) for row in range(first, end, step)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def multiply_groups(self, x: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        groups = enumerate(x.split(counts.tolist()))
+        parts = [self.multiply(rows, matrix) for matrix, rows in groups if len(rows)]
+        return torch.cat(parts) if parts else x.new_empty((0, self.layout.outputs))
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return self._widened(ids)
+
+    def _widened(self, rows: slice | torch.Tensor) -> torch.Tensor:
+        values, scales = self._values[rows], self._scales[rows]
+        if self._pairs is not None:
+            values = self._pairs[values.int()].flatten(-2)
+        blocks = values.unflatten(-1, (-1, BLOCK)) * scales.float().unsqueeze(-1)
+        return blocks.flatten(-2)[..., : self.layout.inputs].to(self.dtype)

@@ -1,0 +1,75 @@
+"""Paged attention on the CPU, in the native kernels."""
+
+import weakref
+from collections import Counter
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tsllm.native.abi import ATTENTION, FORMATS, Config, check, kv_block_bytes, library
+from tsllm.native.runtime import Runtime
+from tsllm.runners.cpu.runner import NativeStep
+from tsllm.runners.hf.packed.batch import Batch
+from tsllm.runners.hf.packed.layers import Layer
+
+
+def _shape(layer: Layer) -> tuple[int, int, int]:
+    """The kernels have one size for keys and values, so the smaller is padded."""
+    return layer.heads, layer.kv_heads, max(layer.key_size, layer.value_size)
+
+
+def native_block_bytes(layers: list[Layer], kv_format: str) -> int:
+    shapes = Counter(_shape(layer) for layer in layers if layer.writes)
+    itemsize = np.dtype(kv_format).itemsize
+    return sum(kv_block_bytes(count, kv_heads, size, itemsize) for (_, kv_heads, size), count in shapes.items())
+
+
+class NativeAttention:
+    """Layers of one shape share a native cache."""
+
+    def __init__(self, layers: list[Layer], num_blocks: int, runtime: Runtime, kv_format: str) -> None:
+        self._layers, self._runtime = layers, runtime  # which must outlive the caches
+        self._places: dict[int, tuple[int, int]] = {}  # for a layer that writes: the cache, and its number there
+        for heads, kv_heads, size in dict.fromkeys(map(_shape, layers)):
+            members = [layer.cache for layer in layers if layer.writes and _shape(layer) == (heads, kv_heads, size)]
+            config = Config(layers=len(members), heads=heads, kv_heads=kv_heads, head_dim=size)
+            config.kv_format, config.kv_blocks = FORMATS[kv_format], num_blocks
+            handle = library().tsllm_cache_new(runtime.handle, config)
+            check(not handle)
+            weakref.finalize(self, library().tsllm_cache_free, handle).atexit = False
+            self._places |= {member: (handle, number) for number, member in enumerate(members)}
+
+    def __call__(
+        self,
+        batch: Batch,
+        index: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        sinks: torch.Tensor | None,
+    ) -> torch.Tensor:
+        if index == 0:
+            self._step = NativeStep(batch.spans)
+        layer = self._layers[index]
+        heads, kv_heads, size = _shape(layer)
+        tokens = len(batch.tokens)
+        tensors = [_readable(x, (tokens, n, size)) for x, n in ((query, heads), (key, kv_heads), (value, kv_heads))]
+        fields = [field for x in tensors for field in (x.data_ptr(), *x.stride()[:2])]
+        if not layer.writes:
+            fields[3] = 0
+        sinks = None if sinks is None else sinks.float().reshape(heads).contiguous()
+        out = tensors[0].new_empty((tokens, heads, size))
+        handle, number = self._places[layer.cache]
+        addresses = 0 if sinks is None else sinks.data_ptr(), out.data_ptr()
+        arguments = ATTENTION.pack(*fields, *addresses, number, layer.window, layer.scale, layer.softcap)
+        check(library().tsllm_attend(handle, self._step.fields, arguments))
+        return out if size == layer.value_size else out[..., : layer.value_size].contiguous()
+
+
+def _readable(x: torch.Tensor, shape: tuple[int, int, int]) -> torch.Tensor:
+    if x.shape != shape:
+        if x.shape[:2] != shape[:2] or x.shape[2] > shape[2]:
+            raise ValueError(f"Attention got a tensor of {list(x.shape)} where it had learnt {list(shape)}.")
+        x = F.pad(x, (0, shape[2] - x.shape[2]))
+    return x if x.dtype == torch.float32 and x.stride(2) == 1 else x.float().contiguous()

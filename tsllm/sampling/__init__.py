@@ -1,0 +1,1 @@
+"""From logits to tokens: parameters, samplers, grammars, log-probabilities and guesses."""

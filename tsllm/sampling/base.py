@@ -1,0 +1,63 @@
+"""What the engine asks of a sampler."""
+
+from array import array
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+
+from tsllm.runners.base import Logits
+from tsllm.sampling.logprobs import Logprob
+
+if TYPE_CHECKING:
+    from tsllm.engine.generation import Generation
+
+
+class SampleRow(NamedTuple):
+    """A row of logits from which a token is to be sampled."""
+
+    row: int
+    generation: "Generation"
+    history: "array[int]"  # the tokens before it
+    bias: np.ndarray | None = None  # to add to the row first
+
+    @property
+    def is_scored(self) -> bool:
+        params = self.generation.params
+        return params.logprobs is not None or bool(params.logprob_token_ids)
+
+
+class PromptRow(NamedTuple):
+    """A row of logits that predicts a prompt token, whose log-probability is wanted."""
+
+    row: int
+    generation: "Generation"
+    token: int
+
+
+class Sampler(Protocol):
+    """Chooses the tokens of one step."""
+
+    def choose(
+        self, logits: Logits, draws: list[SampleRow], scores: list[PromptRow]
+    ) -> tuple[Sequence[int], dict[int, Logprob]]:
+        """A token for each draw, or -1 where no logit is finite; and by row, the log-probabilities that are wanted.
+
+        A token depends on its logits, the request's seed and options, and the tokens before it; on nothing else.
+        So a seeded request gives the same text alone or in a batch, and with speculation or without.
+        """
+        ...
+
+
+def bias_for(generation: "Generation", num_output_tokens: int, vocab_size: int) -> np.ndarray | None:
+    """The request's biases and bans."""
+    params = generation.params
+    if not (params.logit_bias or num_output_tokens < params.min_tokens or generation.constraint):
+        return None
+    bias = np.zeros(vocab_size, np.float32)
+    bias[list(params.logit_bias)] = list(params.logit_bias.values())
+    if num_output_tokens < params.min_tokens:
+        bias[list(generation.stop_token_ids)] = -np.inf
+    if generation.constraint:
+        generation.constraint.mask(bias)
+    return bias

@@ -1,0 +1,64 @@
+"""Logits to tokens, for a whole step in one native call."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from tsllm.native.abi import DRAW, check, library
+from tsllm.native.runtime import Runtime
+from tsllm.runners.base import Logits
+from tsllm.sampling.base import PromptRow, SampleRow
+from tsllm.sampling.logprobs import Logprob, log_softmax, report
+
+_INTS_PER_DRAW = DRAW.size // 4  # the last is the token
+
+
+class NativeSampler:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def choose(
+        self, logits: Logits, draws: list[SampleRow], scores: list[PromptRow]
+    ) -> tuple[Sequence[int], dict[int, Logprob]]:
+        logits = np.asarray(logits, np.float32)
+        reports = {
+            row: report(log_softmax(logits[row]), token, generation.params.prompt_logprobs or 0)
+            for row, generation, token in scores
+        }
+        raw = {draw.row: log_softmax(logits[draw.row]) for draw in draws if draw.is_scored}
+        for draw in draws:
+            if draw.bias is not None:
+                logits[draw.row] += draw.bias
+        tokens = self.sample(logits, draws)
+        for (row, generation, _, _), token in zip(draws, tokens, strict=True) if raw else ():
+            if row in raw:
+                reports[row] = report(
+                    raw[row], token, generation.params.logprobs or 0, generation.params.logprob_token_ids
+                )
+        return tokens, reports
+
+    def sample(self, logits: np.ndarray, draws: list[SampleRow]) -> "array[int]":
+        address, stride, vocab = logits.ctypes.data, logits.strides[0], logits.shape[1]
+        packed = array("i")
+        for row, generation, history, _ in draws:
+            params = generation.params
+            packed.frombytes(
+                DRAW.pack(
+                    address + row * stride,
+                    history.buffer_info()[0],
+                    generation.seed,
+                    generation.num_prompt_tokens,
+                    len(history),
+                    min(params.top_k or 0, vocab),
+                    1.0 if params.temperature is None else params.temperature,
+                    1.0 if params.top_p is None else params.top_p,
+                    params.min_p or 0.0,
+                    params.repetition_penalty or 1.0,
+                    params.presence_penalty or 0.0,
+                    params.frequency_penalty or 0.0,
+                    -1,
+                )
+            )
+        check(library().tsllm_sample(self._runtime.handle, packed.buffer_info()[0], len(draws), vocab))
+        return packed[_INTS_PER_DRAW - 1 :: _INTS_PER_DRAW]

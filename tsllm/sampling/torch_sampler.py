@@ -1,0 +1,130 @@
+"""Logits to tokens on the device that holds them. The host waits for it once a step, for the results."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tsllm.sampling.base import PromptRow, SampleRow
+from tsllm.sampling.logprobs import FLOOR, Logprob
+from tsllm.sampling.params import MAX_LOGPROBS
+
+ROWS_AT_ONCE = 128
+BYTES_PER_LOGIT = 64  # of working memory, at most, for that many rows
+_WEIGHT_UNITS = 2.0**36  # whole numbers add up exactly in any order, so a token of no weight is never drawn
+
+
+class TorchSampler:
+    def choose(
+        self, logits: torch.Tensor, draws: list[SampleRow], scores: list[PromptRow]
+    ) -> tuple[Sequence[int], dict[int, Logprob]]:
+        if not draws and not scores:
+            return [], {}
+        with torch.inference_mode():
+            known = _upload([score.token for score in scores], logits, np.int64)
+            parts = [_draw(logits, draws[at : at + ROWS_AT_ONCE]) for at in range(0, len(draws), ROWS_AT_ONCE)]
+            tokens = torch.cat([*parts, known])
+            requests: list[SampleRow | PromptRow] = [*draws, *scores]
+            wanted = [i for i, request in enumerate(requests) if isinstance(request, PromptRow) or request.is_scored]
+            listed = [list(requests[i].generation.params.logprob_token_ids) if i < len(draws) else [] for i in wanted]
+            best, width = min(MAX_LOGPROBS, logits.shape[1]), max(map(len, listed), default=0)
+            results = [tokens.double()]
+            for at in range(0, len(wanted), ROWS_AT_ONCE):
+                some, lists = wanted[at : at + ROWS_AT_ONCE], listed[at : at + ROWS_AT_ONCE]
+                rows = logits[_upload([requests[i].row for i in some], logits, np.int64)]
+                own = tokens[_upload(some, logits, np.int64), None].clamp(min=0)
+                others = _upload([each + [0] * (width - len(each)) for each in lists], logits, np.int64)
+                results.append(_logprobs(rows, torch.cat([own, others], 1), best).flatten())
+            numbers = torch.cat(results).cpu().numpy()
+
+        chosen = numbers[: len(requests)].astype(int).tolist()
+        reports = {}
+        for i, ids, row in zip(wanted, listed, numbers[len(requests) :].reshape(-1, 1 + width + 2 * best), strict=True):
+            params = requests[i].generation.params
+            if ids:
+                top = dict(zip(ids, row[1:].tolist(), strict=False))
+            else:
+                pairs = zip(row[-best:].astype(int).tolist(), row[-2 * best : -best].tolist(), strict=True)
+                count = (params.logprobs if i < len(draws) else params.prompt_logprobs) or 0
+                top = dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[:count])
+            reports[requests[i].row] = Logprob(chosen[i], float(row[0]), top)
+        return chosen[: len(draws)], reports
+
+
+def _upload(values: Any, like: torch.Tensor, dtype: type = np.float32) -> torch.Tensor:
+    host = torch.from_numpy(np.asarray(values, dtype))
+    return (
+        host.pin_memory().to(like.device, non_blocking=True) if like.is_cuda and host.numel() else host.to(like.device)
+    )
+
+
+def _logprobs(rows: torch.Tensor, ids: torch.Tensor, best: int) -> torch.Tensor:
+    """For each row: those of `ids`, then the best ones, then the ids of the best."""
+    logprobs = rows.float().log_softmax(-1).nan_to_num(FLOOR).clamp(min=FLOOR)
+    top = logprobs.topk(best)
+    return torch.cat([logprobs.gather(1, ids).double(), top.values.double(), top.indices.double()], 1)
+
+
+def _draw(logits: torch.Tensor, draws: list[SampleRow]) -> torch.Tensor:
+    x = logits[_upload([draw.row for draw in draws], logits, np.int64)].float()
+    if biased := {i: draw.bias for i, draw in enumerate(draws) if draw.bias is not None}:
+        x.index_add_(0, _upload(list(biased), x, np.int64), _upload(list(biased.values()), x))
+    _penalize(x, draws)
+    top, tokens = x.nan_to_num_(-torch.inf, torch.inf, -torch.inf).max(-1)
+    if sampled := [i for i, draw in enumerate(draws) if not _is_greedy(draw)]:
+        rows = _upload(sampled, x, np.int64)
+        tokens.index_copy_(0, rows, _sample(x[rows] - top[rows, None], [draws[i] for i in sampled]))
+    return tokens.masked_fill_(~top.isfinite(), -1)
+
+
+def _is_greedy(draw: SampleRow) -> bool:
+    params = draw.generation.params
+    return (params.temperature is not None and params.temperature < 1e-5) or params.top_k == 1 or params.top_p == 0
+
+
+def _penalize(x: torch.Tensor, draws: list[SampleRow]) -> None:
+    """Repetition counts the prompt too; presence and frequency count only the output."""
+    places, amounts = [], []
+    for row, draw in enumerate(draws):
+        params = draw.generation.params
+        repetition, presence, frequency = (
+            params.repetition_penalty or 1,
+            params.presence_penalty or 0,
+            params.frequency_penalty or 0,
+        )
+        if repetition != 1 or presence or frequency:
+            seen, index = np.unique(draw.history, return_inverse=True)
+            counts = np.bincount(index[draw.generation.num_prompt_tokens :], minlength=len(seen))
+            places.append(row * x.shape[1] + seen.astype(np.int64))
+            amounts.append([np.full(len(seen), repetition), counts * frequency + (counts > 0) * presence])
+    if places:
+        where, flat = _upload(np.concatenate(places), x, np.int64), x.view(-1)
+        factor, minus = _upload(np.concatenate(amounts, axis=1), x)
+        values = flat[where]
+        flat.index_copy_(0, where, torch.where(values > 0, values / factor, values * factor) - minus)
+
+
+def _sample(shifted: torch.Tensor, draws: list[SampleRow]) -> torch.Tensor:
+    """The best of each row is 0. Tokens are drawn in the order of their ids, whatever the other rows ask for."""
+    vocab, options = shifted.shape[1], []
+    for draw in draws:
+        params = draw.generation.params
+        digest = hashlib.blake2b(struct.pack("<QQ", draw.generation.seed, len(draw.history)), digest_size=8).digest()
+        top_k = params.top_k if params.top_k and 0 < params.top_k < vocab else vocab
+        uniform = (int.from_bytes(digest, "little") >> 11) * 2.0**-53
+        options.append((params.temperature or 1, top_k, params.top_p or 1, params.min_p or 0, uniform))
+    temperature, top_k_, top_p, min_p, uniform_ = _upload(options, shifted, np.float64).T[..., None]
+    weights = ((shifted / temperature.float()).exp().nan_to_num(0, 0) * _WEIGHT_UNITS).long()
+    least = (min_p * _WEIGHT_UNITS).long()
+    if any(k < vocab or p < 1 for _, k, p, _, _ in options):
+        ranked = weights.sort(descending=True).values
+        kth = ranked.gather(1, top_k_.long() - 1)
+        mass = ranked.masked_fill(ranked < kth, 0).cumsum(-1)
+        last = torch.searchsorted(mass, (top_p * mass[:, -1:]).ceil().long()).clamp(max=vocab - 1)
+        least = least.maximum(kth).maximum(ranked.gather(1, last))
+    mass = weights.masked_fill_(weights < least, 0).cumsum(-1)
+    target = (uniform_ * mass[:, -1:]).long().minimum(mass[:, -1:] - 1)
+    return torch.searchsorted(mass, target, right=True).squeeze(1)

@@ -1,0 +1,182 @@
+"""One TorchServe in a private folder, with everything that it starts."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from collections import deque
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from tsllm.errors import TsllmError
+from tsllm.torchserve.config import ServerConfig
+from tsllm.torchserve.java import java_command
+from tsllm.torchserve.log import LogState, Record, records
+
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # loopback never goes through a proxy
+# These would beat the config, or are none of a model's business.
+_WITHHELD = ("TS_CONFIG_FILE", "TS_SERVICE_ENVELOPE", "TS_DISABLE_TOKEN_AUTHORIZATION", "TSLLM_API_KEY")
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+def adopt_orphans() -> None:
+    """Workers whose JVM has died then become this process's children, to end and to reap."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+class TorchServe:
+    """The JVM is this process's own child. Start it from the main thread, since it ends when its starter does.
+
+    `folder`/store holds an archive's folder for each of `names`. Without `quiet`, TorchServe's own logging holds.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        names: list[str],
+        config: ServerConfig,
+        on_record: Callable[[Record], None] = lambda record: None,
+        *,
+        quiet: bool = True,
+    ) -> None:
+        self.folder, self.names, self.config = folder, names, config
+        self.log_state = LogState()
+        self._on_record = on_record
+        self._last_lines: deque[str] = deque(maxlen=15)
+        (folder / "key_file.json").unlink(missing_ok=True)
+        config.write(folder / "config.properties")
+        path = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"  # for torchrun
+        self._process = subprocess.Popen(
+            self._command(quiet),
+            cwd=folder,
+            env={name: value for name, value in os.environ.items() if name not in _WITHHELD}
+            | {"TEMP": str(folder), "PATH": path},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # so that a terminal's Ctrl-C does not reach it
+            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0),
+        )
+        threading.Thread(target=self._read_log, daemon=True).start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def key(self, api: str) -> str:
+        """The token for "inference" or "management"."""
+        return str(json.loads((self.folder / "key_file.json").read_bytes())[api]["key"])
+
+    def has_loaded(self) -> bool:
+        """Whether each model has a READY worker; /ping answers long before. Raises if one has failed."""
+        if self.log_state.failure or not self.is_running:
+            time.sleep(0.5)  # the frontend notices before it has relayed the worker's last words
+            failure = self.log_state.failure
+            if failure is None or failure.kind == "server":
+                raise TsllmError(f"TorchServe did not start. Its last lines:\n{''.join(self._last_lines)}")
+            fix = "" if failure.kind in ("exception", "import") else f" {failure.fix}"
+            raise TsllmError(f"The model did not load. {failure.cause}{fix}")
+        return self.ready_names >= set(self.names) and self._call("inference", "GET", "ping")
+
+    @property
+    def ready_names(self) -> set[str]:
+        return {worker.model for worker in list(self.log_state.workers.values()) if worker.state == "ready"}
+
+    def reap_orphans(self) -> None:
+        """For a process that has called `adopt_orphans`, and has no other children."""
+        with contextlib.suppress(ChildProcessError):
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if ended and ended.si_pid != self._process.pid:
+                os.waitpid(ended.si_pid, 0)
+
+    def renew_worker(self, name: str) -> None:
+        """In place of TorchServe's own retry, which `fill_store` turns off.
+
+        That keeps what the dead worker left behind: a reply, which puts every later one out of step, or jobs
+        that never end.
+        """
+        for orphan in psutil.Process().children():  # ranks outlive a torchrun that TorchServe has killed
+            if orphan.pid != self._process.pid and self._owns(orphan):
+                with contextlib.suppress(psutil.Error):
+                    orphan.kill()
+        if not all(self._call("management", "PUT", f"models/{name}?min_worker={n}&max_worker={n}") for n in (0, 1)):
+            self._process.kill()
+
+    def stop(self) -> None:
+        """There is nothing to save: TorchServe does not drain."""
+        family = [process for process in psutil.Process().children(recursive=True) if self._owns(process)]
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._process.kill()
+        self._process.wait()
+        deadline = time.monotonic() + 10
+        while (family := list(filter(_remains, family))) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def _owns(self, process: psutil.Process) -> bool:
+        """torchrun's ranks have sessions of their own, and the dead have no environment."""
+        try:
+            return os.getsid(process.pid) == self._process.pid or process.environ().get("TEMP") == str(self.folder)
+        except (OSError, psutil.Error):
+            return False
+
+    def _command(self, quiet: bool) -> list[str]:
+        """What the `torchserve` command would run, which would stand between us and the JVM."""
+        spec, properties = find_spec("ts"), self.config.properties
+        if spec is None or spec.origin is None:
+            raise TsllmError("TorchServe is not installed. Run `pip install torchserve==0.12.0`.")
+        home = Path(spec.origin).resolve().parents[1]
+        classes = [f"{home}/ts/frontend/*"]
+        if plugins := properties.get("plugins_path"):
+            classes.append(plugins if "*" in plugins else f"{plugins}/*")
+        options = [
+            f"-Dmodel_server_home={home}",
+            f"-Djava.io.tmpdir={self.folder}",
+            *properties.get("vmargs", "").split(),
+        ]
+        if quiet:
+            options.append(f"-Dlog4j.configurationFile={Path(__file__).with_name('log4j2.xml').as_uri()}")
+        server = ["org.pytorch.serve.ModelServer", "--python", sys.executable, "-f", "config.properties", "-s", "store"]
+        models = [f"{name}={name}" for name in self.names]
+        return [java_command(), *options, "-cp", ":".join(classes), *server, "-ncs", "-m", *models]
+
+    def _read_log(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                self._last_lines.append(line)
+                if record := next(records(line), None):  # any other would be quoted text
+                    self.log_state.read(record)
+                    self._on_record(record)
+
+    def _call(self, api: str, method: str, path: str) -> bool:
+        try:
+            url, headers = f"{self.config.url(f'{api}_address')}/{path}", {"Authorization": f"Bearer {self.key(api)}"}
+            _OPENER.open(urllib.request.Request(url, headers=headers, method=method), timeout=10).close()
+        except (OSError, ValueError):  # such as when it is not listening yet, or its keys are still being written
+            return False
+        return True
+
+
+def _remains(process: psutil.Process) -> bool:
+    """Reaps it, if it is ours and has ended."""
+    try:
+        return os.waitpid(process.pid, os.WNOHANG)[0] == 0
+    except ChildProcessError:
+        try:
+            return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+        except psutil.Error:
+            return False

@@ -1,0 +1,82 @@
+"""A private model store. TorchServe's lock is for each name, so a replica is the archive under another name."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tsllm.archive import layout
+from tsllm.archive.reader import Archive
+from tsllm.devices import find_gpu
+from tsllm.host import available_memory, usable_cores, usable_threads
+from tsllm.loading.estimate import worker_bytes
+from tsllm.settings import Settings
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    name: str
+    version: str
+    replicas: list[str]  # the names that TorchServe knows
+    slots: int  # requests that each takes at once
+
+
+def fill_store(folder: Path, archives: Sequence[Archive], replicas: int = 1) -> list[StoredModel]:
+    """A .mar is unpacked once. Each replica is a folder of links, with a YAML of its own."""
+    models = []
+    for index, (archive, shares) in enumerate(zip(archives, divide(archives, replicas), strict=True)):
+        source = archive.path.resolve()
+        if archive.files.zipped:
+            archive.files.unpack(source := folder / f"unpacked-{index}")
+        names = [archive.name] if replicas == 1 else [f"r{number}-{archive.name}" for number in range(replicas)]
+        for name, share in zip(names, shares, strict=True):
+            (replica := folder / "store" / name).mkdir(parents=True)
+            for part in source.iterdir():
+                if part.name != layout.MODEL_YAML:
+                    (replica / part.name).symlink_to(part)
+            frontend = {key: value for key, value in archive.yaml.items() if key != "handler"}
+            own = frontend | archive.settings | share | {"served_model_name": archive.name, "maxRetryTimeoutInSec": 0}
+            (replica / layout.MODEL_YAML).write_text(yaml.safe_dump(own, sort_keys=False))
+        models.append(StoredModel(archive.name, archive.version, names, int(archive.yaml.get("batchSize", 1))))
+    return models
+
+
+def divide(archives: Sequence[Archive], replicas: int) -> list[list[dict[str, Any]]]:
+    """For each archive and replica, the settings that give it its share. An archive's own choices stand."""
+    shares: list[list[dict[str, Any]]] = [[{} for _ in range(replicas)] for _ in archives]
+    if len(archives) * replicas == 1:
+        return shares
+    on_cpu, on_gpu, next_card = [], [], 0
+    for archive, own in zip(archives, shares, strict=True):
+        settings = Settings.parse(archive.settings)
+        ranks = settings.tensor_parallel_size
+        if gpu := find_gpu("cpu" if settings.runner == "native" else settings.device):
+            for share in own:
+                cards = [gpu.index] if ":" in settings.device else [(next_card + i) % gpu.count for i in range(ranks)]
+                share |= {"device": f"cuda:{cards[0]}"} if ranks == 1 else {"deviceIds": cards}
+                on_gpu.append((share, settings, cards))
+                next_card += ranks
+            continue
+        on_cpu += [(share, settings, archive.manifest.footprint) for share in own]
+        # Models share all the cores, since an idle one needs none; only one model's replicas divide them.
+        cores = usable_threads() if ranks == 1 else usable_cores() // ranks
+        for number, share in enumerate(own):
+            share["num_threads"] = settings.num_threads or max(1, cores // replicas + (number < cores % replicas))
+
+    tenants = Counter(card for _, _, cards in on_gpu for card in cards)
+    for share, settings, cards in on_gpu:
+        share["gpu_memory_utilization"] = (
+            math.floor(1000 * settings.gpu_memory_utilization / max(map(tenants.__getitem__, cards))) / 1000
+        )
+    # A cache's untouched pages look free to the next worker, so together they could outgrow the memory.
+    room = available_memory() - sum(worker_bytes(size, 0) for _, _, size in on_cpu)
+    for share, settings, size in on_cpu:
+        if settings.kv_cache_memory_bytes is None:
+            share["kv_cache_memory_bytes"] = max(
+                size.block_bytes, room * 3 // 4 // len(on_cpu) // settings.tensor_parallel_size
+            )
+    return shares
