@@ -27,30 +27,35 @@ if(TSLLM_SIMDE)
 endif()
 
 add_library(core OBJECT
-  csrc/attention.cpp csrc/cache.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/model.cpp csrc/pool.cpp
-  csrc/sampler.cpp csrc/self_check.cpp csrc/stack.cpp csrc/step.cpp csrc/weights.cpp)
+  csrc/blocks/attention.cpp csrc/blocks/delta_rule.cpp csrc/blocks/experts.cpp csrc/blocks/filter.cpp
+  csrc/blocks/layer_input.cpp csrc/blocks/mlp.cpp csrc/blocks/router.cpp csrc/blocks/short_conv.cpp
+  csrc/blocks/streams.cpp
+  csrc/dispatch.cpp csrc/kv_cache.cpp csrc/matrix.cpp csrc/model.cpp csrc/pool.cpp csrc/products.cpp
+  csrc/sampler.cpp csrc/self_check.cpp csrc/single_ops.cpp csrc/stack.cpp csrc/step.cpp)
 set(parts core)
 
-macro(add_kernels isa)
+macro(add_kernels isa header)
   add_library(${isa} OBJECT csrc/kernels/kernels.cpp)
-  target_compile_definitions(${isa} PRIVATE TSLLM_ISA_HEADER="../isa/${isa}.h" TSLLM_KERNELS=kernels_${isa})
+  target_compile_definitions(${isa} PRIVATE TSLLM_ISA_HEADER="../isa/${header}" TSLLM_KERNELS=kernels_${isa})
   target_compile_options(${isa} PRIVATE ${ARGN})
   list(APPEND parts ${isa})
 endmacro()
 
-add_kernels(portable)
+add_kernels(portable portable.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
-  add_kernels(avx2 ${avx2_flags})
-  if(TSLLM_SIMDE)
-    add_kernels(avx512 ${avx2_flags})
-  else()
+  add_kernels(avx2 avx2.h ${avx2_flags})
+  set(avx512_flags ${avx2_flags})
+  if(NOT TSLLM_SIMDE)
     # GCC 12 warns about the undefined vectors inside its own intrinsics.
-    add_kernels(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
-                -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+    list(APPEND avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl
+         -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+    set(vnni_flags -mavx512vnni)
   endif()
+  add_kernels(avx512 avx512.h ${avx512_flags})
+  add_kernels(avx512_vnni avx512.h ${avx512_flags} ${vnni_flags} -DTSLLM_VNNI)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernels(neon -march=armv8.2-a+dotprod)
+  add_kernels(neon neon.h -march=armv8.2-a+dotprod)
 endif()
 
 if(TSLLM_CHECKS)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from servers import build, gateway, tsllm_server
+from servers import build, tsllm_serve, tsllm_server
 
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
@@ -143,7 +143,7 @@ def crowding(model: str, store: Path) -> None:
 
 async def _stream_beside_long_prompt(target: Target) -> None:
     async with Client(target) as client:
-        streams = [asyncio.create_task(client.complete(Job(f"LogState {i}", 100))) for i in range(4)]
+        streams = [asyncio.create_task(client.complete(Job(f"Story {i}", 100))) for i in range(4)]
         await asyncio.sleep(0.3)
         long = await client.complete(Workload(1, 1, (4096, 4096), (1, 1), "").jobs(secrets.randbits(32))[0])
         gaps = [gap for stream in streams for gap in report.gaps(await stream)]
@@ -176,7 +176,7 @@ def serving(model: str, store: Path) -> None:
 
 def gateway(model: str, store: Path) -> None:
     archive = build(model, store, quantization="int8")
-    with tsllm_server("stock", archive) as stock, gateway(archive) as (through, _):
+    with tsllm_server("stock", archive) as stock, tsllm_serve(archive) as (through, _):
 
         def both(jobs: list[Job], clients: int, order: int) -> list[list[Timing]]:
             timings = {target: run_jobs(target, jobs, clients, stream=True) for target in (stock, through)[::order]}
@@ -186,7 +186,7 @@ def gateway(model: str, store: Path) -> None:
             pairs = [both(WORKLOADS[name].jobs(seed), WORKLOADS[name].clients, (-1) ** seed) for seed in range(rounds)]
             spans = [[max(t.finished for t in run) - min(t.sent for t in run) for run in pair] for pair in pairs]
             print(f"{name}, streamed, gateway over stock: {statistics.median(a / b for a, b in spans):.3f}x")
-        pairs = [both([Job(f"LogState {seed} {i}", 2) for i in range(50)], 1, (-1) ** seed) for seed in range(8)]
+        pairs = [both([Job(f"Story {seed} {i}", 2) for i in range(50)], 1, (-1) ** seed) for seed in range(8)]
         firsts = [[t.arrivals[0] - t.sent for pair in pairs for t in pair[side] if t.arrivals] for side in (0, 1)]
         print(
             "first token, stock and gateway: {:.1f} and {:.1f} ms".format(

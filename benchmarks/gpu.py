@@ -15,8 +15,9 @@ import torch
 
 from tsllm import LLM, SamplingParams
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.llama import LlamaShape
+from tsllm.checkpoints.parameters import Parameter
 from tsllm.checkpoints.tensors import Tensor, narrowed
+from tsllm.models.registry import describe
 
 SHAPE = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
@@ -31,7 +32,7 @@ def random_checkpoint(folder: Path, changes: dict[str, int]) -> Checkpoint:
         return Tensor("BF16", shape, lambda start, stop: np.resize(values, (stop - start, *shape[1:])))
 
     checkpoint = Checkpoint(folder)
-    shapes = {each.name: each.shape for each in LlamaShape.from_config(checkpoint.config).parameters()}
+    shapes = {each.name: each.shape for each in describe(checkpoint.config).parts(Parameter)}
     checkpoint.tensors = {name: tensor(shape) for name, shape in shapes.items()}
     return checkpoint
 

@@ -47,7 +47,7 @@ def tsllm_server(name: str, archive: Archive) -> Iterator[Target]:
 
 
 @contextlib.contextmanager
-def gateway(archive: Archive, *flags: str) -> Iterator[tuple[Target, int]]:
+def tsllm_serve(archive: Archive, *flags: str) -> Iterator[tuple[Target, int]]:
     """`tsllm serve`, and its process id."""
     port = free_port()
     command = [sys.executable, "-m", "tsllm", "serve", str(archive.path), "--port", str(port), *flags]

@@ -15,7 +15,7 @@ from typing import Any
 
 import aiohttp
 import psutil
-from servers import build, gateway
+from servers import build, tsllm_serve
 
 from tsllm import LLM, SamplingParams
 from tsllm.archive.reader import Archive
@@ -153,7 +153,7 @@ def main() -> None:
         archive = build(
             args.model, Path(store), quantization="int8", device="cpu", kv_cache_memory_bytes=cache, max_num_seqs=48
         )
-        with gateway(archive) as (target, pid):
+        with tsllm_serve(archive) as (target, pid):
             soak, started = (
                 Soak(target.url.removesuffix("/v1"), pid, cases, args.requests, args.kills),
                 time.monotonic(),

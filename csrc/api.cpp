@@ -4,33 +4,26 @@
 #include <cstring>
 #include <string>
 
-#include "cache.h"
 #include "matrix.h"
 #include "model.h"
 #include "sampler.h"
 #include "self_check.h"
-#include "stack.h"
+#include "single_ops.h"
 
 using namespace tsllm;
 
 struct tsllm_runtime {
-  tsllm_runtime(const Kernels& kernels, int threads) : pool(threads), runtime{kernels, pool}, sampler(runtime) {}
+  tsllm_runtime(const Kernels& kernels, int threads)
+      : pool(threads), runtime{kernels, pool, scratch, arena}, sampler(runtime) {}
   Pool pool;
+  Scratch scratch;
+  Arena arena;
   Runtime runtime;
   Sampler sampler;
-  Stack::Scratch scratch;
 };
 
 struct tsllm_model : Model {
   using Model::Model;
-};
-
-struct tsllm_stack : Stack {
-  using Stack::Stack;
-};
-
-struct tsllm_cache : Cache {
-  using Cache::Cache;
 };
 
 static thread_local std::string last_error;
@@ -67,6 +60,8 @@ tsllm_runtime* tsllm_runtime_new(const char* instruction_set, int32_t threads) {
 
 void tsllm_runtime_free(tsllm_runtime* r) { delete r; }
 
+int64_t tsllm_scratch_bytes(const tsllm_runtime* r) { return r->scratch.peak_bytes(); }
+
 int32_t tsllm_self_check(tsllm_runtime* r, int32_t weight_format, int32_t kv_format) {
   return guarded([&] { self_check(r->runtime, {weight_format, kv_format}); });
 }
@@ -99,7 +94,7 @@ int32_t tsllm_quantize(tsllm_runtime* r, const void* source, int32_t source_form
   });
 }
 
-tsllm_model* tsllm_model_new(tsllm_runtime* r, const tsllm_config* config) {
+tsllm_model* tsllm_model_new(tsllm_runtime* r, const tsllm_model_config* config) {
   tsllm_model* made = nullptr;
   guarded([&] { made = new tsllm_model(r->runtime, *config); });
   return made;
@@ -107,30 +102,21 @@ tsllm_model* tsllm_model_new(tsllm_runtime* r, const tsllm_config* config) {
 
 void tsllm_model_free(tsllm_model* m) { delete m; }
 
-int32_t tsllm_set_rows(tsllm_model* m, int32_t layer, int32_t matrix, int32_t first_row, int32_t rows,
-                       const void* values, const void* scales) {
-  return guarded([&] { m->weights.set_rows(layer, matrix, first_row, rows, values, scales); });
-}
-
-int32_t tsllm_set_bias(tsllm_model* m, int32_t layer, int32_t matrix, const float* values, int32_t count) {
-  return guarded([&] { m->weights.set_bias(layer, matrix, values, count); });
-}
-
-int32_t tsllm_set_norm(tsllm_model* m, int32_t layer, int32_t norm, const float* values, int32_t count) {
-  return guarded([&] { m->weights.set_norm(layer, norm, values, count); });
+int32_t tsllm_model_add(tsllm_model* m, int32_t kind, const void* block) {
+  return guarded([&] { m->add(kind, block); });
 }
 
 int32_t tsllm_forward(tsllm_model* m, const tsllm_step* step) {
   return guarded([&] { m->forward(*step); });
 }
 
-int32_t tsllm_sample(tsllm_runtime* r, tsllm_draw* draws, int32_t count, int32_t vocab) {
-  return guarded([&] { r->sampler.sample(draws, count, vocab); });
+int32_t tsllm_sample(tsllm_runtime* r, tsllm_sample_row* rows, int32_t count, int32_t vocab) {
+  return guarded([&] { r->sampler.sample(rows, count, vocab); });
 }
 
 tsllm_stack* tsllm_stack_new(tsllm_runtime* r, int32_t format, int32_t count, int32_t outputs, int32_t inputs) {
   tsllm_stack* made = nullptr;
-  guarded([&] { made = new tsllm_stack(r->runtime, r->scratch, format, count, outputs, inputs); });
+  guarded([&] { made = new tsllm_stack(r->runtime, format, count, outputs, inputs); });
   return made;
 }
 
@@ -140,16 +126,20 @@ int32_t tsllm_stack_set_rows(tsllm_stack* s, int64_t first_row, int32_t rows, co
   return guarded([&] { s->set_rows(first_row, rows, values, scales); });
 }
 
+int32_t tsllm_stack_set_bias(tsllm_stack* s, const float* values, int64_t count) {
+  return guarded([&] { s->set_bias(values, count); });
+}
+
 int32_t tsllm_stack_read_rows(tsllm_stack* s, const int64_t* rows, int32_t count, float* out) {
-  return guarded([&] { s->read_rows(rows, count, out); });
+  return guarded([&] { read_rows(*s, rows, count, out); });
 }
 
 int32_t tsllm_stack_multiply(tsllm_stack* s, int32_t first_matrix, int32_t matrices, const int64_t* counts,
                              int32_t rows, const float* x, float* out) {
-  return guarded([&] { s->multiply(first_matrix, matrices, counts, rows, x, out); });
+  return guarded([&] { multiply_groups(*s, first_matrix, matrices, counts, rows, x, out); });
 }
 
-tsllm_cache* tsllm_cache_new(tsllm_runtime* r, const tsllm_config* config) {
+tsllm_cache* tsllm_cache_new(tsllm_runtime* r, const tsllm_cache_config* config) {
   tsllm_cache* made = nullptr;
   guarded([&] { made = new tsllm_cache(r->runtime, *config); });
   return made;
@@ -157,6 +147,6 @@ tsllm_cache* tsllm_cache_new(tsllm_runtime* r, const tsllm_config* config) {
 
 void tsllm_cache_free(tsllm_cache* c) { delete c; }
 
-int32_t tsllm_attend(tsllm_cache* c, const tsllm_step* step, const tsllm_attention* attention) {
-  return guarded([&] { c->attend(*step, *attention); });
+int32_t tsllm_attend(tsllm_cache* c, const tsllm_step* step, const tsllm_attend_call* call) {
+  return guarded([&] { cache_and_attend(*c, *step, *call); });
 }

@@ -12,7 +12,7 @@
 
 namespace tsllm {
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni, kernels_neon;
 
 static std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> found;
@@ -21,12 +21,15 @@ static std::vector<const Kernels*> detect() {
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #ifdef TSLLM_SIMDE
-  const bool vnni = true;
+  const bool avx512 = avx2, vnni = true;
 #else
-  const bool vnni = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  const bool vnni = __builtin_cpu_supports("avx512vnni");
 #endif
-  if (avx2 && vnni)
+  if (avx512 && vnni)
+    found.push_back(&kernels_avx512_vnni);
+  if (avx512)
     found.push_back(&kernels_avx512);
   if (avx2)
     found.push_back(&kernels_avx2);

@@ -5,6 +5,12 @@
 
 namespace tsllm {
 
+// Where a row of a product goes, and what multiplies it first.
+struct Target {
+  int row;
+  float scale;
+};
+
 // Some rows of activations times one strip.
 struct LinearTask {
   const Matrix* matrix;
@@ -15,6 +21,9 @@ struct LinearTask {
   float* out; // of first_row and the strip's first output
   size_t out_stride;
   bool accumulate;
+  float scale = 1;
+  const Target* targets = nullptr; // one for each row, in place of `scale`; `out` is then of row 0
+  const uint8_t* next = nullptr;   // the strip to prefetch, if not the one that follows in memory
 };
 
 // Queries that share a KV head, over one segment. Query i is head i % group of token i / group.
@@ -31,6 +40,19 @@ struct AttentionTask {
   float* partials; // out: [tokens * group] rows
 };
 
+// One token's update of a slice of a head's state: [key_dim][kStrip] floats. `key_dim` is a multiple of 16.
+struct DeltaTask {
+  const float* from;
+  float* to; // may be `from`
+  const float *query, *key, *value;
+  int key_dim;
+  float decay, strength;
+  float* out;
+  const void* ahead; // a slice to prefetch, or null
+};
+
+enum class Gating { kPlain, kSigmoid, kSilu };
+
 struct Kernels {
   const char* name;
   bool unsigned_weights; // int8 weights are stored plus 128
@@ -40,11 +62,23 @@ struct Kernels {
   void (*attend)(const AttentionTask&);
   void (*merge)(float* total, const float* partial, int width);
 
-  // `x` is padded with zeros to whole blocks. `norm`, if given, is an RMS norm's weight, padded likewise.
+  // `x` has room for whole blocks. `norm`, if given, is an RMS norm's weight, padded likewise.
   void (*write_row)(const Activations&, int row, const float* x, const float* norm, int size, float eps);
-  // `gate_up` is [rows][2][kBlock].
-  void (*write_swiglu)(const Activations&, int first_row, int rows, int block, const float* gate_up);
-  void (*rotate)(float* head, int head_dim, const float* norm, float eps, const float* cos_sin, float scale);
+  // `gate` and `up` have kBlock floats in each row.
+  void (*write_gated)(const Activations&, int first_row, int rows, int block, const float* gate, const float* up,
+                      const tsllm_activation&);
+  // out = scale * norm(x), or scale * x if `norm` is null. `out` may be `x`.
+  void (*normalize)(float* out, const float* x, const float* norm, int size, float eps, float scale, bool accumulate);
+  // `cos_sin` is [2][pairs].
+  void (*rotate)(float* head, int pairs, int distance, const float* cos_sin);
+  // x *= f(gate)
+  void (*apply_gate)(float* x, const float* gate, int size, Gating f);
+  // x = cap * tanh(x / cap), on whole blocks.
+  void (*soft_cap)(float* x, int size, float cap);
+  // `taps` is [width][size], `inputs` has a row for each tap, and `size` is whole blocks.
+  void (*filter)(float* out, const float* const* inputs, const float* taps, const float* bias, int width, int size,
+                 bool silu);
+  void (*delta)(const DeltaTask&);
   void (*write_kv)(const KvHead&, int block, int slot, const float* key, const float* value, int head_dim);
 
   // `x` is [blocks][kBlock]. Gives each weight's int8 value or int4 index, and each block's scale.

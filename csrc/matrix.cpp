@@ -41,6 +41,23 @@ uint32_t int8_flip(const Kernels& kernels, int format) {
   return format == TSLLM_INT8 && kernels.unsigned_weights ? 0x80808080 : 0;
 }
 
+void read_block(const Kernels& kernels, const Matrix& m, int output, int block, float* out) {
+  const Column column = column_of(m, output, block);
+  const int unit = unit_bytes(m.format);
+  alignas(float) uint8_t bytes[sizeof(FloatBlock)];
+  for (int at = 0; at < value_bytes(m.format); at += unit)
+    unit == 2 ? std::memcpy(bytes + at, column.units + at * kStrip, 2)
+              : std::memcpy(bytes + at, column.units + at * kStrip, 4);
+  if (!is_quantized(m.format))
+    return kernels.widen(bytes, m.format, kBlock, out);
+  const uint8_t flip = uint8_t(int8_flip(kernels, m.format));
+  float scale;
+  kernels.widen(column.scale, TSLLM_F16, 1, &scale);
+  for (int i = 0; i < kBlock; i++)
+    out[i] = scale *
+             (m.format == TSLLM_INT8 ? int8_t(bytes[i] ^ flip) : kInt4Levels[bytes[i / 8 * 4 + i % 4] >> (i & 4) & 15]);
+}
+
 } // namespace
 
 void write_output(const Kernels& kernels, const Matrix& m, int output, int columns, const uint8_t* values,
@@ -66,24 +83,13 @@ void write_output(const Kernels& kernels, const Matrix& m, int output, int colum
   }
 }
 
-void read_output(const Kernels& kernels, const Matrix& m, int output, float* out) {
-  const int unit = unit_bytes(m.format);
-  const uint8_t flip = uint8_t(int8_flip(kernels, m.format));
-  for (int block = 0; block < m.blocks; block++, out += kBlock) {
-    const Column column = column_of(m, output, block);
-    alignas(float) uint8_t bytes[sizeof(FloatBlock)];
-    for (int at = 0; at < value_bytes(m.format); at += unit)
-      unit == 2 ? std::memcpy(bytes + at, column.units + at * kStrip, 2)
-                : std::memcpy(bytes + at, column.units + at * kStrip, 4);
-    if (!is_quantized(m.format)) {
-      kernels.widen(bytes, m.format, kBlock, out);
-      continue;
-    }
-    float scale;
-    kernels.widen(column.scale, TSLLM_F16, 1, &scale);
-    for (int i = 0; i < kBlock; i++)
-      out[i] = scale * (m.format == TSLLM_INT8 ? int8_t(bytes[i] ^ flip)
-                                               : kInt4Levels[bytes[i / 8 * 4 + i % 4] >> (i & 4) & 15]);
+void read_output(const Kernels& kernels, const Matrix& m, int output, int first_column, int columns, float* out) {
+  const int end = first_column + columns;
+  for (int block = first_column / kBlock; block * kBlock < end; block++) {
+    float values[kBlock];
+    read_block(kernels, m, output, block, values);
+    const int from = std::max(first_column, block * kBlock), to = std::min(end, (block + 1) * kBlock);
+    std::copy_n(values + from % kBlock, to - from, out + (from - first_column));
   }
 }
 

@@ -5,13 +5,14 @@
 
 namespace tsllm {
 
-inline size_t matrix_bytes(const Matrix& m) { return size_t(m.strips) * m.blocks * cell_bytes(m.format); }
+inline size_t strip_bytes(const Matrix& m) { return size_t(m.blocks) * cell_bytes(m.format); }
+inline size_t matrix_bytes(const Matrix& m) { return m.strips * strip_bytes(m); }
 
 // Stores one output's weights. `scales` is read only for a quantized matrix.
 void write_output(const Kernels&, const Matrix&, int output, int columns, const uint8_t* values, const Half* scales);
 
-// One output's weights as floats, padded with zeros to whole blocks.
-void read_output(const Kernels&, const Matrix&, int output, float* out);
+// Some columns of one output's weights, as floats.
+void read_output(const Kernels&, const Matrix&, int output, int first_column, int columns, float* out);
 
 // See tsllm_quantize.
 void quantize_rows(Runtime, const void* source, int source_format, int rows, int columns, int format, uint8_t* values,

@@ -1,171 +1,79 @@
 #include "model.h"
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-
-#include "matrix.h"
-#include "tasks.h"
-
 namespace tsllm {
 namespace {
 
-const tsllm_config& checked(const tsllm_config& c) {
-  for (const int size : {c.layers, c.hidden, c.intermediate, c.heads, c.kv_heads, c.head_dim, c.vocab, c.max_rows})
+// Checks the configuration, and returns the bytes of the streams and the ropes' tables.
+size_t buffer_bytes(const tsllm_model_config& c) {
+  for (const int size : {c.hidden, c.vocab, c.max_rows})
     require(size > 0 && size <= 1 << 24, "a model's sizes must be between 1 and 2^24");
-  require(int64_t(c.heads) * c.head_dim <= 1 << 24, "the attention heads are too large");
-  require(c.head_dim % 2 == 0, "RoPE needs an even head size");
-  for (const int format : {c.layer_format, c.embedding_format})
-    require(format >= TSLLM_F32 && format <= TSLLM_INT4, "no such weight format");
-  require(std::all_of(c.windows, c.windows + c.layers, [](int w) { return w >= 0; }), "a window cannot be negative");
-  return c;
+  require(c.state_slots >= 0 && c.num_ropes >= 0, "a count cannot be negative");
+  size_t bytes = TSLLM_STREAMS * Pages::piece_bytes(c.max_rows * Buffer::stride_for(c.hidden) * sizeof(float));
+  for (int i = 0; i < c.num_ropes; i++) {
+    const int pairs = c.ropes[i].frequencies.size;
+    require(pairs > 0 && pairs <= c.ropes[i].distance && c.ropes[i].distance <= 1 << 14, "a rope's pairs overlap");
+    bytes += Pages::piece_bytes(size_t(c.max_rows) * 2 * pairs * sizeof(float));
+  }
+  return bytes;
 }
 
-// Room for any tile size.
-size_t activation_floats(int rows, int size) { return size_t(rows + 16) * round_up(size, kBlock); }
+std::unique_ptr<Block> make_block(Context& context, int kind, const void* block) {
+  switch (kind) {
+  case TSLLM_EMBED: return make_block(context, *(const tsllm_embed*)block);
+  case TSLLM_ADD: return make_block(context, *(const tsllm_wiring*)block);
+  case TSLLM_ATTENTION: return make_block(context, *(const tsllm_attention*)block);
+  case TSLLM_MLP: return make_block(context, *(const tsllm_mlp*)block);
+  case TSLLM_EXPERTS: return make_block(context, *(const tsllm_experts*)block);
+  case TSLLM_SHORT_CONV: return make_block(context, *(const tsllm_short_conv*)block);
+  case TSLLM_DELTA_RULE: return make_block(context, *(const tsllm_delta_rule*)block);
+  case TSLLM_LAYER_INPUT: return make_block(context, *(const tsllm_layer_input*)block);
+  case TSLLM_KEEP_WANTED: return make_block(context, *(const tsllm_keep_wanted*)block);
+  case TSLLM_HEAD: return make_block(context, *(const tsllm_head*)block);
+  }
+  throw std::invalid_argument("no such kind of block");
+}
 
 } // namespace
 
-Model::Model(Runtime runtime, const tsllm_config& c)
-    : runtime_(runtime), config_(checked(c)), frequencies_(c.rope_frequencies, c.rope_frequencies + c.head_dim / 2),
-      windows_(c.windows, c.windows + c.layers), weights(runtime, c), attention_(runtime, c),
-      hidden_stride_(round_up(c.hidden, kStrip)), qkv_stride_(weights.layers[0].qkv.matrix.strips * kStrip),
-      attended_stride_(round_up(c.heads * c.head_dim, kBlock)),
-      pages_(sizeof(float) * activation_floats(c.max_rows, 2 * (hidden_stride_ + attended_stride_) + qkv_stride_ +
-                                                               c.head_dim + round_up(c.intermediate, kBlock))) {
-  residual_ = pages_.take<float>(c.max_rows * hidden_stride_);
-  qkv_ = pages_.take<float>(c.max_rows * qkv_stride_);
-  attended_ = pages_.take<float>(c.max_rows * attended_stride_);
-  cos_sin_ = pages_.take<float>(size_t(c.max_rows) * c.head_dim);
-  input_.data = pages_.take<float>(activation_floats(c.max_rows, std::max(hidden_stride_, attended_stride_)));
-  gated_ = {pages_.take<float>(activation_floats(c.max_rows, c.intermediate)), ceil_div(c.intermediate, kBlock),
-            is_quantized(c.layer_format)};
+Model::Model(Runtime runtime, const tsllm_model_config& c)
+    : context_{runtime, c.hidden, c.vocab, c.max_rows, c.state_slots}, pages_(buffer_bytes(c)) {
+  const auto take = [&](size_t stride) { return Buffer{pages_.take<float>(c.max_rows * stride), stride}; };
+  for (Buffer& stream : context_.streams)
+    stream = take(Buffer::stride_for(c.hidden));
+  for (const tsllm_rope* rope = c.ropes; rope < c.ropes + c.num_ropes; rope++) {
+    const auto [frequencies, pairs] = rope->frequencies;
+    context_.ropes.push_back({{frequencies, frequencies + pairs}, rope->distance, rope->scale, take(2 * pairs)});
+  }
 }
 
+void Model::add(int kind, const void* description) {
+  std::unique_ptr<Block> block = make_block(context_, kind, description);
+  require(!(keeps_wanted_ && block->remembers()), "a block that remembers needs the tokens that have been dropped");
+  require(keeps_wanted_ || kind != TSLLM_HEAD, "the head comes after the unwanted tokens are dropped");
+  keeps_wanted_ |= kind == TSLLM_KEEP_WANTED;
+  blocks_.push_back(std::move(block));
+}
+
+// Every number that becomes an address is checked before anything is written.
 void Model::forward(const tsllm_step& step) {
-  const tsllm_config& c = config_;
-  read_step(step);
-  embed(step.tokens);
-  for (int index = 0; index < c.layers; index++) {
-    const Layer& layer = weights.layers[index];
-    write_input(layer.qkv.matrix, residual_, c.hidden, layer.attention_norm.data());
-    multiply(layer.qkv.matrix, input_, qkv_, false);
-    rotate_and_cache(index);
-    if (index == c.layers - 1)
-      keep_logit_rows(step);
-    attention_.run(index, {windows_[index]}, step_.sequences, qkv_, qkv_stride_, attended_, attended_stride_);
-    write_input(layer.out.matrix, attended_, c.heads * c.head_dim, nullptr);
-    multiply(layer.out.matrix, input_, residual_, true);
-
-    write_input(layer.gate_up.matrix, residual_, c.hidden, layer.mlp_norm.data());
-    gate(layer.gate_up.matrix);
-    multiply(layer.down.matrix, gated_, residual_, true);
-  }
-  write_input(weights.head(), residual_, c.hidden, weights.final_norm.data());
-  multiply(weights.head(), input_, step.logits, false);
-}
-
-// Checks every number that becomes an address.
-void Model::read_step(const tsllm_step& step) {
-  require(step.num_tokens <= config_.max_rows, "the step has more tokens than the model was made for");
-  step_.read(step, config_.kv_blocks);
-  rows_ = int(step_.slots.size());
+  require(step.num_tokens <= context_.max_rows, "the step has more tokens than the model was made for");
+  Batch& batch = context_.batch;
+  batch.read(step);
   int logit_rows = 0;
-  for (int i = 0; i < step.num_spans; i++) {
-    const tsllm_span& span = step.spans[i];
-    require(span.logits >= 0 && span.logits <= span.tokens, "a span wants more logits than it has tokens");
+  for (const Span& span : batch.spans)
     logit_rows += span.logits;
-  }
   require(logit_rows <= step.max_logit_rows, "the step wants more logits than there is room for");
-  for (int row = 0; row < rows_; row++)
-    require(step.tokens[row] >= 0 && step.tokens[row] < config_.vocab, "a token id is outside the vocabulary");
-}
+  for (const Row& row : batch.rows)
+    require(row.token >= 0 && row.token < context_.vocab, "a token id is outside the vocabulary");
+  for (const auto& block : blocks_)
+    block->check();
 
-// Calls f(strip, first_row, rows) until every strip has met every row.
-template <class F> void Model::for_each_strip(const Activations& input, int strips, const F& f) {
-  if (rows_ == 0)
-    return;
-  const int chunk = chunk_rows(runtime_.kernels, input, rows_);
-  runtime_.pool.run(ceil_div(rows_, chunk) * strips, [&](int task, int) {
-    const int first_row = task / strips * chunk;
-    f(task % strips, first_row, std::min(chunk, rows_ - first_row));
-  });
-}
-
-void Model::embed(const int32_t* tokens) {
-  const int half = config_.head_dim / 2;
-  for_each_row(runtime_.pool, rows_, [&](int row) {
-    read_output(runtime_.kernels, weights.embedding.matrix, tokens[row], residual_ + row * hidden_stride_);
-    float* cos_sin = cos_sin_ + size_t(row) * config_.head_dim;
-    for (int i = 0; i < half; i++) {
-      const float angle = float(step_.slots[row].position) * frequencies_[i];
-      cos_sin[i] = std::cos(angle) * config_.rope_scale;
-      cos_sin[half + i] = std::sin(angle) * config_.rope_scale;
-    }
-  });
-}
-
-void Model::rotate_and_cache(int index) {
-  const tsllm_config& c = config_;
-  const Kernels& kernels = runtime_.kernels;
-  const Layer& layer = weights.layers[index];
-  const float* q_norm = layer.q_norm.empty() ? nullptr : layer.q_norm.data();
-  const float* k_norm = layer.k_norm.empty() ? nullptr : layer.k_norm.data();
-  const float query_scale = 1 / std::sqrt(float(c.head_dim));
-  for_each_row(runtime_.pool, rows_, [&](int row) {
-    const float* cos_sin = cos_sin_ + size_t(row) * c.head_dim;
-    float* head = qkv_ + row * qkv_stride_;
-    for (int h = 0; h < c.heads; h++, head += c.head_dim)
-      kernels.rotate(head, c.head_dim, q_norm, c.norm_eps, cos_sin, query_scale);
-    for (int h = 0; h < c.kv_heads; h++, head += c.head_dim) {
-      kernels.rotate(head, c.head_dim, k_norm, c.norm_eps, cos_sin, 1);
-      kernels.write_kv(attention_.head(index, h), step_.slots[row].block, step_.slots[row].position % kKvBlock, head,
-                       head + c.kv_heads * c.head_dim, c.head_dim);
-    }
-  });
-}
-
-// Once the last layer has cached its keys and values, the other rows have no further use.
-void Model::keep_logit_rows(const tsllm_step& step) {
-  rows_ = 0;
-  for (int i = 0; i < step.num_spans; i++) {
-    Rows& rows = step_.sequences[i];
-    const int count = step.spans[i].logits, skipped = rows.count - count, from = rows.first + skipped;
-    std::memmove(residual_ + rows_ * hidden_stride_, residual_ + from * hidden_stride_,
-                 count * hidden_stride_ * sizeof(float));
-    std::memmove(qkv_ + rows_ * qkv_stride_, qkv_ + from * qkv_stride_, count * qkv_stride_ * sizeof(float));
-    rows = {rows_, count, rows.position + skipped, rows.table};
-    rows_ += count;
+  context_.logits = {step.logits, size_t(round_up(context_.vocab, kStrip))};
+  context_.fill_ropes();
+  for (size_t i = 0; i < blocks_.size() && batch.size(); i++) {
+    context_.runtime.scratch.reset();
+    blocks_[i]->run();
   }
-}
-
-void Model::write_input(const Matrix& consumer, const float* x, int size, const float* norm) {
-  input_.blocks = consumer.blocks;
-  input_.quantized = is_quantized(consumer.format);
-  const size_t stride = size_t(consumer.blocks) * kBlock;
-  for_each_row(runtime_.pool, rows_, [&](int row) {
-    runtime_.kernels.write_row(input_, row, x + row * stride, norm, size, config_.norm_eps);
-  });
-}
-
-void Model::multiply(const Matrix& m, const Activations& input, float* out, bool accumulate) {
-  const size_t stride = size_t(m.strips) * kStrip;
-  for_each_strip(input, m.strips, [&](int strip, int first_row, int rows) {
-    runtime_.kernels.linear(
-        {&m, strip, input, first_row, rows, out + first_row * stride + strip * kStrip, stride, accumulate});
-  });
-}
-
-// A strip of the gate and one of up make exactly one block of the down projection's input.
-void Model::gate(const Matrix& m) {
-  static_assert(kStrip == kBlock);
-  for_each_strip(input_, gated_.blocks, [&](int block, int first_row, int rows) {
-    alignas(kLine) float gate_up[kMostChunkRows * 2 * kStrip];
-    for (int part = 0; part < 2; part++)
-      runtime_.kernels.linear(
-          {&m, 2 * block + part, input_, first_row, rows, gate_up + part * kStrip, 2 * kStrip, false});
-    runtime_.kernels.write_swiglu(gated_, first_row, rows, block, gate_up);
-  });
 }
 
 } // namespace tsllm

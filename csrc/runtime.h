@@ -3,14 +3,19 @@
 #include <stdexcept>
 
 #include "kernels.h"
+#include "memory.h"
 #include "pool.h"
 
 namespace tsllm {
 
-// The kernels and the threads that some work runs on.
+// The kernels, the threads and the memory that some work uses.
 struct Runtime {
   const Kernels& kernels;
   Pool& pool;
+  Scratch& scratch;
+  Arena& arena;
+
+  Runtime with(const Kernels& other) const { return {other, pool, scratch, arena}; }
 };
 
 inline void require(bool condition, const char* problem) {

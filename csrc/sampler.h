@@ -9,18 +9,18 @@ namespace tsllm {
 // Chooses tokens without sorting a vocabulary.
 class Sampler {
 public:
-  explicit Sampler(Runtime runtime) : runtime_(runtime), scratch_(runtime.pool.threads()) {}
+  explicit Sampler(Runtime runtime) : runtime_(runtime) {}
 
-  void sample(tsllm_draw* draws, int count, int vocab);
+  void sample(tsllm_sample_row* rows, int count, int vocab);
 
-  struct Scratch {
+  struct Buffers {
     std::vector<float> weights, candidates, chunk_sums;
-    std::vector<int> counts; // all zero between draws
+    std::vector<int> counts; // all zero between rows
   };
 
 private:
   Runtime runtime_;
-  std::vector<Scratch> scratch_;
+  std::vector<Buffers> buffers_; // one for each row that has been in work at once
 };
 
 } // namespace tsllm

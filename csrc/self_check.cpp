@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <deque>
 
+#include "kv_cache.h"
 #include "matrix.h"
 #include "model.h"
 #include "random.h"
@@ -11,97 +13,134 @@
 namespace tsllm {
 namespace {
 
-std::vector<float> random_floats(Random& random, size_t count, float middle, float reach) {
-  std::vector<float> values(count);
-  for (float& value : values)
-    value = middle + reach * float(2 * random.uniform() - 1);
-  return values;
-}
+// Makes random weights, and keeps them alive.
+class RandomWeights {
+public:
+  RandomWeights(Runtime runtime, int format) : runtime_(runtime), format_(format) {}
 
-void set_random_matrix(Runtime runtime, Random& random, Weights& weights, int format, int layer, int kind, int rows,
-                       int columns) {
-  const std::vector<float> wide = random_floats(random, size_t(rows) * columns, 0, 1.5f / std::sqrt(float(columns)));
-  std::vector<uint8_t> values(rows * row_bytes(format, columns));
-  std::vector<Half> scales(is_quantized(format) ? rows * ceil_div(columns, kBlock) : 0);
-  if (is_quantized(format)) {
-    quantize_rows(runtime, wide.data(), TSLLM_F32, rows, columns, format, values.data(), scales.data());
-  } else if (format == TSLLM_F32) {
-    std::memcpy(values.data(), wide.data(), values.size());
-  } else {
-    for (size_t i = 0; i < wide.size(); i++) {
-      uint32_t bits;
-      const float value = format == TSLLM_F16 ? wide[i] * 0x1p-112f : wide[i]; // to float16's exponent bias
-      std::memcpy(&bits, &value, sizeof bits);
-      const uint16_t half = format == TSLLM_F16 ? (bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff) : bits >> 16;
-      std::memcpy(&values[2 * i], &half, sizeof half);
-    }
+  tsllm_vector vector(size_t count, float middle, float reach) {
+    std::vector<float>& values = vectors_.emplace_back(count);
+    for (float& value : values)
+      value = middle + reach * float(2 * random_.uniform() - 1);
+    return {values.data(), int(count)};
   }
-  weights.set_rows(layer, kind, 0, rows, values.data(), scales.empty() ? nullptr : scales.data());
-  if (kind != TSLLM_EMBEDDING)
-    weights.set_bias(layer, kind, random_floats(random, rows, 0, 0.1f).data(), rows);
-}
 
-void set_random_weights(Runtime runtime, Weights& weights, const tsllm_config& c) {
-  Random random(1);
-  const int q = c.heads * c.head_dim, kv = c.kv_heads * c.head_dim;
-  const struct {
-    int kind, rows, columns;
-  } matrices[] = {{TSLLM_Q, q, c.hidden},
-                  {TSLLM_K, kv, c.hidden},
-                  {TSLLM_V, kv, c.hidden},
-                  {TSLLM_O, c.hidden, q},
-                  {TSLLM_GATE, c.intermediate, c.hidden},
-                  {TSLLM_UP, c.intermediate, c.hidden},
-                  {TSLLM_DOWN, c.hidden, c.intermediate}};
-  set_random_matrix(runtime, random, weights, c.embedding_format, 0, TSLLM_EMBEDDING, c.vocab, c.hidden);
-  for (int layer = 0; layer < c.layers; layer++) {
-    for (const auto& m : matrices)
-      set_random_matrix(runtime, random, weights, c.layer_format, layer, m.kind, m.rows, m.columns);
-    for (int norm = TSLLM_FINAL_NORM; norm <= TSLLM_K_NORM; norm++) {
-      const int size = norm >= TSLLM_Q_NORM ? c.head_dim : c.hidden;
-      weights.set_norm(layer, norm, random_floats(random, size, 1, 0.3f).data(), size);
-    }
+  tsllm_norm norm(int size) { return {vector(size, 1, 0.3f), 1e-5f}; }
+  tsllm_filter filter(int channels) { return {vector(3 * channels, 0, 1), vector(channels, 0, 0.1f), 3}; }
+
+  const tsllm_stack* matrix(int outputs, int inputs, int count = 1) {
+    const int rows = count * outputs;
+    const float* wide = vector(size_t(rows) * inputs, 0, 1.5f / std::sqrt(float(inputs))).data;
+    std::vector<uint8_t> values(rows * row_bytes(format_, inputs));
+    std::vector<Half> scales(is_quantized(format_) ? rows * ceil_div(inputs, kBlock) : 0);
+    if (is_quantized(format_))
+      quantize_rows(runtime_, wide, TSLLM_F32, rows, inputs, format_, values.data(), scales.data());
+    else if (format_ == TSLLM_F32)
+      std::memcpy(values.data(), wide, values.size());
+    else
+      for (size_t i = 0; i < values.size() / 2; i++)
+        truncate(wide[i], &values[2 * i]);
+    tsllm_stack& stack = stacks_.emplace_back(runtime_, format_, count, outputs, inputs);
+    stack.set_rows(0, rows, values.data(), scales.empty() ? nullptr : scales.data());
+    stack.set_bias(vector(rows, 0, 0.1f).data, rows);
+    return &stack;
   }
+
+private:
+  void truncate(float value, uint8_t* to) const {
+    uint32_t bits;
+    value *= format_ == TSLLM_F16 ? 0x1p-112f : 1; // to float16's exponent bias
+    std::memcpy(&bits, &value, sizeof bits);
+    const uint16_t half = format_ == TSLLM_F16 ? (bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff) : bits >> 16;
+    std::memcpy(to, &half, sizeof half);
+  }
+
+  Runtime runtime_;
+  int format_;
+  Random random_{1};
+  std::deque<std::vector<float>> vectors_;
+  std::deque<tsllm_stack> stacks_;
+};
+
+void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestModel& t) {
+  const int h = t.hidden, inner = t.intermediate, q = t.heads * t.head_dim, kv = t.kv_heads * t.head_dim;
+  const auto wiring = [&] { return tsllm_wiring{w.norm(h), 0, 0, true, 0.7f}; };
+  const auto add = [&](int kind, const auto& block) { model.add(kind, &block); };
+  const tsllm_activation silu = {1, 0, INFINITY, 0}, clamped = {1.6f, 0.07f, 1.5f, 1};
+  const tsllm_stack* table = w.matrix(t.vocab, h);
+  add(TSLLM_EMBED, tsllm_embed{table, 0, 8});
+  add(TSLLM_ADD, tsllm_wiring{w.norm(h), 0, 1, false, 1});
+  for (int layer = 0; layer < 2; layer++)
+    add(TSLLM_ATTENTION,
+        tsllm_attention{wiring(), w.matrix(q, h), w.matrix(kv, h), w.matrix(h, q), layer ? nullptr : w.matrix(kv, h),
+                        layer ? w.matrix(q, h) : nullptr, w.norm(t.head_dim), w.norm(kv), w.norm(t.head_dim),
+                        w.vector(t.heads, 0, 1), &cache, layer, 0, layer ? 0 : t.window, 0,
+                        1 / std::sqrt(float(t.head_dim)), layer * 5.0f, 0.1f, 8});
+  add(TSLLM_MLP, tsllm_mlp{wiring(), w.matrix(inner, h), w.matrix(inner, h), w.matrix(h, inner), w.matrix(1, h), silu});
+  // Every expert is chosen, because rounding could settle a near tie either way.
+  const tsllm_router router = {w.matrix(2, h), {}, {}, w.vector(2, 1, 0.2f), 2, false, true, 1, 1};
+  add(TSLLM_EXPERTS,
+      tsllm_experts{wiring(), router, w.matrix(inner, h, 2), w.matrix(inner, h, 2), w.matrix(h, inner, 2), clamped});
+  add(TSLLM_SHORT_CONV,
+      tsllm_short_conv{wiring(), w.matrix(h, h), w.matrix(h, h), w.matrix(h, h), w.matrix(h, h), w.filter(h)});
+  const int values = 2 * t.head_dim, qkv = 2 * 20 + values;
+  add(TSLLM_DELTA_RULE, tsllm_delta_rule{wiring(),
+                                         w.matrix(qkv, h),
+                                         w.matrix(values, h),
+                                         w.matrix(2, h),
+                                         w.matrix(2, h),
+                                         w.matrix(h, values),
+                                         w.filter(qkv),
+                                         w.vector(2, -2, 1),
+                                         w.vector(2, 0, 1),
+                                         {w.norm(t.head_dim).weight, 0.01f},
+                                         1,
+                                         2,
+                                         20,
+                                         t.head_dim});
+  add(TSLLM_KEEP_WANTED, tsllm_keep_wanted{0b11});
+  add(TSLLM_LAYER_INPUT, tsllm_layer_input{wiring(), w.matrix(9, h), w.matrix(h, 9), w.matrix(9, h), table, w.norm(9),
+                                           silu, 1, 5, 0.5f, 3, 0.7f});
+  add(TSLLM_HEAD, tsllm_head{table, w.norm(h), 0, 2, 10});
 }
 
 } // namespace
 
-std::vector<float> trial_logits(Runtime runtime, const Trial& t, int chunk) {
-  Random random(2);
-  const std::vector<float> frequencies = random_floats(random, t.head_dim / 2, 0.5f, 0.5f);
-  const int32_t windows[] = {t.window, 0};
+std::vector<float> test_logits(Runtime runtime, const TestModel& t, int chunk) {
   const int blocks = ceil_div(t.tokens, kKvBlock), stride = round_up(t.vocab, kStrip);
-  const tsllm_config config = {2,    t.hidden,           t.intermediate,  t.heads,     t.kv_heads, t.head_dim, t.vocab,
-                               true, t.weight_format,    t.weight_format, t.kv_format, blocks,     chunk,      1e-5f,
-                               1.0f, frequencies.data(), windows};
-  Model model(runtime, config);
-  set_random_weights(runtime, model.weights, config);
+  RandomWeights weights(runtime, t.weight_format);
+  tsllm_cache cache(runtime, {2, t.heads, t.kv_heads, t.head_dim, t.kv_format, blocks});
+  const tsllm_rope rope = {weights.vector(t.head_dim / 2, 0.5f, 0.5f), t.head_dim / 2, 1};
+  Model model(runtime, {&rope, 1, t.hidden, t.vocab, chunk, 1});
+  add_blocks(model, weights, cache, t);
 
+  Random random(2);
   std::vector<int32_t> tokens(t.tokens), table(blocks);
   std::generate(tokens.begin(), tokens.end(), [&] { return int32_t(random.bits() % t.vocab); });
   std::generate(table.begin(), table.end(), [next = blocks]() mutable { return --next; });
   std::vector<float> logits(size_t(t.tokens) * stride);
   for (int position = 0; position < t.tokens; position += chunk) {
     const int count = std::min(chunk, t.tokens - position);
-    const tsllm_span span = {position, count, count, 0};
-    model.forward(
-        {&span, &tokens[position], table.data(), &logits[size_t(position) * stride], 1, count, blocks, count});
+    const tsllm_span span = {position, count, count, 0, blocks, position ? 0 : -1, 1};
+    const tsllm_store store = {count, 0};
+    model.forward({&span, &tokens[position], table.data(), &store, &logits[size_t(position) * stride], 1, count, blocks,
+                   1, count});
   }
   return logits;
 }
 
-void self_check(Runtime runtime, const Trial& trial) {
+void self_check(Runtime runtime, const TestModel& model) {
   // All but one token, then the last: the tiles of a prefill and those of decoding.
-  const int chunk = std::max(1, trial.tokens - 1);
-  const std::vector<float> got = trial_logits(runtime, trial, chunk);
-  const std::vector<float> expected = trial_logits({portable_kernels(), runtime.pool}, trial, chunk);
+  const int chunk = std::max(1, model.tokens - 1);
+  const std::vector<float> got = test_logits(runtime, model, chunk);
+  const std::vector<float> expected = test_logits(runtime.with(portable_kernels()), model, chunk);
   double error = 0, size = 0;
   for (size_t i = 0; i < got.size(); i++) {
     error += std::pow(got[i] - expected[i], 2);
     size += std::pow(expected[i], 2);
   }
   // A difference in a float's last bit can change how it is rounded to eight or sixteen.
-  const double allowed = is_quantized(trial.weight_format) ? 2e-2 : trial.kv_format == TSLLM_F16 ? 1e-3 : 2e-5;
+  const double allowed = is_quantized(model.weight_format) ? 2e-2 : model.kv_format == TSLLM_F16 ? 1e-3 : 2e-5;
   if (const double relative = std::sqrt(error / size); !(relative <= allowed))
     throw std::runtime_error(std::string("the ") + runtime.kernels.name + " kernels differ from the portable ones by " +
                              std::to_string(100 * relative) + "%");

@@ -2,24 +2,39 @@
 
 namespace tsllm {
 
-void StepRows::read(const tsllm_step& step, int kv_blocks) {
-  sequences.clear();
-  slots.clear();
+void Batch::read(const tsllm_step& step) {
+  spans.clear();
+  rows.clear();
+  int stores = 0;
   for (int i = 0; i < step.num_spans; i++) {
-    const tsllm_span& span = step.spans[i];
-    const int first = int(slots.size());
-    require(span.tokens > 0 && span.tokens <= step.num_tokens - first, "a span reaches past the step's tokens");
-    require(span.position >= 0 && span.position <= 1 << 30, "a position is out of range");
-    require(span.table >= 0 && span.table <= step.num_table_entries &&
-                ceil_div(span.position + span.tokens, kKvBlock) <= step.num_table_entries - span.table,
-            "a span's block table is too short");
-    const int32_t* table = step.tables + span.table;
-    for (int position = span.position; position < span.position + span.tokens; position++)
-      slots.push_back({position, table[position / kKvBlock]});
-    sequences.push_back({first, span.tokens, span.position, table});
+    const tsllm_span& s = step.spans[i];
+    const int first = size();
+    require(s.tokens > 0 && s.tokens <= step.num_tokens - first, "a span reaches past the step's tokens");
+    require(s.position >= 0 && s.position <= 1 << 30, "a position is out of range");
+    require(s.logits >= 0 && s.logits <= s.tokens, "a span wants more logits than it has tokens");
+    require(s.table >= 0 && s.table <= step.num_table_entries && s.table_size >= 0, "a span's tables are out of range");
+    require(s.stores >= 0 && s.stores <= step.num_stores - stores, "a span reaches past the step's stores");
+    const int num_tables = s.table_size ? (step.num_table_entries - s.table) / s.table_size : 0;
+    spans.push_back({first, s.tokens, s.position, s.logits, step.tables + s.table, s.table_size, num_tables, s.state,
+                     step.stores + stores, s.stores});
+    stores += s.stores;
+    for (int offset = 0; offset < s.tokens; offset++)
+      rows.push_back({step.tokens ? step.tokens[first + offset] : 0, s.position + offset, i});
   }
-  for (int i = 0; i < step.num_table_entries; i++)
-    require(step.tables[i] >= 0 && step.tables[i] < kv_blocks, "a block id is outside the KV cache");
+}
+
+void Batch::keep_wanted() {
+  int kept = 0;
+  for (Span& span : spans) {
+    const int skipped = span.count - span.logits;
+    for (int offset = 0; offset < span.logits; offset++)
+      rows[kept + offset] = rows[span.first + skipped + offset];
+    span.first = kept;
+    span.count = span.logits;
+    span.position += skipped;
+    kept += span.count;
+  }
+  rows.resize(kept);
 }
 
 } // namespace tsllm

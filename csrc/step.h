@@ -6,24 +6,50 @@
 
 namespace tsllm {
 
-// Consecutive tokens of one sequence, and the rows of the step that hold them.
-struct Rows {
-  int first, count;
-  int position;
-  const int32_t* table;
+// Rows of floats, with room in each for whole blocks.
+struct Buffer {
+  float* data;
+  size_t stride;
+
+  float* operator[](int row) const { return data + row * stride; }
+
+  // A stride of a multiple of 1 KiB would put a column of every row into the same few cache sets.
+  static size_t stride_for(int width) {
+    const int padded = round_up(width, kBlock);
+    return padded % 256 ? padded : padded + kLine / sizeof(float);
+  }
+  static Buffer take(Scratch& scratch, int rows, int width) {
+    return {scratch.take<float>(rows * stride_for(width)), stride_for(width)};
+  }
 };
 
-// Where a row's key and value go.
-struct Slot {
-  int position, block;
+// Consecutive tokens of one sequence, and the rows of the step that hold them. See tsllm_span.
+struct Span {
+  int first, count, position, logits;
+  const int32_t* tables;
+  int table_size, num_tables; // the latter counts all that there is room for
+  int state;
+  const tsllm_store* stores;
+  int num_stores;
+
+  const int32_t* table(int group) const { return tables + size_t(group) * table_size; }
 };
 
-// A step's spans, with every number checked that becomes an address in the KV cache.
-struct StepRows {
-  void read(const tsllm_step&, int kv_blocks);
+struct Row {
+  int token, position, span;
+};
 
-  std::vector<Rows> sequences;
-  std::vector<Slot> slots; // one for each row
+// A step's spans and rows.
+struct Batch {
+  // Checks the numbers that become addresses in the step's own arrays.
+  void read(const tsllm_step&);
+  // Leaves only the rows that want logits.
+  void keep_wanted();
+
+  int size() const { return int(rows.size()); }
+
+  std::vector<Span> spans;
+  std::vector<Row> rows;
 };
 
 } // namespace tsllm

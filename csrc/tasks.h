@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "runtime.h"
 
@@ -19,6 +20,8 @@ inline int tile_rows(const Kernels& kernels, const Activations& input) {
   return input.quantized ? kernels.int8_tile_rows : kernels.float_tile_rows;
 }
 
+inline size_t block_bytes(const Activations& a) { return a.quantized ? sizeof(Int8Block) : sizeof(FloatBlock); }
+
 // A strip is multiplied by at most this many rows at once, and by fewer where their activations
 // would not stay in the second-level cache.
 constexpr int kMostChunkRows = 288;
@@ -27,9 +30,37 @@ inline int chunk_rows(const Kernels& kernels, const Activations& input, int rows
   constexpr size_t kChunkBytes = 384 << 10;
   constexpr int kLeastChunkRows = 48;
   const int tile = tile_rows(kernels, input);
-  const size_t bytes = input.blocks * (input.quantized ? sizeof(Int8Block) : sizeof(FloatBlock));
+  const size_t bytes = input.blocks * block_bytes(input);
   const int most = std::clamp(int(kChunkBytes / bytes), kLeastChunkRows, kMostChunkRows) / tile * tile;
   return round_up(ceil_div(rows, ceil_div(rows, most)), tile);
 }
+
+// Runs of rows that each meet a matrix of their own. Among the tiled activations, each run starts a tile.
+class RowGroups {
+public:
+  struct Chunk {
+    int matrix, first, first_tiled, rows;
+  };
+
+  RowGroups(const Kernels& kernels, const Activations& like) : kernels_(kernels), like_(like) {}
+
+  void add(int matrix, int count) {
+    if (count == 0)
+      return;
+    const int chunk = chunk_rows(kernels_, like_, count);
+    for (int row = 0; row < count; row += chunk)
+      chunks.push_back({matrix, rows + row, tiled_rows + row, std::min(chunk, count - row)});
+    longest_chunk = std::max(longest_chunk, std::min(chunk, count));
+    rows += count;
+    tiled_rows += round_up(count, tile_rows(kernels_, like_));
+  }
+
+  std::vector<Chunk> chunks;
+  int rows = 0, tiled_rows = 0, longest_chunk = 0;
+
+private:
+  const Kernels& kernels_;
+  Activations like_;
+};
 
 } // namespace tsllm

@@ -6,58 +6,63 @@
 
 #include <stdint.h>
 
+#include "blocks.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 #define TSLLM_API __attribute__((visibility("default")))
 
-enum { TSLLM_ABI_VERSION = 2, TSLLM_KV_BLOCK = 16 };
+enum { TSLLM_ABI_VERSION = 3, TSLLM_KV_BLOCK = 16 };
 
 enum tsllm_format { TSLLM_F32, TSLLM_F16, TSLLM_BF16, TSLLM_INT8, TSLLM_INT4 };
 
-enum tsllm_matrix_kind {
-  TSLLM_EMBEDDING,
-  TSLLM_HEAD,
-  TSLLM_Q,
-  TSLLM_K,
-  TSLLM_V,
-  TSLLM_O,
-  TSLLM_GATE,
-  TSLLM_UP,
-  TSLLM_DOWN
-};
-
-enum tsllm_norm_kind { TSLLM_FINAL_NORM, TSLLM_ATTENTION_NORM, TSLLM_MLP_NORM, TSLLM_Q_NORM, TSLLM_K_NORM };
+// Rotates dimension i of a head together with dimension i + distance, for each i that has a frequency.
+typedef struct {
+  tsllm_vector frequencies;
+  int32_t distance;
+  float scale; // multiplies cos and sin
+} tsllm_rope;
 
 typedef struct {
-  int32_t layers, hidden, intermediate, heads, kv_heads, head_dim, vocab;
-  int32_t tied;             // the head is the embedding
-  int32_t layer_format;     // of every matrix in the layers
-  int32_t embedding_format; // of the embedding and the head
-  int32_t kv_format;        // TSLLM_F32 or TSLLM_F16
-  int32_t kv_blocks;
-  int32_t max_rows; // tokens in one step
-  float norm_eps;
-  float rope_scale;              // multiplies cos and sin
-  const float* rope_frequencies; // [head_dim / 2]
-  const int32_t* windows;        // [layers] positions that a query sees, itself included; 0 for all
-} tsllm_config;
+  const tsllm_rope* ropes;
+  int32_t num_ropes;
+  int32_t hidden, vocab;
+  int32_t max_rows;    // tokens in one step
+  int32_t state_slots; // how many states each recurrent block has room for
+} tsllm_model_config;
+
+// Keys and values of some layers that have one shape and share their block ids.
+typedef struct {
+  int32_t layers, heads, kv_heads, head_dim;
+  int32_t format; // TSLLM_F32 or TSLLM_F16
+  int32_t blocks;
+} tsllm_cache_config;
+
+// A slot that receives the recurrent state once this many of a span's tokens are in it.
+typedef struct {
+  int32_t tokens, slot;
+} tsllm_store;
 
 // The consecutive tokens that one sequence adds in a step.
 typedef struct {
   int32_t position; // of the first one
   int32_t tokens;
-  int32_t logits; // how many of the last tokens need logits
-  int32_t table;  // where the sequence's KV block ids start in `tables`
+  int32_t logits;     // how many of the last tokens need logits
+  int32_t table;      // where the sequence's block tables start in `tables`: one for each group, end to end
+  int32_t table_size; // of each; entries behind a window are not read
+  int32_t state;      // the slot that holds the state before the first token, or -1 for an empty state
+  int32_t stores;     // how many of the step's stores are this span's, in order of their tokens
 } tsllm_span;
 
 typedef struct {
   const tsllm_span* spans;
   const int32_t* tokens; // the spans' tokens, end to end
   const int32_t* tables;
+  const tsllm_store* stores;
   float* logits; // out: [logit rows][vocab rounded up to 32]
-  int32_t num_spans, num_tokens, num_table_entries, max_logit_rows;
+  int32_t num_spans, num_tokens, num_table_entries, num_stores, max_logit_rows;
 } tsllm_step;
 
 // One token to choose. The result depends on these fields alone.
@@ -70,7 +75,7 @@ typedef struct {
   float temperature, top_p, min_p;
   float repetition_penalty, presence_penalty, frequency_penalty;
   int32_t token; // out: -1 if no logit is finite
-} tsllm_draw;
+} tsllm_sample_row;
 
 // A vector of head_dim floats for each token and head. Strides count floats.
 typedef struct {
@@ -85,12 +90,10 @@ typedef struct {
   float* out;                        // [tokens][heads][head_dim]
   int32_t layer, window;
   float scale, softcap; // of the scores; a cap of 0 is none
-} tsllm_attention;
+} tsllm_attend_call;
 
 typedef struct tsllm_runtime tsllm_runtime;
 typedef struct tsllm_model tsllm_model;
-typedef struct tsllm_stack tsllm_stack;
-typedef struct tsllm_cache tsllm_cache;
 
 TSLLM_API int32_t tsllm_abi_version(void);
 TSLLM_API const char* tsllm_last_error(void);
@@ -100,6 +103,9 @@ TSLLM_API const char* tsllm_instruction_set(int32_t index);
 
 TSLLM_API tsllm_runtime* tsllm_runtime_new(const char* instruction_set, int32_t threads);
 TSLLM_API void tsllm_runtime_free(tsllm_runtime*);
+
+// The most working memory that any call has needed so far.
+TSLLM_API int64_t tsllm_scratch_bytes(const tsllm_runtime*);
 
 // Compares the runtime's kernels with the portable ones on a small random model.
 TSLLM_API int32_t tsllm_self_check(tsllm_runtime*, int32_t weight_format, int32_t kv_format);
@@ -112,39 +118,38 @@ TSLLM_API double tsllm_read_bandwidth(tsllm_runtime*, int64_t bytes);
 TSLLM_API int32_t tsllm_quantize(tsllm_runtime*, const void* source, int32_t source_format, int32_t rows,
                                  int32_t columns, int32_t format, void* values, void* scales);
 
-TSLLM_API tsllm_model* tsllm_model_new(tsllm_runtime*, const tsllm_config*);
-TSLLM_API void tsllm_model_free(tsllm_model*);
-
-// Copies some rows of a matrix, given in the model's format and laid out as a checkpoint has them.
-TSLLM_API int32_t tsllm_set_rows(tsllm_model*, int32_t layer, int32_t matrix, int32_t first_row, int32_t rows,
-                                 const void* values, const void* scales);
-TSLLM_API int32_t tsllm_set_bias(tsllm_model*, int32_t layer, int32_t matrix, const float* values, int32_t count);
-TSLLM_API int32_t tsllm_set_norm(tsllm_model*, int32_t layer, int32_t norm, const float* values, int32_t count);
-
-// Every span's keys and values are written before any is read, so a span may attend to blocks that
-// another fills in the same step. A row's logits are the same bits whatever else the step holds.
-TSLLM_API int32_t tsllm_forward(tsllm_model*, const tsllm_step*);
-
-TSLLM_API int32_t tsllm_sample(tsllm_runtime*, tsllm_draw* draws, int32_t count, int32_t vocab);
-
-// The rest serves models whose other layers run elsewhere.
-
-// `count` matrices of [outputs][inputs], whose rows are numbered through. Rows of floats that go in or
-// come out are padded to a multiple of 32, with zeros going in.
+// `count` matrices of [outputs][inputs], whose rows are numbered through.
 TSLLM_API tsllm_stack* tsllm_stack_new(tsllm_runtime*, int32_t format, int32_t count, int32_t outputs, int32_t inputs);
 TSLLM_API void tsllm_stack_free(tsllm_stack*);
+// Copies some rows, given in the stack's format and laid out as a checkpoint has them.
 TSLLM_API int32_t tsllm_stack_set_rows(tsllm_stack*, int64_t first_row, int32_t rows, const void* values,
                                        const void* scales);
+TSLLM_API int32_t tsllm_stack_set_bias(tsllm_stack*, const float* values, int64_t count);
+
+TSLLM_API tsllm_cache* tsllm_cache_new(tsllm_runtime*, const tsllm_cache_config*);
+TSLLM_API void tsllm_cache_free(tsllm_cache*);
+
+TSLLM_API tsllm_model* tsllm_model_new(tsllm_runtime*, const tsllm_model_config*);
+TSLLM_API void tsllm_model_free(tsllm_model*);
+// Appends a block. `block` points to the structure in blocks.h that goes with `kind`.
+TSLLM_API int32_t tsllm_model_add(tsllm_model*, int32_t kind, const void* block);
+
+// Every span's keys and values are written before any is read, so a span may attend to blocks that
+// another fills in the same step. A state slot that one span stores to may not be another's source.
+// A row's logits are the same bits whatever else the step holds.
+TSLLM_API int32_t tsllm_forward(tsllm_model*, const tsllm_step*);
+
+TSLLM_API int32_t tsllm_sample(tsllm_runtime*, tsllm_sample_row* rows, int32_t count, int32_t vocab);
+
+// The rest serves models whose other layers run elsewhere. Rows of floats that go into a stack or come
+// out of one are padded to a multiple of 32.
+
 TSLLM_API int32_t tsllm_stack_read_rows(tsllm_stack*, const int64_t* rows, int32_t count, float* out);
 // The first counts[0] rows of `x` meet `first_matrix`, and so on. Without counts, all of them meet that one.
 TSLLM_API int32_t tsllm_stack_multiply(tsllm_stack*, int32_t first_matrix, int32_t matrices, const int64_t* counts,
                                        int32_t rows, const float* x, float* out);
-
-// Of the config, only layers, heads, kv_heads, head_dim, kv_format and kv_blocks matter.
-TSLLM_API tsllm_cache* tsllm_cache_new(tsllm_runtime*, const tsllm_config*);
-TSLLM_API void tsllm_cache_free(tsllm_cache*);
 // Of the step, only the spans and the tables matter. Keys and values are cached before any is read.
-TSLLM_API int32_t tsllm_attend(tsllm_cache*, const tsllm_step*, const tsllm_attention*);
+TSLLM_API int32_t tsllm_attend(tsllm_cache*, const tsllm_step*, const tsllm_attend_call*);
 
 #ifdef __cplusplus
 }

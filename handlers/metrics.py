@@ -55,7 +55,7 @@ class Publisher:
         scheduler, live = self._scheduler, not self._thread.is_paused
         yield "num_requests_running", (), len(scheduler.running) * live
         yield "num_requests_waiting", (), len(scheduler.waiting) * live
-        yield "kv_cache_usage_perc", (), (1 - scheduler.pool.num_free / scheduler.pool.num_blocks) * live
+        yield "kv_cache_usage_perc", (), scheduler.pool.usage * live
 
     def _counters(self) -> Iterator[Sample]:
         stats, caching = self._stats, self._scheduler.pool.caching

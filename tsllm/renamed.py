@@ -9,6 +9,8 @@ from typing import Any
 
 # Within tsllm. A package's modules move with it.
 MODULES = {
+    "checkpoints.rope": "models.rope",
+    "checkpoints.weights": "models.weights",
     "door": "gateway",
     "server.torchserve": "torchserve.process",
     "server": "torchserve",
@@ -36,6 +38,8 @@ MODULES = {
 }
 # By the module's old path.
 NAMES = {
+    "checkpoints.weights": {"Weights": "DescribedWeights"},
+    "modeling.parameters": {"Parameters": "HfWeights"},
     "door.supervisor": {"DoorOptions": "GatewayOptions"},
     "door.relay": {"Writer": "ClientWriter"},
     "engine.draws": {"Chooser": "Sampler", "Draw": "SampleRow", "Score": "PromptRow"},

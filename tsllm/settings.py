@@ -88,7 +88,7 @@ class Settings:
     """Make one with `parse`, which checks the values. None means that the engine decides."""
 
     quantization: str | None = _choice(None, "int8", "int4")
-    runner: str = _choice("auto", "auto", "native", "packed", "sequential")
+    runner: str = _choice("auto", "auto", "native", "reference", "packed", "sequential")
     trust_remote_code: bool = _flag(False)
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N", _device)
     dtype: str = _choice("auto", "auto", "bfloat16", "float16", "float32")
@@ -105,7 +105,7 @@ class Settings:
     speculation: str | None = _choice(None, "ngram")
     num_speculative_tokens: int = _integer(11, 1, 64)
     num_threads: int | None = _integer(None, 1, 1024)
-    instruction_set: str = _choice("auto", "auto", "avx512_vnni", "avx2", "neon_dotprod", "portable")
+    instruction_set: str = _choice("auto", "auto", "avx512_vnni", "avx512", "avx2", "neon_dotprod", "portable")
     chat_template: str | None = _setting(None, "a Jinja template or the path of one", _text)
     override_generation_config: dict[str, Any] | None = _setting(None, "a mapping such as {temperature: 0}", _mapping)
     tool_call_parser: str = _choice("auto", "auto", "hermes", "llama3_json", "mistral")

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI. isa/portable.h says what each name must do.
+// AVX-512, with VNNI if TSLLM_VNNI is defined. isa/portable.h says what each name must do.
 #pragma once
 
 #ifdef TSLLM_SIMDE // to test this file on a processor without these instructions
@@ -15,8 +15,6 @@
 namespace tsllm {
 namespace {
 
-constexpr char kName[] = "avx512_vnni";
-constexpr bool kUnsignedWeights = true;
 constexpr int kFloatTileRows = 12, kInt8TileRows = 6, kAttentionVectors = 4;
 constexpr int float_tile_vectors(int) { return 2; }
 constexpr int int8_tile_vectors(int) { return 2; }
@@ -37,13 +35,36 @@ INLINE Floats load(const Half* p) { return _mm512_cvtph_ps(read<__m256i>(p)); }
 INLINE void store(Half* p, Floats x) { write(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 #endif
 
+#ifdef TSLLM_VNNI
+constexpr char kName[] = "avx512_vnni";
+constexpr bool kUnsignedWeights = true;
+
 using Weights = Ints;
 INLINE Weights prepare(Ints bytes) { return bytes; }
 INLINE Ints dot(Ints sum, Weights w, Ints x) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
+#else
+constexpr char kName[] = "avx512";
+constexpr bool kUnsignedWeights = false;
+
+// As in avx2.h, the weight's sign moves over to the activation.
+struct Weights {
+  __m512i magnitude;
+  __mmask64 negative;
+};
+INLINE Weights prepare(Ints bytes) { return {_mm512_abs_epi8((__m512i)bytes), _mm512_movepi8_mask((__m512i)bytes)}; }
+INLINE Ints dot(Ints sum, Weights w, Ints x) {
+  const __m512i with_sign = _mm512_mask_sub_epi8((__m512i)x, w.negative, _mm512_setzero_si512(), (__m512i)x);
+  sum += (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16(w.magnitude, with_sign), _mm512_set1_epi16(1));
+#ifndef TSLLM_SIMDE
+  asm("" : "+v"(sum)); // or the compiler regroups a block's additions and runs out of registers
+#endif
+  return sum;
+}
+#endif
 
 INLINE Ints int4_levels(Ints indices) {
-  const __m512i table = _mm512_broadcast_i32x4(read<__m128i>(kInt4Levels)) ^ _mm512_set1_epi8(-128);
-  return (Ints)_mm512_shuffle_epi8(table, (__m512i)indices);
+  const __m512i levels = _mm512_broadcast_i32x4(read<__m128i>(kInt4Levels));
+  return (Ints)_mm512_shuffle_epi8(levels ^ _mm512_set1_epi8(kUnsignedWeights ? -128 : 0), (__m512i)indices);
 }
 
 INLINE void store(int8_t* p, Ints x) { write(p, _mm512_cvtsepi32_epi8((__m512i)x)); }

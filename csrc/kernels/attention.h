@@ -58,14 +58,6 @@ INLINE void score_keys(const Pieces<T>& pieces, int key, const float* const (&qu
       store(scores[r] + key + c * kLanes, sums[r][c]);
 }
 
-// cap * tanh(score / cap)
-INLINE void cap_scores(float* scores, int from, int to, float cap) {
-  for (int key = from; key < to; key += kLanes) {
-    const Floats e = exp(load(scores + key) * (2 / cap));
-    store(scores + key, (e - 1.0f) / (e + 1.0f) * cap);
-  }
-}
-
 // Turns the scores of keys [begin, end) into weights, and zeroes the others in [from, to).
 INLINE void soften(float* scores, int from, int to, int begin, int end, float* statistics) {
   for (int key = from; key < min(begin, to); key++)
@@ -138,7 +130,7 @@ template <class T, int R> __attribute__((noinline)) void attend_tile(const Atten
   for (int key = from; key < end; key += kKeysAtOnce)
     score_keys<T, R>(pieces, key, queries, task.head_dim, scores);
   for (int r = 0; r < R && task.softcap > 0; r++)
-    cap_scores(scores[r], from, to, task.softcap);
+    soft_cap(scores[r] + from, to - from, task.softcap);
   for (int r = 0; r < R; r++)
     soften(scores[r], from, to, begins[r], ends[r], partials + r * stride + width);
   int dimension = 0;

@@ -20,5 +20,15 @@ INLINE Floats exp(Floats x) {
   return x < -60.0f ? Floats{} : (Floats)((Words)p + ((Words)shifted << 23));
 }
 
+// x * sigmoid(steep)
+INLINE Floats times_sigmoid(Floats x, Floats steep) { return x / (1.0f + exp(-steep)); }
+
+void soft_cap(float* x, int size, float cap) {
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats e = exp(load(x + i) * (2 / cap));
+    store(x + i, (e - 1.0f) / (e + 1.0f) * cap);
+  }
+}
+
 } // namespace
 } // namespace tsllm

@@ -8,14 +8,16 @@
 #include "attention.h"
 #include "linear.h"
 #include "quantize.h"
+#include "recurrence.h"
 #include "rows.h"
 #include "scans.h"
 
 namespace tsllm {
 
 extern const Kernels TSLLM_KERNELS = {
-    kName,        kUnsignedWeights, kFloatTileRows, kInt8TileRows, linear, attend,  merge,        write_row,
-    write_swiglu, rotate,           write_kv,       quantize,      widen,  largest, exponentiate, sum_above,
+    kName,     kUnsignedWeights, kFloatTileRows, kInt8TileRows, linear,     attend,       merge,
+    write_row, write_gated,      normalize,      rotate,        apply_gate, soft_cap,     filter,
+    delta,     write_kv,         quantize,       widen,         largest,    exponentiate, sum_above,
 };
 
 } // namespace tsllm

@@ -27,6 +27,8 @@ struct Tile {
   float* out;
   size_t out_stride;
   bool accumulate;
+  float scale;
+  const Target* targets;
   Prefetcher ahead;
 };
 
@@ -34,10 +36,12 @@ template <int R, int C> INLINE void finish(const Tile& t, const Floats (&sums)[R
   UNROLLED (r, R)
     UNROLLED (c, C) {
       const int column = t.column + c * kLanes;
-      float* out = t.out + r * t.out_stride + column;
+      const Target target = t.targets ? t.targets[r] : Target{r, t.scale};
+      float* out = t.out + target.row * t.out_stride + column;
       Floats y = sums[r][c];
       if (t.bias)
         y += load(t.bias + column);
+      y *= target.scale;
       store(out, t.accumulate ? y + load(out) : y);
     }
 }
@@ -135,7 +139,11 @@ template <int Format> void linear_in(const LinearTask& task) {
   // With several passes over this strip, each fetches its share of the next one, so that memory
   // stays busy throughout.
   const int passes = ceil_div(task.rows, kRows) * (kStrip / kLanes / vectors(min(task.rows, kRows)));
-  Prefetcher ahead = {cells + (passes == 1 ? prefetch_distance(Format) : strip_bytes), ceil_div(kLine, passes)};
+  const uint8_t* next = task.next ? task.next : cells + strip_bytes;
+  Prefetcher ahead = {passes == 1 ? cells + prefetch_distance(Format) : next, ceil_div(kLine, passes)};
+  if (passes == 1 && task.next)
+    for (int at = 0; at < prefetch_distance(Format); at += kLine)
+      prefetch(next + at);
 
   for (int row = 0; row < task.rows; row += kRows) {
     with_count<kRows>(task.rows - row, [&](auto rows) {
@@ -146,9 +154,11 @@ template <int Format> void linear_in(const LinearTask& task) {
                            m.blocks,
                            column,
                            m.bias ? m.bias + task.strip * kStrip : nullptr,
-                           task.out + row * task.out_stride,
+                           task.out + (task.targets ? 0 : row * task.out_stride),
                            task.out_stride,
                            task.accumulate,
+                           task.scale,
+                           task.targets ? task.targets + row : nullptr,
                            ahead};
         if constexpr (kQuantized)
           int_tile<Format, R, C>(tile);

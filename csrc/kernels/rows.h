@@ -1,4 +1,4 @@
-// The work between matrix products: norms, SwiGLU, RoPE, and writing activations for the next product.
+// The work between matrix products: norms, gates, RoPE, and writing activations for the next product.
 #pragma once
 
 namespace tsllm {
@@ -48,38 +48,58 @@ void write_row(const Activations& a, int row, const float* x, const float* norm,
     Floats v[kBlockVectors];
     UNROLLED (i, kBlockVectors) {
       const int at = block * kBlock + i * kLanes;
-      v[i] = norm ? load(x + at) * scale * load(norm + at) : load(x + at);
+      v[i] = at < size ? load_some(x + at, size - at) : Floats{};
+      if (norm)
+        v[i] = v[i] * scale * load(norm + at);
     }
     write_block(a, row, block, v);
   }
 }
 
-void write_swiglu(const Activations& a, int first_row, int rows, int block, const float* gate_up) {
-  for (int row = 0; row < rows; row++, gate_up += 2 * kBlock) {
+void write_gated(const Activations& a, int first_row, int rows, int block, const float* gate, const float* up,
+                 const tsllm_activation& activation) {
+  const tsllm_activation f = activation;
+  for (int row = 0; row < rows; row++, gate += kBlock, up += kBlock) {
     Floats v[kBlockVectors];
     UNROLLED (i, kBlockVectors) {
-      const Floats gate = load(gate_up + i * kLanes);
-      v[i] = gate / (1.0f + exp(-gate)) * load(gate_up + kBlock + i * kLanes);
+      const Floats g = min(splat(f.limit), load(gate + i * kLanes));
+      const Floats u = clamp(load(up + i * kLanes), f.limit) + f.up_offset;
+      v[i] = times_sigmoid(g, g * fma(g * f.cubic, g, splat(f.linear))) * u;
     }
     write_block(a, first_row + row, block, v);
   }
 }
 
-// Normalises one head if `norm` is given, rotates its two halves, and scales it.
-void rotate(float* head, int head_dim, const float* norm, float eps, const float* cos_sin, float scale) {
-  const int half = head_dim / 2;
+void normalize(float* out, const float* x, const float* norm, int size, float eps, float scale, bool accumulate) {
   if (norm)
-    scale *= inverse_rms(head, head_dim, eps);
-  for (int i = 0; i < half; i += kLanes) {
-    const int n = half - i;
-    Floats a = load_some(head + i, n) * scale, b = load_some(head + half + i, n) * scale;
-    if (norm) {
-      a *= load_some(norm + i, n);
-      b *= load_some(norm + half + i, n);
-    }
-    const Floats cos = load_some(cos_sin + i, n), sin = load_some(cos_sin + half + i, n);
+    scale *= inverse_rms(x, size, eps);
+  for (int i = 0; i < size; i += kLanes) {
+    const int n = size - i;
+    Floats y = load_some(x + i, n) * scale;
+    if (norm)
+      y *= load_some(norm + i, n);
+    store_some(out + i, n, accumulate ? y + load_some(out + i, n) : y);
+  }
+}
+
+void rotate(float* head, int pairs, int distance, const float* cos_sin) {
+  for (int i = 0; i < pairs; i += kLanes) {
+    const int n = pairs - i;
+    const Floats a = load_some(head + i, n), b = load_some(head + distance + i, n);
+    const Floats cos = load_some(cos_sin + i, n), sin = load_some(cos_sin + pairs + i, n);
     store_some(head + i, n, a * cos - b * sin);
-    store_some(head + half + i, n, b * cos + a * sin);
+    store_some(head + distance + i, n, b * cos + a * sin);
+  }
+}
+
+void apply_gate(float* x, const float* gate, int size, Gating f) {
+  for (int i = 0; i < size; i += kLanes) {
+    const int n = size - i;
+    const Floats g = load_some(gate + i, n);
+    Floats y = load_some(x + i, n);
+    if (f != Gating::kSigmoid)
+      y *= g;
+    store_some(x + i, n, f == Gating::kPlain ? y : times_sigmoid(y, g));
   }
 }
 

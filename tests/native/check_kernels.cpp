@@ -3,20 +3,19 @@
 #include <cstdio>
 #include <numeric>
 
-#include "cache.h"
 #include "matrix.h"
 #include "random.h"
 #include "sampler.h"
 #include "self_check.h"
-#include "stack.h"
+#include "single_ops.h"
 
 using namespace tsllm;
 
-static void check_model(Runtime runtime, const Trial& trial) {
-  self_check(runtime, trial);
-  const std::vector<float> whole = trial_logits(runtime, trial, trial.tokens);
+static void check_model(Runtime runtime, const TestModel& model) {
+  self_check(runtime, model);
+  const std::vector<float> whole = test_logits(runtime, model, model.tokens);
   for (const int chunk : {1, 5, 17})
-    require(trial_logits(runtime, trial, chunk) == whole, "logits depend on how tokens are cut into steps");
+    require(test_logits(runtime, model, chunk) == whole, "logits depend on how tokens are cut into steps");
 }
 
 static void check_models(Runtime runtime) {
@@ -42,7 +41,7 @@ static void check_quantizer(Runtime runtime) {
       quantize_rows(on, source.data(), TSLLM_F32, kRows, kColumns, format, out.data(), (Half*)&out[values]);
       return out;
     };
-    require(bytes(runtime) == bytes({portable_kernels(), runtime.pool}), "quantized bytes depend on the processor");
+    require(bytes(runtime) == bytes(runtime.with(portable_kernels())), "quantized bytes depend on the processor");
   }
 }
 
@@ -54,17 +53,17 @@ static void check_sampler(Runtime runtime) {
     logit = float(8 * random.uniform());
   const int32_t history[] = {0, 5, kVocab - 1, 5};
   const auto tokens = [&](Runtime on) {
-    std::vector<tsllm_draw> draws;
+    std::vector<tsllm_sample_row> draws;
     for (int i = 0; i < kDraws; i++)
       draws.push_back({logits.data(), history, uint64_t(i), 2, 4, i % 3 * 400, i % 4 * 0.5f, i % 2 ? 0.6f : 1.0f,
                        i % 5 * 0.1f, 1.2f, 0.3f, 0.1f, -1});
     Sampler(on).sample(draws.data(), kDraws, kVocab);
     std::vector<int> chosen;
-    for (const tsllm_draw& draw : draws)
+    for (const tsllm_sample_row& draw : draws)
       chosen.push_back(draw.token);
     return chosen;
   };
-  require(tokens(runtime) == tokens({portable_kernels(), runtime.pool}), "sampled tokens depend on the processor");
+  require(tokens(runtime) == tokens(runtime.with(portable_kernels())), "sampled tokens depend on the processor");
 }
 
 static std::vector<float> noise(Random& random, size_t count) {
@@ -79,11 +78,10 @@ static void check_stack(Runtime runtime) {
   const int64_t counts[] = {1, 0, kRows - 1};
   Random random(5);
   const std::vector<float> weights = noise(random, 3 * kOutputs * kInputs), x = noise(random, kRows * kInputs);
-  Stack::Scratch scratch;
-  Stack stack(runtime, scratch, TSLLM_F32, 3, kOutputs, kInputs);
+  Stack stack(runtime, TSLLM_F32, 3, kOutputs, kInputs);
   stack.set_rows(0, 3 * kOutputs, weights.data(), nullptr);
   std::vector<float> out(kRows * kPadded);
-  stack.multiply(0, 3, counts, kRows, x.data(), out.data());
+  multiply_groups(stack, 0, 3, counts, kRows, x.data(), out.data());
   for (int row = 0; row < kRows; row++)
     for (int output = 0; output < kOutputs; output++) {
       const float* w = &weights[((row ? 2 : 0) * kOutputs + output) * kInputs];
@@ -96,18 +94,14 @@ static void check_soft_cap_and_sink(Runtime runtime) {
   constexpr int kTokens = 21, kSize = 10;
   Random random(6);
   const std::vector<float> x = noise(random, kTokens * kSize); // the queries, the keys and the values
-  tsllm_config config = {};
-  config.layers = config.heads = config.kv_heads = 1;
-  config.head_dim = kSize;
-  config.kv_blocks = 2;
+  KvCache cache(runtime, {1, 1, 1, kSize, TSLLM_F32, 2});
   const int32_t table[] = {1, 0};
-  const tsllm_span span = {0, kTokens, 0, 0};
+  const tsllm_span span = {0, kTokens, 0, 0, 2, -1, 0};
   const tsllm_heads heads = {x.data(), kSize, 0};
   const float sink = 0.7f, scale = 3, cap = 2;
   std::vector<float> out(x.size());
-  Cache(runtime, config)
-      .attend({&span, nullptr, table, nullptr, 1, kTokens, 2, 0},
-              {heads, heads, heads, &sink, out.data(), 0, 0, scale, cap});
+  cache_and_attend(cache, {&span, nullptr, table, nullptr, nullptr, 1, kTokens, 2, 0, 0},
+                   {heads, heads, heads, &sink, out.data(), 0, 0, scale, cap});
   for (int query = 0; query < kTokens; query++) {
     double total = std::exp(sink), sum = 0;
     for (int key = 0; key <= query; key++) {
@@ -134,12 +128,15 @@ int main() {
   try {
     check_pool();
     Pool pool(2);
+    Scratch scratch;
+    Arena arena;
     for (int i = 0; const Kernels* kernels = supported_kernels(i); i++) {
-      check_models({*kernels, pool});
-      check_quantizer({*kernels, pool});
-      check_stack({*kernels, pool});
-      check_soft_cap_and_sink({*kernels, pool});
-      check_sampler({*kernels, pool});
+      const Runtime runtime = {*kernels, pool, scratch, arena};
+      check_models(runtime);
+      check_quantizer(runtime);
+      check_stack(runtime);
+      check_soft_cap_and_sink(runtime);
+      check_sampler(runtime);
       std::printf("%s ok\n", kernels->name);
     }
   } catch (const std::exception& error) {

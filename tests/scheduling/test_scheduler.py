@@ -73,7 +73,7 @@ def test_every_request_ends_with_the_right_keys_and_every_block_comes_back(wante
         assert sum(len(span.tokens) for span in spans) <= limits["tokens"]
         assert sum(span.num_logits for span in spans) <= limits["logits"]
         assert len(scheduler.running) <= limits["sequences"]
-        for sequence, position, tokens, num_logits in spans:
+        for sequence, position, tokens, num_logits, *_ in spans:
             end, known = position + len(tokens), len(sequence.tokens)
             if num_logits:  # each position gives its logits once, in order
                 assert end - num_logits == owed[sequence]

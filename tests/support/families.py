@@ -1,5 +1,7 @@
 """A tiny configuration for each family that docs/models.md lists, and the runner that it must get."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -42,6 +44,63 @@ QWEN3_5 |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
 
+EXPERTS = MOE | {"num_experts": 4}
+GLM = HEADS | MOE | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+LFM2 = GQA | {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3, "block_multiple_of": 8}
+QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 40}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 16}
+MINISTRAL3 = HEADS | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}
+CLIP = VISION | {"model_type": "clip_vision_model"}
+QWEN2_VISION = QWEN_VISION | {"embed_dim": 16}
+
+
+def wrapped(text, vision=VISION, **more):
+    return {"text_config": BASE | text, "vision_config": vision, **more}
+
+
+NATIVE = {
+    "gemma3": wrapped(HEADS | MIXED, mm_tokens_per_image=4),
+    "gemma3_text": HEADS | MIXED | {"final_logit_softcapping": 3.0, "query_pre_attn_scalar": 9},
+    "gemma4 moe": wrapped(GEMMA4_MOE | {"use_bidirectional_attention": "vision", "final_logit_softcapping": 3.0},
+                          VISION | {"num_key_value_heads": 2, "head_dim": 8}),
+    "gemma4_text": GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_text moe": GEMMA4_MOE,
+    "gemma4_unified": wrapped(HEADS | MIXED | {"global_head_dim": 32}, None, audio_config=None),
+    "gemma4_unified_text": HEADS | MIXED | {"global_head_dim": 32, "attention_k_eq_v": True},
+    "glm4_moe": GLM | {"use_qk_norm": True, "attention_bias": True},
+    "glm4v_moe": wrapped(GLM | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}, QWEN_VISION),
+    "gpt_oss": HEADS | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0},
+    "granite": GQA | {"attention_multiplier": 0.3, "logits_scaling": 2.0, "residual_multiplier": 0.6},
+    "granitemoe": GQA | {"attention_multiplier": 0.3, "embedding_multiplier": 3.0, "num_local_experts": 4},
+    "idefics3": wrapped(HEADS | {"model_type": "llama"}),
+    "lfm2": LFM2 | {"conv_bias": True},
+    "lfm2_vl": wrapped(LFM2, projector_hidden_size=16),
+    "llama": HEADS | {"attention_bias": True},
+    "llava": wrapped(HEADS | {"model_type": "llama"}, CLIP),
+    "llava_next": wrapped(HEADS | WINDOW | {"model_type": "mistral"}, CLIP),
+    "llava_onevision": wrapped(GQA | {"model_type": "qwen2"}, CLIP),
+    "ministral": HEADS | MIXED,
+    "ministral3": MINISTRAL3,
+    "mistral": HEADS | WINDOW,
+    "mistral3": wrapped(MINISTRAL3 | {"model_type": "ministral3"}),
+    "mixtral": HEADS | WINDOW | {"num_local_experts": 4},
+    "olmo2": GQA,
+    "olmo3": GQA | MIXED,
+    "phi3": GQA | WINDOW | {"partial_rotary_factor": 0.75},
+    "qwen2": GQA,
+    "qwen2_5_vl": wrapped(GQA | MROPE, QWEN_VISION),
+    "qwen2_vl": wrapped(GQA | MROPE, QWEN2_VISION),
+    "qwen3": HEADS,
+    "qwen3_5": wrapped(QWEN3_5, QWEN_VISION),
+    "qwen3_5_moe": wrapped(QWEN3_5_MOE, QWEN_VISION),
+    "qwen3_5_moe_text": QWEN3_5_MOE,
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_moe": HEADS | EXPERTS,
+    "qwen3_vl": wrapped(HEADS | MROPE, QWEN_VISION),
+    "qwen3_vl_moe": wrapped(HEADS | EXPERTS | MROPE | {"moe_intermediate_size": 24}, QWEN_VISION),
+    "smollm3": GQA | {"no_rope_layer_interval": 2},
+    "smolvlm": wrapped(HEADS | {"model_type": "llama"}),
+}  # fmt: skip
 PACKED = {
     "cohere2": HEADS | MIXED,
     "deepseek_v3": MOE | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 2, "topk_group": 1,
@@ -49,52 +108,31 @@ PACKED = {
                           "qk_nope_head_dim": 16, "v_head_dim": 12},
     "gemma": HEADS,
     "gemma2": HEADS | MIXED | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 4},
-    "gemma3": {"text_config": BASE | HEADS | MIXED, "vision_config": VISION, "mm_tokens_per_image": 4},
-    "gemma3_text": HEADS | MIXED,
-    "gemma4_text": GEMMA4 | {"num_kv_shared_layers": 2},
-    "gemma4_text moe": GEMMA4_MOE,
-    "gemma4 moe": {"text_config": BASE | GEMMA4_MOE | {"use_bidirectional_attention": "vision"},
-                   "vision_config": VISION | {"num_key_value_heads": 2, "head_dim": 8}},
     "glm4": HEADS,
     "gpt2": {},
     "gpt_bigcode": {},
     "gpt_neox": {},
-    "gpt_oss": HEADS | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gptj": {"rotary_dim": 8},
-    "granite": GQA | {"attention_multiplier": 0.3, "logits_scaling": 2.0},
-    "llama": HEADS | {"hidden_act": "gelu", "attention_bias": True},
-    "llava": {"text_config": BASE | HEADS | {"model_type": "llama"},
-              "vision_config": VISION | {"model_type": "clip_vision_model"}},
-    "mistral3": {"text_config": BASE | HEADS | {"model_type": "mistral"}, "vision_config": VISION},
-    "mixtral": HEADS | WINDOW | {"num_local_experts": 4},
-    "olmo2": GQA,
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32},
     "phi": {},
-    "phi3": GQA | WINDOW,
     "phimoe": GQA | WINDOW | {"num_local_experts": 4},
     "qwen2_moe": GQA | MIXED | MOE | {"use_sliding_window": True, "num_experts": 4,
                                       "shared_expert_intermediate_size": 32},
-    "qwen3_moe": HEADS | MOE | {"num_experts": 4},
-    "qwen3_vl": {"text_config": BASE | HEADS | MROPE, "vision_config": QWEN_VISION},
-    "smollm3": GQA | {"no_rope_layer_interval": 2},
     "starcoder2": GQA | WINDOW,
 }  # fmt: skip
 SEQUENTIAL = {
     "bloom": {},
     "falcon": {},
     "jamba": GQA | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4},
-    "lfm2": GQA | {"layer_types": ["conv", "full_attention"]},
     "llama4_text": HEADS | {"attention_chunk_size": 24, "num_local_experts": 4, "intermediate_size_mlp": 96,
                             "no_rope_layers": [1, 0], "floor_scale": 20},
     "mamba": {},
-    "qwen3_5": {"text_config": BASE | QWEN3_5, "vision_config": QWEN_VISION},
-    "qwen3_5_text": QWEN3_5,
 }  # fmt: skip
 
 
 def save_family(folder, family, **changes):
     """Returns the model that the files hold, with eager attention and experts."""
-    options = (PACKED | SEQUENTIAL).get(family, {}) | changes
+    options = copy.deepcopy((NATIVE | PACKED | SEQUENTIAL).get(family, {}) | changes)
     config = AutoConfig.for_model(family.split()[0], **(options if "text_config" in options else BASE | options))
     factory = AutoModelForImageTextToText if "text_config" in options else AutoModelForCausalLM
     torch.manual_seed(0)
@@ -103,6 +141,9 @@ def save_family(folder, family, **changes):
         for name, parameter in model.named_parameters():  # transformers leaves biases at 0 and norms at 1
             scales = parameter.ndim == 1 and "bias" not in name
             parameter.add_(torch.randn_like(parameter) * 0.1) if scales else parameter.normal_(0, 0.15)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("layer_scalar", "e_score_correction_bias")):
+                buffer.add_(torch.randn_like(buffer) * 0.1)
     model.save_pretrained(folder)
     return model.eval()
 

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tsllm
 from tsllm.archive import contents, layout
@@ -16,7 +16,7 @@ from tsllm.archive.writer import Entry, Hashes, Progress, write_archive
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub import find_adapter, revision_of
 from tsllm.checkpoints.lora import Adapter
-from tsllm.checkpoints.weights import Weights
+from tsllm.checkpoints.parameters import Weights
 from tsllm.engine.defaults import Defaults
 from tsllm.errors import ModelError, TsllmError
 from tsllm.loading.estimate import estimate_footprint
@@ -25,9 +25,6 @@ from tsllm.loading.selection import fetch_checkpoint, open_weights
 from tsllm.settings import Settings
 from tsllm.text.chat_template import ChatTemplate, template_source
 from tsllm.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from tsllm.runners.hf.modeling.parameters import Parameters
 
 
 def default_name(model: str) -> str:
@@ -64,7 +61,7 @@ class Recipe:
 
 def check_model(
     checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None
-) -> tuple["Weights | Parameters", dict[str, Any]]:
+) -> tuple[Weights, dict[str, Any]]:
     """Raises for whatever would stop a load. Returns the weights, unread, and the known prompt."""
     weights = open_weights(checkpoint, settings, adapter)
     model_length(settings, weights.max_positions)

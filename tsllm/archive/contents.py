@@ -4,7 +4,6 @@ import ast
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import yaml
 
@@ -12,17 +11,14 @@ import tsllm
 from tsllm.archive import layout
 from tsllm.archive.writer import Chunk, Entry
 from tsllm.checkpoints.folder import WEIGHTS, Checkpoint
+from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.quantization import Weight, quantization_config
 from tsllm.checkpoints.tensors import encode_header
-from tsllm.checkpoints.weights import Weights
 from tsllm.errors import SettingsError, shown
 from tsllm.files import read_text
 from tsllm.native.abi import LIBRARY, library_path
 from tsllm.native.runtime import Runtime
 from tsllm.settings import Settings
-
-if TYPE_CHECKING:
-    from tsllm.runners.hf.modeling.parameters import Parameters
 
 HANDLERS = ("text", "classifier")
 _NOT_FOR_WORKERS = ("cli", "torchserve", "bench", "doctor", "gateway")
@@ -69,7 +65,7 @@ def engine_entries() -> list[Entry]:
     ]
 
 
-def model_entries(checkpoint: Checkpoint, weights: "Weights | Parameters", *, merged: bool, code: bool) -> list[Entry]:
+def model_entries(checkpoint: Checkpoint, weights: Weights, *, merged: bool, code: bool) -> list[Entry]:
     """The weight files go in as they are, unless something has changed them."""
     folder, paths = checkpoint.folder, checkpoint.small_files(code=code)
     made = []

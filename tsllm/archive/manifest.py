@@ -36,7 +36,8 @@ class Manifest:
 
     @property
     def footprint(self) -> Footprint:
-        return Footprint(**{field.name: self.memory[field.name] for field in fields(Footprint)})
+        known = {field.name for field in fields(Footprint)}
+        return Footprint(**{key: value for key, value in self.memory.items() if key in known})
 
     def to_json(self) -> str:
         values = json.loads(json.dumps(asdict(self), default=str))
@@ -56,11 +57,13 @@ class Manifest:
                 raise ValueError("it does not match its own hash")
             manifest = cls(**{field.name: values[field.name] for field in fields(cls)})
             numbers = [*vars(manifest.footprint).values(), *(entry["size"] for entry in manifest.files.values())]
-            if not all(type(number) is int and number >= 0 for number in numbers) or not manifest.footprint.block_bytes:
+            if not all(type(number) is int and number >= 0 for number in numbers) or not manifest.footprint.cache_bytes(
+                1
+            ):
                 raise ValueError("a size is not a whole number")
         except ModelError:
             raise
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
             raise ModelError(f"{layout.MANIFEST} is damaged ({error}). Build or copy the archive again.") from None
         for name in manifest.files:
             check_entry_name(name)

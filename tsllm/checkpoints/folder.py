@@ -8,6 +8,8 @@ from tsllm.checkpoints.tensors import Tensor, read_header
 from tsllm.errors import ModelError, shown
 from tsllm.files import read_json
 
+MAX_SIZE = 1 << 24  # of any dimension
+MAX_LAYERS = 1024
 WEIGHTS = "model.safetensors"
 _PICKLED = "pytorch_model.bin"
 INDEXES = (f"{WEIGHTS}.index.json", f"{_PICKLED}.index.json")

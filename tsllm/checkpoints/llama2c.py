@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.llama import MAX_LAYERS, MAX_SIZE
+from tsllm.checkpoints.folder import MAX_LAYERS, MAX_SIZE, Checkpoint
 from tsllm.checkpoints.llama2c_tokenizer import BOS, EOS, write_tokenizer
 from tsllm.checkpoints.tensors import Tensor, tensor_in_file
 from tsllm.errors import ModelError

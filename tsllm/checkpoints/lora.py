@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -42,13 +42,13 @@ class Adapter:
             )
         self._tensors = read_tensors(files[:1])
 
-    def merged_into(self, base: Mapping[str, Tensor], skipped: tuple[str, ...] = ()) -> dict[str, Tensor]:
-        """`base` has the names that the model gives its parameters. `skipped` are modules that will not run."""
+    def merged_into(self, base: Mapping[str, Tensor], own_name: Callable[[str], str | None] = str) -> dict[str, Tensor]:
+        """The base with the adapter merged in. `own_name` gives a tensor's name there, or None if it will not run."""
         merged = dict(base)
         factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in self._tensors.items():
-            name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
-            if name.startswith(skipped):
+            name = own_name(key.removeprefix("base_model.model.").replace(".base_layer.", "."))
+            if name is None:
                 continue
             if tensor.dtype not in FLOAT_FORMATS:
                 raise ModelError(f"The adapter's {key} is {tensor.dtype}, not F32, F16 or BF16.")

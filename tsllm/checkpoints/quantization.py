@@ -59,6 +59,10 @@ class Weight:
     scales: Tensor | None = None  # if it has that already
 
     @property
+    def format(self) -> str:
+        return self.quantization or FLOAT_FORMATS[self.tensor.dtype]
+
+    @property
     def types(self) -> dict[str, TensorType]:
         """The tensors that will hold it."""
         if self.scales:

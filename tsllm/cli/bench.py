@@ -29,9 +29,7 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, max=100, help="The servers take turns; the median counts.")] = 1,
     stream: Annotated[bool, typer.Option(help="Token times need streaming.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
-    chart: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="SampleRow throughput, as .png, .svg or .pdf.")
-    ] = None,
+    chart: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw throughput, as .png, .svg or .pdf.")] = None,
 ) -> None:
     """Measure OpenAI-style servers side by side."""
     from rich.console import Console

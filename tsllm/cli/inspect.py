@@ -30,7 +30,11 @@ def inspect(path: ArchivePath, as_json: options.Json = False) -> None:
         summary = {"name": archive.name, "version": archive.version, "max_model_len": length, "worker_bytes": needed}
         print(json.dumps(summary | asdict(manifest), indent=2))
         return
-    per_token = format_size(size.block_bytes // size.block_size)
+    cache = f"KV cache {format_size(size.block_bytes // size.block_size)} a token"
+    if size.window_blocks:
+        cache += f", windows up to {format_size(size.window_blocks * size.window_block_bytes)} a request"
+    if size.state_bytes:
+        cache += f", state {format_size(size.state_bytes)} a request"
     rows = {
         "Model": f"{archive.name} {archive.version}: {manifest.architecture}, {manifest.weights} weights",
         "Source": f"{manifest.source}{f' at {manifest.revision}' if manifest.revision else ''}",
@@ -41,8 +45,7 @@ def inspect(path: ArchivePath, as_json: options.Json = False) -> None:
         "Settings": ", ".join(f"{key}={shown(value)}" for key, value in settings.changed().items()) or "the defaults",
         "Needs": ", ".join(map(str, manifest.requirements)),
         "Memory": f"{format_size(needed)} for a worker on a CPU, with one request of {length} tokens",
-        "": f"weights {format_size(size.weight_bytes)}, working memory {format_size(size.working_bytes)}, "
-        f"KV cache {per_token} a token",
+        "": f"weights {format_size(size.weight_bytes)}, working memory {format_size(size.working_bytes)}, {cache}",
     }
     for label, text in rows.items():
         if text:

@@ -13,21 +13,26 @@ from tsllm.settings import Settings
 _TOKENS_PER_THREAD = 72
 _MOST_TOKENS = 576
 _WITHOUT_STREAMS = 4
+_FOR_EXPERTS = 2  # each expert meets only its share of a step's tokens, and its weights are read all the same
 _GPU_TOKENS = 2048
 _LEAST_LOGIT_ROWS = 64
 
 
 @dataclass(frozen=True)
 class StepLimits:
+    """The most that one step may hold."""
+
     sequences: int
     tokens: int
     tokens_beside_streams: int
     logits: int
 
     @classmethod
-    def of(cls, settings: Settings, threads: int | None) -> "StepLimits":
-        """`threads` is None on a GPU."""
+    def of(cls, settings: Settings, threads: int | None, *, has_experts: bool = False) -> "StepLimits":
+        """The limits for these settings. `threads` is None on a GPU."""
         usual = min(_TOKENS_PER_THREAD * threads, _MOST_TOKENS) if threads else _GPU_TOKENS
+        if threads and has_experts:
+            usual = min(_FOR_EXPERTS * usual, _MOST_TOKENS)
         usual = max(2 * settings.max_num_seqs, usual)
         tokens = settings.max_num_batched_tokens or _WITHOUT_STREAMS * usual
         logits = min(tokens, max(settings.max_num_seqs, _LEAST_LOGIT_ROWS))
@@ -36,6 +41,8 @@ class StepLimits:
 
 @dataclass(frozen=True)
 class Components:
+    """A runner, and what the engine must know to drive it."""
+
     name: str  # of the runner
     detail: str  # for the log
     runner: Runner
@@ -43,10 +50,11 @@ class Components:
     plan: MemoryPlan
     limits: StepLimits
     follow: Callable[[], NoReturn] | None = None  # on a rank other than 0: runs the steps that rank 0 sends
+    window: int = 0  # of the sliding layers, where they have a cache group of their own
 
 
 def kv_format_for(settings: Settings, quantization: str | None) -> str:
-    """On the CPU. Unquantized means that nothing is rounded."""
+    """The KV cache's format on the CPU. Unquantized means that nothing is rounded."""
     if settings.kv_cache_dtype != "auto":
         return settings.kv_cache_dtype
     return "float16" if quantization else "float32"

@@ -1,39 +1,48 @@
 """What a model will need on a CPU, from its configuration and its files' headers."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from tsllm.checkpoints.weights import Weights
+from tsllm.checkpoints.parameters import Weights
 from tsllm.loading.components import StepLimits, kv_format_for
 from tsllm.loading.memory import model_length
+from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK, kv_block_bytes
 from tsllm.runners.base import Footprint
-from tsllm.runners.cpu.runner import footprint
+from tsllm.runners.cpu.footprint import StepSize, attention_bytes, footprint, sampler_bytes
 from tsllm.settings import Settings
 
 if TYPE_CHECKING:
-    from tsllm.runners.hf.modeling.parameters import Parameters
+    from tsllm.runners.hf.modeling.parameters import HfWeights
 
 PROCESS_BYTES = 600_000_000  # a worker's interpreter and libraries
-_MANY_THREADS = 1024  # so that the figure holds on any host, and a build's bytes do not depend on this one
+_ASSUMED_THREADS = 64  # a constant, so that a build's bytes do not depend on the host that makes it
 
 
-def estimate_footprint(weights: "Weights | Parameters", settings: Settings) -> Footprint:
-    """Exact for the native runner. For the others, every layer counts as full attention."""
-    limits, kv_format = StepLimits.of(settings, _MANY_THREADS), kv_format_for(settings, weights.quantization)
-    if isinstance(weights, Weights):
-        return footprint(weights, kv_format, limits.tokens, limits.logits)
+def estimate_footprint(weights: Weights, settings: Settings) -> Footprint:
+    """The native runner's own figures. For transformers' modules, every layer counts as full attention."""
+    threads, kv_format = settings.num_threads or _ASSUMED_THREADS, kv_format_for(settings, weights.quantization)
+    if isinstance(weights, DescribedWeights):
+        limits = StepLimits.of(settings, threads, has_experts=weights.description.has_experts)
+        return footprint(weights, kv_format, StepSize(limits.tokens, limits.logits, limits.sequences, threads))
+    weights = cast("HfWeights", weights)
     layers, kv_heads, head_dim = weights.architecture.kv_shape
     block = kv_block_bytes(layers, kv_heads, head_dim, np.dtype(kv_format).itemsize)
-    return Footprint(
-        weights.nbytes, weights.working_bytes(limits.tokens, limits.logits), block, KV_BLOCK, weights.max_positions
-    )
+    working = hf_working_bytes(weights, StepLimits.of(settings, threads), threads)
+    return Footprint(weights.nbytes, working, block, KV_BLOCK, weights.max_positions)
+
+
+def hf_working_bytes(weights: "HfWeights", limits: StepLimits, threads: int) -> int:
+    """A step on transformers' modules, with the native attention and sampler."""
+    step = StepSize(limits.tokens, limits.logits, limits.sequences, threads)
+    native = attention_bytes(1, weights.architecture.kv_shape[2], threads) + sampler_bytes(weights.vocab_size, step)
+    return weights.working_bytes(limits.tokens, limits.logits) + native
 
 
 def worker_bytes(size: Footprint, tokens: int) -> int:
-    """With this many tokens in the KV cache."""
-    return PROCESS_BYTES + size.weight_bytes + size.working_bytes + -(-tokens // size.block_size) * size.block_bytes
+    """A worker with one request of this many tokens."""
+    return PROCESS_BYTES + size.weight_bytes + size.working_bytes + size.cache_bytes(tokens)
 
 
 def full_length_bytes(size: Footprint, settings: Settings) -> int:

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import torch
 
-from tsllm.checkpoints.tensors import FLOAT_FORMATS
 from tsllm.devices import Gpu
 from tsllm.errors import ModelError, SettingsError, UnsuitedError
 from tsllm.host import available_memory, usable_cores, usable_threads
 from tsllm.loading.components import Components, StepLimits, kv_format_for
+from tsllm.loading.estimate import hf_working_bytes
 from tsllm.loading.memory import MemoryPlan, gpu_budget, log_plan, model_length, plan_gpu_memory, plan_memory
 from tsllm.native.abi import KV_BLOCK, NativeError, library
 from tsllm.native.runtime import Runtime
@@ -20,7 +20,7 @@ from tsllm.runners.base import Footprint, Runner
 from tsllm.runners.hf.choice import Candidate, choose, own_slots
 from tsllm.runners.hf.load_check import NUM_BLOCKS, LoadCheck
 from tsllm.runners.hf.modeling.decoder import Decoder, Placement
-from tsllm.runners.hf.modeling.parameters import Parameters
+from tsllm.runners.hf.modeling.parameters import HfWeights
 from tsllm.runners.hf.packed.graphs import CudaRecorder, GraphRunner, Recorder
 from tsllm.runners.hf.packed.runner import PackedRunner
 from tsllm.runners.hf.ranks import Leader, Ranks, follow
@@ -35,12 +35,12 @@ logger = logging.getLogger(__name__)
 _MOST_TAKING_TURNS = 16  # more sequences would hold more state and give no more tokens
 
 
-def load_hf(parameters: Parameters, settings: Settings, gpu: Gpu | None) -> Components:
-    architecture, size = parameters.architecture, settings.tensor_parallel_size
-    slots = own_slots(parameters, settings, int(os.environ.get("RANK", 0)))
+def load_hf(weights: HfWeights, settings: Settings, gpu: Gpu | None) -> Components:
+    architecture, size = weights.architecture, settings.tensor_parallel_size
+    slots = own_slots(weights, settings, int(os.environ.get("RANK", 0)))
     ranks = Ranks(size, gpu.index if gpu else None) if size > 1 else None
-    kv_format = kv_format_for(settings, parameters.quantization)
-    placement = _placement(parameters, settings, gpu, kv_format)
+    kv_format = kv_format_for(settings, weights.quantization)
+    placement = _placement(weights, settings, gpu, kv_format)
     limits = StepLimits.of(settings, None if gpu else placement.threads)
     length = model_length(settings, architecture.max_positions)
 
@@ -51,42 +51,49 @@ def load_hf(parameters: Parameters, settings: Settings, gpu: Gpu | None) -> Comp
         torch.cuda.set_per_process_memory_fraction(settings.gpu_memory_utilization, gpu.index)
     else:
         available = ranks.least(available_memory() // size) if ranks else available_memory()
-        needs = replace(needs, working_bytes=parameters.working_bytes(limits.tokens, limits.logits))
+        needs = replace(needs, working_bytes=hf_working_bytes(weights, limits, placement.threads))
         plan_memory(needs, replace(settings, kv_cache_memory_bytes=None), available)
 
     decoder = Decoder(architecture, slots, placement)
-    trial = _trial(decoder, length, kv_format)
-    choice = choose(decoder, trial, replace(settings, runner="packed") if ranks else settings, kv_format, length)
-    if choice.name == "sequential":
+    check = _load_check(decoder, length, kv_format)
+    candidate = choose(decoder, check, replace(settings, runner="packed") if ranks else settings, kv_format, length)
+    if candidate.name == "sequential":
         limits = replace(limits, sequences=min(limits.sequences, _MOST_TAKING_TURNS))
     elif architecture.rope_switch:
         needs = replace(needs, max_positions=architecture.rope_switch)
         length = min(length, architecture.rope_switch)
-    working = _peak_bytes(decoder, choice, limits, length) if gpu else needs.working_bytes
-    working += limits.sequences * choice.sequence_bytes
-    needs = replace(needs, block_bytes=choice.block_bytes, working_bytes=ranks.least(working) if ranks else working)
+    working = _peak_bytes(decoder, candidate, limits, length) if gpu else needs.working_bytes
+    working += limits.sequences * candidate.sequence_bytes
+    needs = replace(needs, block_bytes=candidate.block_bytes, working_bytes=working)
+    needs = neediest(needs, ranks) if ranks else needs
     plan = (plan_gpu_memory if gpu else plan_memory)(needs, settings, ranks.least(available) if ranks else available)
     log_plan(plan, settings)
 
-    runner = choice.make(plan.num_blocks + NUM_BLOCKS)  # spares, for padding and for a small pool's trial
-    detail = choice.detail
+    runner = candidate.make(plan.num_blocks + NUM_BLOCKS)  # spares, for padding and for a small pool's check
+    detail = candidate.detail
     # A rank whose capture failed would leave the others waiting, so graphs are for one rank only.
-    if choice.replayable and not settings.enforce_eager and not ranks:
+    if candidate.replayable and not settings.enforce_eager and not ranks:
         assert isinstance(runner, PackedRunner)
-        runner = with_graphs(runner, CudaRecorder(), trial, plan, limits)
+        runner = with_graphs(runner, CudaRecorder(), check, plan, limits)
         detail += ", CUDA graphs" * isinstance(runner, GraphRunner)
     sampler: Sampler = NativeSampler(placement.runtime) if placement.runtime and placement.is_native else TorchSampler()
     where = f"{gpu.name} in {str(placement.dtype).removeprefix('torch.')}" if gpu else f"{placement.threads} threads"
-    detail = f"{architecture.name}, {detail}, {where}, {parameters.layer_format} weights"
+    detail = f"{architecture.name}, {detail}, {where}, {weights.layer_format} weights"
     if ranks and ranks.rank:
         return Components(
-            choice.name, detail, runner, sampler, plan, limits, functools.partial(follow, runner.run, ranks)
+            candidate.name, detail, runner, sampler, plan, limits, functools.partial(follow, runner.run, ranks)
         )
-    return Components(choice.name, detail, Leader(runner, ranks) if ranks else runner, sampler, plan, limits)
+    return Components(candidate.name, detail, Leader(runner, ranks) if ranks else runner, sampler, plan, limits)
+
+
+def neediest(own: Footprint, ranks: Ranks) -> Footprint:
+    """The most that any rank needs. All ranks get the same blocks, so the plan must hold on the one with least room."""
+    keys = ("weight_bytes", "working_bytes", "block_bytes")
+    return replace(own, **{key: ranks.most(getattr(own, key)) for key in keys})
 
 
 def with_graphs(
-    runner: PackedRunner, record: Recorder, trial: LoadCheck, plan: MemoryPlan, limits: StepLimits
+    runner: PackedRunner, record: Recorder, check: LoadCheck, plan: MemoryPlan, limits: StepLimits
 ) -> Runner:
     """The runner as it is, if its steps cannot be recorded or replay wrongly."""
     try:
@@ -97,45 +104,43 @@ def with_graphs(
             blocks_each=-(-plan.max_model_len // KV_BLOCK) + NUM_BLOCKS,
             spare_block=plan.num_blocks + NUM_BLOCKS - 1,
         )
-        trial.confirm(graphs)
+        check.confirm(graphs)
     except (RuntimeError, UnsuitedError) as error:
         logger.warning("Falling back to steps without CUDA graphs: %s", str(error).strip().partition("\n")[0])
         return runner
     return graphs
 
 
-def _placement(parameters: Parameters, settings: Settings, gpu: Gpu | None, kv_format: str) -> Placement:
+def _placement(weights: HfWeights, settings: Settings, gpu: Gpu | None, kv_format: str) -> Placement:
     size = settings.tensor_parallel_size
-    # TorchServe gives each rank an OMP_NUM_THREADS of 1, which is nobody's choice.
+    # TorchServe gives each rank an OMP_NUM_THREADS of 1, which is nobody's candidate.
     threads = settings.num_threads or (max(1, usable_cores() // size) if size > 1 else usable_threads())
-    weights = [slot.weight for slot in parameters.slots if slot.layout]
-    formats = {weight.quantization or FLOAT_FORMATS[weight.tensor.dtype] for weight in weights}
     runtime = None
     try:
         library()
     except NativeError as error:
-        if parameters.quantization and not parameters.stored_quantization:
+        if weights.quantization and not weights.stored_quantization:
             raise
         if not gpu:
             logger.warning("Falling back to plain torch, which is slow. %s", error)
     else:
-        runtime = Runtime.checked(settings.instruction_set, threads, formats, kv_format)
+        runtime = Runtime.checked(settings.instruction_set, threads, weights.formats, kv_format)
     device = torch.device("cuda", gpu.index) if gpu else torch.device("cpu")
-    return Placement(device, parameters.architecture.dtype, threads, runtime)
+    return Placement(device, weights.architecture.dtype, threads, runtime)
 
 
-def _trial(decoder: Decoder, length: int, kv_format: str) -> LoadCheck:
+def _load_check(decoder: Decoder, length: int, kv_format: str) -> LoadCheck:
     try:
-        trial = LoadCheck(decoder, length, kv_format)
+        check = LoadCheck(decoder, length, kv_format)
     except Exception as error:  # the model's own code, on its own terms
         raise ModelError(f"{decoder.architecture.name} fails on plain text: {type(error).__name__}: {error}") from error
-    if not trial.is_finite:
+    if not check.is_finite:
         narrow = ", or float16 is too narrow for this model (set dtype)" * (decoder.placement.dtype == torch.float16)
         raise ModelError(f"The model's logits are not finite: the weights hold NaN or infinity{narrow}.")
-    return trial
+    return check
 
 
-def _peak_bytes(decoder: Decoder, choice: Candidate, limits: StepLimits, length: int) -> int:
+def _peak_bytes(decoder: Decoder, candidate: Candidate, limits: StepLimits, length: int) -> int:
     """Measured on the largest step that the scheduler can make."""
     spans, blocks, logits = [], 0, limits.logits
     for start in range(0, limits.tokens, length):
@@ -143,7 +148,7 @@ def _peak_bytes(decoder: Decoder, choice: Candidate, limits: StepLimits, length:
         sequence.blocks = array("i", range(blocks, blocks := blocks + -(-len(sequence.tokens) // KV_BLOCK)))
         spans.append(Span(sequence, 0, sequence.tokens, min(logits, len(sequence.tokens))))
         logits -= spans[-1].num_logits
-    runner = choice.make(blocks)
+    runner = candidate.make(blocks)
     torch.cuda.reset_peak_memory_stats(decoder.device)
     before = torch.cuda.memory_allocated(decoder.device)
     try:

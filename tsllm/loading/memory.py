@@ -1,11 +1,12 @@
 """How memory is divided."""
 
+import bisect
 import logging
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 from tsllm.devices import Gpu
 from tsllm.errors import SettingsError
-from tsllm.runners.base import Footprint
+from tsllm.runners.base import CacheSizes, Footprint
 from tsllm.settings import Settings
 from tsllm.sizes import MIB, format_size
 
@@ -13,6 +14,10 @@ logger = logging.getLogger(__name__)
 
 _RESERVE = 64 * MIB  # for requests, replies and the interpreter's growth
 _LEAST_PREFIX_CACHE = 192 * MIB
+_LEAST_SAVED_STATES = 16
+USUAL_REQUEST_TOKENS = 1024
+_STATES_PER_REQUEST = 4  # more than a finished one leaves, since short requests need a state as much as long ones
+_MOST_BLOCKS = (1 << 27) - 1024  # so that every token's place in a cache fits 32 bits
 # The CUDA context, libraries' workspaces and graphs. It is an allowance, because what is in use on a card that
 # several workers share does not show whose it is.
 GPU_OTHER_BYTES = 1536 * MIB
@@ -20,25 +25,42 @@ GPU_OTHER_BYTES = 1536 * MIB
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """How much of each cache group a worker has."""
+
     footprint: Footprint
     available_bytes: int
-    num_blocks: int
-    max_idle_blocks: int  # how many the prefix cache keeps beyond those in use
+    caches: CacheSizes
+    idle: CacheSizes  # how many the prefix cache keeps beyond those in use
     max_model_len: int
     on_gpu: bool = False
 
+    @property
+    def num_blocks(self) -> int:
+        return self.caches.blocks
+
+    @property
+    def max_idle_blocks(self) -> int:
+        return self.idle.blocks
+
     def describe(self) -> str:
-        size, tokens = self.footprint, self.num_blocks * self.footprint.block_size
-        working, cache = format_size(size.working_bytes), format_size(self.num_blocks * size.block_bytes)
+        size, caches = self.footprint, self.caches
+        working, cache = format_size(size.working_bytes), format_size(caches.nbytes(size))
         if self.on_gpu:
             working = f"other memory {format_size(GPU_OTHER_BYTES)}, peak activations {working}"
         else:
             working, cache = f"working memory {working}", f"{cache}, touched only as used"
+        groups = f"{caches.blocks} KV blocks of {size.block_size} tokens"
+        fitting = caches.blocks * size.block_size // self.max_model_len
+        if caches.window_blocks:
+            groups += f", {caches.window_blocks} more for sliding windows"
+            fitting = min(fitting, caches.window_blocks // _one_request(size, self.max_model_len).window_blocks)
+        if caches.states:
+            groups += f", {caches.states} recurrent states"
+            fitting = min(fitting, caches.states)
         return (
-            f"Memory plan: weights {format_size(size.weight_bytes)}, {working}, "
-            f"{self.num_blocks} KV blocks of {size.block_size} tokens ({cache}), "
+            f"Memory plan: weights {format_size(size.weight_bytes)}, {working}, {groups} ({cache}), "
             f"of {format_size(self.available_bytes)} available; "
-            f"{tokens // self.max_model_len} full-length requests of {self.max_model_len} tokens fit"
+            f"{fitting} full-length requests of {self.max_model_len} tokens fit"
         )
 
 
@@ -59,24 +81,53 @@ def model_length(settings: Settings, max_positions: int) -> int:
 def plan_memory(size: Footprint, settings: Settings, available: int) -> MemoryPlan:
     length = model_length(settings, size.max_positions)
     fixed = size.weight_bytes + size.working_bytes + _RESERVE
-    room = (available - fixed) // size.block_bytes
-    if room < 1:
+    room, least = available - fixed, size.cache_bytes(1)
+    if room < least:
         raise SettingsError(
             f"The model needs {format_size(fixed)} before any KV cache, and {format_size(available)} is available. "
             "Quantize it (--quantize int8 or int4), or raise the memory limit."
         )
 
-    one_request = -(-length // size.block_size)
     idle_bytes = settings.prefix_cache_bytes
     if idle_bytes is None:
-        idle_bytes = max(_LEAST_PREFIX_CACHE, size.weight_bytes // 2)
+        idle_bytes = max(_LEAST_PREFIX_CACHE, size.weight_bytes // 2, _LEAST_SAVED_STATES * size.state_bytes)
     if settings.kv_cache_memory_bytes is None:
         # Half, because other workers count the same untouched memory; more only to fit one request.
-        blocks = min(settings.max_num_seqs * one_request + idle_bytes // size.block_bytes, room // 2)
-        blocks = max(blocks, min(one_request, room * 9 // 10), 1)
+        one_request = size.cache_bytes(length)
+        budget = min(settings.max_num_seqs * one_request + idle_bytes, room // 2)
+        budget = max(budget, min(one_request, room * 9 // 10), least)
     else:
-        blocks = _asked_blocks(size, settings.kv_cache_memory_bytes, room)
-    return MemoryPlan(size, available, blocks, idle_bytes // size.block_bytes, _length(size, settings, blocks))
+        budget = _asked_bytes(size, settings.kv_cache_memory_bytes, room)
+    idle = _filled(size, idle_bytes, CacheSizes(0), CacheSizes(*[_MOST_BLOCKS] * 3))
+    caches = _divided(size, budget, length, settings.max_num_seqs, idle)
+    return MemoryPlan(size, available, caches, idle, _length(size, settings, caches))
+
+
+def _one_request(size: Footprint, tokens: int) -> CacheSizes:
+    blocks = -(-tokens // size.block_size)
+    return CacheSizes(blocks, min(blocks, size.window_blocks), int(size.state_bytes > 0))
+
+
+def _divided(size: Footprint, budget: int, length: int, sequences: int, idle: CacheSizes) -> CacheSizes:
+    """The longest request that fits comes first. No group gets more than all sequences and the prefix cache can use."""
+    fitting = bisect.bisect_right(range(1, length + 1), budget, key=size.cache_bytes)
+    first = _one_request(size, fitting)
+    if fitting < length:
+        return first
+    most = CacheSizes(*(sequences * one + spare for one, spare in zip(astuple(first), astuple(idle), strict=True)))
+    return _filled(size, budget, first, replace(most, blocks=_MOST_BLOCKS) if size.block_bytes else most)
+
+
+def _filled(size: Footprint, budget: int, least: CacheSizes, most: CacheSizes) -> CacheSizes:
+    """The groups grown in step until they fill the budget, each as requests of a usual length would fill it."""
+
+    def grown(blocks: int) -> CacheSizes:
+        windows = blocks if size.window_blocks else 0
+        states = _STATES_PER_REQUEST * blocks * size.block_size // USUAL_REQUEST_TOKENS if size.state_bytes else 0
+        counts = zip(astuple(least), (blocks, windows, states), astuple(most), strict=True)
+        return CacheSizes(*(min(start + more, limit) for start, more, limit in counts))
+
+    return grown(bisect.bisect_right(range(1, _MOST_BLOCKS), budget, key=lambda blocks: grown(blocks).nbytes(size)))
 
 
 def gpu_budget(gpu: Gpu, settings: Settings, weight_bytes: int) -> int:
@@ -96,9 +147,9 @@ def plan_gpu_memory(size: Footprint, settings: Settings, budget: int) -> MemoryP
     """The cache takes all that is left."""
     blocks = _gpu_room(size.weight_bytes + size.working_bytes, size.block_bytes, budget)
     if settings.kv_cache_memory_bytes is not None:
-        blocks = _asked_blocks(size, settings.kv_cache_memory_bytes, blocks)
-    blocks = min(blocks, (1 << 31) // size.block_size - 1024)  # block ids are 32 bits
-    return MemoryPlan(size, budget, blocks, blocks, _length(size, settings, blocks), on_gpu=True)
+        blocks = _asked_bytes(size, settings.kv_cache_memory_bytes, blocks * size.block_bytes) // size.block_bytes
+    caches = CacheSizes(min(blocks, _MOST_BLOCKS))
+    return MemoryPlan(size, budget, caches, caches, _length(size, settings, caches), on_gpu=True)
 
 
 def _gpu_room(fixed: int, block_bytes: int, budget: int) -> int:
@@ -110,22 +161,22 @@ def _gpu_room(fixed: int, block_bytes: int, budget: int) -> int:
     return room
 
 
-def _asked_blocks(size: Footprint, asked: int, room: int) -> int:
-    if not 1 <= asked // size.block_bytes <= room:
+def _asked_bytes(size: Footprint, asked: int, room: int) -> int:
+    if not size.cache_bytes(1) <= asked <= room:
         raise SettingsError(
             f"kv_cache_memory_bytes is {asked}, but it must be between one block "
-            f"({size.block_bytes}) and the {format_size(room * size.block_bytes)} left beside the weights."
+            f"({size.cache_bytes(1)}) and the {format_size(room)} left beside the weights."
         )
-    return asked // size.block_bytes
+    return asked
 
 
-def _length(size: Footprint, settings: Settings, blocks: int) -> int:
-    length, held = model_length(settings, size.max_positions), blocks * size.block_size
+def _length(size: Footprint, settings: Settings, caches: CacheSizes) -> int:
+    length, held = model_length(settings, size.max_positions), caches.blocks * size.block_size
     if settings.max_model_len and length > held:
-        needed = -(-length // size.block_size) * size.block_bytes
+        needed = size.cache_bytes(length)
         raise SettingsError(
             f"One request of max_model_len ({length}) needs {format_size(needed)} of KV cache, and there is "
-            f"{format_size(blocks * size.block_bytes)}. Lower max_model_len to {held}, or give the cache more memory "
+            f"{format_size(caches.nbytes(size))}. Lower max_model_len to {held}, or give the cache more memory "
             "(kv_cache_memory_bytes)."
         )
     return min(length, held)

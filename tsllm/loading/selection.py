@@ -5,38 +5,46 @@ from typing import TYPE_CHECKING
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub import find_checkpoint
-from tsllm.checkpoints.llama import LlamaShape
 from tsllm.checkpoints.lora import Adapter
+from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.quantization import stored_quantization
-from tsllm.checkpoints.weights import Weights
-from tsllm.errors import SettingsError, UnsuitedError
+from tsllm.errors import SettingsError, UnsuitedError, shown
+from tsllm.models.registry import describe
+from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import NativeError, library
 from tsllm.settings import Settings
 
 if TYPE_CHECKING:
     from tsllm.runners.hf.modeling.architecture import Architecture
-    from tsllm.runners.hf.modeling.parameters import Parameters
+    from tsllm.runners.hf.modeling.parameters import HfWeights
+
+
+DESCRIBED_RUNNERS = ("native", "reference")
 
 
 def why_not_native(checkpoint: Checkpoint, settings: Settings, *, on_gpu: bool = False) -> str | None:
+    """The reason to run transformers' modules rather than a description, if there is one."""
     reason = _obstacle(checkpoint, settings, on_gpu)
-    if reason and settings.runner == "native":
-        raise SettingsError(f"runner is native, but {reason}. Leave runner at auto.")
+    if reason and settings.runner in DESCRIBED_RUNNERS:
+        raise SettingsError(f"runner is {settings.runner}, but {reason}. Leave runner at auto.")
     return reason
 
 
 def _obstacle(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> str | None:
     try:
-        rope = LlamaShape.from_config(checkpoint.config).rope
+        description = describe(checkpoint.config, trust_remote_code=settings.trust_remote_code)
         library()
     except UnsuitedError as error:
         return str(error)
     except NativeError:
         return "the native library does not load on this host"
-    if settings.runner not in ("auto", "native"):
+    if settings.runner not in ("auto", *DESCRIBED_RUNNERS):
         return f"the runner setting is {settings.runner}"
-    if rope.switches and (settings.max_model_len or 0) > rope.max_positions:
-        return f"LongRoPE gives sequences of over {rope.max_positions} tokens other frequencies"
+    if description.unknown_keys and settings.runner == "auto":
+        key = shown(description.unknown_keys[0])
+        return f"config.json has {key}, which may change what the model computes (runner=native ignores it)"
+    if any(rope.switches for rope in description.ropes) and (settings.max_model_len or 0) > description.max_positions:
+        return f"LongRoPE gives sequences of over {description.max_positions} tokens other frequencies"
     if settings.tensor_parallel_size > 1:
         return "the model is divided among ranks"
     return "the device is a GPU" if on_gpu else None
@@ -57,22 +65,23 @@ def fetch_checkpoint(
     )
 
 
-def open_weights(checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None) -> "Weights | Parameters":
-    """For a build. Either kind writes an archive that every runner of that model reads."""
+def open_weights(checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None) -> Weights:
+    """The weights for a build. Either kind writes an archive that every runner of that model reads."""
     if not why_not_native(checkpoint, settings):
-        return Weights(checkpoint, settings.quantization, adapter)
+        return DescribedWeights(checkpoint, settings.quantization, adapter)
     from tsllm.runners.hf.choice import own_slots
 
-    own_slots(parameters := open_parameters(checkpoint, settings, "float32", adapter), settings, 0)
-    return parameters
+    weights = open_hf_weights(checkpoint, settings, "float32", adapter)
+    own_slots(weights, settings, 0)
+    return weights
 
 
-def open_parameters(
+def open_hf_weights(
     checkpoint: Checkpoint, settings: Settings, dtype: str, adapter: Adapter | None = None
-) -> "Parameters":
-    from tsllm.runners.hf.modeling.parameters import Parameters
+) -> "HfWeights":
+    from tsllm.runners.hf.modeling.parameters import HfWeights
 
-    return Parameters(_architecture(checkpoint, settings, dtype), checkpoint, settings.quantization, adapter)
+    return HfWeights(_architecture(checkpoint, settings, dtype), checkpoint, settings.quantization, adapter)
 
 
 def _architecture(checkpoint: Checkpoint, settings: Settings, dtype: str) -> "Architecture":

@@ -4,49 +4,46 @@ import ctypes
 import functools
 import platform
 import struct
-from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
-from enum import IntEnum
+import weakref
+from collections.abc import Callable
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
 import tsllm
 from tsllm.errors import TsllmError
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 KV_BLOCK = 16
 STRIP = 32  # rows of logits are padded to this
 LIBRARY = "native/libtsllm.so"  # within the package
 
 FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
-Matrix = IntEnum("Matrix", "EMBEDDING HEAD Q K V O GATE UP DOWN", start=0)
-Norm = IntEnum("Norm", "FINAL ATTENTION MLP Q K", start=0)
 
-# tsllm_draw. Packing bytes is several times faster than filling a ctypes structure.
-DRAW = struct.Struct("PPQ3i6fi")
-ATTENTION = struct.Struct("PqqPqqPqqPP2i2f")  # tsllm_attention
+# tsllm_sample_row. Packing bytes is several times faster than filling a ctypes structure.
+SAMPLE_ROW = struct.Struct("PPQ3i6fi")
+ATTEND_CALL = struct.Struct("PqqPqqPqqPP2i2f")  # tsllm_attend_call
 
 
 class NativeError(TsllmError):
     """The native library is unusable, or refused a call."""
 
 
-class Config(ctypes.Structure):
+class ModelConfig(ctypes.Structure):
     _fields_ = (
-        *((name, c_int32) for name in ("layers", "hidden", "intermediate", "heads", "kv_heads", "head_dim", "vocab")),
-        *((name, c_int32) for name in ("tied", "layer_format", "embedding_format", "kv_format")),
-        ("kv_blocks", c_int32),
-        ("max_rows", c_int32),
-        ("norm_eps", c_float),
-        ("rope_scale", c_float),
-        ("rope_frequencies", POINTER(c_float)),
-        ("windows", POINTER(c_int32)),
+        ("ropes", c_void_p),
+        *((name, c_int32) for name in ("num_ropes", "hidden", "vocab", "max_rows", "state_slots")),
     )
+
+
+class CacheConfig(ctypes.Structure):
+    _fields_ = tuple((name, c_int32) for name in ("layers", "heads", "kv_heads", "head_dim", "format", "blocks"))
 
 
 class Step(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("spans", "tokens", "tables", "logits")),
-        *((name, c_int32) for name in ("num_spans", "num_tokens", "num_table_entries", "max_logit_rows")),
+        *((name, c_void_p) for name in ("spans", "tokens", "tables", "stores", "logits")),
+        *((name, c_int32) for name in ("num_spans", "num_tokens", "num_table_entries", "num_stores", "max_logit_rows")),
     )
 
 
@@ -56,30 +53,34 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "instruction_set": (c_char_p, c_int32),
     "runtime_new": (c_void_p, c_char_p, c_int32),
     "runtime_free": (None, c_void_p),
+    "scratch_bytes": (c_int64, c_void_p),
     "self_check": (_STATUS, c_void_p, c_int32, c_int32),
     "read_bandwidth": (c_double, c_void_p, c_int64),
     "quantize": (_STATUS, c_void_p, c_void_p, c_int32, c_int32, c_int32, c_int32, c_void_p, c_void_p),
-    "model_new": (c_void_p, c_void_p, POINTER(Config)),
+    "model_new": (c_void_p, c_void_p, POINTER(ModelConfig)),
     "model_free": (None, c_void_p),
-    "set_rows": (_STATUS, c_void_p, c_int32, c_int32, c_int32, c_int32, c_void_p, c_void_p),
-    "set_bias": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32),
-    "set_norm": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32),
+    "model_add": (_STATUS, c_void_p, c_int32, c_void_p),
     "forward": (_STATUS, c_void_p, POINTER(Step)),
     "sample": (_STATUS, c_void_p, c_void_p, c_int32, c_int32),
     "stack_new": (c_void_p, c_void_p, c_int32, c_int32, c_int32, c_int32),
     "stack_free": (None, c_void_p),
     "stack_set_rows": (_STATUS, c_void_p, c_int64, c_int32, c_void_p, c_void_p),
+    "stack_set_bias": (_STATUS, c_void_p, c_void_p, c_int64),
     "stack_read_rows": (_STATUS, c_void_p, c_void_p, c_int32, c_void_p),
     "stack_multiply": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32, c_void_p, c_void_p),
-    "cache_new": (c_void_p, c_void_p, POINTER(Config)),
+    "cache_new": (c_void_p, c_void_p, POINTER(CacheConfig)),
     "cache_free": (None, c_void_p),
     "attend": (_STATUS, c_void_p, POINTER(Step), c_char_p),
 }
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 def kv_block_bytes(layers: int, kv_heads: int, head_dim: int, itemsize: int) -> int:
-    """Padded as in csrc/attention.cpp."""
-    return (layers * kv_heads | 1) * 2 * KV_BLOCK * (head_dim + -head_dim % 16) * itemsize
+    """The size of a KV block, padded as in csrc/kv_cache.cpp."""
+    return (layers * kv_heads | 1) * 2 * KV_BLOCK * round_up(head_dim, 16) * itemsize
 
 
 def library_path() -> Path:
@@ -108,6 +109,18 @@ def library() -> ctypes.CDLL:
     return lib
 
 
-def check(failed: int) -> None:
-    if failed:
-        raise NativeError(library().tsllm_last_error().decode())
+def last_error() -> NativeError:
+    return NativeError(library().tsllm_last_error().decode())
+
+
+def check(status: int) -> None:
+    if status != 0:
+        raise last_error()
+
+
+def owned(owner: object, handle: int | None, free: Callable[[int], None]) -> int:
+    """A handle that the core has just made, which is freed with its owner."""
+    if handle is None:
+        raise last_error()
+    weakref.finalize(owner, free, handle).atexit = False  # at exit, a daemon thread may still be inside a step
+    return handle

@@ -2,31 +2,28 @@
 
 import itertools
 import logging
-import weakref
 
 from tsllm.errors import SettingsError
 from tsllm.host import usable_threads
-from tsllm.native.abi import FORMATS, NativeError, check, library
+from tsllm.native.abi import FORMATS, NativeError, check, last_error, library, owned
 
 logger = logging.getLogger(__name__)
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor runs, fastest first and "portable" last."""
+    """The instruction sets that this processor runs, fastest first and "portable" last."""
     names = map(library().tsllm_instruction_set, itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
 class Runtime:
-    """Takes one call at a time. Its threads sleep between calls, and end once nothing refers to it."""
+    """Kernels and a pool of threads. It takes one call at a time, and its threads sleep between calls."""
 
     def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
         self.instruction_set = instruction_set or instruction_sets()[0]
         self.threads = threads or usable_threads()
-        self.handle: int = library().tsllm_runtime_new(self.instruction_set.encode(), self.threads)
-        check(not self.handle)
-        # Not at exit, when a daemon thread may still be inside a step.
-        weakref.finalize(self, library().tsllm_runtime_free, self.handle).atexit = False
+        made = library().tsllm_runtime_new(self.instruction_set.encode(), self.threads)
+        self.handle = owned(self, made, library().tsllm_runtime_free)
 
     @classmethod
     def checked(cls, wanted: str, threads: int | None, formats: set[str], kv_format: str) -> "Runtime":
@@ -34,7 +31,9 @@ class Runtime:
         names = instruction_sets()
         if wanted not in ("auto", *names):
             raise SettingsError(f"instruction_set is {wanted}, but this processor runs only {', '.join(names)}.")
-        for name in names[0 if wanted == "auto" else names.index(wanted) : -1]:
+        candidates = names if wanted == "auto" else names[names.index(wanted) :]
+        candidates.remove("portable")
+        for name in candidates:
             runtime = cls(name, threads)
             try:
                 for weight_format in formats:
@@ -51,5 +50,11 @@ class Runtime:
     def read_bandwidth(self, size: int) -> float:
         """Bytes a second that the threads read from a buffer of this size: the median of several passes."""
         rate: float = library().tsllm_read_bandwidth(self.handle, size)
-        check(not rate)
+        if rate == 0:
+            raise last_error()
         return rate
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most working memory that any call has needed so far."""
+        return int(library().tsllm_scratch_bytes(self.handle))

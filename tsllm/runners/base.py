@@ -10,16 +10,40 @@ Logits = Any  # [rows, vocab_size]: float32 in numpy for the native sampler, and
 
 @dataclass(frozen=True)
 class Footprint:
-    """A model's needs."""
+    """The memory that a model needs on one runner."""
 
     weight_bytes: int
     working_bytes: int
-    block_bytes: int
+    block_bytes: int  # of the layers that remember all positions
     block_size: int  # tokens
     max_positions: int
+    window_block_bytes: int = 0  # of the layers with a sliding window
+    window_blocks: int = 0  # the most of those that one sequence holds: its window, and a step's tokens
+    state_bytes: int = 0  # of the recurrent layers, for one sequence
+
+    def cache_bytes(self, tokens: int) -> int:
+        """What one sequence of this length holds."""
+        blocks = -(-tokens // self.block_size)
+        windows = min(blocks, self.window_blocks) * self.window_block_bytes
+        return blocks * self.block_bytes + windows + (self.state_bytes if tokens else 0)
+
+
+@dataclass(frozen=True)
+class CacheSizes:
+    """A count for each cache group."""
+
+    blocks: int
+    window_blocks: int = 0
+    states: int = 0
+
+    def nbytes(self, size: Footprint) -> int:
+        windows = self.window_blocks * size.window_block_bytes
+        return self.blocks * size.block_bytes + windows + self.states * size.state_bytes
 
 
 class Runner(Protocol):
+    """Computes steps. It owns the weights and the caches, and the scheduler says where in them everything goes."""
+
     vocab_size: int
 
     def run(self, spans: list[Span]) -> Logits:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tsllm.native.abi import DRAW, check, library
+from tsllm.native.abi import SAMPLE_ROW, check, library
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import Logits
 from tsllm.sampling.base import PromptRow, SampleRow
 from tsllm.sampling.logprobs import Logprob, log_softmax, report
 
-_INTS_PER_DRAW = DRAW.size // 4  # the last is the token
+_INTS_PER_ROW = SAMPLE_ROW.size // 4  # the last is the token
 
 
 class NativeSampler:
@@ -44,7 +44,7 @@ class NativeSampler:
         for row, generation, history, _ in draws:
             params = generation.params
             packed.frombytes(
-                DRAW.pack(
+                SAMPLE_ROW.pack(
                     address + row * stride,
                     history.buffer_info()[0],
                     generation.seed,
@@ -61,4 +61,4 @@ class NativeSampler:
                 )
             )
         check(library().tsllm_sample(self._runtime.handle, packed.buffer_info()[0], len(draws), vocab))
-        return packed[_INTS_PER_DRAW - 1 :: _INTS_PER_DRAW]
+        return packed[_INTS_PER_ROW - 1 :: _INTS_PER_ROW]

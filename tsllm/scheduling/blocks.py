@@ -1,123 +1,190 @@
-"""Reference-counted KV blocks, and the prefix cache over them."""
+"""A sequence's place in each cache group, and the prefix cache over them all."""
 
-import itertools
-from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
+from tsllm.scheduling.groups import CacheGroup, WindowGroup
+from tsllm.scheduling.prefixes import Prefix
 from tsllm.scheduling.sequence import Sequence
-
-# The name of the prefix before a block, and the block's own tokens. Names are never reused, so
-# equal keys mean equal tokens from the very start: there is no hash to collide.
-Key = tuple[int, bytes]
+from tsllm.scheduling.states import StateGroup
 
 
 class BlockPool:
-    """A block is held by sequences, idle in the prefix cache, empty, or yet to be touched.
+    """The cache groups of a model. `num_blocks` and `max_idle` are of the layers that remember all positions."""
 
-    Untouched memory costs nothing, so it is used only while at most `max_idle` blocks are idle.
-    """
-
-    def __init__(self, num_blocks: int, block_size: int, *, caching: bool = True, max_idle: int | None = None) -> None:
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        *,
+        caching: bool = True,
+        max_idle: int | None = None,
+        windows: WindowGroup | None = None,
+        states: StateGroup | None = None,
+    ) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
         self.caching = caching
-        self._max_idle = num_blocks if max_idle is None else max_idle
-        self._holders: list[int] = []  # for each block that was ever handed out
-        self._empty: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # in eviction order
-        self._cache: dict[Key, tuple[int, int]] = {}  # to the block, and the name of the prefix that it ends
-        self._keys: dict[int, Key] = {}
-        self._names = itertools.count(1)
+        self.full = CacheGroup(num_blocks, max_idle)
+        self.windows = windows
+        self.states = states
+        self._groups = [group for group in (self.full, windows, states) if group]
+        self._root = Prefix()
 
     @property
     def num_touched(self) -> int:
-        return len(self._holders)
+        return self.full.num_touched
 
     @property
     def num_free(self) -> int:
-        return self.num_blocks - self.num_touched + len(self._empty) + len(self._idle)
+        return self.full.num_free
+
+    @property
+    def usage(self) -> float:
+        """The share of the fullest group that sequences hold."""
+        return max(1 - group.num_free / group.num_blocks for group in self._groups)
+
+    def expect(self, sequence: Sequence) -> None:
+        """Note where a waiting prompt parts from the others, so that whoever passes there first saves the state."""
+        if not self.caching or sequence.prefixes:
+            return
+        if known := self._known_prefixes(sequence):
+            known[-1].is_fork = True
+        self._extend_path(sequence, sequence.logits_from // self.block_size)
 
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence without blocks its cached prefix, if there is room for all of its tokens."""
-        hits: list[tuple[int, int]] = []
-        for index in range(sequence.logits_from // self.block_size):
-            hit = self._cache.get(self._key(sequence, index, hits[-1][1] if hits else 0))
-            if hit is None:
-                break
-            hits.append(hit)
-        shared = sum(block not in self._idle for block, _ in hits)
-        if self._blocks_for(len(sequence.tokens)) - shared > self.num_free:
+        hit = self._resumable(sequence.prefixes or self._known_prefixes(sequence))
+        position, total = len(hit) * self.block_size, self._blocks_for(len(sequence.tokens))
+        blocks, last = [prefix.blocks[self.full] for prefix in hit], hit[-1] if hit else None
+        if not self.full.has_room(blocks, total) or (self.states and not self.states.can_start(last)):
             return False
-        for block, name in hits:
-            self._idle.pop(block, None)
-            self._holders[block] += 1
-            sequence.blocks.append(block)
-            sequence.prefixes.append(name)
-        sequence.num_computed_tokens = len(hits) * self.block_size
+        if self.windows:
+            behind = self._behind_window(position)
+            seen = [prefix.blocks[self.windows] for prefix in hit[behind:]]
+            if not self.windows.has_room(seen, min(total - behind, self.windows.most_held)):
+                return False
+            sequence.window_blocks.extend([-1] * behind + seen)
+            for block in seen:
+                self.windows.hold(block)
+        sequence.blocks.extend(blocks)
+        for block in blocks:
+            self.full.hold(block)
+        self._extend_path(sequence, len(hit))
+        sequence.num_computed_tokens, sequence.num_published = position, len(hit)
+        if self.states:
+            self.states.start(sequence, last)
         return True
+
+    def resume(self, sequence: Sequence) -> int:
+        """Return where a running sequence's next span starts, and release what lies behind its window from there."""
+        if self.states:  # guesses never enter a state, so those that came true are computed again
+            sequence.num_computed_tokens = sequence.state.position
+        if self.windows:
+            table, end = sequence.window_blocks, self._behind_window(sequence.num_computed_tokens)
+            first = end
+            while first and table[first - 1] >= 0:
+                first -= 1
+            for index in range(first, end):
+                self.windows.release(table[index])
+                table[index] = -1
+        return sequence.num_computed_tokens
 
     def grow(self, sequence: Sequence, num_tokens: int) -> bool:
         """Make room for the sequence's first `num_tokens`, or change nothing and return False."""
         missing = self._blocks_for(num_tokens) - len(sequence.blocks)
-        if missing > 0:
-            if missing > self.num_free:
-                return False
-            sequence.blocks.extend(self._take() for _ in range(missing))
+        if missing <= 0:
+            return True
+        if missing > self.full.num_free or (self.windows and missing > self.windows.num_free):
+            return False
+        sequence.blocks.extend(self.full.take() for _ in range(missing))
+        if self.windows:
+            sequence.window_blocks.extend(self.windows.take() for _ in range(missing))
         return True
 
     def publish(self, sequence: Sequence) -> None:
         """Offer the sequence's full, computed blocks to others."""
-        if not self.caching:
+        count = sequence.num_computed_tokens // self.block_size
+        if not self.caching or count == sequence.num_published:
             return
-        for index in range(len(sequence.prefixes), sequence.num_computed_tokens // self.block_size):
-            key = self._key(sequence, index, sequence.prefixes[-1] if index else 0)
-            if key not in self._cache:
-                self._cache[key] = sequence.blocks[index], next(self._names)
-                self._keys[sequence.blocks[index]] = key
-            sequence.prefixes.append(self._cache[key][1])
+        self._extend_path(sequence, count)
+        for index in range(sequence.num_published, count):
+            self.full.cache(sequence.blocks[index], sequence.prefixes[index])
+            if self.windows and sequence.window_blocks[index] >= 0:
+                self.windows.cache(sequence.window_blocks[index], sequence.prefixes[index])
+        sequence.num_published = count
 
     def release(self, sequence: Sequence) -> None:
         # Last block first: a prefix's end is then evicted before its start, which more requests share.
         for block in reversed(sequence.blocks):
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
-                if block in self._keys:
-                    self._idle[block] = None
-                else:
-                    self._empty.append(block)
-        del sequence.blocks[:], sequence.prefixes[:]
-        sequence.num_computed_tokens = 0
+            self.full.release(block)
+        for block in reversed(sequence.window_blocks):
+            if self.windows and block >= 0:
+                self.windows.release(block)
+        if self.states:
+            self.states.finish(sequence)
+        if sequence.prefixes:
+            sequence.prefixes[-1].pins -= 1
+            sequence.prefixes[-1].prune()
+        del sequence.blocks[:], sequence.window_blocks[:], sequence.prefixes[:]
+        sequence.num_computed_tokens = sequence.num_published = 0
 
     def clear_cache(self) -> None:
-        self._empty.extend(self._idle)
-        self._idle.clear()
-        self._cache.clear()
-        self._keys.clear()
+        for group in self._groups:
+            group.clear_cache()
 
     def audit(self, sequences: Iterable[Sequence]) -> None:
-        """Raise unless every block is in exactly one state, and held by exactly these sequences."""
-        held = Counter(block for sequence in sequences for block in sequence.blocks)
-        if self._holders != [held[block] for block in range(self.num_touched)]:
-            raise AssertionError("reference counts differ from the sequences' block tables")
-        if sorted([*held, *self._idle, *self._empty]) != list(range(self.num_touched)):
-            raise AssertionError("a block is lost, or in two states")
-        if self._keys != {block: key for key, (block, _) in self._cache.items()} or self._keys.keys() & self._empty:
-            raise AssertionError("the prefix cache and its index differ")
+        """Raise unless exactly these sequences hold blocks, and the tree has no node that nothing needs."""
+        sequences = list(sequences)
+        self.full.audit(block for sequence in sequences for block in sequence.blocks)
+        if self.windows:
+            self.windows.audit(block for sequence in sequences for block in sequence.window_blocks)
+        if self.states:
+            self.states.audit(self.states.held_by(sequences))
+        ends = [sequence.prefixes[-1] for sequence in sequences if sequence.prefixes]
+        nodes = list(self._root.children.values())
+        for node in nodes:
+            if node.pins != ends.count(node) or not (node.children or node.blocks or node.pins):
+                raise AssertionError("the prefix tree has a node that should have been pruned")
+            nodes += node.children.values()
 
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
-    def _key(self, sequence: Sequence, index: int, prefix: int) -> Key:
-        return prefix, sequence.tokens[index * self.block_size : (index + 1) * self.block_size].tobytes()
+    def _behind_window(self, position: int) -> int:
+        """How many blocks no query sees from this position on."""
+        assert self.windows
+        return max(0, position + 1 - self.windows.window) // self.block_size
 
-    def _take(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
-        elif self.num_touched < self.num_blocks and len(self._idle) <= self._max_idle:
-            block = self.num_touched
-            self._holders.append(0)
-        else:
-            block, _ = self._idle.popitem(last=False)
-            del self._cache[self._keys.pop(block)]
-        self._holders[block] = 1
-        return block
+    def _tokens(self, sequence: Sequence, index: int) -> bytes:
+        return sequence.tokens[index * self.block_size : (index + 1) * self.block_size].tobytes()
+
+    def _known_prefixes(self, sequence: Sequence) -> list[Prefix]:
+        """The nodes that the tree has for the tokens that the sequence may skip."""
+        path = [self._root]
+        for index in range(sequence.logits_from // self.block_size):
+            if not (child := path[-1].children.get(self._tokens(sequence, index))):
+                break
+            path.append(child)
+        return path[1:]
+
+    def _resumable(self, path: list[Prefix]) -> list[Prefix]:
+        """The longest start of a path from whose end every group can go on."""
+        longest = windowed = 0  # the latter counts the latest prefixes in a row that have their window block
+        for depth, prefix in enumerate(path, 1):
+            if self.full not in prefix.blocks:
+                break
+            windowed = windowed + 1 if self.windows in prefix.blocks else 0
+            has_window = not self.windows or windowed >= depth - self._behind_window(depth * self.block_size)
+            if has_window and (not self.states or self.states in prefix.blocks):
+                longest = depth
+        return path[:longest]
+
+    def _extend_path(self, sequence: Sequence, count: int) -> None:
+        path = sequence.prefixes
+        if count <= len(path):
+            return
+        if path:
+            path[-1].pins -= 1
+        for index in range(len(path), count):
+            path.append((path[-1] if path else self._root).child(self._tokens(sequence, index)))
+        path[-1].pins += 1

@@ -4,6 +4,7 @@ Chunked prefill is a gap larger than the budget, a prefix hit a gap that starts 
 gap that opens again, and speculation a gap stretched by guesses.
 """
 
+import itertools
 from collections import OrderedDict
 
 from tsllm.scheduling.blocks import BlockPool
@@ -11,6 +12,8 @@ from tsllm.scheduling.sequence import Sequence, Span
 
 
 class Scheduler:
+    """Decides which tokens each step computes."""
+
     def __init__(
         self,
         pool: BlockPool,
@@ -39,7 +42,7 @@ class Scheduler:
             del self.waiting[sequence]
         else:
             self.running.remove(sequence)
-            self.pool.release(sequence)
+        self.pool.release(sequence)
 
     def schedule(self) -> list[Span]:
         """Plan a step, and count its known tokens as computed.
@@ -47,6 +50,10 @@ class Scheduler:
         Their blocks enter the prefix cache at once. A runner writes all of a step's keys before it reads
         any, so requests that arrive together share their prefix from the step that computes it.
         """
+        if self.pool.states:
+            self.pool.states.start_step()
+            for sequence in itertools.islice(self.waiting, self._max_sequences):
+                self.pool.expect(sequence)
         spans: list[Span] = []
         streaming = any(len(s.tokens) - s.num_computed_tokens == 1 for s in self.running)
         tokens, logits = self._max_tokens_beside_streams if streaming else self._max_tokens, self._max_logits
@@ -75,7 +82,7 @@ class Scheduler:
         return True
 
     def _plan(self, sequence: Sequence, max_tokens: int, max_logits: int, behind: int) -> Span | None:
-        start, known = sequence.num_computed_tokens, len(sequence.tokens)
+        start, known = self.pool.resume(sequence), len(sequence.tokens)
         end = min(known, start + max_tokens, sequence.logits_from + max_logits)
         if not self.pool.grow(sequence, end):
             return None
@@ -90,6 +97,8 @@ class Scheduler:
         sequence.num_computed_tokens = end
         sequence.logits_from = max(sequence.logits_from, end)
         self.pool.publish(sequence)
+        if self.pool.states:
+            return Span(sequence, start, tokens, num_logits, *self.pool.states.plan(sequence, self.pool.block_size))
         return Span(sequence, start, tokens, num_logits)
 
     def _preempt_youngest(self) -> None:

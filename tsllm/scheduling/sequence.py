@@ -2,7 +2,22 @@
 
 from array import array
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from tsllm.scheduling.prefixes import Prefix
+
+
+@dataclass(slots=True)
+class RecurrentState:
+    """Where a sequence's recurrent state is, and what has been saved of it. A slot of -1 is none."""
+
+    slot: int = -1  # its own
+    source: int = -1  # a saved state that its next span starts from
+    position: int = 0  # how many tokens are in the state
+    saved_position: int = 0
+    prompt_end: int = 0
+    latest: Prefix | None = None  # of its last save within the reply
 
 
 class Sequence:
@@ -16,12 +31,22 @@ class Sequence:
         self.num_computed_tokens = 0
         self.num_cached_tokens: int | None = None  # found in the prefix cache when first scheduled
         self.blocks = array("i")
-        self.prefixes: list[int] = []  # for each full block, the prefix cache's name for the tokens up to its end
+        self.window_blocks = array("i")  # of the sliding layers, by position too; -1 behind the window
+        self.state = RecurrentState()
+        self.prefixes: list[Prefix] = []  # its path in the prefix cache's tree
+        self.num_published = 0  # blocks
 
     def append(self, token: int) -> None:
         """Add the token that the last known one's logits gave. If it was the next of the draft, it is computed."""
         self.num_computed_tokens = self.logits_from = len(self.tokens)
         self.tokens.append(token)
+
+
+class Store(NamedTuple):
+    """A slot that receives the recurrent state once this many of a span's tokens are in it."""
+
+    num_tokens: int
+    slot: int
 
 
 class Span(NamedTuple):
@@ -31,3 +56,5 @@ class Span(NamedTuple):
     position: int  # of the first token
     tokens: "array[int]"  # known ones, then any draft
     num_logits: int  # how many of the last tokens need logits
+    state: int = -1  # the slot with the recurrent state before the first token; -1 for an empty one
+    stores: tuple[Store, ...] = ()  # in order of their tokens

@@ -7,7 +7,7 @@ from typing import Any
 
 from tsllm.archive.reader import Archive
 from tsllm.loading.estimate import PROCESS_BYTES, worker_bytes
-from tsllm.loading.memory import model_length
+from tsllm.loading.memory import USUAL_REQUEST_TOKENS, model_length
 from tsllm.settings import Settings
 from tsllm.sizes import MIB
 
@@ -50,11 +50,11 @@ class PodPlan:
         length = model_length(settings, size.max_positions)
         # A worker gives its cache half of what is left, or more only to fit one request.
         tokens = max(2 * min(_USUAL_TOKENS, settings.max_num_seqs * length), length * 5 // 4)
-        needed = (
-            worker_bytes(size, 0) + settings.kv_cache_memory_bytes
-            if settings.kv_cache_memory_bytes
-            else worker_bytes(size, tokens)
-        )
+        # Windows and states are for each request, so those tokens are counted as requests of a usual length too.
+        usual = min(length, USUAL_REQUEST_TOKENS)
+        requests = 2 * min(_USUAL_TOKENS // usual, settings.max_num_seqs)
+        cache = max(size.cache_bytes(tokens), size.cache_bytes(length) * 5 // 4, requests * size.cache_bytes(usual))
+        needed = worker_bytes(size, 0) + (settings.kv_cache_memory_bytes or cache)
         return math.ceil((needed + (ranks - 1) * PROCESS_BYTES + _JVM_AND_GATEWAY_BYTES) / MIB)
 
     def container(self, name: str) -> Json:

@@ -54,7 +54,7 @@ def divide(archives: Sequence[Archive], replicas: int) -> list[list[dict[str, An
     for archive, own in zip(archives, shares, strict=True):
         settings = Settings.parse(archive.settings)
         ranks = settings.tensor_parallel_size
-        if gpu := find_gpu("cpu" if settings.runner == "native" else settings.device):
+        if gpu := find_gpu("cpu" if settings.runner in ("native", "reference") else settings.device):
             for share in own:
                 cards = [gpu.index] if ":" in settings.device else [(next_card + i) % gpu.count for i in range(ranks)]
                 share |= {"device": f"cuda:{cards[0]}"} if ranks == 1 else {"deviceIds": cards}
@@ -77,6 +77,6 @@ def divide(archives: Sequence[Archive], replicas: int) -> list[list[dict[str, An
     for share, settings, size in on_cpu:
         if settings.kv_cache_memory_bytes is None:
             share["kv_cache_memory_bytes"] = max(
-                size.block_bytes, room * 3 // 4 // len(on_cpu) // settings.tensor_parallel_size
+                size.cache_bytes(1), room * 3 // 4 // len(on_cpu) // settings.tensor_parallel_size
             )
     return shares

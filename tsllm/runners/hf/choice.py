@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import torch
 
+from tsllm.checkpoints.parameters import Slot
 from tsllm.errors import ModelError, SettingsError, UnsuitedError
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.base import Runner
 from tsllm.runners.hf.load_check import NUM_BLOCKS, LoadCheck
 from tsllm.runners.hf.modeling.architecture import Architecture
 from tsllm.runners.hf.modeling.decoder import Decoder
-from tsllm.runners.hf.modeling.parameters import Parameters, Slot
+from tsllm.runners.hf.modeling.parameters import HfWeights
 from tsllm.runners.hf.modeling.sharding import shard
 from tsllm.runners.hf.packed.attention import PagedAttention, TorchAttention, torch_block_bytes
 from tsllm.runners.hf.packed.layers import PACKABLE_KINDS, Layer, learn_layers
@@ -28,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Candidate:
+    """One way to run the model."""
+
     name: str
     detail: str
     make: Callable[[int], Runner]  # for a number of blocks
@@ -47,53 +50,53 @@ def why_not_packed(architecture: Architecture, settings: Settings) -> str | None
     return None
 
 
-def own_slots(parameters: Parameters, settings: Settings, rank: int) -> list[Slot]:
+def own_slots(weights: HfWeights, settings: Settings, rank: int) -> list[Slot]:
     """A rank's part of the weights. Raises if the settings ask for what the architecture rules out."""
-    architecture, size = parameters.architecture, settings.tensor_parallel_size
+    architecture, size = weights.architecture, settings.tensor_parallel_size
     if (size > 1 or settings.runner == "packed") and (reason := why_not_packed(architecture, settings)):
         asked = "tensor_parallel_size is set" if size > 1 else "runner is packed"
         raise SettingsError(f"{asked}, but {architecture.name} cannot be packed: {reason}.")
-    return shard(architecture, parameters.slots, rank, size) if size > 1 else parameters.slots
+    return shard(architecture, weights.slots, rank, size) if size > 1 else weights.slots
 
 
-def choose(decoder: Decoder, trial: LoadCheck, settings: Settings, kv_format: str, max_positions: int) -> Candidate:
+def choose(decoder: Decoder, check: LoadCheck, settings: Settings, kv_format: str, max_positions: int) -> Candidate:
     reason = "the runner setting asks for this one" if settings.runner == "sequential" else None
     reason = reason or why_not_packed(decoder.architecture, settings)
     if reason is None:
         try:
-            return _first_confirmed(decoder, trial, _packed(decoder, kv_format, max_positions))
+            return _first_confirmed(decoder, check, _packed(decoder, kv_format, max_positions))
         except UnsuitedError as error:
             reason = str(error)
     if settings.runner == "packed":
         raise SettingsError(f"runner is packed, but {decoder.architecture.name} cannot be packed: {reason}.")
     logger.info("Not the packed runner: %s", reason)
     try:
-        choice = _first_confirmed(decoder, trial, _sequential(decoder), quietly=True)
+        candidate = _first_confirmed(decoder, check, _sequential(decoder), quietly=True)
     except UnsuitedError as error:
         raise ModelError(
             f"{decoder.architecture.name} cannot be served rightly. Given a sequence piece by piece, {error}. "
             "It may not be a causal model."
         ) from error
-    runner = choice.make(0)
+    runner = candidate.make(0)
     assert isinstance(runner, SequentialRunner)
     short, longer = runner.cache_bytes(1), runner.cache_bytes(2)
-    return Candidate(choice.name, choice.detail, choice.make, KV_BLOCK * max(longer - short, 4), short)
+    return Candidate(candidate.name, candidate.detail, candidate.make, KV_BLOCK * max(longer - short, 4), short)
 
 
 def _first_confirmed(
-    decoder: Decoder, trial: LoadCheck, choices: Iterator[Candidate], *, quietly: bool = False
+    decoder: Decoder, check: LoadCheck, candidates: Iterator[Candidate], *, quietly: bool = False
 ) -> Candidate:
     failures: list[tuple[Candidate, UnsuitedError]] = []
-    for choice, shortcuts in itertools.product(choices, (True, False)):
+    for candidate, shortcuts in itertools.product(candidates, (True, False)):
         decoder.use_shortcuts(shortcuts)
         try:
-            trial.confirm(choice.make(NUM_BLOCKS))
+            check.confirm(candidate.make(NUM_BLOCKS))
         except UnsuitedError as error:
-            failures.append((choice, error))
+            failures.append((candidate, error))
             continue
         if failures and not quietly:
             logger.warning("Falling back from %s to a plainer path: %s.", failures[0][0].detail, failures[0][1])
-        return choice
+        return candidate
     raise failures[-1][1]
 
 

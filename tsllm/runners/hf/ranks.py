@@ -41,6 +41,9 @@ class Ranks:
         dist.all_reduce(shared, dist.ReduceOp.MIN, self._steps)
         return int(shared)
 
+    def most(self, value: int) -> int:
+        return -self.least(-value)
+
     def send(self, numbers: "array[int]") -> None:
         dist.broadcast(torch.tensor([len(numbers)]), 0, self._steps)
         dist.broadcast(torch.frombuffer(numbers, dtype=torch.int32), 0, self._steps)

@@ -12,12 +12,12 @@ import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
-from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.llama import MAX_LAYERS
+from tsllm.checkpoints.folder import MAX_LAYERS, Checkpoint
 from tsllm.errors import ModelError, shown
 
 _OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration|MultimodalLM)[A-Z]")
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_PROJECTOR = re.compile(r"(model\.)?(multi_modal_projector|connector|embed_vision|embed_audio)")
 _LARGEST_BUFFER = 1 << 26  # in numbers
 _UNLIMITED_POSITIONS = 1 << 17  # for models that name no limit
 
@@ -145,10 +145,13 @@ def _drop_towers(model: Any) -> list[str]:
     dropped: list[str] = []
     for name, module in list(model.named_modules()):
         tower = isinstance(module, PreTrainedModel) and type(module.config) in others
-        if tower and not any(name.startswith(f"{outer}.") for outer in dropped):
+        if (tower or _PROJECTOR.fullmatch(name)) and not any(name.startswith(f"{outer}.") for outer in dropped):
             parent, _, child = name.rpartition(".")
             setattr(model.get_submodule(parent), child, None)
             dropped.append(name)
+    if hasattr(model.base_model, "image_newline"):
+        model.base_model.image_newline = None
+        dropped.append(f"{model.base_model_prefix}.image_newline")
     return dropped
 
 

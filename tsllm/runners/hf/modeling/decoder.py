@@ -12,10 +12,10 @@ import torch
 from transformers import PreTrainedConfig
 
 from tsllm.checkpoints.bridge import to_torch
+from tsllm.checkpoints.parameters import Slot
 from tsllm.errors import UnsuitedError
 from tsllm.native.runtime import Runtime
 from tsllm.runners.hf.modeling.architecture import Architecture
-from tsllm.runners.hf.modeling.parameters import Slot
 from tsllm.runners.hf.modeling.shortcuts import is_experts, shortcut_for
 from tsllm.runners.hf.modeling.stacks import NativeStack, Stack, TorchStack
 from tsllm.runners.hf.modeling.stand_in import StackedWeight, StandIn

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tsllm.checkpoints.parameters import Slot
 from tsllm.checkpoints.quantization import BLOCK, Weight
 from tsllm.errors import SettingsError
 from tsllm.runners.hf.modeling.architecture import Architecture
-from tsllm.runners.hf.modeling.parameters import Slot
 from tsllm.runners.hf.modeling.shortcuts import is_experts
 
 _BY_OUTPUT = ("colwise", "colwise_gather_output")

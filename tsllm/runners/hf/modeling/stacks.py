@@ -1,17 +1,16 @@
-"""Matrices of one shape that are not stacked as plain tensors: tiled for the native kernels, or quantized."""
+"""Matrices of one shape that are not held as plain tensors: tiled for the native kernels, or quantized."""
 
 import math
-import weakref
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 
+from tsllm.checkpoints.parameters import Layout
 from tsllm.checkpoints.quantization import BLOCK, INT4_LEVELS, Weight
-from tsllm.checkpoints.tensors import FLOAT_FORMATS
-from tsllm.native.abi import FORMATS, STRIP, check, library
+from tsllm.native import objects
+from tsllm.native.abi import STRIP, check, library
 from tsllm.native.runtime import Runtime
-from tsllm.runners.hf.modeling.parameters import Layout
 
 _DEQUANTIZED_AT_ONCE = 1 << 26  # weights
 
@@ -35,7 +34,7 @@ class Stack(Protocol):
 
 
 class NativeStack:
-    """For float32 activations on the CPU."""
+    """A native stack, for float32 activations on the CPU."""
 
     dtype, device = torch.float32, torch.device("cpu")
 
@@ -43,16 +42,12 @@ class NativeStack:
         self.layout = layout
         self.quantized = bool(weight.quantization)
         self.precise = False  # all but cancel the rounding of activations, at twice the cost
-        self._runtime = runtime  # must outlive the stack
         self._padding = -layout.inputs % BLOCK
         self._width = layout.outputs + -layout.outputs % STRIP
-        lib, form = library(), FORMATS[weight.quantization or FLOAT_FORMATS[weight.tensor.dtype]]
-        self._handle: int = lib.tsllm_stack_new(runtime.handle, form, layout.count, layout.outputs, layout.inputs)
-        check(not self._handle)
-        weakref.finalize(self, lib.tsllm_stack_free, self._handle).atexit = False
+        self._stack = objects.Stack(runtime, weight.format, layout.count, layout.outputs, layout.inputs)
+        self._handle = self._stack.handle
         for start, values, scales in weight.rows(runtime):
-            scales_address = None if scales is None else scales.ctypes.data
-            check(lib.tsllm_stack_set_rows(self._handle, start, len(values), values.ctypes.data, scales_address))
+            self._stack.set_rows(start, values, scales)
 
     def multiply(self, x: torch.Tensor, matrix: int) -> torch.Tensor:
         return self._multiply(x, matrix, None)

@@ -1,15 +1,15 @@
 """Paged attention on the CPU, in the native kernels."""
 
-import weakref
 from collections import Counter
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from tsllm.native.abi import ATTENTION, FORMATS, Config, check, kv_block_bytes, library
+from tsllm.native.abi import ATTEND_CALL, check, kv_block_bytes, library
+from tsllm.native.objects import KvCache
 from tsllm.native.runtime import Runtime
-from tsllm.runners.cpu.runner import NativeStep
+from tsllm.runners.cpu.step import NativeStep
 from tsllm.runners.hf.packed.batch import Batch
 from tsllm.runners.hf.packed.layers import Layer
 
@@ -29,16 +29,12 @@ class NativeAttention:
     """Layers of one shape share a native cache."""
 
     def __init__(self, layers: list[Layer], num_blocks: int, runtime: Runtime, kv_format: str) -> None:
-        self._layers, self._runtime = layers, runtime  # which must outlive the caches
-        self._places: dict[int, tuple[int, int]] = {}  # for a layer that writes: the cache, and its number there
+        self._layers = layers
+        self._places: dict[int, tuple[KvCache, int]] = {}  # for a layer that writes: the cache, and its number there
         for heads, kv_heads, size in dict.fromkeys(map(_shape, layers)):
             members = [layer.cache for layer in layers if layer.writes and _shape(layer) == (heads, kv_heads, size)]
-            config = Config(layers=len(members), heads=heads, kv_heads=kv_heads, head_dim=size)
-            config.kv_format, config.kv_blocks = FORMATS[kv_format], num_blocks
-            handle = library().tsllm_cache_new(runtime.handle, config)
-            check(not handle)
-            weakref.finalize(self, library().tsllm_cache_free, handle).atexit = False
-            self._places |= {member: (handle, number) for number, member in enumerate(members)}
+            cache = KvCache(runtime, len(members), (heads, kv_heads, size), kv_format, num_blocks)
+            self._places |= {member: (cache, number) for number, member in enumerate(members)}
 
     def __call__(
         self,
@@ -60,10 +56,10 @@ class NativeAttention:
             fields[3] = 0
         sinks = None if sinks is None else sinks.float().reshape(heads).contiguous()
         out = tensors[0].new_empty((tokens, heads, size))
-        handle, number = self._places[layer.cache]
+        cache, number = self._places[layer.cache]
         addresses = 0 if sinks is None else sinks.data_ptr(), out.data_ptr()
-        arguments = ATTENTION.pack(*fields, *addresses, number, layer.window, layer.scale, layer.softcap)
-        check(library().tsllm_attend(handle, self._step.fields, arguments))
+        arguments = ATTEND_CALL.pack(*fields, *addresses, number, layer.window, layer.scale, layer.softcap)
+        check(library().tsllm_attend(cache.handle, self._step.fields, arguments))
         return out if size == layer.value_size else out[..., : layer.value_size].contiguous()
 
 

@@ -1,0 +1,148 @@
+// The part of the C ABI that describes a model: the blocks that a step runs, in order.
+//
+// Blocks read and write streams, each a row of `hidden` floats for every token. Vectors are copied.
+// Stacks and caches are not, and must outlive the model. Whatever is optional is absent when zeroed.
+#pragma once
+
+#include <stdint.h>
+
+typedef struct tsllm_stack tsllm_stack;
+typedef struct tsllm_cache tsllm_cache;
+
+enum { TSLLM_STREAMS = 4 };
+
+enum tsllm_block_kind {
+  TSLLM_EMBED,
+  TSLLM_ADD,
+  TSLLM_ATTENTION,
+  TSLLM_MLP,
+  TSLLM_EXPERTS,
+  TSLLM_SHORT_CONV,
+  TSLLM_DELTA_RULE,
+  TSLLM_LAYER_INPUT,
+  TSLLM_KEEP_WANTED,
+  TSLLM_HEAD
+};
+
+typedef struct {
+  const float* data;
+  int32_t size;
+} tsllm_vector;
+
+// An RMS norm.
+typedef struct {
+  tsllm_vector weight;
+  float eps;
+} tsllm_norm;
+
+// output = scale * block(norm(input)), plus the output's earlier value if `accumulate` is set.
+// As a block of its own, TSLLM_ADD, it has nothing in the middle.
+typedef struct {
+  tsllm_norm norm; // optional
+  int32_t input, output, accumulate;
+  float scale;
+} tsllm_wiring;
+
+// g * sigmoid(g * (linear + cubic * g^2)) * (u + up_offset), where g is the gate capped at `limit` and
+// u is the up projection clamped to it. SiLU and the tanh form of GELU are cases of this.
+typedef struct {
+  float linear, cubic, limit, up_offset;
+} tsllm_activation;
+
+typedef struct {
+  const tsllm_stack* table;
+  int32_t output;
+  float scale;
+} tsllm_embed;
+
+// Without `key`, it reads what another block has cached. Without `query`, it only caches.
+typedef struct {
+  tsllm_wiring wiring;
+  const tsllm_stack *query, *key, *out;
+  const tsllm_stack* value;                    // optional: without it, the key's projection serves as both
+  const tsllm_stack* gate;                     // optional: its sigmoid multiplies the heads' output
+  tsllm_norm query_norm, key_norm, value_norm; // optional; each spans one head, or all of them
+  tsllm_vector sinks;                          // optional; [heads]
+  tsllm_cache* cache;
+  int32_t layer;  // within the cache
+  int32_t group;  // which of a span's block tables belongs to the cache
+  int32_t window; // positions that a query sees, itself included; 0 for all
+  int32_t rope;   // an index into the model's ropes, or -1
+  float scale, softcap;
+  // Queries grow by 1 + growth * log(1 + floor(position / growth_period)).
+  float growth;
+  int32_t growth_period;
+} tsllm_attention;
+
+typedef struct {
+  tsllm_wiring wiring;
+  const tsllm_stack *gate, *up, *down;
+  const tsllm_stack* output_gate; // optional: the sigmoid of its one output multiplies the result
+  tsllm_activation activation;
+} tsllm_mlp;
+
+typedef struct {
+  const tsllm_stack* projection;
+  tsllm_norm norm;           // optional: replaces the wiring's norm, for the router alone
+  tsllm_vector choice_bias;  // optional: added to the scores that choose, not to the weights
+  tsllm_vector expert_scale; // multiplies each expert's weight
+  int32_t top_k;
+  int32_t sigmoid;            // scores are sigmoids rather than a softmax
+  int32_t normalize;          // the chosen weights are scaled to add up to 1
+  int32_t groups, top_groups; // only the groups whose best two experts score highest are open
+} tsllm_router;
+
+typedef struct {
+  tsllm_wiring wiring;
+  tsllm_router router;
+  const tsllm_stack *gate, *up, *down; // a matrix for each expert
+  tsllm_activation activation;
+} tsllm_experts;
+
+// A causal filter on each channel.
+typedef struct {
+  tsllm_vector taps; // [channels][width], oldest first
+  tsllm_vector bias; // optional
+  int32_t width;
+} tsllm_filter;
+
+// out(out_gate * filter(in_gate * value))
+typedef struct {
+  tsllm_wiring wiring;
+  const tsllm_stack *in_gate, *out_gate, *value, *out;
+  tsllm_filter filter;
+} tsllm_short_conv;
+
+// The gated delta rule (Yang, Kautz and Hatamizadeh, 2024).
+typedef struct {
+  tsllm_wiring wiring;
+  const tsllm_stack *qkv, *gate, *decay, *strength, *out;
+  tsllm_filter filter;               // on qkv, followed by SiLU
+  tsllm_vector log_rate, decay_bias; // a head's state shrinks by exp(-exp(log_rate) * softplus(decay + decay_bias))
+  tsllm_norm out_norm;               // of each head
+  int32_t key_heads, value_heads, key_dim, value_dim;
+} tsllm_delta_rule;
+
+// An MLP whose up projection is replaced by an input of this layer's own:
+// mix_scale * (context_norm(context_scale * context(source)) + table_scale * table[token]).
+typedef struct {
+  tsllm_wiring wiring;
+  const tsllm_stack *gate, *out, *context, *table;
+  tsllm_norm context_norm;
+  tsllm_activation activation;
+  int32_t source;       // a stream
+  int32_t first_column; // of this layer's part of the table
+  float context_scale, table_scale, mix_scale;
+} tsllm_layer_input;
+
+// Drops the tokens that want no logits. It follows the last block that writes to a cache or a state.
+typedef struct {
+  int32_t streams; // a bit for each that is still needed
+} tsllm_keep_wanted;
+
+typedef struct {
+  const tsllm_stack* projection;
+  tsllm_norm norm;
+  int32_t input;
+  float scale, softcap;
+} tsllm_head;

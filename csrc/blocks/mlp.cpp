@@ -1,0 +1,49 @@
+#include "block.h"
+
+namespace tsllm {
+namespace {
+
+class Mlp : public Block {
+public:
+  Mlp(Context& c, const tsllm_mlp& m)
+      : Block(c), wiring_(c, m.wiring), gate_(required_stack(m.gate, kAnySize, c.hidden)),
+        up_(required_stack(m.up, gate_.outputs, c.hidden)), down_(required_stack(m.down, c.hidden, gate_.outputs)),
+        output_gate_(optional_stack(m.output_gate, 1, c.hidden)), activation_(m.activation) {
+    require(gate_.quantized() == up_.quantized(), "a gate and its up projection are both quantized, or neither");
+  }
+
+  void run() override {
+    Input input = wiring_.input(context_);
+    const Activations x = input.tiled_for(gate_), inner = take_activations(runtime_, down_, rows());
+    const int chunk = chunk_rows(kernels_, x, rows()), blocks = inner.blocks;
+    runtime_.pool.run(ceil_div(rows(), chunk) * blocks, [&](int task, int) {
+      const int first = task / blocks * chunk, count = std::min(chunk, rows() - first);
+      run_gated(kernels_, {gate_.matrix(), up_.matrix(), x, first, count, task % blocks, inner, first}, activation_);
+    });
+    Product down = wiring_.output(down_);
+    if (output_gate_)
+      down.targets = gated_targets(input);
+    multiply(runtime_, inner, rows(), down);
+  }
+
+private:
+  const Target* gated_targets(Input& input) const {
+    const Product gate = into_scratch(input, output_gate_);
+    multiply(input, {gate});
+    Target* targets = runtime_.scratch.take<Target>(rows());
+    for (int row = 0; row < rows(); row++)
+      targets[row] = {row, wiring_.scale * sigmoid(gate.out[row][0])};
+    return targets;
+  }
+
+  Wiring wiring_;
+  const Stack &gate_, &up_, &down_;
+  const Stack* output_gate_;
+  tsllm_activation activation_;
+};
+
+} // namespace
+
+std::unique_ptr<Block> make_block(Context& c, const tsllm_mlp& m) { return std::make_unique<Mlp>(c, m); }
+
+} // namespace tsllm

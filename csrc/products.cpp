@@ -1,0 +1,83 @@
+#include "products.h"
+
+#include "tasks.h"
+
+namespace tsllm {
+namespace {
+
+// A product's tasks: every strip with every chunk of rows.
+struct Job {
+  Job() = default;
+  Job(const Kernels& kernels, const Activations& input, int rows, const Product& product)
+      : product(product), matrix(product.stack->matrix()), input(input), rows(rows),
+        chunk(chunk_rows(kernels, input, rows)), tasks(ceil_div(rows, chunk) * matrix.strips) {}
+
+  void run(const Kernels& kernels, int task) const {
+    const int first = task / matrix.strips * chunk, strip = task % matrix.strips;
+    const Product& p = product;
+    kernels.linear({&matrix, strip, input, first, std::min(chunk, rows - first),
+                    p.out[p.targets ? 0 : first] + strip * kStrip, p.out.stride, p.accumulate, p.scale,
+                    p.targets ? p.targets + first : nullptr});
+  }
+
+  Product product;
+  Matrix matrix;
+  Activations input;
+  int rows, chunk, tasks;
+};
+
+} // namespace
+
+Activations take_activations(Runtime runtime, const Stack& consumer, int rows) {
+  Activations a = {nullptr, ceil_div(consumer.inputs, kBlock), consumer.quantized()};
+  a.data =
+      runtime.scratch.take<uint8_t>(size_t(round_up(rows, tile_rows(runtime.kernels, a))) * a.blocks * block_bytes(a));
+  return a;
+}
+
+const Activations& Input::tiled_for(const Stack& stack) {
+  Activations& tiled = tiled_[stack.quantized()];
+  if (!tiled.data) {
+    tiled = take_activations(runtime, stack, rows);
+    for_each_row(runtime.pool, rows,
+                 [&](int row) { runtime.kernels.write_row(tiled, row, x_[row], norm_, stack.inputs, eps_); });
+  }
+  return tiled;
+}
+
+Product into_scratch(Input& input, const Stack* stack) {
+  return {stack, stack ? Buffer::take(input.runtime.scratch, input.rows, stack->outputs) : Buffer{}};
+}
+
+void multiply(Input& input, std::initializer_list<Product> products) {
+  const Kernels& kernels = input.runtime.kernels;
+  Job jobs[4];
+  require(products.size() <= std::size(jobs), "too many products at once");
+  int count = 0, tasks = 0;
+  for (const Product& product : products)
+    if (product.stack) {
+      jobs[count] = Job(kernels, input.tiled_for(*product.stack), input.rows, product);
+      tasks += jobs[count++].tasks;
+    }
+  input.runtime.pool.run(tasks, [&](int task, int) {
+    const Job* job = jobs;
+    for (; task >= job->tasks; job++)
+      task -= job->tasks;
+    job->run(kernels, task);
+  });
+}
+
+void multiply(Runtime runtime, const Activations& input, int rows, const Product& product) {
+  const Job job(runtime.kernels, input, rows, product);
+  runtime.pool.run(job.tasks, [&](int task, int) { job.run(runtime.kernels, task); });
+}
+
+void run_gated(const Kernels& kernels, const GatedTask& t, const tsllm_activation& activation) {
+  static_assert(kStrip == kBlock);
+  alignas(kLine) float gate[kMostChunkRows * kStrip], up[kMostChunkRows * kStrip];
+  kernels.linear({&t.gate, t.block, t.input, t.first_input, t.rows, gate, kStrip, false});
+  kernels.linear({&t.up, t.block, t.input, t.first_input, t.rows, up, kStrip, false});
+  kernels.write_gated(t.out, t.first_output, t.rows, t.block, gate, up, activation);
+}
+
+} // namespace tsllm

@@ -1,0 +1,59 @@
+// Rows of a step times whole matrices, shared among the threads.
+#pragma once
+
+#include <initializer_list>
+
+#include "stack.h"
+#include "step.h"
+
+namespace tsllm {
+
+// Room in the scratch memory for what a stack multiplies.
+Activations take_activations(Runtime, const Stack& consumer, int rows);
+
+// Rows of floats on their way into products. They are normalised and tiled once for all the quantized
+// stacks that read them, and once for all the others.
+class Input {
+public:
+  Input(Runtime runtime, Buffer x, int rows, const float* norm = nullptr, float eps = 0)
+      : runtime(runtime), rows(rows), x_(x), norm_(norm), eps_(eps) {}
+
+  const Activations& tiled_for(const Stack&);
+
+  const Runtime runtime;
+  const int rows;
+
+private:
+  Buffer x_;
+  const float* norm_;
+  float eps_;
+  Activations tiled_[2] = {}; // by whether they are quantized
+};
+
+struct Product {
+  const Stack* stack; // null for a product that is skipped
+  Buffer out;
+  bool accumulate = false;
+  float scale = 1;
+  const Target* targets = nullptr;
+};
+
+// A product into scratch memory.
+Product into_scratch(Input&, const Stack*);
+
+// Up to four products of one input, as one job.
+void multiply(Input&, std::initializer_list<Product>);
+void multiply(Runtime, const Activations&, int rows, const Product&);
+
+// One block of a gated MLP's inner activations, for at most kMostChunkRows rows. A strip of the gate and one of
+// the up projection make exactly that block, so the floats between them never leave the first-level cache.
+struct GatedTask {
+  Matrix gate, up;
+  Activations input;
+  int first_input, rows, block;
+  Activations out;
+  int first_output;
+};
+void run_gated(const Kernels&, const GatedTask&, const tsllm_activation&);
+
+} // namespace tsllm

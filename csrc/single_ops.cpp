@@ -1,0 +1,76 @@
+#include "single_ops.h"
+
+#include "matrix.h"
+#include "products.h"
+#include "tasks.h"
+
+namespace tsllm {
+
+void read_rows(const Stack& stack, const int64_t* rows, int count, float* out) {
+  for (int i = 0; i < count; i++)
+    require(rows[i] >= 0 && rows[i] < int64_t(stack.count) * stack.outputs, "an index is outside the embedding");
+  const int width = round_up(stack.inputs, kBlock);
+  for_each_row(stack.runtime.pool, count, [&](int i) {
+    read_output(stack.runtime.kernels, stack.matrix(int(rows[i] / stack.outputs)), int(rows[i] % stack.outputs), 0,
+                width, out + size_t(i) * width);
+  });
+}
+
+void multiply_groups(const Stack& stack, int first_matrix, int matrices, const int64_t* counts, int rows,
+                     const float* x, float* out) {
+  require(first_matrix >= 0 && matrices >= 0 && matrices <= stack.count - first_matrix, "no such matrix in the stack");
+  require(rows >= 0 && rows <= 1 << 24, "too many rows");
+  const Runtime runtime = stack.runtime;
+  const Kernels& kernels = runtime.kernels;
+  runtime.scratch.reset();
+  RowGroups groups(kernels, take_activations(runtime, stack, 0));
+  int* tiled_rows = runtime.scratch.take<int>(rows);
+  for (int index = 0; index < matrices; index++) {
+    const int left = rows - groups.rows;
+    require(!counts || (counts[index] >= 0 && counts[index] <= left), "the counts exceed the rows");
+    const int count = counts ? int(counts[index]) : left;
+    for (int row = 0; row < count; row++)
+      tiled_rows[groups.rows + row] = groups.tiled_rows + row;
+    groups.add(first_matrix + index, count);
+  }
+  require(groups.rows == rows, "the counts fall short of the rows");
+
+  const Activations input = take_activations(runtime, stack, groups.tiled_rows);
+  for_each_row(runtime.pool, rows, [&](int row) {
+    kernels.write_row(input, tiled_rows[row], x + size_t(row) * input.blocks * kBlock, nullptr, stack.inputs, 0);
+  });
+  const int strips = stack.strips();
+  const Buffer to = {out, size_t(strips) * kStrip};
+  runtime.pool.run(int(groups.chunks.size()) * strips, [&](int task, int) {
+    const RowGroups::Chunk& chunk = groups.chunks[task / strips];
+    const Matrix m = stack.matrix(chunk.matrix);
+    const int strip = task % strips;
+    kernels.linear(
+        {&m, strip, input, chunk.first_tiled, chunk.rows, to[chunk.first] + strip * kStrip, to.stride, false});
+  });
+}
+
+void cache_and_attend(KvCache& cache, const tsllm_step& step, const tsllm_attend_call& a) {
+  const tsllm_cache_config& c = cache.config;
+  const Runtime runtime = cache.runtime;
+  const Scoring scoring = {a.layer, 0, a.window, a.softcap, a.sinks};
+  Batch batch;
+  batch.read(step);
+  cache.check(batch, scoring);
+  runtime.scratch.reset();
+  const int width = c.heads * c.head_dim;
+  const Buffer queries = Buffer::take(runtime.scratch, batch.size(), width);
+  for_each_row(runtime.pool, batch.size(), [&](int row) {
+    const auto at = [row](const tsllm_heads& x, int head) {
+      return x.data + row * x.token_stride + head * x.head_stride;
+    };
+    for (int head = 0; head < c.heads; head++)
+      runtime.kernels.normalize(queries[row] + head * c.head_dim, at(a.queries, head), nullptr, c.head_dim, 0, a.scale,
+                                false);
+    for (int head = 0; a.keys.data && head < c.kv_heads; head++)
+      cache.write(batch, scoring, row, head, at(a.keys, head), at(a.values, head));
+  });
+  cache.attend(batch, scoring, queries, {a.out, size_t(width)});
+}
+
+} // namespace tsllm

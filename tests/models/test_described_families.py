@@ -1,0 +1,107 @@
+"""Every described family against transformers' eager forward, and against the plain twin."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from support.families import NATIVE, assert_serves_as, save_family
+from support.models import random_ids, smol_folder
+from tsllm import LLM, SamplingParams
+from tsllm.archive.builder import Build, Recipe
+from tsllm.models.multimodal import WRAPPERS
+from tsllm.models.registry import all_families
+from tsllm.native.runtime import instruction_sets
+from tsllm.quality import all_logits
+from tsllm.settings import Settings
+
+SMALL = {"max_num_batched_tokens": 32, "max_model_len": 128}
+DECODERS = [name for name, options in NATIVE.items() if "text_config" not in options]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    made = {}
+
+    def save(family):
+        if family not in made:
+            folder = tmp_path_factory.mktemp("family")
+            made[family] = folder, save_family(folder, family)
+        return made[family]
+
+    return save
+
+
+def scores(outputs):
+    return [[(each.token_id, each.top) for each in output.logprobs] for output in outputs]
+
+
+def test_every_described_model_type_is_tested():
+    standalone = {name for name, family in all_families().items() if family.architecture}
+    assert {name.split()[0] for name in NATIVE} == standalone | set(WRAPPERS)
+
+
+@pytest.mark.parametrize("family", NATIVE)
+def test_logits_equal_those_of_transformers(family, saved):
+    folder, model = saved(family)
+    for name in instruction_sets():
+        with LLM(folder, instruction_set=name, **SMALL) as llm:
+            assert llm.model.runner_name == "native"
+            assert_serves_as(llm, model)
+    with LLM(folder, runner="reference", **SMALL) as llm:
+        assert_serves_as(llm, model)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize("family", DECODERS)
+def test_quantized_kernels_agree_with_the_twin_on_the_same_weights(family, quantization, saved):
+    folder, ids = saved(family)[0], random_ids(60)
+    expected = all_logits(LLM(folder, runner="reference", quantization=quantization), ids)
+    for name in instruction_sets():
+        got = all_logits(LLM(folder, instruction_set=name, quantization=quantization), ids)
+        errors = (got - expected).std(-1) / expected.std(-1)
+        assert np.median(errors) < 0.06, name  # activations are rounded, which may send a few tokens to other experts
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("family", DECODERS)
+def test_the_bits_are_the_same_batched_preempted_cached_and_speculated(family, quantization, saved):
+    folder, shared = saved(family)[0], random_ids(70)
+    prompts = [[*shared, 5], [*shared[:50], *[7, 8, 9] * 9], [9], [*shared, 6, 6], shared[::-1]]
+    params = SamplingParams(max_tokens=40, temperature=0, logprobs=5, ignore_eos=True)
+    with LLM(folder, quantization=quantization, enable_prefix_caching=False) as llm:
+        alone = scores(llm.generate(prompt, params)[0] for prompt in prompts)
+
+    with LLM(folder, quantization=quantization, **SMALL) as llm:
+        assert scores(llm.generate(prompts, params)) == alone
+        again = llm.generate(prompts, params)
+        assert scores(again) == alone
+        assert again[0].num_cached_tokens >= 48
+        size = llm.model.plan.footprint
+    with LLM(folder, quantization=quantization, speculation="ngram", **SMALL) as llm:
+        assert scores(llm.generate(prompt, params)[0] for prompt in prompts) == alone
+
+    tight = size.cache_bytes(128) + 2 * size.cache_bytes(1)
+    with LLM(folder, quantization=quantization, **SMALL) as llm:
+        pool = llm.model.engine.scheduler.pool
+        for _ in range(pool.num_free - 10):  # leaves room for little more than one request
+            pool.full.take()
+        assert scores(llm.generate(prompts, params)) == alone
+        assert llm.model.engine.scheduler.num_preemptions > 0
+    with LLM(folder, quantization=quantization, kv_cache_memory_bytes=tight, **SMALL) as llm:
+        assert scores(llm.generate(prompts, params)) == alone
+        llm.model.engine.scheduler.pool.audit([])
+
+
+@pytest.mark.parametrize("family", NATIVE)
+def test_an_archive_from_either_side_runs_on_the_other(family, saved, tmp_path, caplog):
+    """The build's runner decides which code names the tensors. A GPU reads them with transformers' modules."""
+    source, model = saved(family)
+    shutil.copytree(source, folder := tmp_path / "model")
+    shutil.copy(smol_folder() / "tokenizer.json", folder)
+    modules = "sequential" if family.startswith(("lfm2", "qwen3_5")) else "packed"
+    for name, built_for, run_on in ("ours", "native", modules), ("theirs", modules, "native"):
+        settings = Settings.parse({"quantize": "int8", "runner": built_for}, SMALL)
+        with LLM(Build(Recipe(str(folder), name, store=tmp_path, settings=settings)).write(), runner=run_on) as llm:
+            assert_serves_as(llm, model, tolerance=0.25 if "moe" in family else 0.08)
+    assert "Falling back" not in caplog.text

@@ -1,0 +1,176 @@
+"""A checkpoint's tensors, checked against the parameters that a model has, in the form that they are stored and run in.
+
+The parameters come from a model's description, or from transformers' modules. Nothing here reads more than headers,
+except to compare tensors that are tied.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from tsllm.checkpoints.quantization import (
+    SCALE_SUFFIX,
+    Weight,
+    quantized_types,
+    stored_quantization,
+    wanted_quantization,
+)
+from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, check_tensor
+from tsllm.errors import ModelError
+
+CONVERTED = "tsllm_converted"  # in config.json: the tensors have the model's own names and shapes
+
+
+class Precision(Enum):
+    """What quantizing a model does to one of its matrices."""
+
+    LOW = auto()  # it takes the format that was asked for
+    INT8 = auto()  # four bits would cost far more than they save: the head, for one, decides every token directly
+    EXACT = auto()  # it is small and decides much, as a router does, and stays as it is
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A parameter as `count` matrices with a row for each output."""
+
+    count: int
+    outputs: int
+    inputs: int
+    flipped: bool = False  # the model holds each with a row for each input
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A place in a model that a tensor must fill."""
+
+    name: str
+    shape: tuple[int, ...]
+    layout: Layout | None = None  # if it is made of matrices
+    precision: Precision = Precision.LOW
+    floats_only: bool = True
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A parameter, and the weight that fills it."""
+
+    names: tuple[str, ...]  # several, if tied
+    shape: tuple[int, ...]
+    layout: Layout | None
+    weight: Weight
+
+    @functools.cached_property
+    def matrices(self) -> Weight:
+        """The weight, with the rows of all its matrices end to end."""
+        assert self.layout
+        weight = self.weight
+        return weight if weight.quantization else Weight(weight.name, _as_rows(weight.tensor, self.layout))
+
+
+class Weights:
+    """A slot for each parameter. Each of `ties` is a list of parameters that share a tensor, and most have one."""
+
+    vocab_size: int
+    max_positions: int
+
+    def __init__(
+        self,
+        ties: Iterable[list[Parameter]],
+        tensors: Mapping[str, Tensor],
+        config: Mapping[str, Any],
+        quantization: str | None,
+    ) -> None:
+        self.stored_quantization = stored_quantization(config)
+        self.quantization = wanted_quantization(self.stored_quantization, quantization)
+        self._tensors = tensors
+        self.slots = [slot for tie in ties for slot in self._slots(tie)]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights as they are stored."""
+        return sum(kind.nbytes for slot in self.slots for kind in slot.weight.types.values())
+
+    @property
+    def formats(self) -> set[str]:
+        """Every format that a matrix has."""
+        return {slot.weight.format for slot in self.slots if slot.layout}
+
+    @property
+    def layer_format(self) -> str:
+        """One name for the weights' format. Mixed ones count as float32, which holds each of them exactly."""
+        formats = self.formats
+        return self.quantization or (formats.pop() if len(formats) == 1 else "float32")
+
+    def for_archive(self) -> tuple[list[Weight], dict[str, Any]]:
+        """The weights, and what config.json must say of them."""
+        return [slot.weight for slot in self.slots], {CONVERTED: True}
+
+    def _used_names(self) -> set[str]:
+        return {name for slot in self.slots for name in (*slot.names, *slot.weight.types)}
+
+    def _slots(self, tie: list[Parameter]) -> list[Slot]:
+        """As transformers does, keep a tie only where the tensors are equal."""
+        name = tie[0].name
+        first = self._tensors.get(name)
+        if first is None:
+            raise ModelError(f"The weights have no {name}, which config.json calls for.")
+        if not first.is_readable:
+            raise ModelError(f"{name} is {first.dtype}, which tsllm cannot run. Use the original model.")
+        equal = [parameter for parameter in tie if first.equals(self._tensors[parameter.name])]
+        rest = [parameter for parameter in tie if parameter not in equal]
+        stored = next((each for each in equal if each.name + SCALE_SUFFIX in self._tensors), equal[0])
+        slot = Slot(tuple(each.name for each in equal), stored.shape, stored.layout, self._weight(stored))
+        return [slot, *(self._slots(rest) if rest else ())]
+
+    def _weight(self, parameter: Parameter) -> Weight:
+        name, layout = parameter.name, parameter.layout
+        tensor = self._tensors[name]
+        if layout and self.stored_quantization and tensor.dtype in ("I8", "U8"):
+            stored, scales = "int8" if tensor.dtype == "I8" else "int4", self._tensors.get(name + SCALE_SUFFIX)
+            value_type, scale_type = quantized_types((layout.count * layout.outputs, layout.inputs), stored)
+            check_tensor(name, tensor, value_type)
+            check_tensor(name + SCALE_SUFFIX, scales, scale_type)
+            return Weight(name, tensor, stored, scales)
+
+        suits = tensor.dtype in FLOAT_FORMATS or not parameter.floats_only
+        check_tensor(name, tensor, TensorType(tensor.dtype if suits else "F32, F16 or BF16", parameter.shape))
+        if not layout or not self.quantization or self.stored_quantization or parameter.precision is Precision.EXACT:
+            return Weight(name, tensor)
+        quantization = "int8" if parameter.precision is Precision.INT8 else self.quantization
+        return Weight(name, _as_rows(tensor, layout), quantization)
+
+
+def with_ties_filled(tensors: Mapping[str, Tensor], ties: Iterable[list[Parameter]]) -> dict[str, Tensor]:
+    """The tensors, with one that is stored standing in for those tied to it that are not."""
+    filled = dict(tensors)
+    for tie in ties:
+        if stored := next((tensors[parameter.name] for parameter in tie if parameter.name in tensors), None):
+            filled |= {parameter.name: stored for parameter in tie if parameter.name not in tensors}
+    return filled
+
+
+def _as_rows(tensor: Tensor, layout: Layout) -> Tensor:
+    if len(tensor.shape) == 2 and not layout.flipped:
+        return tensor
+    held: dict[int, np.ndarray] = {}  # the matrix that is being read
+
+    def matrix(index: int) -> np.ndarray:
+        if index not in held:
+            held.clear()
+            whole = tensor.read() if len(tensor.shape) == 2 else tensor.read(index, index + 1)[0]
+            held[index] = whole.T if layout.flipped else whole
+        return held[index]
+
+    def read(start: int, stop: int) -> np.ndarray:
+        size = layout.outputs
+        firsts = range(start // size * size, stop, size)
+        rows = np.concatenate([matrix(first // size)[max(0, start - first) : stop - first] for first in firsts])
+        if stop % size == 0:
+            held.clear()
+        return rows
+
+    return Tensor(tensor.dtype, (layout.count * layout.outputs, layout.inputs), read)

@@ -1,0 +1,226 @@
+"""The blocks that a model is described with. runners/reference/blocks.py spells out what each computes."""
+
+import math
+from dataclasses import dataclass
+
+from tsllm.checkpoints.parameters import Layout, Parameter
+from tsllm.models.rope import Rope
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows r of a fused matrix for which r % period lies in [first, first + run)."""
+
+    first: int
+    run: int
+    period: int
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear map, or one for each expert."""
+
+    weight: Parameter
+    bias: Parameter | None = None
+    rows: Rows | None = None  # None for all
+
+    @property
+    def layout(self) -> Layout:
+        whole = self.weight.layout
+        assert whole
+        outputs = whole.outputs // self.rows.period * self.rows.run if self.rows else whole.outputs
+        return Layout(whole.count, outputs, whole.inputs)
+
+    @property
+    def outputs(self) -> int:
+        return self.layout.outputs
+
+    def split(self, *runs: int) -> list["Matrix"]:
+        """The matrices whose rows take turns in this one: runs[0] rows of the first, runs[1] of the second..."""
+        period = sum(runs)
+        return [Matrix(self.weight, self.bias, Rows(sum(runs[:i]), run, period)) for i, run in enumerate(runs)]
+
+
+@dataclass(frozen=True)
+class Vector:
+    """scale * (offset + stored), flattened. Without a stored part it is constant."""
+
+    size: int
+    stored: Parameter | None = None
+    offset: float = 0.0
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm. On a longer input it applies to each run of the weight's size, as to each head."""
+
+    weight: Vector
+    eps: float
+
+
+@dataclass(frozen=True)
+class Activation:
+    """g * sigmoid(g * (linear + cubic * g^2)) * (u + up_offset). g is capped at `limit`, and u clamped to it."""
+
+    linear: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+
+SILU = Activation()
+GELU_TANH = Activation(2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal attention with grouped queries."""
+
+    cache: int  # the layer whose keys and values it reads: its own, unless it has no `key`
+    heads: int
+    kv_heads: int
+    head_dim: int
+    query: Matrix
+    key: Matrix | None
+    value: Matrix | None  # None beside a key: the key's projection is the value too
+    out: Matrix
+    scale: float
+    rope: Rope | None
+    window: int = 0  # positions that a query sees, itself included; 0 for all
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    gate: Matrix | None = None  # its sigmoid multiplies the heads' output
+    sinks: Vector | None = None  # for each head, the score of a key whose value is zero
+    softcap: float = 0.0
+    growth: float = 0.0  # queries grow by 1 + growth * log(1 + position // growth_period)
+    growth_period: int = 1
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """down(activation(gate(x), up(x)))"""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    activation: Activation
+    output_gate: Matrix | None = None  # the sigmoid of its one output multiplies the result
+
+
+@dataclass(frozen=True)
+class Router:
+    """Chooses a token's experts, and weighs them."""
+
+    projection: Matrix
+    top_k: int
+    expert_scale: Vector
+    normalize: bool = True  # the chosen weights add up to 1, before expert_scale
+    sigmoid: bool = False  # scores are sigmoids rather than a softmax
+    norm: Norm | None = None  # replaces the branch's norm, for the router alone
+    choice_bias: Vector | None = None  # added to the scores that choose, not to the weights
+    groups: int = 1
+    top_groups: int = 1  # only the groups whose best two experts score highest are open
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The weighted sum of the MLPs that a router chooses."""
+
+    router: Router
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A causal filter on each channel."""
+
+    taps: Vector  # [channels, width], oldest first
+    width: int
+    bias: Vector | None = None
+
+    @property
+    def channels(self) -> int:
+        return self.taps.size // self.width
+
+
+@dataclass(frozen=True)
+class ShortConv:
+    """out(out_gate(x) * filter(in_gate(x) * value(x)))"""
+
+    in_gate: Matrix
+    out_gate: Matrix
+    value: Matrix
+    out: Matrix
+    filter: Filter
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The gated delta rule: linear attention whose state is a matrix for each value head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    qkv: Matrix
+    filter: Filter  # on qkv, followed by SiLU
+    decay: Matrix  # a head's state shrinks by exp(-exp(log_rate) * softplus(decay(x) + decay_bias))
+    log_rate: Vector
+    decay_bias: Vector
+    strength: Matrix  # its sigmoid is how strongly a token is written
+    gate: Matrix  # its SiLU multiplies the heads' normalised output
+    out_norm: Norm
+    out: Matrix
+
+
+@dataclass(frozen=True)
+class LayerInput:
+    """out(activation(gate(x), own)), where `own` depends only on the token and the layer.
+
+    own = mix_scale * (context_norm(context_scale * context(embedding)) + table_scale * table[token, columns])
+    """
+
+    gate: Matrix
+    out: Matrix
+    activation: Activation
+    context: Matrix
+    context_scale: float
+    context_norm: Norm
+    table: Matrix
+    first_column: int
+    table_scale: float
+    mix_scale: float
+
+
+Block = Attention | Mlp | Experts | ShortConv | DeltaRule | LayerInput
+
+
+@dataclass(frozen=True)
+class Branch:
+    """post_norm(block(norm(x)))"""
+
+    block: Block
+    norm: Norm | None = None
+    post_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Residual:
+    """x + scale * post_norm(the sum of the branches)"""
+
+    branches: tuple[Branch, ...]
+    post_norm: Norm | None = None
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Residuals in turn, and then one number that multiplies the result."""
+
+    residuals: tuple[Residual, ...]
+    scale: Vector | None = None

@@ -1,0 +1,83 @@
+"""A whole model as data."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from typing import TypeVar
+
+from tsllm.checkpoints.parameters import Parameter
+from tsllm.models.blocks import Attention, Block, Experts, Layer, Matrix, Norm
+from tsllm.models.rope import Rope
+
+Part = TypeVar("Part")
+
+
+@dataclass(frozen=True)
+class Description:
+    """logits = softcap(logit_scale * head(final_norm(layers(embedding_scale * embedding[token]))))"""
+
+    embedding: Matrix
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Matrix
+    tied: bool  # the head is the embedding, unless the checkpoint has one that differs
+    max_positions: int
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_softcap: float = 0.0
+
+    # How checkpoints name things. The parameters have the names that transformers' modules give them.
+    name: str = ""  # of the architecture
+    prefix: str = "model."  # of every parameter but the head
+    renames: tuple[tuple[str, str], ...] = ()  # a piece of a published name, and what replaces it
+    spare_tensors: tuple[str, ...] = ()  # prefixes of tensors that may be present and are not run
+    unknown_keys: tuple[str, ...] = ()  # of config.json: neither used nor known to be harmless
+
+    @property
+    def vocab(self) -> int:
+        return self.embedding.outputs
+
+    @property
+    def hidden(self) -> int:
+        return self.embedding.layout.inputs
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [branch.block for layer in self.layers for residual in layer.residuals for branch in residual.branches]
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [block for block in self.blocks if isinstance(block, Attention)]
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(block, Experts) for block in self.blocks)
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(block.rope for block in self.attentions if block.rope))
+
+    @property
+    def window(self) -> int:
+        """The widest sliding window, or 0 if there is none."""
+        return max((block.window for block in self.attentions), default=0)
+
+    def parts(self, kind: type[Part]) -> list[Part]:
+        """Every distinct part of this kind, in the order that a step comes to them."""
+        return list(dict.fromkeys(_find(self, kind)))
+
+    def ties(self) -> list[list[Parameter]]:
+        """The parameters, each in a list with any that share its tensor."""
+        embedding, head = self.embedding.weight, self.head.weight
+        alone = [[parameter] for parameter in self.parts(Parameter) if parameter not in (embedding, head)]
+        return [[embedding, head], *alone] if self.tied else [[embedding], *alone, [head]]
+
+
+def _find(part: object, kind: type[Part]) -> Iterator[Part]:
+    if isinstance(part, kind):
+        yield part
+    elif isinstance(part, tuple):
+        for item in part:
+            yield from _find(item, kind)
+    elif is_dataclass(part) and not isinstance(part, Rope):
+        for field in fields(part):
+            yield from _find(getattr(part, field.name), kind)

@@ -1,0 +1,117 @@
+"""The weights of a described model, from tensors in any layout that its family is published in."""
+
+import logging
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.lora import Adapter
+from tsllm.checkpoints.parameters import CONVERTED, Parameter, Slot, Weights, with_ties_filled
+from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, check_tensor, no_place_for
+from tsllm.models.blocks import Matrix, Rows, Vector
+from tsllm.models.registry import describe
+
+logger = logging.getLogger(__name__)
+
+# Where checkpoints have put a decoder.
+_DECODER = re.compile(r"(model\.)?((language|text)_model\.)?(model\.)?(?P<rest>.*)", re.DOTALL)
+# The matrices of one expert that make up its part of a stacked parameter.
+_PER_EXPERT = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+class DescribedWeights(Weights):
+    """A slot for each parameter of the description. Making one reads only the files' headers."""
+
+    def __init__(self, checkpoint: Checkpoint, quantization: str | None, adapter: Adapter | None = None) -> None:
+        description = self.description = describe(checkpoint.config)
+        self.vocab_size, self.max_positions = description.vocab, description.max_positions
+        ties = description.ties()
+        parameters = [parameter for tie in ties for parameter in tie]
+        self._roots = {each.name.removeprefix(description.prefix).partition(".")[0] for each in parameters}
+
+        tensors = {self._own_name(name) or name: tensor for name, tensor in checkpoint.tensors.items()}
+        tensors = with_ties_filled(tensors, ties)
+        if adapter:
+            towers = description.prefix != "model."
+            tensors = adapter.merged_into(tensors, lambda name: self._own_name(name) or (None if towers else name))
+        for parameter in parameters:
+            if len(parameter.shape) == 3 and parameter.layout and not checkpoint.config.get(CONVERTED):
+                _stack_experts(parameter, tensors)
+        super().__init__(ties, tensors, checkpoint.config, quantization)
+        self._by_name = {name: slot for slot in self.slots for name in slot.names}
+        self._check_leftovers()
+
+    def slot(self, parameter: Parameter) -> Slot:
+        return self._by_name[parameter.name]
+
+    def floats(self, vector: Vector) -> np.ndarray:
+        stored = self._read(vector.stored) if vector.stored else np.zeros(vector.size, np.float32)
+        return np.asarray((stored + np.float32(vector.offset)) * np.float32(vector.scale))
+
+    def bias(self, matrix: Matrix) -> np.ndarray | None:
+        """The matrix's part of its bias, with the experts' end to end."""
+        return select_rows(matrix.rows, 0, self._read(matrix.bias))[1] if matrix.bias else None
+
+    def _read(self, parameter: Parameter) -> np.ndarray:
+        return self.slot(parameter).weight.tensor.read_floats().reshape(-1)
+
+    def _own_name(self, published: str) -> str | None:
+        """The description's name for a tensor of the decoder, or None for any other."""
+        match = _DECODER.fullmatch(published)
+        assert match
+        name = match["rest"]
+        if name.partition(".")[0] not in self._roots:
+            return None
+        for old, new in self.description.renames:
+            name = name.replace(old, new)
+        return name if name.startswith("lm_head.") else self.description.prefix + name
+
+    def _check_leftovers(self) -> None:
+        """Towers and other whole modules may be left over, but no part of the decoder."""
+        used, spare = self._used_names(), self.description.spare_tensors
+        left = [name for name in self._tensors if name not in used and not name.endswith("inv_freq")]
+        left = sorted(name for name in left if not name.removeprefix(self.description.prefix).startswith(spare))
+        for name in left:
+            if self._own_name(name):
+                raise no_place_for(name)
+        if left and self.description.prefix == "model.":
+            logger.info("%s has no use for %d of the tensors, such as %s", self.description.name, len(left), left[0])
+
+
+def select_rows(rows: Rows | None, start: int, chunk: np.ndarray) -> tuple[int, np.ndarray]:
+    """Of a fused matrix's rows from `start` on, those of one part, and the number that the first has in that part."""
+    if rows is None:
+        return start, chunk
+    periods, within = divmod(start, rows.period)
+    before = periods * rows.run + min(max(within - rows.first, 0), rows.run)
+    offsets = np.arange(start, start + len(chunk)) % rows.period - rows.first
+    return before, chunk[(offsets >= 0) & (offsets < rows.run)]
+
+
+def _stack_experts(parameter: Parameter, tensors: dict[str, Tensor]) -> None:
+    """Give the parameter its own shape if it is published one expert at a time, or transposed."""
+    name, (count, outputs, inputs) = parameter.name, parameter.shape
+    if found := tensors.get(name):
+        if found.shape != parameter.shape and found.shape == (count, inputs, outputs):
+            tensors[name] = Tensor(found.dtype, parameter.shape, lambda *rows: found.read(*rows).swapaxes(1, 2))
+        return
+    names = list(_expert_names(name, count))
+    if names[0] not in tensors:
+        return
+    dtype, each = tensors[names[0]].dtype, len(names) // count
+    expected = TensorType(dtype if dtype in FLOAT_FORMATS else "F32, F16 or BF16", (outputs // each, inputs))
+    for part in names:
+        check_tensor(part, tensors.get(part), expected)
+    parts = [tensors.pop(part) for part in names]
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return np.stack([part.read() for part in parts[start * each : stop * each]]).reshape(-1, outputs, inputs)
+
+    tensors[name] = Tensor(dtype, parameter.shape, read)
+
+
+def _expert_names(stacked: str, count: int) -> Iterator[str]:
+    module, _, own = stacked.rpartition(".")
+    return (f"{module}.{expert}.{part}.weight" for expert in range(count) for part in _PER_EXPERT[own])

@@ -1,0 +1,66 @@
+"""csrc/blocks.h in ctypes."""
+
+import ctypes
+from ctypes import c_float, c_int32, c_void_p
+from typing import Any
+
+
+def _structure(name: str, *groups: tuple[Any, str]) -> Any:
+    """A C structure. Each group is a type, and the names of consecutive fields that have it."""
+    fields = [(field, kind) for kind, names in groups for field in names.split()]
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+Vector = _structure("Vector", (ctypes.POINTER(c_float), "data"), (c_int32, "size"))
+Norm = _structure("Norm", (Vector, "weight"), (c_float, "eps"))
+Wiring = _structure("Wiring", (Norm, "norm"), (c_int32, "input output accumulate"), (c_float, "scale"))
+Activation = _structure("Activation", (c_float, "linear cubic limit up_offset"))
+Filter = _structure("Filter", (Vector, "taps bias"), (c_int32, "width"))
+Rope = _structure("Rope", (Vector, "frequencies"), (c_int32, "distance"), (c_float, "scale"))
+Router = _structure(
+    "Router",
+    (c_void_p, "projection"),
+    (Norm, "norm"),
+    (Vector, "choice_bias expert_scale"),
+    (c_int32, "top_k sigmoid normalize groups top_groups"),
+)
+
+Embed = _structure("Embed", (c_void_p, "table"), (c_int32, "output"), (c_float, "scale"))
+Attention = _structure(
+    "Attention",
+    (Wiring, "wiring"),
+    (c_void_p, "query key out value gate"),
+    (Norm, "query_norm key_norm value_norm"),
+    (Vector, "sinks"),
+    (c_void_p, "cache"),
+    (c_int32, "layer group window rope"),
+    (c_float, "scale softcap growth"),
+    (c_int32, "growth_period"),
+)
+Mlp = _structure("Mlp", (Wiring, "wiring"), (c_void_p, "gate up down output_gate"), (Activation, "activation"))
+Experts = _structure(
+    "Experts", (Wiring, "wiring"), (Router, "router"), (c_void_p, "gate up down"), (Activation, "activation")
+)
+ShortConv = _structure("ShortConv", (Wiring, "wiring"), (c_void_p, "in_gate out_gate value out"), (Filter, "filter"))
+DeltaRule = _structure(
+    "DeltaRule",
+    (Wiring, "wiring"),
+    (c_void_p, "qkv gate decay strength out"),
+    (Filter, "filter"),
+    (Vector, "log_rate decay_bias"),
+    (Norm, "out_norm"),
+    (c_int32, "key_heads value_heads key_dim value_dim"),
+)
+LayerInput = _structure(
+    "LayerInput",
+    (Wiring, "wiring"),
+    (c_void_p, "gate out context table"),
+    (Norm, "context_norm"),
+    (Activation, "activation"),
+    (c_int32, "source first_column"),
+    (c_float, "context_scale table_scale mix_scale"),
+)
+KeepWanted = _structure("KeepWanted", (c_int32, "streams"))
+Head = _structure("Head", (c_void_p, "projection"), (Norm, "norm"), (c_int32, "input"), (c_float, "scale softcap"))
+
+KINDS = (Embed, Wiring, Attention, Mlp, Experts, ShortConv, DeltaRule, LayerInput, KeepWanted, Head)  # tsllm_block_kind

@@ -1,0 +1,52 @@
+"""The objects that the native core makes from a runtime: stacks of weights, KV caches and models."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from tsllm.native import blocks
+from tsllm.native.abi import FORMATS, CacheConfig, ModelConfig, Step, check, library, owned
+from tsllm.native.runtime import Runtime
+
+
+class Stack:
+    """`count` matrices of one shape, tiled for the kernels. Every native weight is held in one."""
+
+    def __init__(self, runtime: Runtime, weight_format: str, count: int, outputs: int, inputs: int) -> None:
+        self.runtime, lib = runtime, library()  # the runtime must outlive the stack
+        made = lib.tsllm_stack_new(runtime.handle, FORMATS[weight_format], count, outputs, inputs)
+        self.handle = owned(self, made, lib.tsllm_stack_free)
+
+    def set_rows(self, first: int, values: np.ndarray, scales: np.ndarray | None) -> None:
+        """Copy contiguous rows, numbered through all the matrices, in the form that a checkpoint has them."""
+        scales_address = None if scales is None else scales.ctypes.data
+        check(library().tsllm_stack_set_rows(self.handle, first, len(values), values.ctypes.data, scales_address))
+
+    def set_bias(self, values: np.ndarray) -> None:
+        check(library().tsllm_stack_set_bias(self.handle, values.ctypes.data, len(values)))
+
+
+class KvCache:
+    """The paged keys and values of some layers. `shape` is their heads, KV heads and head size."""
+
+    def __init__(self, runtime: Runtime, layers: int, shape: tuple[int, int, int], kv_format: str, blocks: int) -> None:
+        self.runtime, lib = runtime, library()
+        made = lib.tsllm_cache_new(runtime.handle, CacheConfig(layers, *shape, FORMATS[kv_format], blocks))
+        self.handle = owned(self, made, lib.tsllm_cache_free)
+
+
+class Model:
+    """A list of blocks. Whoever adds them keeps their stacks and caches alive."""
+
+    def __init__(self, runtime: Runtime, ropes: list[Any], hidden: int, vocab: int, max_rows: int, states: int) -> None:
+        self.runtime, lib = runtime, library()
+        table = (blocks.Rope * len(ropes))(*ropes)
+        config = ModelConfig(ctypes.addressof(table), len(ropes), hidden, vocab, max_rows, states)
+        self.handle = owned(self, lib.tsllm_model_new(runtime.handle, config), lib.tsllm_model_free)
+
+    def add(self, block: ctypes.Structure) -> None:
+        check(library().tsllm_model_add(self.handle, blocks.KINDS.index(type(block)), ctypes.addressof(block)))
+
+    def forward(self, step: Step) -> None:
+        check(library().tsllm_forward(self.handle, step))

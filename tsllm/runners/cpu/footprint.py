@@ -1,0 +1,120 @@
+"""The memory that the native core takes for a description. The sizes follow csrc/, and a test holds them to it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, Filter, LayerInput, Mlp, ShortConv
+from tsllm.models.description import Description
+from tsllm.models.weights import DescribedWeights
+from tsllm.native.abi import KV_BLOCK, STRIP, kv_block_bytes, round_up
+from tsllm.runners.base import Footprint
+
+_STREAMS = 4
+_MOST_TILE_ROWS = 12
+_MOST_CHUNK_ROWS = 288
+_QUERIES_PER_GROUP = 48
+_GROUPS_PER_THREAD = 4
+_PARTIAL_FLOATS_PER_THREAD = 1 << 17
+_SAMPLER_BYTES_PER_LOGIT = 13
+
+
+@dataclass(frozen=True)
+class StepSize:
+    """The largest step, and the threads that run it."""
+
+    tokens: int
+    logits: int
+    sequences: int
+    threads: int
+
+
+def kv_layers(description: Description) -> dict[tuple[bool, tuple[int, int, int]], list[int]]:
+    """The layers that cache keys, by whether they slide and by their heads, KV heads and head size."""
+    layers = defaultdict(list)
+    for block in description.attentions:
+        if block.key:
+            layers[block.window > 0, (block.heads, block.kv_heads, block.head_dim)].append(block.cache)
+    return layers
+
+
+def footprint(weights: DescribedWeights, kv_format: str, step: StepSize) -> Footprint:
+    description, block_bytes = weights.description, {False: 0, True: 0}
+    for (slides, (_, kv_heads, head_dim)), layers in kv_layers(description).items():
+        block_bytes[slides] += kv_block_bytes(len(layers), kv_heads, head_dim, np.dtype(kv_format).itemsize)
+    streams = _STREAMS * _rows(step.tokens, description.hidden)
+    ropes = sum(2 * len(rope.frequencies) for rope in description.ropes) * step.tokens
+    logits = step.logits * round_up(description.vocab, STRIP)
+    scratch = scratch_bytes(description, step, quantized=bool(weights.quantization))
+    return Footprint(
+        weight_bytes=weights.nbytes,
+        working_bytes=4 * (streams + ropes + logits) + scratch + sampler_bytes(description.vocab, step),
+        block_bytes=block_bytes[False],
+        block_size=KV_BLOCK,
+        max_positions=description.max_positions,
+        window_block_bytes=block_bytes[True],
+        window_blocks=-(-(description.window + step.tokens) // KV_BLOCK) + 1 if description.window else 0,
+        state_bytes=4 * sum(map(_state_floats, description.blocks)),
+    )
+
+
+def sampler_bytes(vocab: int, step: StepSize) -> int:
+    return min(step.threads, step.logits) * vocab * _SAMPLER_BYTES_PER_LOGIT
+
+
+def attention_bytes(heads_per_kv: int, head_dim: int, threads: int) -> int:
+    """The partial sums of attention, at any length of context."""
+    group = max(1, _QUERIES_PER_GROUP // heads_per_kv) * heads_per_kv * (round_up(head_dim, 16) + 16)
+    totals = _GROUPS_PER_THREAD * group
+    return 4 * threads * (totals + max(totals, _PARTIAL_FLOATS_PER_THREAD))
+
+
+def scratch_bytes(description: Description, step: StepSize, *, quantized: bool) -> int:
+    """An upper bound on the temporary results of the largest block."""
+    inputs = 3 * _rows(step.tokens, description.hidden)  # tiled as floats and as integers, and for a router's own norm
+    return 4 * (inputs + max(_scratch_floats(block, step, quantized) for block in description.blocks))
+
+
+def _rows(rows: int, *widths: int) -> int:
+    """The floats in buffers of these widths, with their padding."""
+    return sum((rows + _MOST_TILE_ROWS) * (round_up(width, STRIP) + 16) for width in widths)
+
+
+def _scratch_floats(block: Block, step: StepSize, quantized: bool) -> int:
+    tokens = step.tokens
+    match block:
+        case Attention():
+            queries, keys = block.heads * block.head_dim, block.kv_heads * block.head_dim
+            partials = attention_bytes(block.heads // block.kv_heads, block.head_dim, step.threads) // 4
+            return _rows(tokens, *[queries] * (4 if block.gate else 3), keys, keys) + partials
+        case Mlp():
+            return _rows(tokens, block.gate.outputs, 1, 1)
+        case Experts():
+            count, size, routes = block.gate.layout.count, block.gate.outputs, tokens * block.router.top_k
+            gathered = step.threads * _rows(min(tokens, _MOST_CHUNK_ROWS), block.gate.layout.inputs)
+            tiled = _rows(routes + _MOST_TILE_ROWS * min(count, routes), size) + gathered
+            return _rows(tokens, count, 2 * count) + 4 * routes + (tiled // 3 if quantized else tiled)
+        case ShortConv():
+            return _rows(tokens, *[block.filter.channels] * 4) + step.sequences * _history_floats(block.filter)
+        case DeltaRule():
+            channels, values = block.filter.channels, block.value_heads * block.value_dim
+            buffers = _rows(tokens, channels, channels, values, values, values, block.value_heads, block.value_heads)
+            work = _head_floats(block) + 32 * (round_up(block.key_dim, 16) + round_up(block.value_dim, STRIP))
+            return buffers + step.sequences * _history_floats(block.filter) + step.threads * work
+        case LayerInput():
+            return _rows(tokens, *[block.gate.outputs] * 4)
+
+
+def _state_floats(block: Block) -> int:
+    if isinstance(block, DeltaRule):
+        return _history_floats(block.filter) + block.value_heads * _head_floats(block)
+    return max(1, _history_floats(block.filter)) if isinstance(block, ShortConv) else 0
+
+
+def _history_floats(part: Filter) -> int:
+    return (part.width - 1) * round_up(part.channels, STRIP)
+
+
+def _head_floats(block: DeltaRule) -> int:
+    return round_up(block.key_dim, 16) * round_up(block.value_dim, STRIP)

@@ -1,0 +1,141 @@
+"""Turns a description into the flat list of blocks that the native core runs."""
+
+import ctypes
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tsllm.models.blocks import (
+    Attention,
+    Block,
+    Branch,
+    DeltaRule,
+    LayerInput,
+    Matrix,
+    Norm,
+    Residual,
+    ShortConv,
+    Vector,
+)
+from tsllm.models.weights import DescribedWeights
+from tsllm.native import blocks as native
+from tsllm.native.objects import KvCache, Model
+from tsllm.native.runtime import Runtime
+from tsllm.runners.base import CacheSizes
+from tsllm.runners.cpu.footprint import kv_layers
+from tsllm.runners.cpu.stacks import load_stacks
+from tsllm.runners.cpu.step import FULL_GROUP, WINDOW_GROUP
+
+# The streams: the residual, a residual's branches and one branch before their norms, and the tokens' embeddings.
+_RESIDUAL, _SUM, _BRANCH, _EMBEDDING = range(4)
+
+
+class Program:
+    """A native model, with the stacks and caches that it points to."""
+
+    def __init__(
+        self, weights: DescribedWeights, runtime: Runtime, kv_format: str, sizes: CacheSizes, max_tokens: int
+    ) -> None:
+        self._weights, description = weights, weights.description
+        self._ropes = description.ropes
+        self._stacks = load_stacks(weights, runtime)
+        self._places: dict[
+            int, tuple[KvCache, int, int]
+        ] = {}  # by caching layer: its cache, its number there, its group
+        for (slides, shape), layers in kv_layers(description).items():
+            cache = KvCache(runtime, len(layers), shape, kv_format, sizes.window_blocks if slides else sizes.blocks)
+            group = WINDOW_GROUP if slides else FULL_GROUP
+            self._places |= {layer: (cache, number, group) for number, layer in enumerate(layers)}
+        ropes = [native.Rope(_vector(np.array(rope.frequencies)), rope.distance, rope.scale) for rope in self._ropes]
+        self.model = Model(runtime, ropes, description.hidden, description.vocab, max_tokens, sizes.states)
+        self._add_all()
+
+    def _add_all(self) -> None:
+        description, add = self._weights.description, self.model.add
+        add(native.Embed(self._convert(description.embedding), _RESIDUAL, description.embedding_scale))
+        kept = 1 << _RESIDUAL
+        if any(isinstance(block, LayerInput) for block in description.blocks):
+            add(self._wiring(None, _RESIDUAL, _EMBEDDING))
+            kept |= 1 << _EMBEDDING
+
+        # Once the last block that remembers has seen them, tokens that want no logits have no further use.
+        residuals = [residual for layer in description.layers for residual in layer.residuals]
+        last = [each for each in residuals if any(_remembers(branch.block) for branch in each.branches)][-1]
+        for layer in description.layers:
+            for residual in layer.residuals:
+                if residual is last:
+                    self._add_last_to_remember(residual, native.KeepWanted(kept))
+                else:
+                    self._add_residual(residual)
+            if layer.scale and (scale := float(self._weights.floats(layer.scale)[0])) != 1:
+                add(self._wiring(None, _RESIDUAL, _RESIDUAL, scale=scale))
+        head, norm = self._convert(description.head), self._convert(description.final_norm)
+        add(native.Head(head, norm, _RESIDUAL, description.logit_scale, description.logit_softcap))
+
+    def _add_last_to_remember(self, residual: Residual, keep_wanted: ctypes.Structure) -> None:
+        """Attention is cut in two: all tokens' keys and values, and then only the wanted tokens' queries."""
+        branch = residual.branches[0]
+        if len(residual.branches) > 1 or not isinstance(branch.block, Attention):
+            self._add_residual(residual)
+            self.model.add(keep_wanted)
+            return
+        caching = self._block(branch.block, self._wiring(branch.norm, _RESIDUAL, _RESIDUAL))
+        caching.query = caching.gate = caching.out = None
+        self.model.add(caching)
+        self.model.add(keep_wanted)
+        reading = replace(branch, block=replace(branch.block, key=None, value=None))
+        self._add_residual(replace(residual, branches=(reading,)))
+
+    def _add_residual(self, residual: Residual) -> None:
+        if len(residual.branches) == 1 and not residual.post_norm:
+            self._add_branch(residual.branches[0], _RESIDUAL, accumulate=True, scale=residual.scale)
+            return
+        for number, branch in enumerate(residual.branches):
+            self._add_branch(branch, _SUM, accumulate=number > 0)
+        self.model.add(self._wiring(residual.post_norm, _SUM, _RESIDUAL, accumulate=True, scale=residual.scale))
+
+    def _add_branch(self, branch: Branch, output: int, *, accumulate: bool, scale: float = 1.0) -> None:
+        if branch.post_norm:
+            self.model.add(self._block(branch.block, self._wiring(branch.norm, _RESIDUAL, _BRANCH)))
+            self.model.add(self._wiring(branch.post_norm, _BRANCH, output, accumulate=accumulate, scale=scale))
+        else:
+            wiring = self._wiring(branch.norm, _RESIDUAL, output, accumulate=accumulate, scale=scale)
+            self.model.add(self._block(branch.block, wiring))
+
+    def _wiring(
+        self, norm: Norm | None, source: int, output: int, *, accumulate: bool = False, scale: float = 1.0
+    ) -> Any:
+        return native.Wiring(self._convert(norm) or native.Norm(), source, output, accumulate, scale)
+
+    def _block(self, block: Block, wiring: ctypes.Structure) -> Any:
+        placed: dict[str, Any] = {"wiring": wiring}
+        if isinstance(block, Attention):
+            cache, layer, group = self._places[block.cache]
+            rope = self._ropes.index(block.rope) if block.rope else -1
+            placed |= {"cache": cache.handle, "layer": layer, "group": group, "rope": rope}
+        elif isinstance(block, LayerInput):
+            placed["source"] = _EMBEDDING
+        return self._structure(block, placed)
+
+    def _structure(self, part: Any, placed: dict[str, Any]) -> Any:
+        """The native structure with the part's name. Each field comes from `placed`, or from the part's own."""
+        kind = getattr(native, type(part).__name__)
+        values = {name: self._convert(getattr(part, name)) for name, _ in kind._fields_ if name not in placed}
+        return kind(**placed, **{name: value for name, value in values.items() if value is not None})
+
+    def _convert(self, part: Any) -> Any:
+        if isinstance(part, Matrix):
+            return self._stacks[part].handle
+        if isinstance(part, Vector):
+            return _vector(self._weights.floats(part))
+        return self._structure(part, {}) if is_dataclass(part) else part
+
+
+def _remembers(block: Block) -> bool:
+    return isinstance(block, ShortConv | DeltaRule) or (isinstance(block, Attention) and block.key is not None)
+
+
+def _vector(values: np.ndarray) -> Any:
+    copy = (ctypes.c_float * len(values)).from_buffer_copy(values.astype(np.float32).data)
+    return native.Vector(copy, len(values))  # which keeps the copy alive

@@ -1,0 +1,33 @@
+"""Copies a described model's matrices into native stacks."""
+
+from collections import defaultdict
+
+from tsllm.checkpoints.parameters import Slot
+from tsllm.models.blocks import Matrix, Rows
+from tsllm.models.weights import DescribedWeights, select_rows
+from tsllm.native.objects import Stack
+from tsllm.native.runtime import Runtime
+
+
+def load_stacks(weights: DescribedWeights, runtime: Runtime) -> dict[Matrix, Stack]:
+    """A stack for each matrix. Tied ones share theirs, and a fused tensor is read once for all its parts."""
+    stacks: dict[Matrix, Stack] = {}
+    parts: dict[Slot, dict[Rows | None, Stack]] = defaultdict(dict)
+    for matrix in weights.description.parts(
+        Matrix
+    ):  # in the order that a step reads them, which is their order in memory
+        slot, layout = weights.slot(matrix.weight), matrix.layout
+        if matrix.rows not in parts[slot]:
+            stack = parts[slot][matrix.rows] = Stack(
+                runtime, slot.weight.format, layout.count, layout.outputs, layout.inputs
+            )
+            if (bias := weights.bias(matrix)) is not None:
+                stack.set_bias(bias)
+        stacks[matrix] = parts[slot][matrix.rows]
+
+    for slot, own in parts.items():
+        for start, values, scales in slot.matrices.rows(runtime):
+            for rows, stack in own.items():
+                first, own_values = select_rows(rows, start, values)
+                stack.set_rows(first, own_values, None if scales is None else select_rows(rows, start, scales)[1])
+    return stacks

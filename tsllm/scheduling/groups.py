@@ -1,0 +1,100 @@
+"""The blocks of one cache group: the layers that remember all positions, a window, or a state."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+from tsllm.scheduling.prefixes import Prefix
+
+
+class CacheGroup:
+    """Reference-counted blocks. Each is held by sequences, idle in the prefix cache, empty, or yet to be touched.
+
+    Untouched memory costs nothing, so it is used only while at most `max_idle` blocks are idle.
+    """
+
+    def __init__(self, num_blocks: int, max_idle: int | None = None) -> None:
+        self.num_blocks = num_blocks
+        self._max_idle = num_blocks if max_idle is None else max_idle
+        self._holders: list[int] = []  # for each block that was ever handed out
+        self._empty: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # in eviction order
+        self._prefixes: dict[int, Prefix] = {}  # of the blocks that are cached
+
+    @property
+    def num_touched(self) -> int:
+        return len(self._holders)
+
+    @property
+    def num_free(self) -> int:
+        return self.num_blocks - self.num_touched + len(self._empty) + len(self._idle)
+
+    def has_room(self, cached: list[int], total: int) -> bool:
+        """Whether a sequence could hold `total` blocks, these cached ones among them."""
+        return total - sum(self._holders[block] > 0 for block in cached) <= self.num_free
+
+    def take(self) -> int:
+        """Hold a block whose contents no longer matter. There must be a free one."""
+        if self._empty:
+            block = self._empty.pop()
+        elif self.num_touched < self.num_blocks and len(self._idle) <= self._max_idle:
+            block = self.num_touched
+            self._holders.append(0)
+        else:
+            block, _ = self._idle.popitem(last=False)
+            self._uncache(block)
+        self._holders[block] = 1
+        return block
+
+    def hold(self, block: int) -> None:
+        self._idle.pop(block, None)
+        self._holders[block] += 1
+
+    def release(self, block: int) -> None:
+        self._holders[block] -= 1
+        if self._holders[block] == 0:
+            if block in self._prefixes:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+
+    def cache(self, block: int, prefix: Prefix) -> None:
+        """Offer a held block to whoever has this prefix, unless another block serves it already."""
+        if self not in prefix.blocks:
+            prefix.blocks[self] = block
+            self._prefixes[block] = prefix
+
+    def forget(self, block: int) -> None:
+        """Take a block out of the prefix cache."""
+        self._uncache(block)
+        if block in self._idle:
+            del self._idle[block]
+            self._empty.append(block)
+
+    def clear_cache(self) -> None:
+        for block in list(self._prefixes):
+            self.forget(block)
+
+    def audit(self, held_blocks: Iterable[int]) -> None:
+        """Raise unless every block is in exactly one state, and held as often as it is listed."""
+        held = Counter(block for block in held_blocks if block >= 0)
+        if self._holders != [held[block] for block in range(self.num_touched)]:
+            raise AssertionError("reference counts differ from the sequences' block tables")
+        if sorted([*held, *self._idle, *self._empty]) != list(range(self.num_touched)):
+            raise AssertionError("a block is lost, or in two states")
+        indexed = all(prefix.blocks.get(self) == block for block, prefix in self._prefixes.items())
+        if not indexed or self._prefixes.keys() & self._empty:
+            raise AssertionError("the prefix cache and its index differ")
+
+    def _uncache(self, block: int) -> None:
+        prefix = self._prefixes.pop(block)
+        del prefix.blocks[self]
+        prefix.prune()
+
+
+class WindowGroup(CacheGroup):
+    """The blocks of layers that look back only `window` positions. A sequence holds at most `most_held` at once."""
+
+    def __init__(self, num_blocks: int, window: int, most_held: int, max_idle: int | None = None) -> None:
+        super().__init__(num_blocks, max_idle)
+        self.window = window
+        self.most_held = most_held
