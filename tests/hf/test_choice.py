@@ -23,6 +23,7 @@ from tsllm.runners.hf.packed.native_attention import NativeAttention
 from tsllm.settings import Settings
 
 GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
+UNKNOWN = {"novel_option": 2}  # which sends any model to transformers' modules
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
@@ -30,7 +31,7 @@ GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
 def test_the_check_at_load_catches_what_the_rules_would_miss(family, quantization, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "tsllm")
     monkeypatch.setattr(choice, "why_not_packed", lambda *_: None)
-    save_family(tmp_path, family)
+    save_family(tmp_path, family, **UNKNOWN)
     assert LLM(tmp_path, quantization=quantization).model.runner_name == "sequential"
     assert ("logits differ" if family == "lfm2" else "neither causal nor a sliding window") in caplog.text
     assert "Sequential runner ready" in caplog.text
@@ -49,9 +50,11 @@ def test_a_model_that_looks_ahead_is_refused(tmp_path):
         LLM(tmp_path)
 
 
-@pytest.mark.parametrize(("runner", "message"), [("native", "is not Llama"), ("packed", "conv layers")])
-def test_a_forced_runner_that_cannot_be_right_is_refused(runner, message, tmp_path):
-    save_family(tmp_path, "lfm2")
+@pytest.mark.parametrize(
+    ("family", "runner", "message"), [("gpt2", "native", "not among the described"), ("lfm2", "packed", "conv layers")]
+)
+def test_a_forced_runner_that_cannot_be_right_is_refused(family, runner, message, tmp_path):
+    save_family(tmp_path, family)
     with pytest.raises(SettingsError, match=message):
         LLM(tmp_path, runner=runner)
 
@@ -68,7 +71,7 @@ def test_preemption_and_speculation_change_nothing(runner, tiny):
 
 def test_a_cancelled_request_leaves_no_state(tmp_path):
     save_family(tmp_path, "lfm2")
-    with LLM(tmp_path) as llm:
+    with LLM(tmp_path, runner="sequential") as llm:
         engine = llm.model.engine
         gone, kept = (llm.model.input_processor.prepare(random_ids(9, seed), GREEDY) for seed in (0, 1))
         engine.add(gone), engine.add(kept), engine.step(), engine.abort(gone), engine.step()
@@ -79,7 +82,7 @@ def test_a_cancelled_request_leaves_no_state(tmp_path):
 def test_each_way_of_feeding_a_cache(feeding, tmp_path, monkeypatch):
     model = save_family(tmp_path, "lfm2")
     monkeypatch.setattr(choice, "Feeding", [feeding])
-    assert_serves_as(LLM(tmp_path, max_num_batched_tokens=16), model)
+    assert_serves_as(LLM(tmp_path, runner="sequential", max_num_batched_tokens=16), model)
 
 
 def test_a_weight_that_the_model_changes_stays_changed(tiny):
@@ -111,7 +114,8 @@ def test_without_the_native_library_the_packed_runner_takes_over(quantization, t
 
 def test_a_tower_is_never_made(tmp_path):
     save_family(tmp_path, "gemma3")
-    assert Architecture(Checkpoint(tmp_path), trust_remote_code=False).dropped == ["model.vision_tower"]
+    dropped = Architecture(Checkpoint(tmp_path), trust_remote_code=False).dropped
+    assert dropped == ["model.vision_tower", "model.multi_modal_projector"]
 
 
 def test_a_stored_head_that_differs_is_not_tied(tmp_path):
@@ -120,10 +124,11 @@ def test_a_stored_head_that_differs_is_not_tied(tmp_path):
     assert_serves_as(LLM(tmp_path, runner="packed"), model)
 
 
-def test_a_hybrid_streams_through_torchserve_beside_a_request_that_is_abandoned(tmp_path):
+@pytest.mark.parametrize("runner", ["native", "sequential"])
+def test_a_hybrid_streams_through_torchserve_beside_a_request_that_is_abandoned(runner, tmp_path):
     save_family(tmp_path / "model", "lfm2", vocab_size=49152, max_position_embeddings=32768)
     shutil.copy(smol_folder() / "tokenizer.json", tmp_path / "model")
-    archive = Build(Recipe(str(tmp_path / "model"), "m", store=tmp_path)).write()
+    archive = Build(Recipe(str(tmp_path / "model"), "m", store=tmp_path, settings=Settings(runner=runner))).write()
     (expected,) = LLM(archive).generate("Hello", GREEDY)
     body = {"prompt": "Hello", "max_tokens": 20, "temperature": 0, "ignore_eos": True, "stream": True}
     with torchserve(tmp_path) as server:

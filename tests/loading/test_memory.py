@@ -1,11 +1,15 @@
 import logging
+from dataclasses import replace
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from support.models import smol_folder
 from tsllm import LLM
 from tsllm.errors import SettingsError
+from tsllm.loading.hf import neediest
 from tsllm.loading.memory import plan_memory
 from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
@@ -49,3 +53,36 @@ def test_the_plan_is_logged_and_the_cache_is_not_touched_at_load(caplog):
     with caplog.at_level(logging.INFO), LLM(smol_folder(), kv_cache_memory_bytes="1GiB") as llm:
         assert psutil.Process().memory_info().rss - before < llm.model.plan.footprint.weight_bytes + 150 * MIB
     assert "Memory plan: weights 257 MiB" in caplog.text
+
+
+HYBRID = Footprint(
+    1000 * MIB, 36 * MIB, MIB // 4, 16, 32768, window_block_bytes=MIB, window_blocks=70, state_bytes=20 * MIB
+)
+
+
+@given(st.integers(1122, 6000), st.integers(1, 64), st.sampled_from([0, MIB // 4]), st.sampled_from([0, 20 * MIB]))
+def test_the_groups_fit_the_memory_and_hold_one_request_of_the_length_that_is_served(available, sequences, full, state):
+    size = replace(HYBRID, block_bytes=full, state_bytes=state)
+    made = plan_memory(size, Settings(max_num_seqs=sequences), available * MIB)
+    blocks = -(-made.max_model_len // 16)
+    assert made.caches.nbytes(size) <= (available - 1100) * MIB
+    assert made.caches.blocks >= blocks
+    assert made.caches.window_blocks >= min(blocks, 70)
+    assert bool(made.caches.states) == bool(state)
+    assert (made.max_model_len == 32768) == (size.cache_bytes(32768) <= (available - 1100) * MIB * 9 // 10)
+
+
+def test_with_room_to_spare_every_sequence_has_its_state_and_its_window():
+    made = plan_memory(HYBRID, Settings(), 200_000 * MIB)
+    assert made.caches.states == 64 + made.idle.states > 64
+    assert made.caches.window_blocks == 64 * 70 + made.idle.window_blocks
+    assert made.idle.nbytes(HYBRID) <= 500 * MIB
+
+
+def test_ranks_plan_for_the_one_that_needs_most():
+    class TwoRanks:
+        def most(self, value):
+            return max(value, 500 * MIB)  # what the other rank reports of everything
+
+    needs = neediest(SIZE, TwoRanks())
+    assert (needs.weight_bytes, needs.working_bytes) == (1000 * MIB, 500 * MIB)

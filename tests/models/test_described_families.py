@@ -60,7 +60,8 @@ def test_quantized_kernels_agree_with_the_twin_on_the_same_weights(family, quant
     for name in instruction_sets():
         got = all_logits(LLM(folder, instruction_set=name, quantization=quantization), ids)
         errors = (got - expected).std(-1) / expected.std(-1)
-        assert np.median(errors) < 0.06, name  # activations are rounded, which may send a few tokens to other experts
+        # Activations are rounded, which sends some tokens to other experts.
+        assert np.median(errors) < (0.12 if family == "gemma4_text moe" else 0.06), name
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
@@ -99,7 +100,7 @@ def test_an_archive_from_either_side_runs_on_the_other(family, saved, tmp_path, 
     source, model = saved(family)
     shutil.copytree(source, folder := tmp_path / "model")
     shutil.copy(smol_folder() / "tokenizer.json", folder)
-    modules = "sequential" if family.startswith(("lfm2", "qwen3_5")) else "packed"
+    modules = "sequential" if family.startswith(("lfm2", "qwen3_5")) or family == "gemma4_unified" else "packed"
     for name, built_for, run_on in ("ours", "native", modules), ("theirs", modules, "native"):
         settings = Settings.parse({"quantize": "int8", "runner": built_for}, SMALL)
         with LLM(Build(Recipe(str(folder), name, store=tmp_path, settings=settings)).write(), runner=run_on) as llm:

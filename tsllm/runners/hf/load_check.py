@@ -1,7 +1,12 @@
 """The check at load: a runner must give what the model's own eager forward gives."""
 
+import math
+import re
+import statistics
 from array import array
+from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -11,20 +16,33 @@ from tsllm.runners.base import Runner
 from tsllm.runners.hf.modeling.decoder import Decoder, failure_as_unsuited
 from tsllm.scheduling.sequence import Sequence, Span
 
-# For each step, the tokens that each of three sequences adds. They sit side by side in changing order,
-# continue in chunks and by single tokens, and cross the edge of a block.
-_STEPS = ((7, 3, 0), (4, 11, 2), (1, 1, 1), (1, 1, 1), (0, 1, 1), (1, 0, 0), (2, 1, 3))
-_BLOCKS_EACH = 2
+# For each step, the tokens that each of three sequences adds. They sit side by side in changing order, and cross
+# the edges of blocks both within a chunk and by a single token. Over half of the rows lie past the first block.
+_STEPS = (
+    *((7, 3, 0), (4, 11, 2), (1, 1, 1), (6, 1, 12), (1, 1, 1), (0, 1, 1)),
+    *((1, 0, 0), (11, 12, 1), (1, 1, 1), (1, 1, 1), (1, 1, 1), (3, 2, 3)),
+)
+_BLOCKS_EACH = 3
+_LOGITS_EACH = 3  # of a span
+_WORST_ROW = 5  # times what is allowed of most rows
 NUM_BLOCKS = _BLOCKS_EACH * len(_STEPS[0])
 
 
+class _Row(NamedTuple):
+    error: float  # relative to the spread of its logits
+    kinds: tuple[str, ...]  # the sets of rows that it is one of
+
+
 class LoadCheck:
-    """Make it before anything is switched on in the decoder."""
+    """The model's own logits for a few short sequences. Make it before anything is switched on in the decoder."""
 
     def __init__(self, decoder: Decoder, max_positions: int, kv_format: str) -> None:
         self._decoder = decoder
         narrow = decoder.placement.dtype != torch.float32
         self._allowed = 0.1 if narrow else 0.01 if kv_format == "float16" or decoder.is_quantized else 0.001
+        # A near tie may send a token to another expert, and sixteen bits may blur one row, so there a few may differ.
+        routed = any(re.search("expert|moe", name) for name, _ in decoder.model.named_modules())
+        self._allows_outliers = routed or narrow
         random = torch.Generator().manual_seed(0)
         # Special tokens, which some models treat apart, are at the ends of a vocabulary.
         low, high = decoder.vocab_size // 8, decoder.vocab_size // 2 + 1
@@ -38,33 +56,49 @@ class LoadCheck:
         return all(logits.isfinite().all() for logits in self._expected)
 
     def confirm(self, runner: Runner) -> None:
-        """The runner's cache needs NUM_BLOCKS blocks. Raises UnsuitedError."""
+        """Raise UnsuitedError unless the runner gives those logits. Its cache needs NUM_BLOCKS blocks."""
         with failure_as_unsuited(), self._decoder.precise():
-            errors = self._errors(runner.run)
-        # A near tie may send a token to another expert, so a few rows may differ; a fault shows in most.
-        if not (gap := errors.nan_to_num(torch.inf).quantile(0.75, interpolation="lower").item()) <= self._allowed:
-            raise UnsuitedError(f"its logits differ from those of the model's own forward by {gap:.1%}")
+            rows = self._compare(runner.run)
+        if not all(math.isfinite(row.error) for row in rows):
+            raise UnsuitedError("some of its logits are not finite")
+        errors = sorted(row.error for row in rows)
+        gaps = {"a quarter of the rows": errors[(len(errors) - 1) * 3 // 4]}
+        # A fault in paging or batching may spare most rows, but not most of those of the kind that it concerns.
+        by_kind = defaultdict(list)
+        for row in rows:
+            for kind in row.kinds:
+                by_kind[kind].append(row.error)
+        gaps |= {kind: statistics.median_low(own) for kind, own in by_kind.items()}
+        if not self._allows_outliers and errors[-1] > _WORST_ROW * self._allowed:
+            gaps["one row"] = errors[-1]
+        for where, gap in gaps.items():
+            if gap > self._allowed:
+                raise UnsuitedError(f"its logits differ from those of the model's own forward by {gap:.1%} in {where}")
 
     def _eager(self, ids: torch.Tensor) -> torch.Tensor:
         return self._decoder(ids, torch.arange(len(ids), device=ids.device), use_cache=False)[0].float().cpu()
 
-    def _errors(self, run: Callable[[list[Span]], object]) -> torch.Tensor:
+    def _compare(self, run: Callable[[list[Span]], object]) -> list[_Row]:
         sequences = [Sequence(ids.tolist()) for ids in self._tokens]
         for index, sequence in enumerate(sequences):
             sequence.blocks = array("i", range(index, NUM_BLOCKS, len(sequences)))[::-1]
             assert len(sequence.tokens) <= _BLOCKS_EACH * KV_BLOCK
-        errors = []
+        rows = []
         for number, counts in enumerate(_STEPS):
-            spans, expected = [], []
+            spans, expected, kinds = [], [], []
             for index in sorted(range(len(sequences)), reverse=bool(number % 2)):
                 sequence, start = sequences[index], sequences[index].num_computed_tokens
                 if tokens := sequence.tokens[start : start + counts[index]]:
                     end = sequence.num_computed_tokens = start + len(tokens)
-                    spans.append(Span(sequence, start, tokens, min(len(tokens), 2)))
+                    spans.append(Span(sequence, start, tokens, min(len(tokens), _LOGITS_EACH)))
                     expected.append(self._expected[index][end - spans[-1].num_logits : end])
+                    size = "single tokens" if len(tokens) == 1 else "chunks"
+                    positions = range(end - spans[-1].num_logits, end)
+                    kinds += [(f"sequence {index}", f"KV block {at // KV_BLOCK}", size) for at in positions]
             if spans:
                 got, wanted = torch.as_tensor(run(spans)).float().cpu(), torch.cat(expected)
-                errors.append((got - wanted).std(-1) / wanted.std(-1).clamp(min=1e-6))
+                errors = (got - wanted).std(-1) / wanted.std(-1).clamp(min=1e-6)
+                rows += map(_Row, errors.tolist(), kinds)
         for sequence in sequences:
             del sequence.blocks[:]
-        return torch.cat(errors)
+        return rows
