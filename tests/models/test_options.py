@@ -20,6 +20,7 @@ LAYERS = 4
 flag, one_of = st.booleans(), st.sampled_from
 window = one_of([1, 7, 16, 33])
 kinds = st.lists(one_of(["sliding_attention", "full_attention"]), min_size=LAYERS, max_size=LAYERS)
+activation = one_of(["silu", "gelu_pytorch_tanh", "gelu_new"])
 heads = {"head_dim": one_of([8, 16, 40])}
 biased = {"attention_bias": flag}
 top_k = {"num_experts_per_tok": st.integers(1, 4)}
@@ -57,7 +58,7 @@ gemma4 = {
     "final_logit_softcapping": one_of([None, 2.0]),
 }
 OPTIONS = {
-    "llama": heads | biased | rope | {"mlp_bias": flag, "hidden_act": one_of(["silu", "gelu_pytorch_tanh", "gelu_new"])},
+    "llama": heads | biased | rope | {"mlp_bias": flag, "hidden_act": activation},
     "mistral": heads | rope | {"sliding_window": st.none() | window},
     "ministral": heads | rope | {"sliding_window": window, "layer_types": kinds},
     "ministral3": heads | {"sliding_window": st.none() | window},

@@ -52,8 +52,8 @@ def test_neon_under_qemu():
 
 @on_x86
 @pytest.mark.skipif(not Path("/usr/include/simde").exists(), reason="needs libsimde-dev")
-def test_vnni_through_simde():
-    assert "avx512_vnni" in passing(build("simde", "-DTSLLM_SIMDE=ON", "-DCMAKE_CXX_FLAGS=-O1"))
+def test_avx512_through_simde():
+    assert passing(build("simde", "-DTSLLM_SIMDE=ON", "-DCMAKE_CXX_FLAGS=-O1"))[:2] == ["avx512_vnni", "avx512"]
 
 
 @on_x86
