@@ -1,15 +1,18 @@
 """Mean KL divergence from transformers in float32, for each of tsllm's weight formats and any GGUF files."""
 
 import argparse
+import itertools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tsllm import LLM
 from tsllm.quality import PROSE, all_logits, compare
+
+_WEIGHTS = ("unquantized", "int8", "int4")
 
 
 def load_gguf_weights(model: Any, path: Path) -> None:
@@ -32,11 +35,12 @@ def main() -> None:
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--text", type=Path, default=PROSE)
     parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="needs the gguf package")
+    parser.add_argument("--weights", nargs="+", default=_WEIGHTS, choices=_WEIGHTS)
+    parser.add_argument("--runners", nargs="+", default=["auto"])
     args = parser.parse_args()
 
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    with LLM(args.model) as llm:
-        tokens = llm.model.input_processor.encode(args.text.read_text())[:1024]
+    tokens = AutoTokenizer.from_pretrained(args.model).encode(args.text.read_text())[:1024]
     reference = model(torch.tensor([tokens])).logits[0].numpy()
 
     def show(name: str, size: int, logits: np.ndarray) -> None:
@@ -44,12 +48,13 @@ def main() -> None:
         figures = f"KL {loss.kl_divergence:.2g}, same best token {loss.agreement:.1%}"
         print(f"{name}: {size / 1e6:.0f} MB, {figures}, perplexity x{loss.perplexity_ratio:.3f}, {loss.tokens} tokens")
 
-    for quantization in (None, "int8", "int4"):
-        with LLM(args.model, quantization=quantization) as llm:
-            show(quantization or "unquantized", llm.model.plan.footprint.weight_bytes, all_logits(llm, tokens))
     for path in args.gguf:
         load_gguf_weights(model, path)
         show(path.name, path.stat().st_size, model(torch.tensor([tokens])).logits[0].numpy())
+    del model  # a large one would not fit beside ours
+    for weights, runner in itertools.product(args.weights, args.runners):
+        with LLM(args.model, quantization=None if weights == "unquantized" else weights, runner=runner) as llm:
+            show(f"{weights}, {llm.model.runner_name}", llm.model.plan.footprint.weight_bytes, all_logits(llm, tokens))
 
 
 if __name__ == "__main__":

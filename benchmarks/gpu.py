@@ -10,31 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
+from random_model import random_checkpoint
 
 from tsllm import LLM, SamplingParams
-from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.parameters import Parameter
-from tsllm.checkpoints.tensors import Tensor, narrowed
-from tsllm.models.registry import describe
 
 SHAPE = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
-
-
-def random_checkpoint(folder: Path, changes: dict[str, int]) -> Checkpoint:
-    (folder / "config.json").write_text(json.dumps(SHAPE | changes))
-    noise = narrowed(np.random.default_rng(0).normal(0, 0.02, 10_000_019), "BF16")
-
-    def tensor(shape: tuple[int, ...]) -> Tensor:
-        values = noise[random.randrange(1 << 20) :] if shape[1:] else narrowed(np.ones(1), "BF16")
-        return Tensor("BF16", shape, lambda start, stop: np.resize(values, (stop - start, *shape[1:])))
-
-    checkpoint = Checkpoint(folder)
-    shapes = {each.name: each.shape for each in describe(checkpoint.config).parts(Parameter)}
-    checkpoint.tensors = {name: tensor(shape) for name, shape in shapes.items()}
-    return checkpoint
 
 
 def read_bandwidth(device: str) -> float:
@@ -64,7 +46,7 @@ def main() -> None:
     ceiling = read_bandwidth(args.device)
     torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as folder:
-        checkpoint = random_checkpoint(Path(folder), args.shape)
+        checkpoint = random_checkpoint(Path(folder), SHAPE | args.shape)
         llm = LLM(checkpoint, device=args.device, runner="packed", max_num_seqs=512, max_model_len=2048)
     read = sum(tensor.nbytes for name, tensor in checkpoint.tensors.items() if "embed" not in name)
     single = statistics.median(tokens_per_second(llm, [(32, 256)]) for _ in range(3))
