@@ -15,6 +15,7 @@ from pathlib import Path
 from rich.console import Console
 from servers import build, llama_server, tsllm_server
 
+from tsllm.archive.reader import Archive, is_archive
 from tsllm.bench import report
 from tsllm.bench.client import Timing, run_jobs
 from tsllm.bench.workloads import STANDARD, WORKLOADS, Job
@@ -60,7 +61,7 @@ def run_openvino(python: Path, gguf: Path, jobs: list[Job], clients: int) -> lis
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a hub id or a folder")
+    parser.add_argument("model", help="a hub id or a folder; or an archive, whose weights --weights must name")
     parser.add_argument("--weights", nargs="+", default=["int8"], choices=["int8", "int4", "unquantized"])
     parser.add_argument("--runner", help="to force one")
     parser.add_argument("--llama-server", type=Path, help="llama.cpp's server")
@@ -85,7 +86,10 @@ def main() -> None:
         ours: dict[str, Contestant] = {}
         for weights in args.weights:
             quantization = None if weights == "unquantized" else weights
-            archive = build(args.model, Path(store), quantization=quantization, runner=args.runner)
+            if is_archive(args.model):
+                archive = Archive(Path(args.model))
+            else:
+                archive = build(args.model, Path(store), quantization=quantization, runner=args.runner)
             target = stack.enter_context(tsllm_server(f"tsllm {weights}", archive))
             ours[target.name] = partial(run_jobs, target, stream=args.stream)
         for name, count in zip(args.workloads, itertools.cycle(args.rounds)):

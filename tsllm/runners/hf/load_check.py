@@ -39,10 +39,13 @@ class LoadCheck:
     def __init__(self, decoder: Decoder, max_positions: int, kv_format: str) -> None:
         self._decoder = decoder
         narrow = decoder.placement.dtype != torch.float32
-        self._allowed = 0.1 if narrow else 0.01 if kv_format == "float16" or decoder.is_quantized else 0.001
+        rounded = kv_format == "float16" or decoder.is_quantized
         # A near tie may send a token to another expert, and sixteen bits may blur one row, so there a few may differ.
         routed = any(re.search("expert|moe", name) for name, _ in decoder.model.named_modules())
         self._allows_outliers = routed or narrow
+        self._allowed = 0.1 if narrow else 0.01 if rounded else 0.001
+        if routed and rounded:  # with real routers such a token is common, and moves all later rows by 1 or 2%
+            self._allowed = max(self._allowed, 0.04)
         random = torch.Generator().manual_seed(0)
         # Special tokens, which some models treat apart, are at the ends of a vocabulary.
         low, high = decoder.vocab_size // 8, decoder.vocab_size // 2 + 1
