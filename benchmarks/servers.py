@@ -58,14 +58,15 @@ def tsllm_serve(archive: Archive, *flags: str) -> Iterator[tuple[Target, int]]:
 @contextlib.contextmanager
 def llama_server(name: str, program: Path, gguf: Path, flags: list[str]) -> Iterator[Target]:
     port = free_port()
-    command = [str(program), "-m", str(gguf), "--host", "127.0.0.1", "--port", str(port), *flags]
-    with _running(command, f"http://127.0.0.1:{port}/health"):
+    command = [str(program.resolve()), "-m", str(gguf.resolve()), "--host", "127.0.0.1", "--port", str(port), *flags]
+    # ik_llama.cpp writes a log to its working folder.
+    with tempfile.TemporaryDirectory() as folder, _running(command, f"http://127.0.0.1:{port}/health", folder):
         yield Target(name, f"http://127.0.0.1:{port}/v1", "llm")
 
 
 @contextlib.contextmanager
-def _running(command: list[str], ready_url: str) -> Iterator[int]:
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+def _running(command: list[str], ready_url: str, folder: str | None = None) -> Iterator[int]:
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             while not answers(ready_url):
                 if process.poll() is not None:

@@ -19,6 +19,7 @@ from servers import build, tsllm_serve
 
 from tsllm import LLM, SamplingParams
 from tsllm.archive.reader import Archive
+from tsllm.native.abi import KV_BLOCK
 from tsllm.quality import PROSE
 
 BLOCKS = 40  # of 16 tokens, for all the clients
@@ -149,7 +150,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as store:
         roomy = build(args.model, Path(store), quantization="int8", device="cpu")
-        cases, cache = make_cases(roomy), BLOCKS * roomy.manifest.footprint.block_bytes
+        cases, cache = make_cases(roomy), roomy.manifest.footprint.cache_bytes(BLOCKS * KV_BLOCK)
         archive = build(
             args.model, Path(store), quantization="int8", device="cpu", kv_cache_memory_bytes=cache, max_num_seqs=48
         )

@@ -43,7 +43,7 @@ class Gpu:
     count: int = 1  # of the cards that this process sees
 
     def dtype(self, wanted: str, stored: str | None) -> str:
-        """For "auto", the checkpoint's own where it has sixteen bits and the card supports them."""
+        """The dtype to run in. "auto" is the checkpoint's own where it has sixteen bits and the card supports them."""
         if wanted == "bfloat16" and not self.has_bfloat16:
             raise SettingsError(f"dtype is bfloat16, which the {self.name} does not support. Use float16 or float32.")
         if wanted != "auto":
@@ -71,7 +71,7 @@ def find_gpu(device: str, assigned: int | None = 0, *, deadline: float = PROBE_S
 
 
 def _probe(index: int, deadline: float) -> dict[str, Any]:
-    """In a child, because a stuck MPS server blocks the first CUDA call for ever."""
+    """Probe the card in a child, because a stuck MPS server blocks the first CUDA call for ever."""
     child = subprocess.Popen(
         [sys.executable, "-c", _PROBE, str(index)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )

@@ -21,7 +21,7 @@ def usable_threads(root: Path = _ROOT) -> int:
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Those in the affinity mask, capped by any CPU quota."""
+    """The cores in the affinity mask, capped by any CPU quota."""
     quotas = (_cpu_quota(folder) for folder in _cgroups("cpu", root))
     return max(1, math.floor(min([_physical_cores(root), *quotas])))
 

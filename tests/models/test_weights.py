@@ -15,6 +15,7 @@ from tsllm.archive.builder import Build, Recipe
 from tsllm.checkpoints import tensors
 from tsllm.errors import ModelError
 from tsllm.quality import all_logits
+from tsllm.settings import Settings
 
 
 def rewrite(folder, change):
@@ -95,3 +96,12 @@ def test_an_adapter_is_merged_into_the_decoder_and_its_towers_are_passed_over(fa
     tuned.save_pretrained(tmp_path / "adapter")
     recipe = Recipe(str(tmp_path / "model"), "m", store=tmp_path, adapter=str(tmp_path / "adapter"))
     assert_serves_as(LLM(Build(recipe).write(), runner="native"), tuned.eval())
+
+
+def test_a_tied_head_that_differs_only_in_its_scales_stays_apart_in_an_archive(tmp_path):
+    save_family(folder := tmp_path / "model", "llama", tie_word_embeddings=True)
+    shutil.copy(smol_folder() / "tokenizer.json", folder)
+    rewrite(folder, lambda stored: stored | {"lm_head.weight": 2 * stored["model.embed_tokens.weight"]})
+    archive = Build(Recipe(str(folder), "m", store=tmp_path, settings=Settings(quantization="int8"))).write()
+    expected = all_logits(LLM(folder, quantization="int8"), ids := random_ids(9))
+    np.testing.assert_array_equal(all_logits(LLM(archive), ids), expected)

@@ -39,7 +39,7 @@ def check_packages(requirements: Iterable[str]) -> Iterator[Finding]:
 
 
 def check_model_files(manifest: Manifest, size_of: Callable[[str], int | None]) -> Iterator[Finding]:
-    """By size, which takes no time. Hashes are for `tsllm verify`."""
+    """Check the files by size, which takes no time. Hashes are for `tsllm verify`."""
     expected = {name: entry["size"] for name, entry in manifest.files.items() if name.startswith(f"{MODEL_FOLDER}/")}
     wrong = {name: found for name, size in expected.items() if (found := size_of(name)) != size}
     for name, found in wrong.items():

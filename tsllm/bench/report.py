@@ -20,7 +20,7 @@ UNITS["requests_per_s"] = "requests/s"
 
 
 def percentiles(seconds: Sequence[float]) -> dict[str, float] | None:
-    """In milliseconds."""
+    """The usual percentiles, in milliseconds."""
     return {f"p{p}": round(float(np.percentile(seconds, p)) * 1000, 2) for p in (50, 90, 99)} if seconds else None
 
 

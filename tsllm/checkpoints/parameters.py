@@ -113,18 +113,22 @@ class Weights:
         return {name for slot in self.slots for name in (*slot.names, *slot.weight.types)}
 
     def _slots(self, tie: list[Parameter]) -> list[Slot]:
-        """As transformers does, keep a tie only where the tensors are equal."""
+        """The slots of one tie. As in transformers, it holds only where the tensors are equal."""
         name = tie[0].name
         first = self._tensors.get(name)
         if first is None:
             raise ModelError(f"The weights have no {name}, which config.json calls for.")
         if not first.is_readable:
             raise ModelError(f"{name} is {first.dtype}, which tsllm cannot run. Use the original model.")
-        equal = [parameter for parameter in tie if first.equals(self._tensors[parameter.name])]
+        equal = [parameter for parameter in tie if self._are_equal(name, parameter.name)]
         rest = [parameter for parameter in tie if parameter not in equal]
         stored = next((each for each in equal if each.name + SCALE_SUFFIX in self._tensors), equal[0])
         slot = Slot(tuple(each.name for each in equal), stored.shape, stored.layout, self._weight(stored))
         return [slot, *(self._slots(rest) if rest else ())]
+
+    def _are_equal(self, one: str, other: str) -> bool:
+        pairs = [(self._tensors.get(one + suffix), self._tensors.get(other + suffix)) for suffix in ("", SCALE_SUFFIX)]
+        return all(first.equals(second) for first, second in pairs if first and second)
 
     def _weight(self, parameter: Parameter) -> Weight:
         name, layout = parameter.name, parameter.layout

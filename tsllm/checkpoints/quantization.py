@@ -43,7 +43,7 @@ def wanted_quantization(stored: str | None, asked: str | None) -> str | None:
 
 
 def quantized_types(shape: tuple[int, ...], quantization: str) -> tuple[TensorType, TensorType]:
-    """Of a matrix's values and of its scales."""
+    """The types of a matrix's values and of its scales."""
     rows, blocks = shape[0], -(-shape[1] // BLOCK)
     values = ("I8", (rows, blocks * BLOCK)) if quantization == "int8" else ("U8", (rows, blocks * BLOCK // 2))
     return TensorType(*values), TensorType("F16", (rows, blocks))

@@ -32,7 +32,8 @@ def inspect(path: ArchivePath, as_json: options.Json = False) -> None:
         return
     cache = f"KV cache {format_size(size.block_bytes // size.block_size)} a token"
     if size.window_blocks:
-        cache += f", windows up to {format_size(size.window_blocks * size.window_block_bytes)} a request"
+        windows = min(size.window_blocks, -(-length // size.block_size)) * size.window_block_bytes
+        cache += f", windows up to {format_size(windows)} a request"
     if size.state_bytes:
         cache += f", state {format_size(size.state_bytes)} a request"
     rows = {

@@ -29,7 +29,7 @@ def check_java() -> Iterator[Finding]:
 
 
 def check_ports(addresses: Mapping[str, tuple[str, int]]) -> Iterator[Finding]:
-    """By the name of the key or the flag that sets each."""
+    """Check addresses, given by the name of the key or the flag that sets each."""
     problems = []
     fix = "Stop the program that uses it, or choose another port with --port or --ts-config."
     for name, (host, port) in addresses.items():

@@ -29,7 +29,7 @@ def is_loopback(host: str) -> bool:
 
 
 def check_file(path: Path) -> Iterator[Finding]:
-    """As stock torchserve reads it, with none of the shipped file's lines beneath."""
+    """Check a file as stock torchserve reads it, with none of the shipped file's lines beneath."""
     lines, problems = list(property_lines(path)), []
     with path.open("rb") as file:
         if marked_encoding(file.read(4)):

@@ -57,27 +57,27 @@ class Engine:
             self.stats.scheduled(cast(Generation, span.sequence) for span in spans)
         logits = self.runner.run(spans)
 
-        draws: list[SampleRow] = []
+        sample_rows: list[SampleRow] = []
         scores: list[PromptRow] = []
         updated = []
         row = 0
         for span in spans:
             generation = cast(Generation, span.sequence)
             try:
-                own = self._draws(span, generation, row, scores)
+                own = self._sample_rows(span, generation, row, scores)
             except RequestError as error:
                 own = []
                 generation.finish("error", error)
             scored = generation.max_tokens == 0 and generation.num_computed_tokens == len(generation.tokens)
             if own or scored or generation.finish_reason:
                 updated.append(generation)
-            draws += own
+            sample_rows += own
             row += span.num_logits
 
-        tokens, logprobs = self._sampler.choose(logits, draws, scores)
+        tokens, logprobs = self._sampler.choose(logits, sample_rows, scores)
         for score in scores:
             score.generation.prompt_logprobs.append(logprobs[score.row])
-        for (row, generation, history, _), token in zip(draws, tokens, strict=True):
+        for (row, generation, history, _), token in zip(sample_rows, tokens, strict=True):
             # A draft's rows count only while each guess before them has come true.
             if generation.finish_reason is None and (history is generation.tokens or history == generation.tokens):
                 self._accept(generation, token, logprobs.get(row))
@@ -99,18 +99,20 @@ class Engine:
             if limit > 0 and generation.num_output_tokens and not generation.constraint:
                 generation.draft = ngram.propose(generation.tokens, limit)
 
-    def _draws(self, span: Span, generation: Generation, first_row: int, scores: list[PromptRow]) -> list[SampleRow]:
+    def _sample_rows(
+        self, span: Span, generation: Generation, first_row: int, scores: list[PromptRow]
+    ) -> list[SampleRow]:
         """The rows that predict prompt tokens go into `scores` instead."""
         tokens, end = generation.tokens, span.position + len(span.tokens)
-        draws = []
+        sample_rows = []
         for row, predicted in enumerate(range(end - span.num_logits + 1, end + 1), first_row):
             if predicted < len(tokens):
                 scores.append(PromptRow(row, generation, tokens[predicted]))
             elif generation.max_tokens:
                 bias = bias_for(generation, predicted - generation.num_prompt_tokens, self.runner.vocab_size)
                 guessed = span.tokens[len(tokens) - span.position : predicted - span.position]
-                draws.append(SampleRow(row, generation, tokens + guessed if guessed else tokens, bias))
-        return draws
+                sample_rows.append(SampleRow(row, generation, tokens + guessed if guessed else tokens, bias))
+        return sample_rows
 
     @staticmethod
     def _accept(generation: Generation, token: int, logprob: Logprob | None) -> None:

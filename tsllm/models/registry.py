@@ -17,7 +17,7 @@ from tsllm.models.multimodal import WRAPPERS
 
 @functools.cache
 def all_families() -> dict[str, Family]:
-    """By model_type. Every module in families/ has a table of its own."""
+    """The families, by model_type. Every module in families/ has a table of its own."""
     names = [f"{families.__name__}.{module.name}" for module in pkgutil.iter_modules(families.__path__)]
     return {key: family for name in names for key, family in importlib.import_module(name).FAMILIES.items()}
 

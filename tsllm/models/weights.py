@@ -81,7 +81,7 @@ class DescribedWeights(Weights):
 
 
 def select_rows(rows: Rows | None, start: int, chunk: np.ndarray) -> tuple[int, np.ndarray]:
-    """Of a fused matrix's rows from `start` on, those of one part, and the number that the first has in that part."""
+    """One part's rows among a fused matrix's from `start` on, after the number that the first has in that part."""
     if rows is None:
         return start, chunk
     periods, within = divmod(start, rows.period)

@@ -19,29 +19,29 @@ class NativeSampler:
         self._runtime = runtime
 
     def choose(
-        self, logits: Logits, draws: list[SampleRow], scores: list[PromptRow]
+        self, logits: Logits, sample_rows: list[SampleRow], scores: list[PromptRow]
     ) -> tuple[Sequence[int], dict[int, Logprob]]:
         logits = np.asarray(logits, np.float32)
         reports = {
             row: report(log_softmax(logits[row]), token, generation.params.prompt_logprobs or 0)
             for row, generation, token in scores
         }
-        raw = {draw.row: log_softmax(logits[draw.row]) for draw in draws if draw.is_scored}
-        for draw in draws:
-            if draw.bias is not None:
-                logits[draw.row] += draw.bias
-        tokens = self.sample(logits, draws)
-        for (row, generation, _, _), token in zip(draws, tokens, strict=True) if raw else ():
+        raw = {sample.row: log_softmax(logits[sample.row]) for sample in sample_rows if sample.is_scored}
+        for sample in sample_rows:
+            if sample.bias is not None:
+                logits[sample.row] += sample.bias
+        tokens = self.sample(logits, sample_rows)
+        for (row, generation, _, _), token in zip(sample_rows, tokens, strict=True) if raw else ():
             if row in raw:
                 reports[row] = report(
                     raw[row], token, generation.params.logprobs or 0, generation.params.logprob_token_ids
                 )
         return tokens, reports
 
-    def sample(self, logits: np.ndarray, draws: list[SampleRow]) -> "array[int]":
+    def sample(self, logits: np.ndarray, sample_rows: list[SampleRow]) -> "array[int]":
         address, stride, vocab = logits.ctypes.data, logits.strides[0], logits.shape[1]
         packed = array("i")
-        for row, generation, history, _ in draws:
+        for row, generation, history, _ in sample_rows:
             params = generation.params
             packed.frombytes(
                 SAMPLE_ROW.pack(
@@ -60,5 +60,5 @@ class NativeSampler:
                     -1,
                 )
             )
-        check(library().tsllm_sample(self._runtime.handle, packed.buffer_info()[0], len(draws), vocab))
+        check(library().tsllm_sample(self._runtime.handle, packed.buffer_info()[0], len(sample_rows), vocab))
         return packed[_INTS_PER_ROW - 1 :: _INTS_PER_ROW]

@@ -19,17 +19,21 @@ _WEIGHT_UNITS = 2.0**36  # whole numbers add up exactly in any order, so a token
 
 class TorchSampler:
     def choose(
-        self, logits: torch.Tensor, draws: list[SampleRow], scores: list[PromptRow]
+        self, logits: torch.Tensor, sample_rows: list[SampleRow], scores: list[PromptRow]
     ) -> tuple[Sequence[int], dict[int, Logprob]]:
-        if not draws and not scores:
+        if not sample_rows and not scores:
             return [], {}
         with torch.inference_mode():
             known = _upload([score.token for score in scores], logits, np.int64)
-            parts = [_draw(logits, draws[at : at + ROWS_AT_ONCE]) for at in range(0, len(draws), ROWS_AT_ONCE)]
+            parts = [
+                _draw(logits, sample_rows[at : at + ROWS_AT_ONCE]) for at in range(0, len(sample_rows), ROWS_AT_ONCE)
+            ]
             tokens = torch.cat([*parts, known])
-            requests: list[SampleRow | PromptRow] = [*draws, *scores]
+            requests: list[SampleRow | PromptRow] = [*sample_rows, *scores]
             wanted = [i for i, request in enumerate(requests) if isinstance(request, PromptRow) or request.is_scored]
-            listed = [list(requests[i].generation.params.logprob_token_ids) if i < len(draws) else [] for i in wanted]
+            listed = [
+                list(requests[i].generation.params.logprob_token_ids) if i < len(sample_rows) else [] for i in wanted
+            ]
             best, width = min(MAX_LOGPROBS, logits.shape[1]), max(map(len, listed), default=0)
             results = [tokens.double()]
             for at in range(0, len(wanted), ROWS_AT_ONCE):
@@ -48,10 +52,10 @@ class TorchSampler:
                 top = dict(zip(ids, row[1:].tolist(), strict=False))
             else:
                 pairs = zip(row[-best:].astype(int).tolist(), row[-2 * best : -best].tolist(), strict=True)
-                count = (params.logprobs if i < len(draws) else params.prompt_logprobs) or 0
+                count = (params.logprobs if i < len(sample_rows) else params.prompt_logprobs) or 0
                 top = dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[:count])
             reports[requests[i].row] = Logprob(chosen[i], float(row[0]), top)
-        return chosen[: len(draws)], reports
+        return chosen[: len(sample_rows)], reports
 
 
 def _upload(values: Any, like: torch.Tensor, dtype: type = np.float32) -> torch.Tensor:
@@ -68,36 +72,36 @@ def _logprobs(rows: torch.Tensor, ids: torch.Tensor, best: int) -> torch.Tensor:
     return torch.cat([logprobs.gather(1, ids).double(), top.values.double(), top.indices.double()], 1)
 
 
-def _draw(logits: torch.Tensor, draws: list[SampleRow]) -> torch.Tensor:
-    x = logits[_upload([draw.row for draw in draws], logits, np.int64)].float()
-    if biased := {i: draw.bias for i, draw in enumerate(draws) if draw.bias is not None}:
+def _draw(logits: torch.Tensor, sample_rows: list[SampleRow]) -> torch.Tensor:
+    x = logits[_upload([sample.row for sample in sample_rows], logits, np.int64)].float()
+    if biased := {i: sample.bias for i, sample in enumerate(sample_rows) if sample.bias is not None}:
         x.index_add_(0, _upload(list(biased), x, np.int64), _upload(list(biased.values()), x))
-    _penalize(x, draws)
+    _penalize(x, sample_rows)
     top, tokens = x.nan_to_num_(-torch.inf, torch.inf, -torch.inf).max(-1)
-    if sampled := [i for i, draw in enumerate(draws) if not _is_greedy(draw)]:
+    if sampled := [i for i, sample in enumerate(sample_rows) if not _is_greedy(sample)]:
         rows = _upload(sampled, x, np.int64)
-        tokens.index_copy_(0, rows, _sample(x[rows] - top[rows, None], [draws[i] for i in sampled]))
+        tokens.index_copy_(0, rows, _sample(x[rows] - top[rows, None], [sample_rows[i] for i in sampled]))
     return tokens.masked_fill_(~top.isfinite(), -1)
 
 
-def _is_greedy(draw: SampleRow) -> bool:
-    params = draw.generation.params
+def _is_greedy(sample: SampleRow) -> bool:
+    params = sample.generation.params
     return (params.temperature is not None and params.temperature < 1e-5) or params.top_k == 1 or params.top_p == 0
 
 
-def _penalize(x: torch.Tensor, draws: list[SampleRow]) -> None:
+def _penalize(x: torch.Tensor, sample_rows: list[SampleRow]) -> None:
     """Repetition counts the prompt too; presence and frequency count only the output."""
     places, amounts = [], []
-    for row, draw in enumerate(draws):
-        params = draw.generation.params
+    for row, sample in enumerate(sample_rows):
+        params = sample.generation.params
         repetition, presence, frequency = (
             params.repetition_penalty or 1,
             params.presence_penalty or 0,
             params.frequency_penalty or 0,
         )
         if repetition != 1 or presence or frequency:
-            seen, index = np.unique(draw.history, return_inverse=True)
-            counts = np.bincount(index[draw.generation.num_prompt_tokens :], minlength=len(seen))
+            seen, index = np.unique(sample.history, return_inverse=True)
+            counts = np.bincount(index[sample.generation.num_prompt_tokens :], minlength=len(seen))
             places.append(row * x.shape[1] + seen.astype(np.int64))
             amounts.append([np.full(len(seen), repetition), counts * frequency + (counts > 0) * presence])
     if places:
@@ -107,12 +111,14 @@ def _penalize(x: torch.Tensor, draws: list[SampleRow]) -> None:
         flat.index_copy_(0, where, torch.where(values > 0, values / factor, values * factor) - minus)
 
 
-def _sample(shifted: torch.Tensor, draws: list[SampleRow]) -> torch.Tensor:
+def _sample(shifted: torch.Tensor, sample_rows: list[SampleRow]) -> torch.Tensor:
     """The best of each row is 0. Tokens are drawn in the order of their ids, whatever the other rows ask for."""
     vocab, options = shifted.shape[1], []
-    for draw in draws:
-        params = draw.generation.params
-        digest = hashlib.blake2b(struct.pack("<QQ", draw.generation.seed, len(draw.history)), digest_size=8).digest()
+    for sample in sample_rows:
+        params = sample.generation.params
+        digest = hashlib.blake2b(
+            struct.pack("<QQ", sample.generation.seed, len(sample.history)), digest_size=8
+        ).digest()
         top_k = params.top_k if params.top_k and 0 < params.top_k < vocab else vocab
         uniform = (int.from_bytes(digest, "little") >> 11) * 2.0**-53
         options.append((params.temperature or 1, top_k, params.top_p or 1, params.min_p or 0, uniform))

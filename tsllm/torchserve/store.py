@@ -46,7 +46,7 @@ def fill_store(folder: Path, archives: Sequence[Archive], replicas: int = 1) -> 
 
 
 def divide(archives: Sequence[Archive], replicas: int) -> list[list[dict[str, Any]]]:
-    """For each archive and replica, the settings that give it its share. An archive's own choices stand."""
+    """The settings that give each archive's replicas their shares. An archive's own choices stand."""
     shares: list[list[dict[str, Any]]] = [[{} for _ in range(replicas)] for _ in archives]
     if len(archives) * replicas == 1:
         return shares

@@ -5,7 +5,7 @@ from functools import partial
 
 from tsllm.checkpoints.parameters import Precision
 from tsllm.errors import UnsuitedError, shown
-from tsllm.models.blocks import Attention, Branch, Layer, LayerInput, Norm, Residual, Vector
+from tsllm.models.blocks import Attention, Branch, Layer, LayerInput, Norm, Residual, Rows, Vector
 from tsllm.models.builder import FULL, MAX_HEAD_SIZE, SLIDING, Builder, Family
 from tsllm.models.config import checked_size
 from tsllm.models.description import Description
@@ -109,7 +109,7 @@ def _layer_input(b: Builder, index: int, size: int) -> LayerInput:
         gate=b.linear(f"layers.{index}.per_layer_input_gate", size, b.hidden),
         out=b.linear(f"layers.{index}.per_layer_projection", b.hidden, size),
         activation=b.activation("hidden_activation"),
-        context=b.linear("per_layer_model_projection", width, b.hidden).split(*[size] * b.num_layers)[index],
+        context=replace(b.linear("per_layer_model_projection", width, b.hidden), rows=Rows(index * size, size, width)),
         context_scale=b.hidden**-0.5,
         context_norm=b.norm("per_layer_projection_norm", size),
         table=b.linear("embed_tokens_per_layer", rows, width, precision=Precision.INT8),

@@ -44,7 +44,7 @@ class Placement:
 
 @contextlib.contextmanager
 def failure_as_unsuited() -> Iterator[None]:
-    """For calling a model's code with inputs that it may not have been written for."""
+    """A guard for calling a model's code with inputs that it may not have been written for."""
     try:
         yield
     except UnsuitedError:
@@ -91,7 +91,7 @@ class Decoder:
 
     @contextlib.contextmanager
     def precise(self) -> Iterator[None]:
-        """Without the noise of rounded activations, in which a comparison could miss a fault."""
+        """Run without the noise of rounded activations, in which a comparison could miss a fault."""
         stacks = [stacked.stack for stacked in self.stacked if isinstance(stacked.stack, NativeStack)]
         for stack in stacks:
             stack.precise = True

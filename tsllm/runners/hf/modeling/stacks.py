@@ -29,7 +29,7 @@ class Stack(Protocol):
         ...
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        """Of all the matrices end to end."""
+        """Some rows of all the matrices end to end."""
         ...
 
 
