@@ -32,6 +32,7 @@ add_library(core OBJECT
   csrc/blocks/streams.cpp
   csrc/dispatch.cpp csrc/kv_cache.cpp csrc/matrix.cpp csrc/model.cpp csrc/pool.cpp csrc/products.cpp
   csrc/sampler.cpp csrc/self_check.cpp csrc/single_ops.cpp csrc/stack.cpp csrc/step.cpp)
+set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)  # most of its time is headers
 set(parts core)
 
 macro(add_kernels isa header)

@@ -1,5 +1,7 @@
 import os
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch spins on the core of another process of tests
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

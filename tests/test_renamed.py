@@ -19,3 +19,8 @@ def test_an_old_module_leads_to_the_new_one(old):
 def test_an_old_name_leads_to_the_new_one(old):
     module = importlib.import_module(f"tsllm.{old}")
     assert {name: getattr(module, name).__name__ for name in renamed.NAMES[old]} == renamed.NAMES[old]
+
+
+def test_an_assignment_reaches_the_new_module(monkeypatch):
+    monkeypatch.setattr(importlib.import_module("tsllm.engine.memory"), "GPU_OTHER_BYTES", 1)
+    assert importlib.import_module("tsllm.loading.memory").GPU_OTHER_BYTES == 1

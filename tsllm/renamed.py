@@ -64,7 +64,7 @@ def _new_path(path: str) -> str | None:
 
 
 class _Importer:
-    """Makes a module at the old path that passes every lookup on to the new one."""
+    """Makes a module at the old path that passes every lookup and assignment on to the new one."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         return ModuleSpec(name, self, is_package=True) if _new_path(name) else None  # type: ignore[arg-type]
@@ -82,7 +82,15 @@ class _Importer:
                 return importlib.import_module(f"{module.__name__}.{name}")  # which has the old names
             return value
 
+        class Forwarding(types.ModuleType):
+            def __setattr__(self, name: str, value: object) -> None:
+                if name.startswith("__") or isinstance(value, types.ModuleType):  # set by the import system
+                    super().__setattr__(name, value)
+                else:
+                    setattr(moved, names.get(name, name), value)
+
         vars(module)["__getattr__"] = forward
+        module.__class__ = Forwarding
 
 
 def install() -> None:

@@ -32,18 +32,19 @@ struct Tile {
   Prefetcher ahead;
 };
 
-template <int R, int C> INLINE void finish(const Tile& t, const Floats (&sums)[R][C]) {
-  UNROLLED (r, R)
+template <int R, int C> INLINE void finish(const Tile& tile, const Floats (&sums)[R][C]) {
+  const Tile t = tile; // a copy that the stores below cannot change, so that it is read once
+  Floats bias[C];
+  UNROLLED (c, C)
+    bias[c] = t.bias ? load(t.bias + t.column + c * kLanes) : Floats{};
+  UNROLLED (r, R) {
+    const Target target = t.targets ? t.targets[r] : Target{r, t.scale};
+    float* out = t.out + target.row * t.out_stride + t.column;
     UNROLLED (c, C) {
-      const int column = t.column + c * kLanes;
-      const Target target = t.targets ? t.targets[r] : Target{r, t.scale};
-      float* out = t.out + target.row * t.out_stride + column;
-      Floats y = sums[r][c];
-      if (t.bias)
-        y += load(t.bias + column);
-      y *= target.scale;
-      store(out, t.accumulate ? y + load(out) : y);
+      const Floats y = (sums[r][c] + bias[c]) * target.scale;
+      store(out + c * kLanes, t.accumulate ? y + load(out + c * kLanes) : y);
     }
+  }
 }
 
 // Input `part` of the unit at p, for kLanes outputs.

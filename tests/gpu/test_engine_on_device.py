@@ -11,7 +11,7 @@ import torch
 from support.families import assert_serves_as, save_family
 from tsllm import LLM, SamplingParams
 from tsllm.devices import Gpu
-from tsllm.engine import loading, torch_loading
+from tsllm.loading import hf, loader
 from tsllm.runners.hf.modeling.decoder import Placement
 from tsllm.runners.hf.packed import triton_attention
 from tsllm.runners.hf.packed.graphs import GraphRunner, buckets_for
@@ -26,13 +26,13 @@ def card(device, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "tsllm")
     if device.type == "cuda":
         return
-    placement = torch_loading._placement
+    placement = hf._placement
     monkeypatch.setattr(triton_attention, "_PROGRAMS_WANTED", 2)  # the interpreter runs them one by one
-    monkeypatch.setattr(loading, "find_gpu", lambda *_: Gpu(0, "stand-in", 16 << 30, 16 << 30, True))
-    monkeypatch.setattr(torch_loading, "_placement", lambda *given: replace(placement(*given), device=device))
+    monkeypatch.setattr(loader, "find_gpu", lambda *_: Gpu(0, "stand-in", 16 << 30, 16 << 30, True))
+    monkeypatch.setattr(hf, "_placement", lambda *given: replace(placement(*given), device=device))
     monkeypatch.setattr(Placement, "is_native", False)
     monkeypatch.setattr(Placement, "is_gpu", True)
-    monkeypatch.setattr(torch_loading, "CudaRecorder", lambda: lambda work: work)
+    monkeypatch.setattr(hf, "CudaRecorder", lambda: lambda work: work)
     for name in (
         "set_per_process_memory_fraction",
         "reset_peak_memory_stats",
@@ -54,7 +54,7 @@ def test_padded_decoding_from_fixed_buffers(tmp_path, caplog):
 
 def test_graphs_that_replay_wrongly_are_dropped(tmp_path, monkeypatch, caplog):
     model = save_family(tmp_path, "llama", num_hidden_layers=1, num_key_value_heads=1)
-    monkeypatch.setattr(torch_loading, "CudaRecorder", lambda: lambda work: lambda: None)
+    monkeypatch.setattr(hf, "CudaRecorder", lambda: lambda work: lambda: None)
     assert_serves_as(LLM(tmp_path, **SMALL), model, lengths=(3,))
     assert "Falling back to steps without CUDA graphs" in caplog.text
 

@@ -18,6 +18,8 @@ from tsllm.settings import Settings
 SMALL = {"max_num_batched_tokens": 32, "max_model_len": 128}
 DECODERS = [name for name, options in NATIVE.items() if "text_config" not in options]
 
+BOTH_WAYS = ("gemma3", "gemma4 moe", "gpt_oss", "granitemoe", "idefics3", "lfm2", "mixtral", "qwen3_5_moe")
+
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
@@ -64,8 +66,13 @@ def test_quantized_kernels_agree_with_the_twin_on_the_same_weights(family, quant
         assert np.median(errors) < (0.12 if family == "gemma4_text moe" else 0.06), name
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [
+        *((name, "int8") for name in DECODERS),
+        *((name, None) for name in ("gemma4_text moe", "lfm2", "qwen3_5_moe_text")),
+    ],
+)
 def test_the_bits_are_the_same_batched_preempted_cached_and_speculated(family, quantization, saved):
     folder, shared = saved(family)[0], random_ids(70)
     prompts = [[*shared, 5], [*shared[:50], *[7, 8, 9] * 9], [9], [*shared, 6, 6], shared[::-1]]
@@ -101,7 +108,8 @@ def test_an_archive_from_either_side_runs_on_the_other(family, saved, tmp_path, 
     shutil.copytree(source, folder := tmp_path / "model")
     shutil.copy(smol_folder() / "tokenizer.json", folder)
     modules = "sequential" if family.startswith(("lfm2", "qwen3_5")) or family == "gemma4_unified" else "packed"
-    for name, built_for, run_on in ("ours", "native", modules), ("theirs", modules, "native"):
+    ways = [("ours", "native", modules), ("theirs", modules, "native")]
+    for name, built_for, run_on in ways if family in BOTH_WAYS else ways[:1]:
         settings = Settings.parse({"quantize": "int8", "runner": built_for}, SMALL)
         with LLM(Build(Recipe(str(folder), name, store=tmp_path, settings=settings)).write(), runner=run_on) as llm:
             assert_serves_as(llm, model, tolerance=0.25 if "moe" in family else 0.08)

@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -59,7 +60,12 @@ def test_avx512_through_simde():
 @on_x86
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu")
 def test_a_processor_without_avx_runs_the_portable_kernels():
-    assert passing("qemu-x86_64", "-cpu", "Nehalem", build("plain", "-DCMAKE_BUILD_TYPE=Release")) == ["portable"]
+    script = (
+        "from tsllm.native.runtime import Runtime, instruction_sets\n"
+        "for weights in 'float16', 'bfloat16', 'int8', 'int4': Runtime().check_against_portable(weights, 'float16')\n"
+        "print(*instruction_sets())"
+    )
+    assert passing("qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", script) == ["portable"]
 
 
 @pytest.mark.skipif(len(instruction_sets()) < 2, reason="only the portable kernels run here")

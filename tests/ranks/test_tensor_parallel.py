@@ -23,7 +23,7 @@ import sys
 from transformers import AutoModelForCausalLM
 from support.families import assert_serves_as
 from tsllm import LLM, SamplingParams
-from tsllm.runners import ranks
+from tsllm.runners.hf import ranks
 
 ranks.Ranks.send = lambda self, numbers: None
 for folder in sys.argv[1:]:

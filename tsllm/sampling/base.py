@@ -41,7 +41,7 @@ class Sampler(Protocol):
     def choose(
         self, logits: Logits, sample_rows: list[SampleRow], scores: list[PromptRow]
     ) -> tuple[Sequence[int], dict[int, Logprob]]:
-        """A token for each sample row, or -1 where no logit is finite; and by row, the log-probabilities that are wanted.
+        """A token for each sample row, or -1 where no logit is finite; and by row, the wanted log-probabilities.
 
         A token depends on its logits, the request's seed and options, and the tokens before it; on nothing else.
         So a seeded request gives the same text alone or in a batch, and with speculation or without.
