@@ -1,6 +1,7 @@
 """The import paths of earlier releases."""
 
 import importlib
+import pkgutil
 
 import pytest
 
@@ -10,9 +11,10 @@ from tsllm import renamed
 @pytest.mark.parametrize("old", renamed.MODULES)
 def test_an_old_module_leads_to_the_new_one(old):
     before, now = (importlib.import_module(f"tsllm.{path}") for path in (old, renamed.MODULES[old]))
-    names = [name for name, value in vars(now).items() if getattr(value, "__module__", None) == now.__name__]
-    assert before.__name__ == f"tsllm.{old}"
-    assert [getattr(before, name) for name in names] == [getattr(now, name) for name in names]
+    if hasattr(now, "__path__"):
+        inner = next(pkgutil.iter_modules(now.__path__)).name
+        before, now = (importlib.import_module(f"{package.__name__}.{inner}") for package in (before, now))
+    assert before is now
 
 
 @pytest.mark.parametrize("old", renamed.NAMES)

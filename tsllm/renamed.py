@@ -64,7 +64,7 @@ def _new_path(path: str) -> str | None:
 
 
 class _Importer:
-    """Makes a module at the old path that passes every lookup and assignment on to the new one."""
+    """Gives the moved module itself for an old path, with its old names added. An old package passes lookups on."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         return ModuleSpec(name, self, is_package=True) if _new_path(name) else None  # type: ignore[arg-type]
@@ -74,23 +74,19 @@ class _Importer:
 
     def exec_module(self, module: types.ModuleType) -> None:
         moved = importlib.import_module(_new_path(module.__name__) or "")
-        names = NAMES.get(module.__name__.removeprefix("tsllm."), {})
+        if not hasattr(moved, "__path__"):
+            for old, new in NAMES.get(module.__name__.removeprefix("tsllm."), {}).items():
+                vars(moved).setdefault(old, getattr(moved, new))
+            sys.modules[module.__name__] = moved
+            return
 
         def forward(name: str) -> Any:
-            value = getattr(moved, names.get(name, name))
-            if isinstance(value, types.ModuleType) and value.__name__ == f"{moved.__name__}.{name}":
-                return importlib.import_module(f"{module.__name__}.{name}")  # which has the old names
+            value = getattr(moved, name)
+            if isinstance(value, types.ModuleType):
+                return importlib.import_module(f"{module.__name__}.{name}")  # which adds the old names
             return value
 
-        class Forwarding(types.ModuleType):
-            def __setattr__(self, name: str, value: object) -> None:
-                if name.startswith("__") or isinstance(value, types.ModuleType):  # set by the import system
-                    super().__setattr__(name, value)
-                else:
-                    setattr(moved, names.get(name, name), value)
-
         vars(module)["__getattr__"] = forward
-        module.__class__ = Forwarding
 
 
 def install() -> None:

@@ -8,7 +8,8 @@ import numpy as np
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.lora import Adapter
-from tsllm.checkpoints.parameters import CONVERTED, Parameter, Slot, Weights, with_ties_filled
+from tsllm.checkpoints.parameters import CONVERTED, Parameter, Slot, with_ties_filled
+from tsllm.checkpoints.parameters import Weights as BaseWeights
 from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, check_tensor, no_place_for
 from tsllm.models.blocks import Matrix, Rows, Vector
 from tsllm.models.registry import describe
@@ -21,7 +22,7 @@ _DECODER = re.compile(r"(model\.)?((language|text)_model\.)?(model\.)?(?P<rest>.
 _PER_EXPERT = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-class DescribedWeights(Weights):
+class DescribedWeights(BaseWeights):
     """A slot for each parameter of the description. Making one reads only the files' headers."""
 
     def __init__(self, checkpoint: Checkpoint, quantization: str | None, adapter: Adapter | None = None) -> None:

@@ -86,7 +86,7 @@ class LoadCheck:
         for index, sequence in enumerate(sequences):
             sequence.blocks = array("i", range(index, NUM_BLOCKS, len(sequences)))[::-1]
             assert len(sequence.tokens) <= _BLOCKS_EACH * KV_BLOCK
-        rows = []
+        rows: list[_Row] = []
         for number, counts in enumerate(_STEPS):
             spans, expected, kinds = [], [], []
             for index in sorted(range(len(sequences)), reverse=bool(number % 2)):
