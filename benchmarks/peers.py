@@ -72,6 +72,7 @@ def main() -> None:
     parser.add_argument("--openvino", type=Path, help="a Python with openvino-genai, which gets the first GGUF file")
     parser.add_argument("--workloads", nargs="+", default=STANDARD, choices=WORKLOADS)
     parser.add_argument("--rounds", type=int, nargs="+", default=[3], help="one number, or one for each workload")
+    parser.add_argument("--peer-requests", type=int, help="only so many for a peer, whose rate must not depend on it")
     parser.add_argument("--stream", action="store_true")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
@@ -111,7 +112,8 @@ def main() -> None:
                     jobs = WORKLOADS[name].jobs(secrets.randbits(64))
                     # Like weights run back to back, so that the machine's load changes least between them.
                     for label in sorted(contestants, key=lambda label: label.endswith(("unquantized", "F16"))):
-                        rounds[label].append(contestants[label](jobs, WORKLOADS[name].clients))
+                        own = jobs if label in ours else jobs[: args.peer_requests]
+                        rounds[label].append(contestants[label](own, WORKLOADS[name].clients))
             for label, timings in rounds.items():
                 results.append(report.summarize(label, name, timings))
                 rates[name, label] = results[-1][WORKLOADS[name].headline]
