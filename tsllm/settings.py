@@ -11,6 +11,8 @@ from tsllm.sizes import parse_size
 
 _ALIASES = {"quantize": "quantization"}  # the flag's spelling
 
+DESCRIBED_RUNNERS = ("native", "reference")  # which run a description, and only on a CPU
+
 
 def _setting(default: Any, expected: str, parse: Callable[[Any], Any]) -> Any:
     """`parse` takes a typed value or its text, and raises ValueError, TypeError or KeyError for a wrong one."""

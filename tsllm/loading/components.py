@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from tsllm.loading.memory import MemoryPlan
 from tsllm.runners.base import Runner
+from tsllm.runners.cpu.footprint import StepSize
 from tsllm.sampling.base import Sampler
 from tsllm.settings import Settings
 
@@ -37,6 +38,9 @@ class StepLimits:
         tokens = settings.max_num_batched_tokens or _WITHOUT_STREAMS * usual
         logits = min(tokens, max(settings.max_num_seqs, _LEAST_LOGIT_ROWS))
         return cls(settings.max_num_seqs, tokens, settings.max_num_batched_tokens or usual, logits)
+
+    def on_threads(self, threads: int) -> StepSize:
+        return StepSize(self.tokens, self.logits, self.sequences, threads)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from tsllm.models.blocks import Matrix
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import Runner
-from tsllm.runners.cpu.footprint import StepSize, footprint
+from tsllm.runners.cpu.footprint import footprint
 from tsllm.runners.cpu.runner import CpuRunner
 from tsllm.sampling.native_sampler import NativeSampler
 from tsllm.settings import Settings
@@ -20,7 +20,7 @@ def load_described(weights: DescribedWeights, settings: Settings) -> Components:
     kv_format = "float32" if plain else kv_format_for(settings, weights.quantization)
     runtime = Runtime.checked(settings.instruction_set, settings.num_threads, weights.formats, kv_format)
     limits = StepLimits.of(settings, runtime.threads, has_experts=description.has_experts)
-    size = footprint(weights, kv_format, StepSize(limits.tokens, limits.logits, limits.sequences, runtime.threads))
+    size = footprint(weights, kv_format, limits.on_threads(runtime.threads))
     if plain:
         layouts = [matrix.layout for matrix in description.parts(Matrix)]
         size = replace(size, weight_bytes=sum(4 * each.count * each.outputs * each.inputs for each in layouts))

@@ -10,7 +10,7 @@ from tsllm.loading.memory import model_length
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK, kv_block_bytes
 from tsllm.runners.base import Footprint
-from tsllm.runners.cpu.footprint import StepSize, attention_bytes, footprint, sampler_bytes
+from tsllm.runners.cpu.footprint import attention_bytes, footprint, sampler_bytes
 from tsllm.settings import Settings
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def estimate_footprint(weights: Weights, settings: Settings) -> Footprint:
     threads, kv_format = settings.num_threads or _ASSUMED_THREADS, kv_format_for(settings, weights.quantization)
     if isinstance(weights, DescribedWeights):
         limits = StepLimits.of(settings, threads, has_experts=weights.description.has_experts)
-        return footprint(weights, kv_format, StepSize(limits.tokens, limits.logits, limits.sequences, threads))
+        return footprint(weights, kv_format, limits.on_threads(threads))
     weights = cast("HfWeights", weights)
     layers, kv_heads, head_dim = weights.architecture.kv_shape
     block = kv_block_bytes(layers, kv_heads, head_dim, np.dtype(kv_format).itemsize)
@@ -35,7 +35,7 @@ def estimate_footprint(weights: Weights, settings: Settings) -> Footprint:
 
 def hf_working_bytes(weights: "HfWeights", limits: StepLimits, threads: int) -> int:
     """A step on transformers' modules, with the native attention and sampler."""
-    step = StepSize(limits.tokens, limits.logits, limits.sequences, threads)
+    step = limits.on_threads(threads)
     native = attention_bytes(1, weights.architecture.kv_shape[2], threads) + sampler_bytes(weights.vocab_size, step)
     return weights.working_bytes(limits.tokens, limits.logits) + native
 

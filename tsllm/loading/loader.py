@@ -15,14 +15,14 @@ from tsllm.errors import ModelError, shown
 from tsllm.loading.components import Components
 from tsllm.loading.described import load_described
 from tsllm.loading.memory import MemoryPlan
-from tsllm.loading.selection import DESCRIBED_RUNNERS, open_hf_weights, why_not_native
+from tsllm.loading.selection import open_hf_weights, why_not_native
 from tsllm.models.weights import DescribedWeights
 from tsllm.sampling.params import SamplingParams
 from tsllm.scheduling.blocks import BlockPool
 from tsllm.scheduling.groups import WindowGroup
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.states import StateGroup
-from tsllm.settings import Settings
+from tsllm.settings import DESCRIBED_RUNNERS, Settings
 from tsllm.text.chat_template import ChatTemplate
 from tsllm.text.tokenizer import Tokenizer, has_tokenizer
 

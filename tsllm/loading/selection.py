@@ -12,14 +12,11 @@ from tsllm.errors import SettingsError, UnsuitedError, shown
 from tsllm.models.registry import describe
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import NativeError, library
-from tsllm.settings import Settings
+from tsllm.settings import DESCRIBED_RUNNERS, Settings
 
 if TYPE_CHECKING:
     from tsllm.runners.hf.modeling.architecture import Architecture
     from tsllm.runners.hf.modeling.parameters import HfWeights
-
-
-DESCRIBED_RUNNERS = ("native", "reference")
 
 
 def why_not_native(checkpoint: Checkpoint, settings: Settings, *, on_gpu: bool = False) -> str | None:
