@@ -8,7 +8,7 @@ from tsllm.errors import RequestError
 from tsllm.protocols.body import Call
 from tsllm.protocols.envelopes import error_body
 from tsllm.protocols.hooks import log_failure
-from tsllm.protocols.reply import JSON, Reply, error_event
+from tsllm.protocols.reply import JSON, EventReply, Reply
 from tsllm.protocols.served import Served
 
 # TorchServe restarts a worker that sends more than max_response_size, 6.5 MB by default, for one row.
@@ -76,7 +76,7 @@ class Exchange:
 
     def _fail(self, error: RequestError) -> None:
         self.error, self._complete = error, True
-        if self._started and self.reply and self.reply.streams:
-            self._unsent += error_event(error)
+        if self._started and isinstance(self.reply, EventReply):
+            self._unsent += self.reply.failure(error)
         else:
             self._unsent[:] = error_body(self._served, self._call, error)

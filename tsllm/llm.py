@@ -61,13 +61,14 @@ class LLM:
         sampling_params: Params = None,
         **variables: Any,
     ) -> list[Output]:
-        """Answer one conversation, or several. Further keywords go to the chat template."""
-        input_processor, template = self.model.input_processor, self.model.chat_template
+        """Answer one conversation, or several. Further keywords, such as `tools`, go to the chat template."""
+        input_processor, chat_format = self.model.input_processor, self.model.chat_format
         input_processor.require_tokenizer()
-        assert template
+        assert chat_format
+        tools = variables.pop("tools", None) or ()
         single = len(messages) > 0 and isinstance(messages[0], dict)
         conversations = cast(Sequence[Sequence[Message]], [messages] if single else messages)
-        texts = [template.render(conversation, variables=variables) for conversation in conversations]
+        texts = [chat_format.prompt(conversation, tools, variables=variables).text for conversation in conversations]
         return self.generate(
             [input_processor.encode(text, add_special_tokens=False) for text in texts], sampling_params
         )

@@ -12,6 +12,11 @@ from tsllm.sizes import parse_size
 _ALIASES = {"quantize": "quantization"}  # the flag's spelling
 
 DESCRIBED_RUNNERS = ("native", "reference")  # which run a description, and only on a CPU
+TOOL_CALL_PARSERS = (  # described in text/dialects.py
+    *("command", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "gemma4", "glm45", "glm47", "granite"),
+    *("hermes", "kimi_k2", "lfm2", "llama3_json", "minimax_m2", "mistral", "mistral_v11", "nemotron_json", "openai"),
+    *("phi4_mini_json", "qwen3_xml", "seed_oss"),
+)
 
 
 def _setting(default: Any, expected: str, parse: Callable[[Any], Any]) -> Any:
@@ -110,7 +115,7 @@ class Settings:
     instruction_set: str = _choice("auto", "auto", "avx512_vnni", "avx512", "avx2", "neon_dotprod", "portable")
     chat_template: str | None = _setting(None, "a Jinja template or the path of one", _text)
     override_generation_config: dict[str, Any] | None = _setting(None, "a mapping such as {temperature: 0}", _mapping)
-    tool_call_parser: str = _choice("auto", "auto", "hermes", "llama3_json", "mistral")
+    tool_call_parser: str = _choice("auto", "auto", *TOOL_CALL_PARSERS)
     prompt_template: str | None = _setting(None, "a text with {content} in it", _text)
     labels: list[str] | None = _setting(None, "a list of 2 to 256 different texts, such as safe,unsafe", _labels)
     served_model_name: str | None = _setting(None, "a name", _text)

@@ -84,6 +84,20 @@ leaves = st.none() | st.booleans() | numbers | words | st.text(max_size=4)
 values = st.recursive(leaves, lambda v: st.lists(v, max_size=3) | st.dictionaries(words, v, max_size=3), max_leaves=8)
 keys = sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields, "parameters", "inputs", "tokens", "policy"})
 CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+FUNCTION = {"name": "f", "strict": True}
+PARAMETERS = {"properties": {"data": {"type": "string"}}}
+RESPONSE = {
+    "input": [{"type": "function_call", "name": "f", "arguments": "{}"}, {"role": "user", "content": "a"}],
+    "tools": [{"type": "function", "parameters": PARAMETERS, **FUNCTION}],
+    "text": {"format": {"type": "json_object"}},
+    "max_output_tokens": 2,
+}
+MESSAGE = {
+    "messages": [{"role": "user", "content": [{"type": "tool_result", "content": "a"}]}],
+    "tools": [{"input_schema": PARAMETERS, **FUNCTION}],
+    "thinking": {"type": "enabled"},
+    "max_tokens": 2,
+}
 starts = st.sampled_from(
     [
         ("v1/completions", {"prompt": "a", "max_tokens": 2}),
@@ -96,6 +110,8 @@ starts = st.sampled_from(
         ("", {"instances": ["a", CHAT], "parameters": {"max_tokens": 2}}),
         ("", {"inputs": [{"name": "a", "data": ["a"]}], "parameters": {"max_tokens": 2}}),
         ("", {"content": ["a"]}),
+        ("v1/responses", RESPONSE),
+        ("v1/messages", MESSAGE),
         ("v1/tokenize", {"prompt": "a"}),
         ("v1/detokenize", {"tokens": [1]}),
     ]

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -110,13 +112,80 @@ def test_roles_parts_and_template_variables(tiny_api, tiny_text, make_api):
     custom = make_api(LLM(tiny_text, chat_template="{{ mood }} {{ tools[0].function.name }}"))
     tools = [{"type": "function", "function": {"name": "f"}}]
     assert prompt(custom, messages, chat_template_kwargs={"mood": "calm"}, tools=tools) == "calm f"
+    assert "Be brief\n\nKeep your answers brief." in prompt(tiny_api, messages, verbosity="low")
+
+
+def test_a_field_that_changes_nothing_is_accepted(tiny_api):
+    idle = {"prompt_cache_options": {"mode": "explicit"}, "verbosity": "medium", "priority": 3, "bad_words": []}
+    idle |= {"stream_options": {"include_usage": True}, "reasoning_effort": "high", "echo": False, "max_tokens": 3.0}
+    assert tiny_api.chat(**idle, temperature=0)["choices"] == tiny_api.chat(max_tokens=3, temperature=0)["choices"]
+
+
+def test_usage_in_every_chunk(tiny_api):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = tiny_api.complete(prompt="a", max_tokens=4, logprobs=0, seed=0, stream=True, stream_options=options)
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 4, 4]
+
+
+def test_only_requests_with_one_salt_share_the_cache(tiny_api):
+    def cached(**body):
+        usage = tiny_api.complete(prompt=list(range(500, 540)), max_tokens=1, **body)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(), cached(cache_salt="a"), cached(cache_salt="b"), cached(cache_salt="a"), cached()] == [
+        0,
+        0,
+        0,
+        32,
+        32,
+    ]
+
+
+def test_a_prompt_is_truncated_from_the_left(tiny_api):
+    reply = tiny_api.complete(prompt="one two three", truncate_prompt_tokens=2, echo=True, max_tokens=0)
+    assert reply["choices"][0]["text"] == " two three"
+    assert tiny_api.chat("a " * 999, truncate_prompt_tokens=-1, max_tokens=2)["usage"]["prompt_tokens"] == 398
+
+
+def test_do_sample_overrules_a_greedy_model(tiny_text, make_api):
+    api = make_api(LLM(tiny_text, override_generation_config={"do_sample": False}))
+
+    def texts(**options):
+        return {api.post(inputs="a", parameters={"max_new_tokens": 4, **options})[0]["generated_text"] for _ in "abc"}
+
+    assert (len(texts()), len(texts(do_sample=True))) == (1, 3)
+    assert texts(do_sample=False, temperature=2) == texts()
+
+
+def test_stream_and_details_beside_inputs(tiny_api):
+    body = {"inputs": "a", "parameters": {"max_new_tokens": 3}}
+    (plain,) = tiny_api.post(**body, stream=False, details=False)
+    (detailed,) = tiny_api.post(**body, details=True)
+    assert "".join(token["text"] for token in detailed["details"]["tokens"]) == plain["generated_text"]
+    assert (detailed["details"]["finish_reason"], detailed["details"]["generated_tokens"]) == ("length", 3)
+    lines = tiny_api.raw(body | {"stream": True}).decode().strip().split("\n\n")
+    events = [json.loads(line.removeprefix("data: ")) for line in lines]
+    assert [event["token"] for event in events] == detailed["details"]["tokens"]
+    assert [event["generated_text"] for event in events] == [None, None, plain["generated_text"]]
+    body["parameters"]["return_full_text"] = True
+    assert tiny_api.post(**body) == [{"generated_text": "a" + plain["generated_text"]}]
+
+
+def test_tokenizer_info_by_a_path_with_spare_slashes(tiny_api):
+    info = json.loads(tiny_api.raw(b"", "/v1//tokenizer_info/"))
+    assert (info["eos_token"], info["model_max_length"]) == ("<|im_end|>", 400)
+    assert "<|im_start|>" in info["chat_template"]
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         ({"audio": {"voice": "alloy"}}, "'audio' is not supported"),
-        ({"reasoning_effort": "high"}, "'reasoning_effort' is not supported"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort: "),
+        ({"max_tokens": 8.5}, "max_tokens: "),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        ({"bad_words": ["a"]}, "'bad_words' is not supported"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
         ({"use_beam_search": True}, "'use_beam_search' is not supported"),
         ({"best_of": 3}, "best_of"),
         ({"n": 129}, "n: .* 128"),

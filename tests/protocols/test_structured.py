@@ -1,4 +1,4 @@
-"""Formats and tool calls, on random weights: only the grammar can make them right."""
+"""Formats, on random weights: only the grammar can make them right."""
 
 import json
 import re
@@ -6,8 +6,6 @@ import re
 import jsonschema
 import pytest
 
-from support.replies import script
-from tsllm import LLM
 from tsllm.errors import RequestError
 
 SCHEMA = {
@@ -17,10 +15,6 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"unit": {"enum": ["°C", "°F"]}},
 }
-TOOLS = [
-    {"type": "function", "function": {"name": "forecast", "parameters": SCHEMA}},
-    {"type": "function", "function": {"name": "now"}},
-]
 
 
 def contents(reply):
@@ -44,65 +38,39 @@ def test_regex_and_choice(tiny_api):
     assert set(contents(tiny_api.chat(structured_outputs={"choice": choices}, n=40, seed=0))) == set(choices)
 
 
-@pytest.mark.parametrize(
-    ("options", "names", "several"),
-    [
-        ({"tool_choice": "required"}, {"forecast", "now"}, True),
-        ({"tool_choice": "required", "parallel_tool_calls": False}, {"forecast", "now"}, False),
-        ({"tool_choice": {"type": "function", "function": {"name": "forecast"}}}, {"forecast"}, False),
-        (
-            {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}},
-            {"now"},
-            True,
-        ),
-    ],
-)
-def test_a_required_call_is_made_by_any_model(make_api, tiny_text, options, names, several):
-    api = make_api(LLM(tiny_text))
-    fond_of_lists = {str(api.llm.model.input_processor.encode(text)[0]): 8 for text in "[},"}
-    reply = api.chat(tools=TOOLS, n=16, seed=0, logit_bias=fond_of_lists, **options)
-    assert {(choice["finish_reason"], choice["message"]["content"]) for choice in reply["choices"]} == {
-        ("tool_calls", None)
-    }
-    turns = [choice["message"]["tool_calls"] for choice in reply["choices"]]
-    assert (max(map(len, turns)) > 1) == several
-    calls = [call["function"] for turn in turns for call in turn]
-    assert {call["name"] for call in calls} == names
-    for call in calls:
-        jsonschema.validate(json.loads(call["arguments"]), SCHEMA if call["name"] == "forecast" else {"const": {}})
+@pytest.mark.parametrize("grammar", ['root ::= "a" [0-9] "!"', 'start: "a" /[0-9]/ "!"'])
+def test_a_grammar_in_gbnf_or_lark(tiny_api, grammar):
+    for body in ({"guided_grammar": grammar}, {"structured_outputs": {"grammar": grammar}}):
+        assert all(re.fullmatch("a[0-9]!", text) for text in contents(tiny_api.chat(**body, n=3, seed=0)))
 
 
-def test_calls_stream_as_they_are_joined_and_come_back_as_history(tiny_api, monkeypatch):
-    text = '<think>Why not</think>Sure.\n<tool_call>{"name": "now", "arguments": {}}</tool_call>'
-    script(monkeypatch, tiny_api.llm, tiny_api.llm.model.input_processor.encode(text))
-    message = tiny_api.chat(tools=TOOLS)["choices"][0]["message"]
-    deltas = [chunk["choices"][0]["delta"] for chunk in tiny_api.chat(tools=TOOLS, stream=True)]
-    for key, expected in (("reasoning_content", "Why not"), ("content", "Sure.")):
-        assert "".join(delta.get(key, "") for delta in deltas) == message[key] == expected
-    assert (
-        deltas[-1]["tool_calls"][0]["function"]
-        == message["tool_calls"][0]["function"]
-        == {"name": "now", "arguments": "{}"}
-    )
-    assert "<tool_call>" in tiny_api.chat(tools=TOOLS, tool_choice="none")["choices"][0]["message"]["content"]
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_under_strict(tiny_api):
+    schema = {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2, "uniqueItems": True}
+    form = {"type": "json_schema", "json_schema": {"name": "f", "schema": schema}}
+    for body in ({"response_format": form}, {"guided_json": schema}):
+        assert set(json.loads(contents(tiny_api.chat(**body, seed=0))[0])) <= {1, 2}
+    form["json_schema"]["strict"] = True
+    with pytest.raises(RequestError, match="uniqueItems"):
+        tiny_api.chat(response_format=form)
 
-    result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "noon"}
-    ids = tiny_api.post("v1/tokenize", messages=[message | {"content": None}, result], tools=TOOLS)["tokens"]
-    prompt = tiny_api.post("v1/detokenize", tokens=ids)["prompt"]
-    assert all(part in prompt for part in ("forecast", '{"name": "now", "arguments": {}}', "<tool_response>\nnoon"))
+
+def test_min_tokens_holds_as_far_as_the_format_can_go_on(tiny_api):
+    (eos,) = tiny_api.llm.model.input_processor.defaults.eos_token_ids
+    eager = {"logit_bias": {str(eos): 100}, "seed": 0}
+    assert tiny_api.chat(guided_regex="[0-9]+", min_tokens=5, **eager)["usage"]["completion_tokens"] == 6
+    jsonschema.validate(json.loads(contents(tiny_api.chat(guided_json=SCHEMA, min_tokens=200, **eager))[0]), SCHEMA)
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         ({"guided_regex": "("}, "guided_regex cannot be enforced"),
+        ({"guided_grammar": "root ::= missing"}, "guided_grammar cannot be enforced"),
         ({"guided_json": {"type": "sandwich"}}, "sandwich"),
-        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"guided_json": {"description": "x" * 100_001}}, "limit is 100000"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "one output format"),
+        ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"response_format": {"type": "json_schema"}}, "json_schema is required"),
-        ({"tool_choice": "required"}, "no tools"),
-        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "'other'"),
     ],
 )
 def test_refusals(tiny_api, body, message):

@@ -29,11 +29,21 @@ def events(data):
     return [json.loads(chunk.removeprefix("data: ")) for chunk in chunks]
 
 
+def named_events(data):
+    *chunks, after = data.decode().split("\n\n")
+    parsed = [(name, json.loads(line.removeprefix("data: "))) for name, line in (c.split("\n") for c in chunks)]
+    assert after == "" and all(name == f"event: {event['type']}" for name, event in parsed)
+    return [event for _, event in parsed]
+
+
 def script(monkeypatch, llm, ids):
-    """Makes every request generate these tokens and then its end-of-sequence token."""
+    """Makes every request generate these tokens and then its end-of-sequence token. A grammar must allow them."""
     ids = [*ids, min(llm.model.input_processor.defaults.eos_token_ids)]
 
     def sample(logits, draws):
-        return array("i", [ids[len(history) - g.num_prompt_tokens] for _, g, history, _ in draws])
+        tokens = [ids[len(history) - g.num_prompt_tokens] for _, g, history, _ in draws]
+        for token, draw in zip(tokens, draws, strict=True):
+            assert draw.bias is None or draw.bias[token] > -100, f"token {draw.generation.num_output_tokens} is banned"
+        return array("i", tokens)
 
     monkeypatch.setattr(llm.model.engine._sampler, "sample", sample)

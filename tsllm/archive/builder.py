@@ -19,11 +19,13 @@ from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
 from tsllm.engine.defaults import Defaults
 from tsllm.errors import ModelError, TsllmError
+from tsllm.findings import Finding
 from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.memory import model_length
 from tsllm.loading.selection import fetch_checkpoint, open_weights
 from tsllm.settings import Settings
-from tsllm.text.chat_template import ChatTemplate, template_source
+from tsllm.text.chat_format import ChatFormat
+from tsllm.text.chat_template import template_source
 from tsllm.text.tokenizer import Tokenizer
 
 
@@ -61,14 +63,14 @@ class Recipe:
 
 def check_model(
     checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None
-) -> tuple[Weights, dict[str, Any]]:
-    """Raises for whatever would stop a load. Returns the weights, unread, and the known prompt."""
+) -> tuple[Weights, dict[str, Any], list[Finding]]:
+    """Raises for whatever would stop a load. Returns the weights, unread, the known prompt, and warnings."""
     weights = open_weights(checkpoint, settings, adapter)
     model_length(settings, weights.max_positions)
     tokenizer = Tokenizer(checkpoint.folder)
-    template = ChatTemplate(checkpoint.folder, tokenizer, settings.chat_template)
+    chat = ChatFormat.load(checkpoint.folder, tokenizer, settings)
     Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size)
-    return weights, known_prompt(tokenizer, template)
+    return weights, known_prompt(tokenizer, chat.template), list(chat.findings())
 
 
 class Build:
@@ -89,7 +91,7 @@ class Build:
         self.recipe = recipe
         adapter = find_adapter(recipe.adapter) if recipe.adapter else None
         self.checkpoint = fetch_checkpoint(recipe.model, settings, recipe.revision)
-        self.weights, prompt = check_model(self.checkpoint, settings, adapter)
+        self.weights, prompt, self.findings = check_model(self.checkpoint, settings, adapter)
 
         engine, config = contents.engine_entries(), self.checkpoint.config
         inputs = [*own_files, *(Entry.of_file(path.name, path) for path in (adapter.files if adapter else ()))]

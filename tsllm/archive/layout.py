@@ -25,6 +25,7 @@ REQUIREMENTS = (
     "packaging>=23",
     "pydantic>=2.7,<3",
     "pyyaml>=6",
+    "regex>=2024.4.16",
     "tokenizers>=0.22",
     "torch>=2.11",
     "transformers>=5.17,<6",

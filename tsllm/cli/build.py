@@ -1,6 +1,7 @@
 """tsllm build"""
 
 import gc
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tsllm.cli import options
+from tsllm.findings import enforce
 from tsllm.sizes import format_size
 
 if TYPE_CHECKING:
@@ -70,6 +72,7 @@ def write(job: "Build") -> None:
     def group(entry: Entry) -> str:
         return Path(entry.name).name if entry.name.endswith(".safetensors") else "engine, tokenizer and settings"
 
+    enforce(job.findings, lambda warning: print(warning, file=sys.stderr))
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(True), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:
         bars = {

@@ -40,6 +40,12 @@ def serve(
     allow_no_key: Annotated[
         bool, typer.Option("--allow-no-key", envvar="TSLLM_ALLOW_NO_KEY", help="Serve beyond loopback with no key.")
     ] = False,
+    allowed_origins: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ORIGIN", envvar="TSLLM_ALLOWED_ORIGINS", help="A site whose pages may call the server. Repeatable."
+        ),
+    ] = None,
     replicas: options.Replicas = 1,
     max_waiting: Annotated[int, typer.Option(min=0, help="Requests that may wait for each model; more get 429.")] = 256,
     grace_period: Annotated[float, typer.Option(min=0, help="Seconds for running requests after SIGTERM.")] = 30,
@@ -64,13 +70,14 @@ def serve(
     from tsllm.doctor.host import check_java, check_ports
     from tsllm.doctor.properties import check_served, is_loopback
     from tsllm.gateway.journal import Journal
+    from tsllm.gateway.origins import Origins
     from tsllm.gateway.supervisor import GatewayOptions, Supervisor
     from tsllm.torchserve.config import ServerConfig
     from tsllm.torchserve.store import fill_store
 
     if not (models := models or [model for model in [os.environ.get("TSLLM_MODEL")] if model]):
         raise SettingsError("Name what to serve: an archive, a hub id or a model folder.")
-    key = _key(api_key, api_key_file)
+    key, origins = _key(api_key, api_key_file), Origins(allowed_origins or ())
     if not key and not is_loopback(host) and not allow_no_key:
         raise SettingsError(f"Anyone who reaches {host} could use the model. Give --api-key, or else --allow-no-key.")
     settings = options.read_settings(config, assignments, quantize, trust_remote_code)
@@ -97,7 +104,7 @@ def serve(
     with contextlib.suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="tsllm-") as folder:
         stored = fill_store(Path(folder), archives, replicas)
         journal.event(f"Starting TorchServe, at {server_config.url('inference_address')} behind its own tokens.")
-        gateway = GatewayOptions(host, port, key, max_waiting, grace_period)
+        gateway = GatewayOptions(host, port, key, max_waiting, grace_period, origins)
         asyncio.run(Supervisor(Path(folder), stored, server_config, gateway, journal).run(announce))
 
 
@@ -156,5 +163,6 @@ def _invitation(url: str, archives: "list[Archive]", *, has_key: bool) -> str:
     return (
         f"\nReady. Open {url} to chat, or try:\n\n{calls}\n"
         f"OpenAI clients take the base URL {url}/v1 and the model {' or '.join(a.name for a in archives)}.\n"
+        f"Anthropic clients take the base URL {url}.\n"
         "Ctrl-C stops the server."
     )

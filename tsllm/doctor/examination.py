@@ -19,6 +19,8 @@ from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.selection import fetch_checkpoint
 from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
+from tsllm.text.chat_format import ChatFormat
+from tsllm.text.tokenizer import Tokenizer
 from tsllm.torchserve.config import ServerConfig
 
 
@@ -79,6 +81,7 @@ class Examination:
         yield from host.check_disk(self._archive)
         with self._archive.checkpoint(weights=False) as checkpoint:
             yield from check_known_prompt(self._archive.manifest, checkpoint.folder)
+            yield from ChatFormat.load(checkpoint.folder, Tokenizer(checkpoint.folder), self._settings).findings()
 
     def _examine_model(self) -> Iterator[Finding]:
         assert self._model
@@ -87,9 +90,10 @@ class Examination:
             message = "The configuration can be run. The weights are not downloaded, so they and memory are unchecked."
             yield Finding("model", "warning", message, "Run `tsllm build`, and then the doctor on the archive.")
             return
-        weights, _ = check_model(checkpoint, self._settings)
+        weights, _, findings = check_model(checkpoint, self._settings)
         self._size = estimate_footprint(weights, self._settings)
         yield Finding("model", "ok", "The shards are whole and match config.json, and the tokenizer can be read.")
+        yield from findings
 
     def _examine_config(self, port: int) -> Iterator[Finding]:
         beside = Path("config.properties")

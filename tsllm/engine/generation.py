@@ -13,7 +13,7 @@ from tsllm.sampling.logprobs import Logprob
 from tsllm.sampling.params import SamplingParams
 from tsllm.scheduling.sequence import Sequence
 from tsllm.text.detokenizer import Detokenizer
-from tsllm.text.markers import MarkerScanner
+from tsllm.text.markers import MarkedSpan, MarkerScanner
 from tsllm.text.tokenizer import Tokenizer
 
 
@@ -49,6 +49,8 @@ class Generation(Sequence):
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
         self.prompt_logprobs: list[Logprob] = []
         self.finish_reason: str | None = None
+        self.stop_string: str | None = None  # the one that ended it
+        self.thinking: MarkedSpan | None = None  # in which stop strings do not count
         self.error: RequestError | None = None
         # For Stats.
         self.arrived = self.last_token_time = time.monotonic()
@@ -75,10 +77,12 @@ class Generation(Sequence):
             reason = "stop" if complete else "length" if count >= self.max_tokens else None
         if reason and self._text:
             text += self._text.flush()
-        if self._stops and count >= self.params.min_tokens:
-            text, stop, _ = self._stops.push(text)
-            if stop is not None:
-                text, reason = text + stop * self.params.include_stop_str_in_output, "stop"
+        if self._stops and self.thinking and self.thinking.holds(text):
+            text = self._stops.flush() + text
+        elif self._stops and count >= self.params.min_tokens:
+            text, self.stop_string, _ = self._stops.push(text)
+            if self.stop_string is not None:
+                text, reason = text + self.stop_string * self.params.include_stop_str_in_output, "stop"
             elif reason:
                 text += self._stops.flush()
         self.finish_reason = reason

@@ -1,24 +1,20 @@
-"""Errors in OpenAI's form, as the handler gives them."""
-
-import json
+"""The gateway's own errors, in the form of the API that was called."""
 
 from aiohttp import web
 
 from tsllm.errors import RequestError
-from tsllm.protocols.reply import error_object
+from tsllm.protocols.errors import ErrorForm
+from tsllm.protocols.routes import error_form
 
 RETRY_SECONDS = 1
-_OWN_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-def error_json(error: RequestError) -> bytes:
-    body = error_object(error)
-    body["error"]["type"] = _OWN_TYPES.get(error.status, body["error"]["type"])
-    return json.dumps(body).encode()
+def form_for(request: web.Request) -> ErrorForm:
+    return error_form(request.match_info.get("route", request.path))
 
 
-def error_response(error: RequestError) -> web.Response:
-    response = web.Response(body=error_json(error), status=error.status, content_type="application/json")
+def error_response(request: web.Request, error: RequestError) -> web.Response:
+    response = web.json_response(form_for(request).body(error), status=error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(RETRY_SECONDS)
     elif error.status == 401:

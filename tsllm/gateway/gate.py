@@ -10,17 +10,21 @@ from aiohttp.typedefs import Handler
 from tsllm.errors import RequestError, shown
 from tsllm.gateway.errors import error_response
 from tsllm.gateway.journal import Journal
+from tsllm.gateway.origins import Origins
 from tsllm.gateway.routes import OPEN_PATHS
 
 
 class Gate:
-    def __init__(self, key: str | None, max_open: int, journal: Journal) -> None:
+    def __init__(self, key: str | None, max_open: int, journal: Journal, origins: Origins | None = None) -> None:
         self.draining = False
         self.open: set[asyncio.Task[object]] = set()  # the requests that are being served
         self._key, self._max_open, self._journal = key, max_open, journal
+        self._origins = origins or Origins(())
 
     @web.middleware
     async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._origins.is_preflight(request):  # a browser sends it with no key
+            return self._origins.preflight(request)
         if request.path in OPEN_PATHS:
             return await _answer(request, handler)
         started, status = time.monotonic(), 499  # which is nginx's for a client that has left
@@ -30,7 +34,7 @@ class Gate:
             try:
                 self._admit(request)
             except RequestError as error:
-                response: web.StreamResponse = error_response(error)
+                response: web.StreamResponse = error_response(request, error)
             else:
                 self.open.add(task)
                 response = await _answer(request, handler)
@@ -44,14 +48,16 @@ class Gate:
 
     def _admit(self, request: web.Request) -> None:
         if self._key:
-            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(
-                given.strip().encode(errors="replace"), self._key.encode()
-            ):
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+            given = [bearer if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")]
+            if not any(hmac.compare_digest(key.strip().encode(errors="replace"), self._key.encode()) for key in given):
+                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
                 raise RequestError(message, status=401, code="invalid_api_key")
-        elif (origin := request.headers.get("Origin")) and origin.partition("://")[2] != request.host:
-            raise RequestError("Pages from other sites may not call a server that has no API key.", status=403)
+        elif self._origins.is_foreign(request):
+            message = (
+                "Pages from other sites may not call a server that has no API key, unless --allowed-origins has them."
+            )
+            raise RequestError(message, status=403)
         if self.draining:
             raise RequestError("The server is stopping.", status=503, code="not_ready")
         if len(self.open) >= self._max_open:
@@ -64,13 +70,13 @@ async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except RequestError as error:
-        return error_response(error)
+        return error_response(request, error)
     except web.HTTPMethodNotAllowed as error:
         allowed = ", ".join(sorted(error.allowed_methods))
-        response = error_response(RequestError(f"{shown(request.path)} takes {allowed}.", status=405))
+        response = error_response(request, RequestError(f"{shown(request.path)} takes {allowed}.", status=405))
         response.headers["Allow"] = allowed
         return response
     except web.HTTPNotFound:
         return error_response(
-            RequestError(f"There is no route {shown(request.path)}. Try /v1/chat/completions.", status=404)
+            request, RequestError(f"There is no route {shown(request.path)}. Try /v1/chat/completions.", status=404)
         )

@@ -9,13 +9,17 @@ import aiohttp
 from aiohttp import web
 
 from tsllm.errors import RequestError
-from tsllm.gateway.errors import error_json
+from tsllm.gateway.errors import form_for
 
 MAX_REPLY_BYTES = 256 << 20
 # In all, for one reply. While a client does not read, the JVM holds what is generated, so this bounds that.
 MAX_BLOCKED_SECONDS = 30.0
 LOST = "The worker failed during this request. Try again."
-_ERROR_START = b'{"error":{"message":'
+# How the handler's errors start, with the keys of their inner object.
+_ERRORS = {
+    b'{"error":{"message":': {"message", "type", "param", "code"},
+    b'{"type":"error","error":': {"type", "message"},
+}
 _SLICE_BYTES = 1 << 16
 
 
@@ -55,7 +59,7 @@ async def relay_events(
                 chunk = await upstream.content.readany()
             except aiohttp.ClientError:
                 request["failure"] = "worker lost"
-                await writer.write(_error_event(RequestError(LOST, status=502)))
+                await writer.write(form_for(request).event(RequestError(LOST, status=502)))
                 break
             if not chunk:
                 break
@@ -65,7 +69,7 @@ async def relay_events(
         if request.transport and not request.transport.is_closing():  # the server is stopping, not the client
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(0.1):
-                    await writer.write(_error_event(RequestError("The server is stopping.", status=503)))
+                    await writer.write(form_for(request).event(RequestError("The server is stopping.", status=503)))
                     await writer.response.write_eof()
         raise
     except ConnectionError:
@@ -80,9 +84,9 @@ async def read_whole(upstream: aiohttp.ClientResponse) -> tuple[int, bytes]:
         body += chunk
         if len(body) > MAX_REPLY_BYTES:
             raise RequestError(f"The reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB. Stream it.", status=502)
-    if body.startswith(_ERROR_START):
-        with contextlib.suppress(ValueError):  # plain text might only begin like one
-            if json.loads(body)["error"].keys() == {"message", "type", "param", "code"}:
+    for start, keys in _ERRORS.items():
+        with contextlib.suppress(ValueError, AttributeError):  # plain text might only begin like one
+            if body.startswith(start) and json.loads(body)["error"].keys() == keys:
                 return (500 if upstream.status == 200 else upstream.status), bytes(body)
     if upstream.status != 200:  # not the handler's, but TorchServe's own
         raise RequestError(
@@ -102,7 +106,3 @@ async def send_whole(request: web.Request, status: int, body: bytes, headers: di
     except ConnectionError:
         request["failure"] = "client lost"
     return writer.response
-
-
-def _error_event(error: RequestError) -> bytes:
-    return b"data: %s\n\ndata: [DONE]\n\n" % error_json(error)

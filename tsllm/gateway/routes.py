@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from aiohttp import web
+from yarl import URL
 
 import tsllm
 from tsllm.errors import RequestError, shown
 from tsllm.gateway.backend import Backend, Model
 from tsllm.protocols.body import MAX_BODY_BYTES
+from tsllm.protocols.routes import ROUTES, route_name
 
 BODY_SECONDS = 60
 OPEN_PATHS = frozenset({"/", "/health", "/ready", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready"})
-_BY_BODY = ("v1/chat/completions", "v1/completions", "v1/tokenize", "v1/detokenize", "tokenize", "detokenize")
 _NAME = "{name:[^/:]+}"
 _PAGE = Path(__file__).with_name("chat.html")
 _PROMPT_CHARACTERS = 16384
@@ -43,7 +44,8 @@ class Routes:
             web.get("/v2", self._server_metadata),
             *(web.get(path, self._model_metadata) for path in v2),
             *(web.get(f"{path}/ready", self._model) for path in v2),
-            *(web.post(f"/{route}", self._by_body) for route in (*_BY_BODY, "invocations")),
+            *(web.route(route.method, f"/{name}", self._by_body) for name, route in ROUTES.items()),
+            web.post("/invocations", self._by_body),
             *(web.post(path, self._by_path) for path in (f"/v1/models/{_NAME}:predict", *(f"{p}/infer" for p in v2))),
             *(web.route(method, path, self._by_path) for path in predictions for method in ("GET", "POST", "PUT")),
         ]
@@ -90,8 +92,8 @@ class Routes:
         return web.json_response({"name": model.name, "versions": [model.version], "platform": "tsllm", **tensors})
 
     async def _by_path(self, request: web.Request) -> web.StreamResponse:
-        model, route = self._named(request), request.match_info.get("route", "").strip("/")
-        if route not in ("", "v1/models", f"v1/models/{model.name}", *_BY_BODY):
+        model, route = self._named(request), request.match_info.get("route", "")
+        if route not in ("", "v1/models", f"v1/models/{model.name}", *ROUTES):
             raise RequestError(f"There is no route {shown(route)} under a model. Try v1/chat/completions.", status=404)
         model.balancer.check_room()
         body = await _read(request)
@@ -101,14 +103,23 @@ class Routes:
     async def _by_body(self, request: web.Request) -> web.StreamResponse:
         value = _json_object(body := await _read(request))
         route = request.path.strip("/").removeprefix("invocations")
-        if value is None and route and len(self._backend.models) > 1:
+        if value is None and route and request.method == "POST" and len(self._backend.models) > 1:
             raise RequestError('The body must be a JSON object such as {"model": "...", "messages": [...]}.')
-        model = self._backend.find(request.query.get("model_name") or (value or {}).get("model"))
+        named = request.query.get("model_name") or request.query.get("model") or (value or {}).get("model")
+        model = self._backend.find(named)
         prompt, value = _prompt(value, body), None  # a waiting request holds no more than its bytes
         return await self._backend.forward(request, model, route, body, _content_type(request), prompt)
 
     def _named(self, request: web.Request) -> Model:
         return self._backend.find(request.match_info["name"], request.match_info.get("version"))
+
+
+def with_plain_path(request: web.BaseRequest) -> web.BaseRequest:
+    """The request without doubled or trailing slashes. A redirect would not do: few clients repeat a POST."""
+    path = f"/{route_name(request.rel_url.raw_path)}"
+    if path == request.rel_url.raw_path:
+        return request
+    return request.clone(rel_url=URL.build(path=path, query_string=request.rel_url.raw_query_string, encoded=True))
 
 
 async def _read(request: web.Request) -> bytes:
@@ -142,8 +153,8 @@ def _json_object(body: bytes) -> dict[str, Any] | None:
 
 def _prompt(value: dict[str, Any] | None, body: bytes) -> str:
     """Text that two requests share as far as their prompts do."""
-    for key in ("messages", "prompt", "policy", "instances", "inputs") if value else ():
-        if value and value.get(key):
-            with contextlib.suppress(RecursionError):
-                return str(value[key])[:_PROMPT_CHARACTERS]
+    keys = ("instructions", "system", "messages", "input", "prompt", "policy", "instances", "inputs")
+    with contextlib.suppress(RecursionError):
+        if text := "".join(str(value[key]) for key in keys if value and value.get(key)):
+            return text[:_PROMPT_CHARACTERS]
     return body[:_PROMPT_CHARACTERS].decode("latin-1")

@@ -6,7 +6,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
@@ -16,7 +16,8 @@ from tsllm.errors import RequestError, TsllmError
 from tsllm.gateway.backend import Backend
 from tsllm.gateway.gate import Gate
 from tsllm.gateway.journal import SETTLE_SECONDS, Journal
-from tsllm.gateway.routes import Routes
+from tsllm.gateway.origins import Origins
+from tsllm.gateway.routes import Routes, with_plain_path
 from tsllm.protocols.body import MAX_BODY_BYTES
 from tsllm.torchserve.config import ServerConfig
 from tsllm.torchserve.log import Record
@@ -35,6 +36,7 @@ class GatewayOptions:
     key: str | None
     max_waiting: int
     grace_seconds: float
+    origins: Origins = field(default_factory=lambda: Origins(()))
 
 
 class Supervisor:
@@ -60,9 +62,10 @@ class Supervisor:
         logging.getLogger("aiohttp").addHandler(self._journal)
         self._backend = Backend(self._models, self._config, options.max_waiting)
         most = sum(model.slots * len(model.replicas) + options.max_waiting for model in self._models) + _SPARE_REQUESTS
-        gate = Gate(options.key, most, self._journal)
+        gate = Gate(options.key, most, self._journal, options.origins)
         app = web.Application(middlewares=[gate.middleware], client_max_size=MAX_BODY_BYTES + 1)
         app.add_routes(Routes(self._backend, lambda: gate.draining).table())
+        app.on_response_prepare.append(options.origins.add_headers)
         runner = web.AppRunner(
             app,
             access_log=None,
@@ -76,6 +79,9 @@ class Supervisor:
             stack.push_async_callback(self._backend.close)
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
+            assert runner.server
+            dispatch = runner.server.request_handler  # a middleware would run only once the route is chosen
+            runner.server.request_handler = lambda request: dispatch(with_plain_path(request))
             await web.TCPSite(runner, options.host, options.port, backlog=1024).start()
             keeper = asyncio.create_task(self._keep_torchserve(on_ready))
             stack.push_async_callback(_cancel, keeper)

@@ -23,6 +23,7 @@ from tsllm.scheduling.groups import WindowGroup
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.states import StateGroup
 from tsllm.settings import DESCRIBED_RUNNERS, Settings
+from tsllm.text.chat_format import ChatFormat
 from tsllm.text.chat_template import ChatTemplate
 from tsllm.text.tokenizer import Tokenizer, has_tokenizer
 
@@ -33,10 +34,14 @@ logger = logging.getLogger(__name__)
 class LoadedModel:
     engine: Engine
     input_processor: InputProcessor
-    chat_template: ChatTemplate | None  # None without a tokenizer
+    chat_format: ChatFormat | None  # None without a tokenizer
     plan: MemoryPlan
     runner_name: str
     follow: Callable[[], NoReturn] | None  # on a rank other than 0, which must call this and leave the engine alone
+
+    @property
+    def chat_template(self) -> ChatTemplate | None:
+        return self.chat_format.template if self.chat_format else None
 
     @property
     def intake(self) -> InputProcessor:
@@ -64,7 +69,7 @@ def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | N
         if unknown := weights.description.unknown_keys:
             logger.warning("runner is %s, which ignores these keys of config.json: %s", settings.runner, shown(unknown))
     tokenizer = Tokenizer(checkpoint.folder) if has_tokenizer(checkpoint.folder) else None
-    template = ChatTemplate(checkpoint.folder, tokenizer, settings.chat_template) if tokenizer else None
+    chat_format = ChatFormat.load(checkpoint.folder, tokenizer, settings) if tokenizer else None
     defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config, vocab_size)
 
     components = load_hf(hf_weights, settings, gpu) if reason else load_described(weights, settings)
@@ -80,7 +85,7 @@ def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | N
         "%s runner ready in %.1f s: %s, up to %d tokens a step",
         *(components.name.capitalize(), time.perf_counter() - started, components.detail, components.limits.tokens),
     )
-    return LoadedModel(engine, input_processor, template, components.plan, components.name, components.follow)
+    return LoadedModel(engine, input_processor, chat_format, components.plan, components.name, components.follow)
 
 
 def _engine(components: Components, settings: Settings) -> Engine:

@@ -1,82 +1,59 @@
 """OpenAI's v1/chat/completions."""
 
-import secrets
-import string
-
 from tsllm.engine.outputs import Update
-from tsllm.errors import RequestError
-from tsllm.protocols.conversation import render
-from tsllm.protocols.openai_reply import Json, openai_reply, token_text
-from tsllm.protocols.reply import Choice, Reply
-from tsllm.protocols.schemas import ChatRequest, parse
+from tsllm.protocols.chat_plan import start_turns
+from tsllm.protocols.fields import Json, parse
+from tsllm.protocols.openai_reply import openai_reply, token_text
+from tsllm.protocols.reply import Reply
+from tsllm.protocols.schemas import ChatRequest
 from tsllm.protocols.served import Served
-from tsllm.protocols.tool_choice import ToolPlan
-from tsllm.sampling.grammar import Grammar
+from tsllm.protocols.turn import Turn, call_id
 from tsllm.sampling.logprobs import Logprob
-from tsllm.text import tool_calls
-from tsllm.text.assistant import END_THINK, THINK, AssistantParser
 from tsllm.text.tokenizer import Tokenizer
+
+_FIELDS = {"text": "content", "thinking": "reasoning_content"}
 
 
 def chat(served: Served, body: Json, default_max_tokens: int | None = None) -> Reply:
     request = parse(ChatRequest, body)
-    return openai_reply(request, served.name, chat_writers(served, request, default_max_tokens), chat=True)
+    writers = chat_writers(served, request, default_max_tokens)
+
+    def reasoning_tokens() -> int:
+        return sum(writer.turn.num_reasoning_tokens for writer in writers)
+
+    return openai_reply(request, served.name, writers, reasoning_tokens=reasoning_tokens)
 
 
 def chat_writers(served: Served, request: ChatRequest, default_max_tokens: int | None) -> list["ChatWriter"]:
-    if request.top_logprobs and not request.logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    plan = ToolPlan.of(request)
-    prompt = render(served, request)
-    ids = served.input_processor.encode(prompt, add_special_tokens=False)
-
-    form = None
-    grammar: Grammar | None
-    if plan.required:
-        grammar, form = served.grammars.json_schema(plan.schema(), "tools"), tool_calls.BARE_JSON
-    elif (grammar := served.grammar_for(request)) and plan.functions:
-        raise RequestError(
-            'An output format leaves no way to call a tool. Set tool_choice to "none" or "required".', "tool_choice"
-        )
-    elif plan.functions:
-        form = tool_calls.FORMATS.get(served.settings.tool_call_parser)
-        form = form or tool_calls.format_for(served.chat_template.source(tools=True) or "")
-
-    params = request.sampling_params(
-        logprobs=request.top_logprobs if request.logprobs else None,
-        kept_special_tokens=(THINK, END_THINK, *(form.special_tokens if form else ())),
-    )
-    names = {function.name for function in plan.functions}
-    thinking = grammar is None and prompt.rstrip().endswith(THINK)  # some templates open it for the model
-    return [
-        ChatWriter(
-            choice,
-            served.tokenizer,
-            AssistantParser(form, names, may_think=grammar is None, thinking=thinking),
-            plan.several,
-        )
-        for choice in served.choices(ids, params, n=request.n, default_max_tokens=default_max_tokens, grammar=grammar)
-    ]
+    return [ChatWriter(turn, served.tokenizer) for turn in start_turns(served, request, default_max_tokens)]
 
 
 class ChatWriter:
-    def __init__(self, choice: Choice, tokenizer: Tokenizer, parser: AssistantParser, several_calls: bool) -> None:
-        self.choice = choice
+    """Encodes a turn's events as the deltas of one choice."""
+
+    def __init__(self, turn: Turn, tokenizer: Tokenizer) -> None:
+        self.turn = turn
+        self.choice = turn.choice
         self._tokenizer = tokenizer
-        self._parser = parser
-        self._most_calls = None if several_calls else 1
+        self._num_calls = 0
         self._started = False
 
     def deltas(self, update: Update) -> list[Json]:
-        parts = self._parser.push(update.text, last=update.finish_reason is not None)
-        calls = [
-            {"index": index, "id": _call_id(), "type": "function", "function": call._asdict()}
-            for index, call in enumerate(parts.calls[: self._most_calls])
-        ]
-        delta = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}
-        delta = {key: value for key, value in delta.items() if value}
+        delta: Json = {}
+        reason = None
+        for kind, text in self.turn.events(update):
+            if kind == "end":
+                reason = text
+            elif kind == "call":
+                call = {"index": self._num_calls, "id": call_id(), "type": "function"}
+                delta.setdefault("tool_calls", []).append(call | {"function": {"name": text, "arguments": ""}})
+                self._num_calls += 1
+            elif kind == "arguments":
+                calls = delta.setdefault("tool_calls", [{"index": self._num_calls - 1, "function": {"arguments": ""}}])
+                calls[-1]["function"]["arguments"] += text
+            else:
+                delta[_FIELDS[kind]] = delta.get(_FIELDS[kind], "") + text
         logprobs = update.logprob and {"content": [self._entry(update.logprob)], "refusal": None}
-        reason = "tool_calls" if calls and update.finish_reason == "stop" else update.finish_reason
 
         deltas: list[Json] = []
         if not self._started:
@@ -87,15 +64,18 @@ class ChatWriter:
         return deltas
 
     def join(self, deltas: list[Json]) -> Json:
-        content, reasoning = (
-            "".join(d["delta"].get(key, "") for d in deltas) for key in ("content", "reasoning_content")
-        )
-        calls = deltas[-1]["delta"].get("tool_calls")
+        content, reasoning = ("".join(d["delta"].get(key, "") for d in deltas) for key in _FIELDS.values())
+        calls: list[Json] = []
+        for piece in (piece for delta in deltas for piece in delta["delta"].get("tool_calls", ())):
+            if "id" in piece:
+                calls.append({key: value for key, value in piece.items() if key != "index"})
+            else:
+                calls[-1]["function"]["arguments"] += piece["function"]["arguments"]
         message: Json = {"role": "assistant", "content": (content or None) if calls else content, "refusal": None}
         if reasoning:
             message["reasoning_content"] = reasoning
         if calls:
-            message["tool_calls"] = [{key: value for key, value in call.items() if key != "index"} for call in calls]
+            message["tool_calls"] = calls
         logprobs = None
         if self.choice.generation.params.logprobs is not None:
             entries = [entry for delta in deltas if delta["logprobs"] for entry in delta["logprobs"]["content"]]
@@ -109,8 +89,3 @@ class ChatWriter:
     def _token(self, token_id: int, logprob: float) -> Json:
         data = self._tokenizer.token_bytes(token_id)
         return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}
-
-
-def _call_id() -> str:
-    """Nine letters and digits, since Mistral's templates refuse any other id when the call comes back."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

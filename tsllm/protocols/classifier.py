@@ -8,9 +8,10 @@ from typing import Any
 
 from tsllm.errors import RequestError, shown
 from tsllm.protocols.envelopes import BatchItem, batch_reply
-from tsllm.protocols.openai_reply import Json
-from tsllm.protocols.reply import Choice, Reply, error_object, to_json
-from tsllm.protocols.schemas import ClassifyRequest, parse
+from tsllm.protocols.errors import error_object
+from tsllm.protocols.fields import Json, parse
+from tsllm.protocols.reply import Choice, Reply, to_json
+from tsllm.protocols.schemas import ClassifyRequest
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import Service
 from tsllm.sampling.params import SamplingParams
@@ -88,9 +89,9 @@ class ClassifierService(Service):
         """How many tokens all share with the prompt, and the tokens of the prompt followed by each label."""
         values = {"policy": policy, "content": content, "labels": ", ".join(self._labels)}
         text = _PLACEHOLDER.sub(lambda match: values[match[1]], self._template)  # one pass: users' braces stay text
-        chat = self.served.chat_template.source() is not None
+        chat = self.served.chat_format.template.source() is not None
         if chat:
-            text = self.served.chat_template.render([{"role": "user", "content": text}])
+            text = self.served.chat_format.prompt([{"role": "user", "content": text}]).text
         space = "" if text[-1].isspace() else " "
 
         def encode(ending: str) -> tuple[int, ...]:

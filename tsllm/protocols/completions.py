@@ -5,9 +5,11 @@ from typing import Any
 from tsllm.engine.input_processor import Prompt
 from tsllm.engine.outputs import Update
 from tsllm.errors import RequestError
-from tsllm.protocols.openai_reply import Json, openai_reply, token_text
+from tsllm.protocols.fields import Json, parse
+from tsllm.protocols.formats import output_format
+from tsllm.protocols.openai_reply import openai_reply, token_text
 from tsllm.protocols.reply import Choice, Reply
-from tsllm.protocols.schemas import CompletionRequest, parse
+from tsllm.protocols.schemas import CompletionRequest
 from tsllm.protocols.served import Served, check_count
 from tsllm.sampling.logprobs import Logprob
 from tsllm.text.detokenizer import Detokenizer
@@ -20,21 +22,29 @@ _LOGPROB_LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 def complete(served: Served, body: Json, default_max_tokens: int = OPENAI_MAX_TOKENS) -> Reply:
     request = parse(CompletionRequest, body)
     writers = completion_writers(served, request, default_max_tokens)
-    return openai_reply(request, served.name, writers, chat=False)
+    return openai_reply(request, served.name, writers)
 
 
 def completion_writers(served: Served, request: CompletionRequest, default_max_tokens: int) -> list["CompletionWriter"]:
     prompts = _prompts(request.prompt)
     check_count(len(prompts) * request.n, "prompt")
-    params = request.sampling_params(
-        logprobs=request.logprobs, prompt_logprobs=request.logprobs if request.echo else None
-    )
-    grammar = served.grammar_for(request)
+    scoring = {"logprobs": request.logprobs, "prompt_logprobs": request.logprobs if request.echo else None}
+    params = served.sampling_params(request, **scoring)
+    grammar = output_format(served.grammars, request)
     writers = []
     for prompt in prompts:
-        ids = served.encode_prompt(prompt, add_special_tokens=request.add_special_tokens)
-        choices = served.choices(ids, params, n=request.n, default_max_tokens=default_max_tokens, grammar=grammar)
-        echo = None if not request.echo else prompt if isinstance(prompt, str) else served.tokenizer.decode(ids)
+        whole = served.encode_prompt(prompt, add_special_tokens=request.add_special_tokens)
+        ids = served.truncated(whole, request, default_max_tokens if params.max_tokens is None else params.max_tokens)
+        choices = served.choices(
+            ids,
+            params,
+            request,
+            default_max_tokens=default_max_tokens,
+            constraint=grammar.copy if grammar else None,
+            ends_by_format=grammar is not None,
+        )
+        is_as_sent = isinstance(prompt, str) and len(ids) == len(whole)
+        echo = None if not request.echo else str(prompt) if is_as_sent else served.tokenizer.decode(ids)
         writers += [CompletionWriter(choice, served.tokenizer, echo) for choice in choices]
     return writers
 

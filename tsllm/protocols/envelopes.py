@@ -7,14 +7,18 @@ from typing import Any, NamedTuple, Protocol
 
 from tsllm.errors import RequestError, shown
 from tsllm.protocols.body import Call
-from tsllm.protocols.openai_reply import Json
-from tsllm.protocols.reply import Choice, Reply, error_object, to_json
+from tsllm.protocols.errors import error_object
+from tsllm.protocols.fields import Json
+from tsllm.protocols.reply import Choice, Reply, to_json
+from tsllm.protocols.routes import error_form
 from tsllm.protocols.served import Served, check_count
 
 # Options as Hugging Face's containers and Vertex AI spell them.
 _SPELLINGS = {"max_new_tokens": "max_tokens", "maxOutputTokens": "max_tokens", "stop_sequences": "stop"}
 _SPELLINGS |= {"topP": "top_p", "topK": "top_k", "stopSequences": "stop"}
+_SPELLINGS |= {"return_full_text": "echo", "truncate": "truncate_prompt_tokens", "min_new_tokens": "min_tokens"}
 _TRANSPORT_PARAMETERS = ("content_type", "binary_data_output", "headers")
+_TGI_FLAGS = ("stream", "details")
 _TEXT_INPUTS = ("text_input", "prompt", "content", "text")
 
 
@@ -30,6 +34,8 @@ class Predictor(Protocol):
     output_name: str
 
     def job(self, item: Any, options: Json) -> BatchItem: ...
+
+    def predict_tokens(self, prompt: str, options: Json, *, stream: bool, details: bool) -> Reply: ...
 
 
 def batch_reply(predictor: Predictor, items: Any, options: Json, param: str, wrap: Callable[[list[Any]], Any]) -> Reply:
@@ -63,8 +69,12 @@ def open_envelope(predictor: Predictor, body: Json, call: Call) -> Reply | None:
         def wrap(results: list[Any]) -> list[Any]:
             return [{"generated_text": result} if isinstance(result, str) else result for result in results]
 
-        items = inputs if isinstance(inputs, list) else [inputs]
-        return batch_reply(predictor, items, _options(body, "inputs"), "inputs", wrap)
+        options = _options(body, "inputs")
+        stream, details = (options.get(name) is True for name in _TGI_FLAGS)
+        if isinstance(inputs, str) and (stream or details):
+            others = {key: value for key, value in options.items() if key not in _TGI_FLAGS}
+            return predictor.predict_tokens(inputs, others, stream=stream, details=details)
+        return batch_reply(predictor, inputs if isinstance(inputs, list) else [inputs], options, "inputs", wrap)
     return None
 
 
@@ -75,7 +85,7 @@ def is_grpc_infer(call: Call) -> bool:
 
 def error_body(served: Served, call: Call, error: RequestError) -> bytes:
     if not is_grpc_infer(call):
-        return to_json(error_object(error))
+        return to_json(error_form(call.route).body(error))
     # The frontend has no error path here, and a reply without outputs kills the worker.
     body = call.fields.get("body")
     request_id = body.get("id") if isinstance(body, dict) else None
@@ -84,7 +94,7 @@ def error_body(served: Served, call: Call, error: RequestError) -> bytes:
 
 def _options(body: Json, key: str, *others: str) -> Json:
     for name, value in body.items():
-        if name not in (key, "parameters", "model", *others) and value is not None:
+        if name not in (key, "parameters", "model", *_TGI_FLAGS, *others) and value is not None:
             raise RequestError(
                 f'{shown(name)} is not supported beside {key}. Options go under "parameters".', name[:64]
             )
@@ -92,11 +102,7 @@ def _options(body: Json, key: str, *others: str) -> Json:
     if not isinstance(given, dict | None):
         raise RequestError(f"parameters must be an object, not {shown(given)}.", "parameters")
     options = {_SPELLINGS.get(k, str(k)): v for k, v in (given or {}).items() if k not in _TRANSPORT_PARAMETERS}
-    if options.pop("do_sample", None) is False:
-        options["temperature"] = 0
-    if options.get("return_full_text") is False:
-        del options["return_full_text"]
-    return options
+    return options | {name: body[name] for name in _TGI_FLAGS if body.get(name) is not None}
 
 
 def _infer(predictor: Predictor, body: Json, *, encoded: bool) -> Reply:

@@ -9,16 +9,21 @@ from tsllm.engine.outputs import Update
 from tsllm.errors import RequestError
 
 JSON, TEXT, EVENTS = "application/json", "text/plain; charset=utf-8", "text/event-stream"
-_END_OF_EVENTS = b"data: [DONE]\n\n"
+END_OF_EVENTS = b"data: [DONE]\n\n"
+
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 def to_json(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode(errors="replace")
+    return _encode(value).encode(errors="replace")
 
 
-def error_object(error: RequestError) -> dict[str, Any]:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+def data_events(objects: list[Any]) -> bytes:
+    return b"".join(b"data: %s\n\n" % to_json(value) for value in objects)
+
+
+def named_events(objects: list[dict[str, Any]]) -> bytes:
+    return b"".join(b"event: %s\ndata: %s\n\n" % (value["type"].encode(), to_json(value)) for value in objects)
 
 
 class Choice:
@@ -27,6 +32,7 @@ class Choice:
     def __init__(self, generation: Generation, edit: Callable[[str], str] | None = None) -> None:
         self.generation = generation
         self.updates: list[Update] = []
+        self.unedited: list[Update] = []  # once there has been an edit
         self._edit = edit
 
     @property
@@ -47,7 +53,7 @@ class Choice:
             return new
         if self.finish_reason is None:
             return []
-        text = self._edit(self.text)
+        text, self.unedited = self._edit(self.text), self.updates
         self.updates = [update._replace(text="") for update in self.updates]
         self.updates[-1] = self.updates[-1]._replace(text=text)
         return self.updates
@@ -81,25 +87,22 @@ class Reply:
 
 
 class EventReply(Reply):
-    """Server-sent events. `poll` reads the choices and gives the objects that are ready."""
+    """Server-sent events. `poll` reads the choices and gives the events that are ready, and `failure` the last ones."""
 
     streams = True
 
     def __init__(
-        self, choices: Sequence[Choice], poll: Callable[[], list[Any]], closing: Callable[[], list[Any]]
+        self,
+        choices: Sequence[Choice],
+        poll: Callable[[], bytes],
+        failure: Callable[[RequestError], bytes],
+        closing: Callable[[], bytes] = bytes,
     ) -> None:
-        super().__init__(choices, lambda: _events(closing()) + _END_OF_EVENTS, EVENTS)
+        super().__init__(choices, closing, EVENTS)
+        self.failure = failure
         self._poll = poll
 
     def drain(self) -> bytes:
-        data = _events(self._poll())
+        data = self._poll()
         self.done = all(choice.finish_reason for choice in self.choices)
         return data + self._render() if self.done else data
-
-
-def error_event(error: RequestError) -> bytes:
-    return _events([error_object(error)]) + _END_OF_EVENTS
-
-
-def _events(objects: list[Any]) -> bytes:
-    return b"".join(b"data: %s\n\n" % to_json(value) for value in objects)

@@ -1,21 +1,26 @@
 """A loaded model as the protocols see it."""
 
-import contextlib
+import functools
+import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tsllm.engine.generation import Constraint
 from tsllm.engine.input_processor import Prompt
 from tsllm.errors import RequestError
-from tsllm.loading.loader import LoadedModel
 from tsllm.protocols.hooks import Hooks
 from tsllm.protocols.reply import Choice
 from tsllm.protocols.schemas import MAX_SEQUENCES, GeneratingRequest
-from tsllm.sampling.grammar import Grammar, GrammarCompiler
+from tsllm.sampling.grammar import GrammarCompiler
 from tsllm.sampling.params import SamplingParams
 from tsllm.settings import Settings
 
+if TYPE_CHECKING:  # the gateway imports the routes, and loads no model
+    from tsllm.loading.loader import LoadedModel
+
+_SAMPLING_FIELDS = GeneratingRequest.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
 DEFAULT_MAX_TOKENS = 256  # wherever OpenAI's API does not say otherwise
 _SEED_STEP = 0x9E3779B97F4A7C15  # between a request's choices, so that seed 1's second is not seed 2's first
 
@@ -23,20 +28,18 @@ _SEED_STEP = 0x9E3779B97F4A7C15  # between a request's choices, so that seed 1's
 class Served:
     """Safe to share between threads."""
 
-    def __init__(self, model: LoadedModel, settings: Settings, name: str, version: str, hooks: Hooks) -> None:
-        assert model.chat_template, "serving needs a tokenizer"
+    def __init__(self, model: "LoadedModel", settings: Settings, name: str, version: str, hooks: Hooks) -> None:
+        assert model.chat_format, "serving needs a tokenizer"
         self.input_processor = model.input_processor
         self.tokenizer = model.input_processor.require_tokenizer()
-        self.chat_template = model.chat_template
+        self.chat_format = model.chat_format
         self.grammars = GrammarCompiler(model.input_processor)
         self.settings = settings
         self.name = name
         self.version = version
         self.hooks = hooks
         self.created = int(time.time())
-        # The first chat compiles its template, which is better done now than among streams.
-        with contextlib.suppress(RequestError):
-            self.chat_template.render([{"role": "user", "content": "Hello"}])
+        self.added_tokens_in = functools.lru_cache(16)(self._added_tokens_in)
 
     def encode_prompt(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(prompt, str):
@@ -44,55 +47,56 @@ class Served:
         text = prompt and self.hooks.prompt(prompt)
         return self.input_processor.encode(text, add_special_tokens=add_special_tokens) if text else []
 
+    def sampling_params(self, request: GeneratingRequest, **more: Any) -> SamplingParams:
+        if request.best_of not in (None, request.n):
+            raise RequestError("best_of is not supported, unless it equals n.", "best_of")
+        options = {name: getattr(request, name) for name in _SAMPLING_FIELDS}
+        options["logit_bias"] = {int(token): bias for token, bias in request.logit_bias.items()}
+        if request.max_completion_tokens is not None:
+            options["max_tokens"] = request.max_completion_tokens
+        if request.do_sample is False:
+            options["temperature"] = 0
+        elif request.do_sample and request.temperature is None:
+            options["temperature"] = self.input_processor.defaults.sampling.get("temperature") or 1
+        return SamplingParams(**options | more)
+
+    def truncated(self, prompt: Sequence[int], request: GeneratingRequest, max_tokens: int | None) -> Sequence[int]:
+        """The prompt's last truncate_prompt_tokens. -1 keeps as many as leave room for the reply."""
+        count = request.truncate_prompt_tokens
+        if count == 0:
+            raise RequestError("truncate_prompt_tokens must be -1 or above 0.", "truncate_prompt_tokens")
+        if count == -1:
+            count = max(1, self.input_processor.max_model_len - (1 if max_tokens is None else max_tokens))
+        return prompt[-count:] if count else prompt
+
     def choices(
         self,
         prompt: Sequence[int],
         params: SamplingParams,
+        request: GeneratingRequest,
         *,
-        n: int = 1,
         default_max_tokens: int | None,
-        grammar: Grammar | None = None,
+        constraint: Callable[[], Constraint] | None = None,
+        ends_by_format: bool = False,
     ) -> list[Choice]:
-        if grammar and (params.ignore_eos or params.min_tokens):
-            raise RequestError("ignore_eos and min_tokens cannot be kept to when a format decides where the text ends.")
+        if ends_by_format and params.ignore_eos:
+            raise RequestError("ignore_eos cannot be kept to when a format decides where the text ends.", "ignore_eos")
+        salt = hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b""
         choices = []
-        for index in range(n):
+        for index in range(request.n):
             own = params
             if index and params.seed is not None:
                 own = replace(params, seed=(params.seed + index * _SEED_STEP) % 2**64)
             generation = self.input_processor.prepare(
-                prompt, own, default_max_tokens=default_max_tokens, constraint=grammar and grammar.copy()
+                prompt, own, default_max_tokens=default_max_tokens, constraint=constraint() if constraint else None
             )
             generation.counts_prompt = index == 0
+            generation.priority, generation.cache_salt = request.priority, salt
             choices.append(Choice(generation, self.hooks.reply))
         return choices
 
-    def grammar_for(self, request: GeneratingRequest) -> Grammar | None:
-        compile_json, compile_regex, compile_choice = (
-            self.grammars.json_schema,
-            self.grammars.regex,
-            self.grammars.choice,
-        )
-        asked: list[tuple[Any, Any, str]] = [
-            (compile_json, request.guided_json, "guided_json"),
-            (compile_regex, request.guided_regex, "guided_regex"),
-            (compile_choice, request.guided_choice, "guided_choice"),
-        ]
-        if outputs := request.structured_outputs:
-            asked += [
-                (compile_json, outputs.json_schema, "structured_outputs.json"),
-                (compile_regex, outputs.regex, "structured_outputs.regex"),
-                (compile_choice, outputs.choice, "structured_outputs.choice"),
-            ]
-        if (form := request.response_format) and form.type != "text":
-            if form.type == "json_schema" and form.json_schema is None:
-                raise RequestError("response_format.json_schema is required.", "response_format.json_schema")
-            schema = form.json_schema.definition if form.json_schema else {"type": "object"}
-            asked.append((compile_json, schema, "response_format"))
-        asked = [entry for entry in asked if entry[1] is not None]
-        if len(asked) > 1:
-            raise RequestError(f"Give one output format, not both {asked[0][2]} and {asked[1][2]}.", asked[1][2])
-        return next((compile_one(source, param) for compile_one, source, param in asked), None)
+    def _added_tokens_in(self, markup: str) -> tuple[str, ...]:
+        return tuple(token for token in self.tokenizer.added_ids if token in markup)
 
 
 def check_count(sequences: int, param: str) -> None:

@@ -1,57 +1,25 @@
 """Routes a request to its protocol."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 from tsllm.errors import RequestError, shown
+from tsllm.protocols import tgi
 from tsllm.protocols.body import Call, read_body
-from tsllm.protocols.chat import chat, chat_writers
+from tsllm.protocols.chat import ChatWriter, chat, chat_writers
 from tsllm.protocols.completions import complete, completion_writers
-from tsllm.protocols.conversation import render
 from tsllm.protocols.envelopes import BatchItem, open_envelope
-from tsllm.protocols.openai_reply import Json, whole_choice
+from tsllm.protocols.errors import error_object
+from tsllm.protocols.fields import Json, parse, unsupported
+from tsllm.protocols.openai_reply import whole_choice
 from tsllm.protocols.reply import TEXT, Reply
-from tsllm.protocols.schemas import (
-    ChatRequest,
-    CompletionRequest,
-    Conversation,
-    DetokenizeRequest,
-    TokenizeRequest,
-    parse,
-)
+from tsllm.protocols.routes import ROUTES, route_name
+from tsllm.protocols.schemas import ChatRequest, CompletionRequest
 from tsllm.protocols.served import DEFAULT_MAX_TOKENS, Served
-
-MAX_DETOKENIZED = 1 << 18
-
-
-def _tokenize(served: Served, body: Json) -> Reply:
-    if body.get("messages") is not None:
-        ids = served.input_processor.encode(render(served, parse(Conversation, body)), add_special_tokens=False)
-    else:
-        request = parse(TokenizeRequest, body)
-        ids = served.input_processor.encode(request.prompt, add_special_tokens=request.add_special_tokens)
-    return Reply.of({"count": len(ids), "max_model_len": served.input_processor.max_model_len, "tokens": ids})
-
-
-def _detokenize(served: Served, body: Json) -> Reply:
-    tokens = parse(DetokenizeRequest, body).tokens
-    if len(tokens) > MAX_DETOKENIZED:
-        raise RequestError(f"tokens has {len(tokens)} ids, and the limit is {MAX_DETOKENIZED}.", "tokens")
-    served.input_processor.check_token_ids("tokens", tokens)
-    return Reply.of({"prompt": served.tokenizer.decode(tokens)})
-
-
-_ROUTES: dict[str, Callable[[Served, Json], Reply]] = {
-    "v1/completions": complete,
-    "v1/chat/completions": chat,
-    **dict.fromkeys(("v1/tokenize", "tokenize"), _tokenize),
-    **dict.fromkeys(("v1/detokenize", "detokenize"), _detokenize),
-}
 
 
 class Service(ABC):
-    """OpenAI's routes, and at the model's own URL whatever a subclass predicts. Safe to share between threads."""
+    """The table of routes, and at the model's own URL whatever a subclass predicts. Safe to share between threads."""
 
     output_name: str  # of the tensor in a KServe v2 reply
 
@@ -60,19 +28,19 @@ class Service(ABC):
 
     def open(self, call: Call) -> Reply:
         """Check a request and prepare its generations, or raise RequestError."""
-        route, served = call.route.strip("/"), self.served
+        route, served = route_name(call.route), self.served
         if route in ("v1/models", f"v1/models/{served.name}"):
             card = {"id": served.name, "object": "model", "created": served.created, "owned_by": "tsllm"}
             card |= {"max_model_len": served.input_processor.max_model_len, "output_name": self.output_name}
             return Reply.of({"object": "list", "data": [card]} if route == "v1/models" else card)
-        if route and route not in _ROUTES:
-            routes = ", ".join(name for name in ("v1/models", *_ROUTES) if name.startswith("v1/"))
+        if route and route not in ROUTES:
+            routes = ", ".join(name for name in ("v1/models", *ROUTES) if name.startswith("v1/"))
             raise RequestError(f"There is no route {shown(route)}. The routes are {routes}.", status=404)
-        body = read_body(call)
+        body = {} if route and ROUTES[route].method == "GET" else read_body(call)
         if isinstance(body, str):
             return self.predict_text(body)
         if route:
-            return _ROUTES[route](served, body)
+            return ROUTES[route].open(served, body)
         return open_envelope(self, body, call) or self.predict_json(body)
 
     @abstractmethod
@@ -84,6 +52,10 @@ class Service(ABC):
     @abstractmethod
     def job(self, item: Any, options: Json) -> BatchItem:
         """One item of a KServe, Vertex AI or SageMaker batch."""
+
+    def predict_tokens(self, prompt: str, options: Json, *, stream: bool, details: bool) -> Reply:
+        """One input whose prediction is wanted token by token."""
+        raise unsupported("stream" if stream else "details")
 
 
 class TextService(Service):
@@ -102,29 +74,43 @@ class TextService(Service):
             )
         return complete(self.served, body, DEFAULT_MAX_TOKENS)
 
+    def predict_tokens(self, prompt: str, options: Json, *, stream: bool, details: bool) -> Reply:
+        return tgi.generate(self.served, prompt, self._greedy_unless_asked(options), stream=stream, details=details)
+
     def job(self, item: Any, options: Json) -> BatchItem:
-        body = options | (item if isinstance(item, dict) else {"prompt": item})
-        for name in ("stream", "logprobs", "tools"):
+        body = self._greedy_unless_asked(options | (item if isinstance(item, dict) else {"prompt": item}))
+        for name in ("stream", "details", "logprobs", "tools"):
             if body.get(name):
                 raise RequestError(
                     f"{name} is not supported where a prediction is one text; use OpenAI's routes.", name
                 )
-        # Outside OpenAI's API, a model that does not ask for sampling is greedy, as in transformers.
-        asks = self.served.input_processor.defaults.samples or any(
-            body.get(k) is not None for k in ("top_p", "top_k", "seed")
-        )
-        if body.get("temperature") is None and not asks:
-            body["temperature"] = 0
-        writers: list[Any]
+        if body.get("n") not in (None, 1):
+            raise _one_choice()
         if body.get("messages") is not None:
-            writers = chat_writers(self.served, parse(ChatRequest, body), DEFAULT_MAX_TOKENS)
-        else:
-            writers = completion_writers(self.served, parse(CompletionRequest, body), DEFAULT_MAX_TOKENS)
-        if len(writers) > 1:
-            raise RequestError("An item has one prompt and one choice. Send more items instead.", "n")
+            (writer,) = chat_writers(self.served, parse(ChatRequest, body), DEFAULT_MAX_TOKENS)
+            return BatchItem([writer.choice], lambda: _answer(writer))
+        first, *others = completion_writers(self.served, parse(CompletionRequest, body), DEFAULT_MAX_TOKENS)
+        if others:
+            raise _one_choice()
+        return BatchItem([first.choice], lambda: whole_choice(first)["text"])
 
-        def text() -> str:
-            joined = whole_choice(writers[0])
-            return str(joined["message"]["content"] if "message" in joined else joined["text"])
+    def _greedy_unless_asked(self, options: Json) -> Json:
+        """Outside the chat APIs, a model that does not ask for sampling is greedy, as in transformers."""
+        asks = any(options.get(name) is not None for name in ("temperature", "do_sample", "top_p", "top_k", "seed"))
+        return options if asks or self.served.input_processor.defaults.samples else options | {"temperature": 0}
 
-        return BatchItem([writers[0].choice], text)
+
+def _one_choice() -> RequestError:
+    return RequestError("An item has one prompt and one choice. Send more items instead.", "n")
+
+
+def _answer(writer: ChatWriter) -> str | Json:
+    """A prediction has no place for thinking, so an item that never got past it gets an error in its place."""
+    content, thought = whole_choice(writer)["message"]["content"], writer.turn.num_reasoning_tokens
+    if content or not thought:
+        return str(content or "")
+    message = (
+        f"The model thought for {thought} tokens and gave no answer. Raise max_tokens, "
+        'set a thinking_token_budget below it, or set reasoning_effort to "none".'
+    )
+    return error_object(RequestError(message, "max_tokens", code="no_answer_after_thinking"))

@@ -56,8 +56,11 @@ def bias_for(generation: "Generation", num_output_tokens: int, vocab_size: int) 
         return None
     bias = np.zeros(vocab_size, np.float32)
     bias[list(params.logit_bias)] = list(params.logit_bias.values())
-    if num_output_tokens < params.min_tokens:
-        bias[list(generation.stop_token_ids)] = -np.inf
     if generation.constraint:
         generation.constraint.mask(bias)
+    if num_output_tokens < params.min_tokens:
+        ends = list(generation.stop_token_ids)
+        before, bias[ends] = bias[ends], -np.inf
+        if generation.constraint and np.isneginf(bias).all():  # the format is complete
+            bias[ends] = before
     return bias

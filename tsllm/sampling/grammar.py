@@ -1,6 +1,8 @@
-"""Output that follows a JSON schema or a regular expression, enforced token by token with llguidance."""
+"""Output that follows a JSON schema, a regular expression or a grammar, enforced token by token with llguidance."""
 
+import functools
 import json
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,8 @@ MAX_GRAMMAR_BYTES = 100_000
 
 # With free whitespace, a small model can fill max_tokens with blank lines.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Where a special token may be. DeepSeek's DSML is one inside a tag.
+_TAGS = re.compile(r"(｜DSML｜|<(?!/?｜DSML)[^<>]*>|\[[A-Z_/]+\])")
 
 
 class Grammar:
@@ -27,10 +31,30 @@ class Grammar:
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy())
 
-    def mask(self, logits: np.ndarray) -> None:
+    @property
+    def is_accepting(self) -> bool:
+        """Whether the text may end here."""
+        return self._matcher.is_accepting()
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it must."""
+        return self._matcher.is_stopped()
+
+    def allowed(self) -> np.ndarray:
+        """A bit for each token."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        logits[np.unpackbits(bits, count=len(logits), bitorder="little") == 0] = -np.inf
+        return bits
+
+    def mask(self, logits: np.ndarray) -> None:
+        forbid_others(logits, self.allowed())
+
+    def try_advance(self, token_ids: list[int]) -> bool:
+        """Return False, and be of no more use, if the grammar does not allow these tokens."""
+        count = self._matcher.try_consume_tokens(token_ids)
+        self._check()
+        return count == len(token_ids)
 
     def advance(self, token_id: int) -> bool:
         self._matcher.consume_token(token_id)
@@ -47,35 +71,77 @@ class GrammarCompiler:
 
     def __init__(self, inputs: "InputProcessor") -> None:
         """Indexes the vocabulary now, since that one step holds the GIL and would stall running streams."""
-        backend = inputs.require_tokenizer().backend
+        tokenizer = inputs.require_tokenizer()
+        backend = tokenizer.backend
         size, ends = max(inputs.vocab_size, backend.get_vocab_size()), sorted(inputs.defaults.eos_token_ids)
         self._vocabulary: llguidance.LLTokenizer | ValueError
         try:
             self._vocabulary = llguidance.LLTokenizer(backend.to_str(), size, ends or None)
         except ValueError as error:
             self._vocabulary = error
+        self.end_ids = ends
+        self._added_ids = tokenizer.added_ids
+        self.cached = functools.lru_cache(32)(functools.partial(self.lark, param="The model's markup"))
 
-    def json_schema(self, schema: dict[str, Any], param: str) -> Grammar:
-        source = _within_limit(json.dumps(schema), param)
+    def json_schema(self, schema: dict[str, Any], param: str, *, strict: bool = False) -> Grammar:
+        """A keyword that cannot be enforced, such as uniqueItems, is refused if `strict` and else ignored."""
+        source = within_limit(json.dumps(schema), param)
         try:
-            return self._compile(llguidance.LLMatcher.grammar_from_json_schema(source, defaults=_JSON_STYLE), param)
-        except RequestError:
-            raise
+            source = llguidance.LLMatcher.grammar_from_json_schema(source, _JSON_STYLE, {"lenient": not strict})
         except ValueError as error:
             raise RequestError(f"{param} cannot be enforced: {str(error)[:500]}", param) from None
+        return self._compile(source, param)
+
+    def grammar(self, text: str, param: str) -> Grammar:
+        """Compile a user's grammar, in Lark's notation or in GBNF."""
+        within_limit(text, param)
+        try:
+            source = llguidance.grammar_from("grammar", text)
+        except ValueError as error:
+            raise RequestError(f"{param} cannot be enforced: {str(error)[:500]}", param) from None
+        return self._compile(source, param)
+
+    def lark(self, source: str, param: str) -> Grammar:
+        return self._compile(llguidance.LLMatcher.grammar_from_lark(source), param)
+
+    def split(self, text: str) -> list[str | int]:
+        """A model's markup as text and the ids of special tokens, which no text in a grammar matches."""
+        pieces: list[str | int] = []
+        for piece in filter(None, _TAGS.split(text)):
+            token_id = self._added_ids.get(piece)
+            if token_id is not None and self._require_vocabulary().is_special_token(token_id):
+                pieces.append(token_id)
+            elif pieces and isinstance(pieces[-1], str):
+                pieces[-1] += piece
+            else:
+                pieces.append(piece)
+        return pieces
+
+    def literal(self, text: str) -> str:
+        """Markup in Lark's notation."""
+        pieces = self.split(text)
+        return " ".join(f"<[{p}]>" if isinstance(p, int) else json.dumps(p, ensure_ascii=False) for p in pieces)
+
+    def tokens(self, text: str) -> list[int]:
+        """Some tokens that spell this markup."""
+        spell = self._require_vocabulary().greedy_tokenize
+        return [token for piece in self.split(text) for token in ([piece] if isinstance(piece, int) else spell(piece))]
 
     def regex(self, pattern: str, param: str) -> Grammar:
-        return self._compile(llguidance.LLMatcher.grammar_from_regex(_within_limit(pattern, param)), param)
+        return self._compile(llguidance.LLMatcher.grammar_from_regex(within_limit(pattern, param)), param)
 
     def choice(self, choices: Sequence[str], param: str) -> Grammar:
         rule = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
-        return self._compile(_within_limit(f"start: CHOICE\nCHOICE: {rule}", param), param)
+        return self._compile(within_limit(f"start: CHOICE\nCHOICE: {rule}", param), param)
 
-    def _compile(self, source: str, param: str) -> Grammar:
+    def _require_vocabulary(self, param: str | None = None) -> llguidance.LLTokenizer:
         if isinstance(self._vocabulary, ValueError):
             raise RequestError(f"This model's tokenizer does not allow structured output: {self._vocabulary}", param)
+        return self._vocabulary
+
+    def _compile(self, source: str, param: str) -> Grammar:
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
+        matcher = llguidance.LLMatcher(self._require_vocabulary(param), source, log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()  # the first mask is the dear one, and shows a grammar that nothing matches
         if matcher.is_error():
@@ -83,7 +149,16 @@ class GrammarCompiler:
         return Grammar(matcher)
 
 
-def _within_limit(source: str, param: str) -> str:
+def json_rule(schema: dict[str, Any], *, strict: bool) -> str:
+    """A schema as the body of a rule in Lark's notation."""
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | {"lenient": not strict}})
+
+
+def forbid_others(logits: np.ndarray, allowed: np.ndarray) -> None:
+    logits[np.unpackbits(allowed, count=len(logits), bitorder="little") == 0] = -np.inf
+
+
+def within_limit(source: str, param: str) -> str:
     if (size := len(source.encode())) > MAX_GRAMMAR_BYTES:
         raise RequestError(f"{param} takes {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}.", param)
     return source

@@ -156,7 +156,8 @@ class BlockPool:
         return max(0, position + 1 - self.windows.window) // self.block_size
 
     def _tokens(self, sequence: Sequence, index: int) -> bytes:
-        return sequence.tokens[index * self.block_size : (index + 1) * self.block_size].tobytes()
+        tokens = sequence.tokens[index * self.block_size : (index + 1) * self.block_size].tobytes()
+        return tokens if index else tokens + sequence.cache_salt
 
     def _known_prefixes(self, sequence: Sequence) -> list[Prefix]:
         """The nodes that the tree has for the tokens that the sequence may skip."""

@@ -35,7 +35,10 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """The caller sees to it that the sequence, at its longest, fits the pool alone."""
+        overtaken = list(itertools.takewhile(lambda s: s.priority > sequence.priority, reversed(self.waiting)))
         self.waiting[sequence] = None
+        for other in reversed(overtaken):
+            self.waiting.move_to_end(other)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:

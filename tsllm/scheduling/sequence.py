@@ -27,6 +27,8 @@ class Sequence:
         self.tokens = array("i", tokens)
         # Positions from here on still owe their logits, so the prefix cache may not skip them.
         self.logits_from = len(self.tokens) - 1 if logits_from is None else logits_from
+        self.priority = 0  # of those that wait, the lowest starts first
+        self.cache_salt = b""  # only sequences with the same one share cached blocks
         self.draft = array("i")  # guesses at the next tokens, for the next step to check
         self.num_computed_tokens = 0
         self.num_cached_tokens: int | None = None  # found in the prefix cache when first scheduled

@@ -1,79 +1,92 @@
 """Splits an assistant's text, as it arrives, into thinking, the answer and tool calls."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+import functools
 
-from tsllm.text.markers import MarkerScanner
-from tsllm.text.tool_calls import ToolCall, ToolFormat
-
-THINK, END_THINK = "<think>", "</think>"
-
-
-@dataclass
-class AssistantDelta:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
+from tsllm.text.cursor import Cursor, Reading, any_of
+from tsllm.text.events import Event, EventQueue, Trimmer
+from tsllm.text.syntax import Calls, Thinking
+from tsllm.text.tool_calls import CallReader, Schemas
 
 
 class AssistantParser:
-    """Where the pieces split makes no difference. Calls are held to the end, and given only if they are whole."""
+    """The Parser for every dialect in dialects.py. Blank space next to thinking or to a call is dropped.
+
+    `is_thinking` says that the prompt has opened the thinking. With `verbatim`, nothing is looked for once the
+    answer has begun, since a format decides what it holds.
+    """
 
     def __init__(
-        self, tools: ToolFormat | None, names: Collection[str] = (), *, may_think: bool = True, thinking: bool = False
+        self,
+        thinking: Thinking | None,
+        calls: Calls | None = None,
+        schemas: Schemas | None = None,
+        *,
+        is_thinking: bool = False,
+        verbatim: bool = False,
     ) -> None:
-        self._tools = tools
-        self._names = names
-        self._may_think = may_think and not thinking
-        self._after_thinking = thinking
-        self._state = self._thinking if thinking else self._opening
-        self._end_of_thinking = MarkerScanner([END_THINK])
-        self._start_of_calls = MarkerScanner(tools.markers if tools else ())
-        self._held = ""
-        self._parts = AssistantDelta()
+        self.is_thinking = is_thinking
+        self._thinking = thinking
+        self._cursor = Cursor()
+        self._queue = EventQueue()
+        self._calls = calls and CallReader(calls, schemas or {}, self._cursor, self._queue)
+        markers = (*(thinking.frame_markers if thinking else ()), *(calls.markers if calls else ()))
+        self._markers = None if verbatim else any_of(*markers)
+        self._reader = self._read()
 
-    def push(self, text: str, *, last: bool = False) -> AssistantDelta:
-        self._state(text, last)
-        parts, self._parts = self._parts, AssistantDelta()
-        return parts
+    def push(self, piece: str) -> list[Event]:
+        self._cursor.push(piece)
+        next(self._reader, None)
+        return self._queue.take()
 
-    def _opening(self, text: str, last: bool) -> None:
-        self._held += text
-        start = self._held.lstrip()
-        if not last and (not start or (self._may_think and THINK.startswith(start))):
-            return
-        text, self._held = start if self._after_thinking else self._held, ""
-        if self._may_think and start.startswith(THINK):
-            self._may_think, self._after_thinking = False, True
-            self._state, text = self._thinking, start.removeprefix(THINK)
-        else:
-            self._state = self._calling if self._tools and start.startswith(self._tools.openers) else self._answering
-        self._state(text, last)
+    def finish(self, *, cut: bool) -> list[Event]:
+        self._cursor.ended, self._cursor.cut = True, cut
+        return self.push("")
 
-    def _thinking(self, text: str, last: bool) -> None:
-        clear, marker, rest = self._end_of_thinking.push(text)
-        self._parts.reasoning += clear + (self._end_of_thinking.flush() if last else "")
-        if marker:
-            self._state = self._opening
-            self._state(rest, last)
+    def _read(self) -> Reading[None]:
+        cursor, trimmer = self._cursor, Trimmer(self._queue, "text")
+        sink = trimmer.add if self._calls else functools.partial(self._queue.add, "text")
+        yield from self._markup(at_start=True)
+        while (yield from cursor.until(self._markers, sink)):
+            if not (yield from self._markup(at_start=False)):
+                sink(cursor.advance(1))
+            elif cursor.is_at_end:
+                return
+        self._queue.add("text", trimmer.held)
 
-    def _answering(self, text: str, last: bool) -> None:
-        clear, marker, rest = self._start_of_calls.push(text)
-        clear = self._held + clear + (self._start_of_calls.flush() if last else "")
-        # Blank space before a call belongs to the call.
-        shown = clear.rstrip() if self._tools and (marker or not last) else clear
-        self._parts.content += shown
-        self._held = clear[len(shown) :]
-        if marker:
-            self._state = self._calling
-            self._state(marker + rest, last)
+    def _markup(self, *, at_start: bool) -> Reading[bool]:
+        """Read thinking, calls and frames for as long as they follow each other. Return whether there were any."""
+        cursor, thinking, found = self._cursor, self._thinking, False
+        may_think = at_start
+        start = cursor.keep()
+        while True:
+            yield from cursor.skip_space()
+            if thinking and (may_think or thinking.frames) and (yield from self._thought(thinking)):
+                may_think = False
+            elif not ((self._calls and (yield from self._calls.read(at_start=at_start))) or (yield from self._frame())):
+                break
+            found = True
+        if not found:
+            cursor.rewind(start)
+        cursor.release()
+        return found
 
-    def _calling(self, text: str, last: bool) -> None:
-        self._held += text
-        if last:
-            assert self._tools
-            calls, prose = self._tools.parse(self._held)
-            if not all(call.name in self._names for call in calls):
-                calls, prose = [], self._held
-            self._parts.calls += calls
-            self._parts.content += prose
+    def _thought(self, thinking: Thinking) -> Reading[bool]:
+        """Some models open their thinking though the prompt has done so."""
+        cursor = self._cursor
+        if not (yield from cursor.take(thinking.open.strip())) and not self.is_thinking:
+            return False
+        self.is_thinking = True
+        cursor.release()
+        yield from cursor.skip_space()
+        yield from cursor.until(any_of(thinking.close), Trimmer(self._queue, "thinking").add)
+        yield from cursor.take(thinking.close)
+        self.is_thinking = False
+        return True
+
+    def _frame(self) -> Reading[bool]:
+        cursor, thinking = self._cursor, self._thinking
+        if not (thinking and (yield from cursor.peek(*thinking.frame_markers))):
+            return False
+        if (yield from cursor.match(*thinking.frame_patterns)):
+            return True
+        return cursor.is_cut_short and bool(cursor.advance())

@@ -29,6 +29,25 @@ class MarkerScanner:
         return held
 
 
+class MarkedSpan:
+    """Follows a text that may have one span between two markers, such as a model's thinking."""
+
+    def __init__(self, opener: str, closer: str, *, is_open: bool) -> None:
+        self._pending = [MarkerScanner([marker]) for marker in ([closer] if is_open else [opener, closer])]
+        self._is_behind = False  # only blank space has followed the span
+
+    def holds(self, piece: str) -> bool:
+        """Take the next piece, and say whether it belongs to the span or to the blank space after it."""
+        while self._pending:
+            _, marker, piece = self._pending[0].push(piece)
+            if marker is None:
+                return len(self._pending) == 1
+            del self._pending[0]
+            self._is_behind = True
+        self._is_behind = self._is_behind and not piece.strip()
+        return self._is_behind
+
+
 def _partial_start(text: str, marker: str) -> int:
     at = text.find(marker[0], max(0, len(text) - len(marker)))
     while at >= 0 and not marker.startswith(text[at:]):

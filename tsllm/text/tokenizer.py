@@ -43,6 +43,7 @@ class Tokenizer:
         }
         self.backend = _load_backend(folder, self.config)
         self._added = self.backend.get_added_tokens_decoder()
+        self.added_ids: dict[str, int] = {token.content: token_id for token_id, token in self._added.items()}
         self.special_ids = frozenset(
             {token_id for token_id, token in self._added.items() if token.special}
             | {self.named_id(name) for name in self.named_tokens}

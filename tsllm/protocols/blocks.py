@@ -1,0 +1,105 @@
+"""What the Responses and Messages APIs share: a reply is a list of blocks, each opened, added to and closed."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from tsllm.engine.outputs import Update
+from tsllm.errors import RequestError
+from tsllm.protocols.fields import Json
+from tsllm.protocols.reply import EventReply, Reply, named_events, to_json
+from tsllm.protocols.turn import Turn, call_id
+from tsllm.text.events import Kind
+
+
+@dataclass
+class Block:
+    """A run of text or of thinking, or one call, whose pieces are its arguments."""
+
+    index: int
+    kind: Kind
+    name: str = ""
+    id: str = field(default_factory=call_id)
+    pieces: list[str] = field(default_factory=list)
+    is_cut: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockWriter(ABC):
+    """Encodes a turn's events. An unstreamed reply is `whole()` after the same events have been written."""
+
+    def __init__(self, turn: Turn) -> None:
+        self.turn = turn
+        self.generation = turn.choice.generation
+        self.blocks: list[Block] = []
+        self.reason: str | None = None  # of the "end" event
+        self._events: list[Json] = []
+        self._started = False
+
+    def reply(self, *, stream: bool) -> Reply:
+        choice = self.turn.choice
+        if stream:
+            return EventReply([choice], lambda: named_events(self._write(choice.read())), self._failure)
+
+        def render() -> bytes:
+            self._write(choice.updates)
+            return to_json(self.whole())
+
+        return Reply([choice], render)
+
+    def emit(self, event: Json) -> None:
+        self._events.append(event)
+
+    @abstractmethod
+    def start(self) -> None:
+        """Called with the first token, when it is known how much of the prompt was cached."""
+
+    @abstractmethod
+    def open(self, block: Block) -> None: ...
+
+    @abstractmethod
+    def add(self, block: Block, piece: str) -> None: ...
+
+    @abstractmethod
+    def close(self, block: Block) -> None: ...
+
+    @abstractmethod
+    def end(self) -> None: ...
+
+    @abstractmethod
+    def fail(self, error: RequestError) -> None: ...
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    def _write(self, updates: list[Update]) -> list[Json]:
+        if updates and not self._started:
+            self._started = True
+            self.start()
+        for update in updates:
+            for kind, text in self.turn.events(update):
+                self._write_event(kind, text)
+        events, self._events = self._events, []
+        return events
+
+    def _write_event(self, kind: Kind, text: str) -> None:
+        last = self.blocks[-1] if self.blocks else None
+        if not last or (kind != "arguments" and (kind == "call" or kind != last.kind)):
+            if last:
+                last.is_cut = kind == "end" and text == "length"
+                self.close(last)
+            if kind == "end":
+                self.reason = text
+                self.end()
+                return
+            self.blocks.append(last := Block(len(self.blocks), kind, text if kind == "call" else ""))
+            self.open(last)
+        if kind != "call":
+            last.pieces.append(text)
+            self.add(last, text)
+
+    def _failure(self, error: RequestError) -> bytes:
+        self.fail(error)
+        return named_events(self._write([]))

@@ -1,0 +1,103 @@
+"""From a chat request, whichever API it came by, to the turns that answer it: a prompt, a constraint and a parser."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from tsllm.errors import RequestError
+from tsllm.protocols.conversation import render
+from tsllm.protocols.formats import output_format
+from tsllm.protocols.schemas import ChatRequest
+from tsllm.protocols.served import Served
+from tsllm.protocols.tool_choice import MAX_REQUIRED_CALLS, ToolPlan
+from tsllm.protocols.turn import Turn
+from tsllm.sampling.call_grammar import compile_calls
+from tsllm.sampling.params import SamplingParams
+from tsllm.sampling.reply_constraint import ReplyConstraint, ReplyRules
+from tsllm.text.assistant import AssistantParser
+from tsllm.text.chat_format import NAME_THE_DIALECT, UNKNOWN_DIALECT, ChatPrompt
+from tsllm.text.dialects import BARE_JSON
+from tsllm.text.events import Parser
+from tsllm.text.markers import MarkedSpan
+from tsllm.text.response_template import ResponseTemplateParser
+from tsllm.text.syntax import Calls, fill, markup_of
+
+
+def start_turns(served: Served, request: ChatRequest, default_max_tokens: int | None = None) -> list[Turn]:
+    """One for each of the request's `n` choices."""
+    if request.top_logprobs and not request.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    dialect, plan = served.chat_format.dialect, ToolPlan.of(request)
+    if plan.functions and not plan.required and dialect.name is None:
+        message = f'{UNKNOWN_DIALECT} So tool_choice must be "required", "none" or one function. {NAME_THE_DIALECT}'
+        raise RequestError(message, "tool_choice", code="unknown_tool_dialect")
+    prompt = render(served, request)
+    ids = served.input_processor.encode(prompt.text, add_special_tokens=False)
+    rules = _rules(served, request, plan, prompt)
+    syntax = (dialect.calls or (BARE_JSON if rules.calls else None)) if request.tools else None
+    make_parser, markup = _parser(served, request, prompt, rules, syntax)
+    params = served.sampling_params(
+        request,
+        logprobs=request.top_logprobs if request.logprobs else None,
+        kept_special_tokens=served.added_tokens_in(markup),
+    )
+    if syntax and not plan.functions:
+        params = _without_calls(served, params, syntax)
+    is_constrained = bool(rules.format or rules.calls) or rules.thinking_budget is not None
+    choices = served.choices(
+        served.truncated(ids, request, params.max_tokens),
+        params,
+        request,
+        default_max_tokens=default_max_tokens,
+        constraint=(lambda: ReplyConstraint(rules, served.grammars, served.tokenizer)) if is_constrained else None,
+        ends_by_format=not rules.is_free,
+    )
+    thinking = dialect.thinking
+    # A client that stops at the thinking's own markers has the thinking in mind.
+    if (prompt.is_thinking or prompt.may_think) and not {thinking.open, thinking.close} & set(params.stop):
+        for choice in choices:
+            choice.generation.thinking = MarkedSpan(thinking.open, thinking.close, is_open=prompt.is_thinking)
+    return [Turn(choice, make_parser, plan.most_calls) for choice in choices]
+
+
+def _rules(served: Served, request: ChatRequest, plan: ToolPlan, prompt: ChatPrompt) -> ReplyRules:
+    dialect = served.chat_format.dialect
+    budget = request.thinking_token_budget if prompt.is_thinking or prompt.may_think else None
+    answer = None if plan.required else output_format(served.grammars, request)
+    rules = ReplyRules(dialect.thinking, prompt.is_thinking, prompt.may_think, budget, answer)
+    if plan.functions and (plan.required or answer):
+        syntax = dialect.calls or BARE_JSON
+        most_calls = plan.most_calls or MAX_REQUIRED_CALLS
+        return replace(rules, calls=compile_calls(served.grammars, syntax, plan.functions, most_calls))
+    if plan.is_enforced and dialect.calls:
+        syntax = dialect.calls
+        starts = [fill(syntax.heads[0].partition(",")[0], name=function.name, id="") for function in plan.functions]
+        triggers = (*syntax.markers, *(starts if syntax.bare else ()))
+        calls = compile_calls(served.grammars, syntax, plan.functions, plan.most_calls)
+        return replace(rules, calls=calls, triggers=triggers)
+    return rules
+
+
+def _parser(
+    served: Served, request: ChatRequest, prompt: ChatPrompt, rules: ReplyRules, syntax: Calls | None
+) -> tuple[Callable[[], Parser], str]:
+    """A maker of parsers, and the markup that they look for."""
+    dialect = served.chat_format.dialect
+    schemas = {tool.function.name: tool.function.parameters for tool in request.tools}
+    if (shipped := dialect.shipped) and rules.is_free and not syntax:
+        return functools.partial(ResponseTemplateParser, shipped, prompt.text, schemas), shipped.markup
+    # Where nothing but a format can be written, text that looks like markup is the format's.
+    may_have_markup = rules.is_free or prompt.is_thinking or prompt.may_think or bool(dialect.thinking.frames)
+    thinking = dialect.thinking if may_have_markup else None
+    calls = syntax if rules.is_free or rules.calls else None
+    make_parser = functools.partial(
+        AssistantParser, thinking, calls, schemas, is_thinking=prompt.is_thinking, verbatim=not rules.is_free
+    )
+    return make_parser, markup_of(dialect.thinking) + (markup_of(calls) if calls else "")
+
+
+def _without_calls(served: Served, params: SamplingParams, syntax: Calls) -> SamplingParams:
+    """For tool_choice "none". A marker of several tokens cannot be banned so, and its call is dropped when read."""
+    added = served.tokenizer.added_ids
+    banned = {added[marker]: -100.0 for marker in syntax.markers if marker in added}
+    return replace(params, logit_bias=banned | dict(params.logit_bias))

@@ -1,0 +1,42 @@
+"""Each API's form of an error, for the handler and the gateway alike."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tsllm.errors import RequestError
+from tsllm.protocols.fields import Json
+from tsllm.protocols.reply import END_OF_EVENTS, data_events, named_events
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
+
+
+class ErrorForm(NamedTuple):
+    body: Callable[[RequestError], Json]
+    event: Callable[[RequestError], bytes]  # ends a stream that has begun
+
+
+def error_object(error: RequestError) -> Json:
+    kind = _TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def responses_error_event(error: RequestError, sequence_number: int = 0) -> Json:
+    """The API has the fields at the top, and the openai client raises only if they are under "error"."""
+    nested = error_object(error)
+    return {**nested["error"], "type": "error", "sequence_number": sequence_number, **nested}
+
+
+def _anthropic_object(error: RequestError) -> Json:
+    kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    start = "prompt is too long: " * (error.code == "context_length_exceeded")  # at which Claude Code compacts
+    return {
+        "type": "error",
+        "error": {"type": "overloaded_error" if error.status == 503 else kind, "message": f"{start}{error}"},
+    }
+
+
+OPENAI = ErrorForm(error_object, lambda error: data_events([error_object(error)]) + END_OF_EVENTS)
+RESPONSES = ErrorForm(error_object, lambda error: named_events([responses_error_event(error)]))
+ANTHROPIC = ErrorForm(_anthropic_object, lambda error: named_events([_anthropic_object(error)]))
+TGI = ErrorForm(error_object, lambda error: data_events([{"error": str(error), "error_type": "generation"}]))

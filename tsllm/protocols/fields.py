@@ -1,0 +1,109 @@
+"""How a request's fields are read.
+
+One rule covers those that tsllm does not implement. A field that changes nothing in the result is accepted, and
+one that would change it is refused by name.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from tsllm.errors import RequestError, shown
+
+Json = dict[str, Any]
+
+# These say who is asking, or how to bill, store, cache or hurry.
+_WITHOUT_EFFECT = frozenset(
+    {"model", "user", "metadata", "client_metadata", "safety_identifier", "request_id", "user_profile_id"}
+    | {"workspace_id", "store", "storage_routing", "service_tier", "speed", "inference_geo", "prediction"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "keep_alive"}
+    | {"diagnostics", "anthropic_version", "anthropic_beta"}
+)
+# These are accepted only at the value that asks for nothing.
+_NEUTRAL: Json = {
+    **dict.fromkeys(("use_beam_search", "early_stopping", "watermark", "background", "echo"), False),
+    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_token_strs"), False),
+    **dict.fromkeys(("decoder_input_details", "add_special_tokens", "stream", "details"), False),
+    **dict.fromkeys(("bad_words", "functions", "documents", "mcp_servers", "context_management"), []),  # noqa: RUF024
+    **dict.fromkeys(("length_penalty", "typical_p", "num_beams", "n"), 1),
+    **dict.fromkeys(("top_logprobs", "top_n_tokens"), 0),
+    "include_reasoning": True,
+    "modalities": ["text"],
+    "suffix": "",
+}
+
+
+class Object(BaseModel):
+    """Null is the same as absent, 8.0 is the same as 8, and an unknown field is refused."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
+    without_effect: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plain(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        ignored = ("cache_control", *cls.without_effect)
+        return {key: _whole(item) for key, item in value.items() if item is not None and key not in ignored}
+
+
+class OpenObject(Object):
+    """An object that clients copy from replies, with fields of their own."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**64 else value
+
+
+Request = TypeVar("Request", bound=Object)
+
+
+def parse(schema: type[Request], body: Json) -> Request:
+    def asks_nothing(key: str, value: Any) -> bool:
+        return key not in schema.model_fields and (key in _WITHOUT_EFFECT or _NEUTRAL.get(key) == value)
+
+    try:
+        return schema.model_validate({key: value for key, value in body.items() if not asks_nothing(key, value)})
+    except ValidationError as invalid:
+        # Of a union's branches, the one that got furthest is the one that was meant.
+        error = max(invalid.errors(include_url=False)[:100], key=lambda error: len(error["loc"]))
+    steps = [str(step)[:64] for step in error["loc"] if not _names_a_type(step)]
+    param = ".".join(steps)
+    if error["type"] == "extra_forbidden":
+        raise unsupported(param)
+    if error["type"] == "missing":
+        raise RequestError(f"{param} is required.", param)
+    raise RequestError(f"{param}: {error['msg']}, not {shown(error['input'])}.", param)
+
+
+def unsupported(param: str, reason: str = "") -> RequestError:
+    message = f"The option {shown(param)} is not supported. {reason}"
+    return RequestError(message.rstrip(), param, code="unsupported_parameter")
+
+
+def required(value: Any, param: str) -> Any:
+    """For a field that only some kinds of an object must have."""
+    if value is None:
+        raise RequestError(f"{param} is required.", param)
+    return value
+
+
+@contextlib.contextmanager
+def spelled(names: Mapping[str, str]) -> Iterator[None]:
+    """Give the errors of a request that was translated to a chat the field names of the client's own API."""
+    try:
+        yield
+    except RequestError as error:
+        pattern = re.compile(rf"^(?:{'|'.join(names)})\b|\b(?:{'|'.join(name for name in names if '_' in name)})\b")
+        message, param = (pattern.sub(lambda found: names[found[0]], text) for text in (str(error), error.param or ""))
+        raise RequestError(message, param or None, status=error.status, code=error.code) from None
+
+
+def _names_a_type(step: int | str) -> bool:
+    return isinstance(step, str) and (step in ("str", "ToolChoice") or "[" in step)

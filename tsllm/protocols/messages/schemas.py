@@ -1,0 +1,86 @@
+"""The fields of a Messages request. Blocks of every type share a class, and the reader checks the rest."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tsllm.protocols.fields import Object, OpenObject
+from tsllm.protocols.schemas import MAX_MESSAGES, MAX_TOOLS, SamplingRequest
+from tsllm.text.effort import Effort
+
+
+class ContentBlock(OpenObject):
+    type: str
+    text: str | None = None
+    thinking: str = ""
+    signature: str = ""
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] = {}
+    tool_use_id: str | None = None
+    content: str | list["ContentBlock"] = ""
+    is_error: bool = False
+    tool_name: str | None = None
+    tool: dict[str, Any] = {}
+    source: dict[str, Any] | str = {}
+    title: str | None = None
+    context: str | None = None
+
+
+class InputMessage(OpenObject):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[ContentBlock]
+
+
+class Tool(OpenObject):
+    type: str = "custom"
+    name: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    input_examples: list[Any] = []
+    strict: bool | None = None
+    defer_loading: bool = False
+
+
+class ToolChoice(Object):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Object):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=0)
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class OutputFormat(Object):
+    type: Literal["json_schema"]
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Object):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class ContextEdit(OpenObject):
+    type: str
+
+
+class ContextManagement(Object):
+    edits: list[ContextEdit] = []
+
+
+class MessagesRequest(SamplingRequest):
+    messages: list[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: str | list[ContentBlock] = ""
+    max_tokens: int | None = Field(default=None, ge=0)
+    stop_sequences: list[str] = []
+    tools: list[Tool] = Field(default=[], max_length=8 * MAX_TOOLS)  # most of them deferred
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None  # its name in the beta
+    context_management: ContextManagement | None = None
+    chat_template_kwargs: dict[str, Any] = {}

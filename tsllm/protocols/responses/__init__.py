@@ -1,0 +1,22 @@
+"""OpenAI's v1/responses, with no state: each request brings its whole conversation."""
+
+from tsllm.errors import RequestError
+from tsllm.protocols.chat_plan import start_turns
+from tsllm.protocols.fields import Json, parse, spelled
+from tsllm.protocols.reply import Reply
+from tsllm.protocols.responses.reader import SPELLINGS, read_request
+from tsllm.protocols.responses.writer import ResponseWriter
+from tsllm.protocols.schemas import ChatRequest
+from tsllm.protocols.served import Served
+
+
+def create_response(served: Served, body: Json) -> Reply:
+    request, chat, tools = read_request(body)
+    try:
+        with spelled(SPELLINGS):
+            (turn,) = start_turns(served, parse(ChatRequest, chat))
+    except RequestError as error:
+        if request.truncation == "auto" and error.code == "context_length_exceeded":  # only then would it matter
+            raise RequestError(f'{error} truncation "auto" is not supported.', "truncation", code=error.code) from None
+        raise
+    return ResponseWriter(turn, served.name, body, tools).reply(stream=request.stream)

@@ -1,0 +1,70 @@
+"""The fields of a Responses request. Items and tools of every type share a class, and the reader checks the rest."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tsllm.protocols.fields import Object, OpenObject
+from tsllm.protocols.schemas import MAX_TOOLS, ContentPart, SamplingRequest, Verbosity
+from tsllm.text.effort import Effort
+
+
+class Item(OpenObject):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[ContentPart] | None = None
+    summary: list[ContentPart] = []
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    output: str | list[ContentPart] | None = None
+
+
+class Tool(OpenObject):
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: dict[str, Any] | None = None
+    tools: list["Tool"] = Field(default=[], max_length=MAX_TOOLS)
+    external_web_access: bool = True
+
+
+class ToolChoice(OpenObject):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: list["ToolChoice"] = Field(default=[], max_length=MAX_TOOLS)
+
+
+class Reasoning(Object):
+    without_effect = ("summary", "generate_summary")  # the whole thinking is returned, and never a summary
+    effort: Effort | None = None
+    context: Literal["auto", "current_turn"] = "auto"
+    mode: Literal["standard"] = "standard"
+
+
+class Text(Object):
+    format: dict[str, Any] = {"type": "text"}
+    verbosity: Verbosity = "medium"
+
+
+class ResponsesRequest(SamplingRequest):
+    without_effect = ("stream_options", "max_tool_calls")  # which counts only hosted tools
+    input: str | list[Item]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    stop: str | list[str] = []
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: Reasoning | None = None
+    text: Text | None = None
+    include: list[str] = []
+    truncation: Literal["disabled", "auto"] = "disabled"
+    chat_template_kwargs: dict[str, Any] = {}
+    thinking_token_budget: int | None = None

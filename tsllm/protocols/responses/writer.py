@@ -1,0 +1,128 @@
+"""Writes a turn as a Responses API's events, and as its response object."""
+
+import contextlib
+import itertools
+import json
+import time
+import uuid
+from typing import Any
+
+from tsllm.errors import RequestError
+from tsllm.protocols.blocks import Block, BlockWriter
+from tsllm.protocols.errors import responses_error_event
+from tsllm.protocols.fields import Json
+from tsllm.protocols.responses.reader import ToolName
+from tsllm.protocols.turn import Turn
+
+# A response repeats these fields of its request.
+_ECHOED: Json = {
+    **dict.fromkeys(("instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "metadata")),
+    "tools": [],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "text": {"format": {"type": "text"}},
+    "truncation": "disabled",
+}
+_TEXT_EVENTS = {"text": "output_text", "thinking": "reasoning_text"}
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(self, turn: Turn, model: str, body: Json, tools: dict[str, ToolName]) -> None:
+        super().__init__(turn)
+        self._tools = tools
+        self._numbers = itertools.count()
+        self._id = uuid.uuid4().hex
+        self._head = {"id": f"resp_{self._id}", "object": "response", "created_at": int(time.time()), "model": model}
+        self._head |= {key: default if body.get(key) is None else body[key] for key, default in _ECHOED.items()}
+        self._head |= {"previous_response_id": None, "store": False, "error": None, "incomplete_details": None}
+
+    def start(self) -> None:
+        for name in ("created", "in_progress"):
+            self._emit(name, response=self._head | {"status": "in_progress", "output": [], "usage": None})
+
+    def open(self, block: Block) -> None:
+        item = self._item(block) | {"status": "in_progress"}
+        if block.kind == "call":
+            self._emit("output_item.added", output_index=block.index, item=item)
+        else:
+            self._emit("output_item.added", output_index=block.index, item=item | {"content": []})
+            self._emit_within(block, "content_part.added", part=item["content"][0])
+
+    def add(self, block: Block, piece: str) -> None:
+        if block.kind != "call":
+            self._emit_within(block, f"{_TEXT_EVENTS[block.kind]}.delta", delta=piece)
+        elif not self._tool(block).is_custom:
+            self._emit_within(block, "function_call_arguments.delta", delta=piece)
+
+    def close(self, block: Block) -> None:
+        item = self._item(block)
+        if block.kind != "call":
+            self._emit_within(block, f"{_TEXT_EVENTS[block.kind]}.done", text=block.text)
+            self._emit_within(block, "content_part.done", part=item["content"][0])
+        elif "input" in item:
+            self._emit_within(block, "custom_tool_call_input.delta", delta=item["input"])
+            self._emit_within(block, "custom_tool_call_input.done", input=item["input"])
+        else:
+            self._emit_within(block, "function_call_arguments.done", name=item["name"], arguments=block.text)
+        self._emit("output_item.done", output_index=block.index, item=item)
+
+    def end(self) -> None:
+        response = self.whole()
+        self._emit(response["status"], response=response)
+
+    def fail(self, error: RequestError) -> None:
+        self.emit(responses_error_event(error, next(self._numbers)))
+        failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        self._emit("failed", response=self.whole() | failure)
+
+    def whole(self) -> Json:
+        generation = self.generation
+        usage = {
+            "input_tokens": generation.num_prompt_tokens,
+            "input_tokens_details": {"cached_tokens": generation.num_cached_tokens or 0, "cache_write_tokens": 0},
+            "output_tokens": generation.num_output_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.turn.num_reasoning_tokens},
+            "total_tokens": generation.num_prompt_tokens + generation.num_output_tokens,
+        }
+        response = self._head | {"status": "completed", "output": list(map(self._item, self.blocks)), "usage": usage}
+        if self.reason == "length":
+            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return response
+
+    def _item(self, block: Block) -> Json:
+        item: Json = {"id": self._item_id(block), "status": "incomplete" if block.is_cut else "completed"}
+        if block.kind == "text":
+            part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+            return item | {"type": "message", "role": "assistant", "content": [part]}
+        if block.kind == "thinking":
+            content = [{"type": "reasoning_text", "text": block.text}]
+            return item | {"type": "reasoning", "summary": [], "content": content}
+        tool = self._tool(block)
+        item |= {"call_id": block.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+        if tool.is_custom:
+            return item | {"type": "custom_tool_call", "input": _custom_input(block.text)}
+        return item | {"type": "function_call", "arguments": block.text}
+
+    def _item_id(self, block: Block) -> str:
+        prefix = "msg" if block.kind == "text" else "rs" if block.kind == "thinking" else "fc"
+        return f"{prefix}_{self._id}{block.index}"
+
+    def _tool(self, block: Block) -> ToolName:
+        return self._tools.get(block.name) or ToolName(block.name)
+
+    def _emit(self, name: str, /, **fields: Any) -> None:
+        self.emit({"type": f"response.{name}", "sequence_number": next(self._numbers), **fields})
+
+    def _emit_within(self, block: Block, name: str, /, **fields: Any) -> None:
+        if block.kind != "call":
+            fields["content_index"] = 0
+        if name.startswith("output_text"):
+            fields["logprobs"] = []
+        self._emit(name, item_id=self._item_id(block), output_index=block.index, **fields)
+
+
+def _custom_input(arguments: str) -> str:
+    with contextlib.suppress(ValueError, RecursionError, TypeError, KeyError):
+        if isinstance(text := json.loads(arguments)["input"], str):
+            return text
+    return arguments

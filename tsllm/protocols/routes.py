@@ -1,0 +1,42 @@
+"""The one table of routes. The handler serves each under a model's URL, and the gateway at its root too."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tsllm.protocols import tokenization
+from tsllm.protocols.chat import chat
+from tsllm.protocols.completions import complete
+from tsllm.protocols.errors import ANTHROPIC, OPENAI, RESPONSES, ErrorForm
+from tsllm.protocols.fields import Json
+from tsllm.protocols.messages import count_tokens, create_message
+from tsllm.protocols.reply import Reply
+from tsllm.protocols.responses import create_response
+from tsllm.protocols.served import Served
+
+
+class Route(NamedTuple):
+    open: Callable[[Served, Json], Reply]
+    errors: ErrorForm = OPENAI
+    method: str = "POST"  # a GET has no body
+
+
+ROUTES = {
+    "v1/chat/completions": Route(chat),
+    "v1/completions": Route(complete),
+    "v1/responses": Route(create_response, RESPONSES),
+    "v1/messages": Route(create_message, ANTHROPIC),
+    "v1/messages/count_tokens": Route(count_tokens, ANTHROPIC),
+    **dict.fromkeys(("v1/tokenize", "tokenize"), Route(tokenization.tokenize)),
+    **dict.fromkeys(("v1/detokenize", "detokenize"), Route(tokenization.detokenize)),
+    **dict.fromkeys(("v1/tokenizer_info", "tokenizer_info"), Route(tokenization.tokenizer_info, method="GET")),
+}
+
+
+def route_name(path: str) -> str:
+    """A path without the doubled and trailing slashes that come of joining a base URL to it."""
+    return "/".join(filter(None, path.split("/")))
+
+
+def error_form(path: str) -> ErrorForm:
+    route = ROUTES.get(route_name(path))
+    return route.errors if route else OPENAI

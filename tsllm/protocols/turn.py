@@ -1,0 +1,59 @@
+"""An assistant's turn: the engine's updates in, reply events out. Every chat API is written from these."""
+
+import secrets
+import string
+from collections.abc import Callable
+
+from tsllm.engine.outputs import Update
+from tsllm.protocols.reply import Choice
+from tsllm.text.events import Event, Parser
+
+
+class Turn:
+    """Calls beyond `most_calls` are dropped."""
+
+    def __init__(self, choice: Choice, make_parser: Callable[[], Parser], most_calls: int | None) -> None:
+        self.choice = choice
+        self.num_reasoning_tokens = 0
+        self._make_parser = make_parser
+        self._parser = make_parser()
+        self._most_calls = most_calls
+        self._num_calls = 0
+        self._num_unplaced = 0  # tokens that gave no event yet, and may be the marker that opens the thinking
+
+    def events(self, update: Update) -> list[Event]:
+        """The events of the next update. Those of the last one end with an "end"."""
+        events = [event for event in self._read(self._parser, update) if self._admits(event)]
+        if update.finish_reason is None:
+            return events
+        if self.choice.unedited:  # the edited text has no tokens to count
+            self.num_reasoning_tokens = self._num_unplaced = 0
+            parser = self._make_parser()
+            for original in self.choice.unedited[:-1]:
+                self._read(parser, original)
+            self.num_reasoning_tokens += parser.is_thinking
+        has_calls = self._num_calls and self._most_calls != 0 and update.finish_reason == "stop"
+        return [*events, Event("end", "tool_calls" if has_calls else update.finish_reason)]
+
+    def _read(self, parser: Parser, update: Update) -> list[Event]:
+        was_thinking = parser.is_thinking
+        events = parser.push(update.text)
+        self._num_unplaced += update.token_id is not None
+        if was_thinking or parser.is_thinking:
+            self.num_reasoning_tokens += self._num_unplaced
+        if was_thinking or parser.is_thinking or events:
+            self._num_unplaced = 0
+        if update.finish_reason:
+            is_cut = update.finish_reason != "stop" or self.choice.generation.stop_string is not None
+            events += parser.finish(cut=is_cut)
+        return events
+
+    def _admits(self, event: Event) -> bool:
+        self._num_calls += event.kind == "call"
+        is_of_call = event.kind in ("call", "arguments")
+        return not is_of_call or self._most_calls is None or self._num_calls <= self._most_calls
+
+
+def call_id() -> str:
+    """Nine letters and digits, which is what Mistral's models expect when the call comes back."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -1,0 +1,162 @@
+"""A model's side of a chat: a prompt that loses nothing of the conversation, and the dialect of the reply."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tsllm.errors import RequestError
+from tsllm.findings import Finding
+from tsllm.settings import Settings
+from tsllm.text.chat_template import ChatTemplate, Message
+from tsllm.text.detection import find_dialect
+from tsllm.text.dialects import CALLS
+from tsllm.text.effort import Effort, EffortSwitches
+from tsllm.text.fitting import fit, text_of, with_object_arguments
+from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.traits import Prober, Tool, Traits, sentinel, sentinels_in
+
+UNKNOWN_DIALECT = "This model writes tool calls in a dialect that is not known."
+NAME_THE_DIALECT = "If it is one of those in docs/agents.md, build with --set tool_call_parser=NAME."
+
+_PLAIN_ROLES = re.compile(r"(system )?user( assistant user)*")  # which the probes have shown to be rendered whole
+_TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
+
+class ChatPrompt(NamedTuple):
+    text: str  # with its special tokens: encode it without adding any
+    is_thinking: bool  # it ends inside the model's thinking
+    may_think: bool  # the model may open its thinking next
+
+
+class ChatFormat:
+    """Making one renders some dozens of probes. Safe to share between threads."""
+
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, tool_call_parser: str = "auto") -> None:
+        prober = Prober(template)
+        self.template = template
+        self.traits = prober.traits
+        self.switches = EffortSwitches(prober)
+        shipped = tokenizer.config.get("response_template")
+        self.dialect = find_dialect(prober, tokenizer.added_ids, tool_call_parser, shipped)
+
+    @classmethod
+    def load(cls, folder: Path, tokenizer: Tokenizer, settings: Settings) -> "ChatFormat":
+        return cls(ChatTemplate(folder, tokenizer, settings.chat_template), tokenizer, settings.tool_call_parser)
+
+    def findings(self) -> Iterator[Finding]:
+        if self.template.source() is None:
+            return
+        if not self.traits.history:
+            message = "The chat template refuses or leaves out some of a plain conversation."
+            yield Finding("chat", "warning", message, "If it is not meant to, give another with --set chat_template=.")
+        if self.dialect.name is None:
+            message = f'{UNKNOWN_DIALECT} Requests with tools and tool_choice "auto" will be refused.'
+            yield Finding("chat", "warning", message, NAME_THE_DIALECT)
+        else:
+            yield Finding("chat", "ok", f"Tool calls are read in the dialect {self.dialect.name}.")
+
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        *,
+        effort: Effort | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> ChatPrompt:
+        """`variables` go to the template, and win over those that `effort` sets."""
+        switched = self.switches.variables(effort) if effort else {}
+        text = self._render(
+            [_with_object_arguments(message) for message in messages],
+            list(tools),
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=switched | dict(variables or {}),
+        )
+        thinking = self.dialect.thinking
+        opener, end = thinking.open.strip(), text[-200:].rstrip()
+        is_thinking = end.endswith(opener)
+        if continue_final_message:
+            last = text_of(messages[-1])
+            return ChatPrompt(text, is_thinking or last.rfind(opener) > last.rfind(thinking.close), may_think=False)
+        is_past = end.endswith((thinking.close, thinking.answer or thinking.close))
+        may_think = self.dialect.thinks and not is_thinking and not is_past
+        if effort != "none":
+            return ChatPrompt(text, is_thinking, may_think)
+        # With no switch to turn it off, the thinking is closed before it begins.
+        is_left_open = is_thinking or (may_think and self.dialect.template_thinks)
+        if is_left_open and add_generation_prompt and not self.switches.can_turn_off:
+            text += thinking.open * may_think + thinking.close + thinking.after
+            is_thinking = False
+        return ChatPrompt(text, is_thinking, may_think=False)
+
+    def _render(self, messages: list[Message], tools: list[Tool], **options: Any) -> str:
+        """A template may still refuse or drop what no probe foresaw. Then it is given plainer and plainer forms."""
+        syntax = self.dialect.calls or CALLS["hermes"]
+
+        def render(conversation: list[Message], offered: list[Tool], traits: Traits) -> str:
+            fitted, shown = fit(conversation, offered, traits, syntax)
+            return self.template.render(fitted, tools=shown or None, **options)
+
+        roles = " ".join(str(message.get("role")) for message in messages)
+        is_plain = _PLAIN_ROLES.fullmatch(roles) and not (tools or any(m.get("tool_calls") for m in messages))
+        shadow = None if is_plain or not self.traits.history else _shadow(messages)
+        failures = []
+        for offered, traits in _attempts(tools, self.traits):
+            try:
+                text = render(messages, offered, traits)
+                if shadow:
+                    _check_whole(shadow, render(shadow, offered, traits), tools, text)
+                return text
+            except RequestError as error:
+                failures.append(error)
+        raise failures[0]
+
+
+def _attempts(tools: list[Tool], traits: Traits) -> Iterator[tuple[list[Tool], Traits]]:
+    yield tools, traits
+    completed = [
+        tool | {"function": _TOOL_DEFAULTS | tool["function"]} if "function" in tool else tool for tool in tools
+    ]
+    if completed != tools:
+        yield completed, traits
+    plain = replace(traits, arguments=None, results=False, late_system=False, any_order=False, developer=False)
+    if tools:
+        yield tools, replace(traits, tools=None)
+        yield completed, plain
+    yield tools, replace(plain, tools=None)
+    yield tools, replace(plain, tools=None, system=False)
+
+
+def _shadow(messages: list[Message]) -> list[Message]:
+    """The same conversation with a sentinel for each text, which can be found however a template quotes or trims."""
+    sentinels = map(sentinel, itertools.count())
+    shadow = []
+    for message in messages:
+        copy = {key: "x" if key in ("name", "reasoning_content") else value for key, value in message.items()}
+        copy["content"] = next(sentinels) if text_of(message).strip() else ""
+        if calls := message.get("tool_calls"):
+            copy["tool_calls"] = [
+                call | {"function": call["function"] | {"arguments": {"word": next(sentinels)}}} for call in calls
+            ]
+        shadow.append(copy)
+    return shadow
+
+
+def _check_whole(shadow: list[Message], shadow_text: str, tools: list[Tool], text: str) -> None:
+    found = sentinels_in(shadow_text)
+    for index, message in enumerate(shadow):
+        arguments = [call["function"]["arguments"] for call in message.get("tool_calls") or ()]
+        if not sentinels_in([message["content"], arguments]) <= found:
+            raise RequestError(f"The chat template would leave messages.{index} out of the prompt.", "messages")
+    if any(str(tool.get("function", tool).get("name")) not in text for tool in tools):
+        raise RequestError("The chat template would leave tools out of the prompt.", "tools")
+
+
+def _with_object_arguments(message: Message) -> Message:
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(with_object_arguments, calls))} if calls else message

@@ -1,0 +1,199 @@
+"""Rewrites a conversation into one that a template takes whole. Each step leaves alone what needs no help."""
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tsllm.text.chat_template import Message
+from tsllm.text.syntax import Calls
+from tsllm.text.traits import Tool, Traits, as_parts
+
+_TOOL_INSTRUCTIONS = "You can call these functions:\n{functions}\n\nTo call one, reply with\n{example}"
+
+
+def fit(
+    messages: Sequence[Message], tools: list[Tool], traits: Traits, syntax: Calls
+) -> tuple[list[Message], list[Tool]]:
+    """Return the messages and the tools to render. Calls that become text are written in `syntax`."""
+    fitted = _with_roles(messages, traits)
+    if not traits.names:
+        fitted = _with_names_in_text(fitted)
+    fitted = _with_calls(fitted, traits, syntax)
+    if tools and traits.tools != "variable":
+        fitted, tools = _with_tools(fitted, tools, traits, syntax), []
+    if not traits.system and fitted and fitted[0].get("role") == "system":
+        first_two = [fitted[0] | {"role": "user"}, *fitted[1:2]]
+        fitted[:2] = _merged(first_two)
+    if not traits.any_order:
+        fitted = _alternating(fitted)
+    return as_parts(fitted) if traits.parts else fitted, tools
+
+
+def with_instruction(messages: Sequence[Message], text: str) -> list[Message]:
+    """The conversation with this text at the end of its system message."""
+    if messages and messages[0].get("role") in ("system", "developer"):
+        return [messages[0] | {"content": _joined(text_of(messages[0]), text)}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def with_object_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Templates expect an object, where OpenAI's API has JSON text. Text that is none, as when it was cut, is kept."""
+    function = call.get("function", call)
+    arguments = function.get("arguments") or {}
+    if not isinstance(arguments, dict):
+        arguments = _json_object(str(arguments))
+    return {
+        "id": call.get("id", ""),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return "\n".join(part.get("text", "") for part in content) if isinstance(content, list) else str(content)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        value = json.loads(text.strip() or "{}")
+        json.dumps(value, ensure_ascii=False).encode()  # half of a surrogate pair would fail the prompt
+        if isinstance(value, dict):
+            return value
+    return {"unparsed_arguments": text}
+
+
+def _joined(*texts: str, separator: str = "\n\n") -> str:
+    return separator.join(filter(None, texts))
+
+
+def _with_roles(messages: Sequence[Message], traits: Traits) -> list[Message]:
+    """A late system message keeps its place, as a user's, so that the prompt before it stays in the prefix cache."""
+    fitted: list[Message] = []
+    for message in messages:
+        if message.get("role") == "developer" and not traits.developer:
+            message = message | {"role": "system"}
+        if message.get("role") != "system" or not fitted or traits.late_system:
+            fitted.append(message)
+        elif len(fitted) == 1 and fitted[0].get("role") == "system":
+            fitted = with_instruction(fitted, text_of(message))
+        else:
+            fitted.append(message | {"role": "user"})
+    return fitted
+
+
+def _with_names_in_text(messages: list[Message]) -> list[Message]:
+    """A lone assistant's name tells nothing, and the model would learn to start its replies with it."""
+    assistants = {message.get("name") for message in messages if message.get("role") == "assistant"} - {None}
+    roles = ("system", "developer", "user", *(["assistant"] if len(assistants) > 1 else []))
+    return [
+        message | {"content": f"{message['name']}: {text_of(message)}"}
+        if message.get("name") and message.get("role") in roles
+        else message
+        for message in messages
+    ]
+
+
+def _with_calls(messages: list[Message], traits: Traits, syntax: Calls) -> list[Message]:
+    fitted: list[Message] = []
+    for message, results in _rounds(messages):
+        calls = message.get("tool_calls")
+        results = _in_order(results, calls or [])
+        if not traits.any_id:
+            calls = calls and [call | {"id": _short_id(call.get("id"))} for call in calls]
+            results = [result | {"tool_call_id": _short_id(result.get("tool_call_id"))} for result in results]
+        if not traits.results:
+            texts = [f"<tool_response>\n{text_of(result)}\n</tool_response>" for result in results]
+            results = [{"role": "user", "content": "\n".join(texts)}] if texts else []
+        follows_result = bool(fitted) and fitted[-1].get("role") == "tool"
+        if message.get("role") == "user" and follows_result and not traits.user_after_results:
+            fitted[-1] = fitted[-1] | {"content": _joined(text_of(fitted[-1]), text_of(message))}
+            fitted += results
+        elif not calls:
+            fitted += [message, *results] if message else results
+        elif traits.arguments:
+            fitted += _native_round(message, calls, results, traits)
+        else:
+            written = syntax.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            fitted += [rest | {"content": _joined(text_of(message), written, separator="\n")}, *results]
+    return fitted
+
+
+def _rounds(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
+    """Each message with the tool results that follow it. Results at the very start follow an empty one."""
+    rounds: list[tuple[Message, list[Message]]] = [({}, [])]
+    for message in messages:
+        if message.get("role") == "tool":
+            rounds[-1][1].append(message)
+        else:
+            rounds.append((message, []))
+    return rounds
+
+
+def _in_order(results: list[Message], calls: list[dict[str, Any]]) -> list[Message]:
+    """Most templates print no ids, so only its place says which call a result answers. Some print the name."""
+    places = {call.get("id"): index for index, call in enumerate(calls) if call.get("id")}
+    if len(places) < len(calls) or not all(result.get("tool_call_id") in places for result in results):
+        return results
+    placed = sorted(((places[result["tool_call_id"]], result) for result in results), key=lambda pair: pair[0])
+    return [{"name": calls[place]["function"]["name"]} | result for place, result in placed]
+
+
+def _native_round(
+    message: Message, calls: list[dict[str, Any]], results: list[Message], traits: Traits
+) -> list[Message]:
+    if traits.arguments == "json":
+        calls = [call | {"function": _with_json_arguments(call["function"])} for call in calls]
+    fitted = []
+    if text_of(message) and not traits.text_with_calls:
+        fitted.append({"role": "assistant", "content": message["content"]})
+        message = message | {"content": ""}
+    if traits.parallel:
+        return [*fitted, message | {"tool_calls": calls}, *results]
+    for index, call in enumerate(calls):
+        fitted += [message | {"tool_calls": [call]}, *results[index : index + 1]]
+        message = {"role": "assistant", "content": ""}
+    return fitted + results[len(calls) :]
+
+
+def _with_json_arguments(function: dict[str, Any]) -> dict[str, Any]:
+    return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+
+def _short_id(call_id: Any) -> str:
+    is_short = isinstance(call_id, str) and re.fullmatch("[A-Za-z0-9]{9}", call_id)
+    return str(call_id) if is_short else hashlib.sha256(str(call_id).encode()).hexdigest()[:9]
+
+
+def _with_tools(messages: list[Message], tools: list[Tool], traits: Traits, syntax: Calls) -> list[Message]:
+    functions = [json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools]
+    if traits.tools == "system":
+        first, *rest = with_instruction(messages, "")
+        return [first | {"tools": f"[{', '.join(functions)}]"}, *rest]
+    example = syntax.write([("the_function", {"its_argument": "a value"})])
+    return with_instruction(messages, _TOOL_INSTRUCTIONS.format(functions="\n".join(functions), example=example))
+
+
+def _merged(messages: list[Message]) -> list[Message]:
+    """Neighbours of one role as one message. One with calls stays apart from what follows it."""
+    merged: list[Message] = []
+    for message in messages:
+        last = merged[-1] if merged else {}
+        is_plain = not (last.get("tool_calls") or message.get("tool_calls"))
+        if is_plain and message.get("role") == last.get("role") and message.get("role") in ("user", "assistant"):
+            merged[-1] = last | message | {"content": _joined(text_of(last), text_of(message))}
+        else:
+            merged.append(message)
+    return merged
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    merged = _merged(messages)
+    first = next((index for index, message in enumerate(merged) if message.get("role") != "system"), None)
+    if first is not None and merged[first].get("role") == "assistant":
+        merged.insert(first, {"role": "user", "content": ""})
+    return merged
