@@ -3,19 +3,22 @@ import gzip
 import json
 import socket
 
+import httpx
 import kserve
 import openai
 import pytest
 
 from support.gateway import ENDLESS, KEY
 from support.torchserve import tsllm_command, wait_for
+from tsllm.errors import SettingsError
+from tsllm.gateway.origins import Origins
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def test_openai_routes_by_the_bodys_model(gateway):
     client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=KEY, max_retries=0)
-    assert [model.id for model in client.models.list()] == ["long", "markup"]
+    assert [model.id for model in client.models.list()] == ["long", "markup", "agent"]
     assert client.models.retrieve("long").max_model_len == 32768
     options = {"messages": HELLO, "max_tokens": 5, "temperature": 0}
     whole = client.chat.completions.create(model="long", **options)
@@ -53,6 +56,29 @@ def test_the_other_protocols(gateway):
         return (await client.infer(gateway.url, request, "long", headers=key)).outputs[0].data
 
     assert asyncio.run(with_the_sdk()) == [expected]
+
+
+def test_spare_slashes_make_no_difference(gateway):
+    assert gateway.http.get(f"{gateway.url}//v1//models/").json()["data"][0]["id"] == "long"
+    assert gateway.http.post("/v1//tokenize/?model_name=long", json={"prompt": "a"}).json()["count"] == 1
+    for path in ("/tokenizer_info?model=long", "/predictions/long/1.0//tokenizer_info/"):
+        assert gateway.http.get(path).json()["eos_token"] == "<|im_end|>"
+
+
+def test_only_the_allowed_origins_may_read_replies_in_a_browser(gateway):
+    def allowed(origin, method="POST", **options):
+        headers = {"Origin": origin, "Access-Control-Request-Headers": "x-api-key,content-type"}
+        response = httpx.request(method, f"{gateway.url}/v1/messages", headers=headers, trust_env=False, **options)
+        return response.status_code, *(response.headers.get(f"Access-Control-Allow-{n}") for n in ("Origin", "Headers"))
+
+    assert allowed("https://a.test", "OPTIONS") == (204, "https://a.test", "x-api-key, content-type")
+    assert allowed("http://b.test") == (401, "http://b.test", None)
+    assert allowed("https://b.test", "OPTIONS") == (401, None, None)
+    body = {"model": "long", "prompt": "a", "max_tokens": 1, "stream": True}
+    streamed = gateway.http.post("/v1/completions", json=body, headers={"Origin": "http://b.test"})
+    assert (streamed.headers["Access-Control-Allow-Origin"], streamed.headers["Vary"]) == ("http://b.test", "Origin")
+    with pytest.raises(SettingsError, match=r"not 'a\.test'"):
+        Origins(["a.test"])
 
 
 def test_keys(gateway):

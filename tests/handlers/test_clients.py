@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
+import anthropic
 import grpc
 import kserve
 import openai
@@ -64,6 +65,28 @@ def test_openai_tool_round_trip(client):
     assert isinstance(message.tool_calls[0].function.parsed_arguments, Weather)
     history = [*QUESTION, message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Sunny"}]
     assert client.chat.completions.create(**options, messages=history, max_tokens=4).usage.completion_tokens
+
+
+def test_responses(client):
+    options = {"model": "llm", "input": QUESTION, "temperature": 0}
+    with client.responses.stream(**options) as stream:
+        assert stream.get_final_response().output_text == client.responses.create(**options).output_text
+    assert "Paris" in stream.get_final_response().output_text
+    assert client.responses.parse(**options, text_format=Weather).output_parsed.city
+
+
+def test_anthropic(server):
+    client = anthropic.Anthropic(base_url=server.base_url("llm").removesuffix("/v1"), api_key="none", max_retries=0)
+    options = {"model": "llm", "messages": QUESTION, "max_tokens": 9000, "extra_body": {"temperature": 0}}
+    with client.messages.stream(**options, stop_sequences=["Paris"]) as stream:
+        stopped = stream.get_final_message()
+    assert client.beta.messages.create(**options).content[0].text.startswith(f"{stopped.content[0].text}Paris")
+    assert client.messages.count_tokens(model="llm", messages=QUESTION).input_tokens > 10
+    tools = [{"name": "weather", "input_schema": Weather.model_json_schema()}]
+    assert Weather(**client.messages.create(**options, tools=tools, tool_choice={"type": "any"}).content[0].input)
+    with pytest.raises(anthropic.BadRequestError) as raised:
+        client.messages.create(**options, tool_choice={"type": "any"})
+    assert raised.value.body["error"]["type"] == "invalid_request_error"
 
 
 def test_langchain(server):

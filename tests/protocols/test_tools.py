@@ -67,9 +67,13 @@ def test_a_grammar_speaks_each_dialect(model_with, say, dialect):
         ({"tool_choice": "required"}, set(SCHEMAS), True),
         ({"tool_choice": "required", "parallel_tool_calls": False}, set(SCHEMAS), False),
         ({"tool_choice": {"type": "function", "function": {"name": "zip"}}}, {"zip"}, False),
-        ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}}, {"now"}, True),
+        (
+            {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}},
+            {"now"},
+            True,
+        ),
     ],
-)  # fmt: skip
+)
 def test_which_calls_are_required(make_api, tiny_text, options, names, several):
     reply = make_api(LLM(tiny_text)).chat(tools=BOUNDED, n=16, seed=0, temperature=5, **options)
     turns = [calls_of(choice) for choice in reply["choices"]]
@@ -169,9 +173,23 @@ def test_a_prediction_says_why_it_has_no_answer(xml, say):
     [
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "'other'"),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True, "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}}]}, "uniqueItems"),
+        (
+            {
+                "tools": [
+                    {
+                        "type": "function",
+                        "function": {
+                            "name": "f",
+                            "strict": True,
+                            "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}},
+                        },
+                    }
+                ]
+            },
+            "uniqueItems",
+        ),
     ],
-)  # fmt: skip
+)
 def test_refusals(xml, body, message):
     with pytest.raises(RequestError, match=message):
         xml.chat(**body)

@@ -110,7 +110,7 @@ _SPECIAL = re.compile(
 
 
 def save_with_template(folder, weights, template, written="", **config):
-    """`weights` is a tiny model with 512 tokens. Each byte is a token, as is each marker of the template or `written`."""
+    """`weights` is a tiny model with 512 tokens. Each byte is one, as is each marker in the two texts."""
     shutil.copytree(weights, folder, dirs_exist_ok=True)
     alphabet = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(alphabet)}, []))

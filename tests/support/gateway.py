@@ -57,7 +57,9 @@ class Gateway:
 
 
 @contextlib.contextmanager
-def serving(folder, *arguments, program=(sys.executable, "-m", "tsllm", "serve"), wait=True, **environment):
+def serving(
+    folder, *arguments, program=(sys.executable, "-m", "tsllm", "serve"), wait=True, seconds=180, **environment
+):
     """Afterwards, checks that a signal ends it with status 0 and leaves nothing."""
     ports, port = write_config(folder / "ts.properties"), free_port()
     (temporary := folder / "tmp").mkdir()
@@ -68,7 +70,7 @@ def serving(folder, *arguments, program=(sys.executable, "-m", "tsllm", "serve")
     gateway = Gateway(folder, process, port, ports)
     try:
         if wait:
-            wait_for(lambda: gateway.status("/ready") == 200 and "Ready" in gateway.log, 180)
+            wait_for(lambda: gateway.status("/ready") == 200 and "Ready" in gateway.log, seconds)
         yield gateway
     finally:
         family = gateway.family() if process.poll() is None else []

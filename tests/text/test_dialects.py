@@ -122,9 +122,19 @@ CODE = '{"code": "1"}'
         ("hermes", '<tool_call>{"arguments": {"code": 1}, "name": "look_up"}', "", [("look_up", CODE)]),
         ("hermes", r'<tool_call>{"name": "look_up", "arguments": "{\"code\": 1}"}', "", [("look_up", CODE)]),
         ("hermes", '<tool_call>{"name": "look_up", "arguments": {"code": "1",}\n</tool_call>', "", [("look_up", CODE)]),
-        ("hermes", '<tool_call>{"name": "f", "arguments": {"x": "</tool_call>"}}', "", [("f", '{"x": "</tool_call>"}')]),
+        (
+            "hermes",
+            '<tool_call>{"name": "f", "arguments": {"x": "</tool_call>"}}',
+            "",
+            [("f", '{"x": "</tool_call>"}')],
+        ),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"x": ?}}</tool_call>', "", [("f", '{"x": ?}}')]),
-        ("hermes", r'<tool_call>{"name": "f", "arguments": {"x": "\ud83d\ude00\ud83d\d"}}', "", [("f", r'{"x": "😀�\\d"}')]),
+        (
+            "hermes",
+            r'<tool_call>{"name": "f", "arguments": {"x": "\ud83d\ude00\ud83d\d"}}',
+            "",
+            [("f", r'{"x": "😀�\\d"}')],
+        ),
         ("llama3_json", '{"answer": 42}', None, []),
         ("llama3_json", '{"name": "Bob", "parameters": {}}', None, []),
         ("llama3_json", '{"name": "now", "age": 3}', None, []),
@@ -133,11 +143,21 @@ CODE = '{"code": "1"}'
         ("granite", f"<tool_call>[{NOW}]", "", [("now", "{}")]),
         ("phi4_mini_json", f"functools[{NOW}]", "", [("now", "{}")]),
         ("mistral", f"Sure[TOOL_CALLS]look_up{CODE}", "Sure", [("look_up", CODE)]),
-        ("lfm2", "<|tool_call_start|>[f(x='it's', y=(1, None))]<|tool_call_end|>Done.", "Done.", [("f", '{"x": "it\'s", "y": [1, null]}')]),
+        (
+            "lfm2",
+            "<|tool_call_start|>[f(x='it's', y=(1, None))]<|tool_call_end|>Done.",
+            "Done.",
+            [("f", '{"x": "it\'s", "y": [1, null]}')],
+        ),
         ("qwen3_xml", "<function=look_up><parameter=code>1</parameter></function>", "", [("look_up", CODE)]),
-        ("qwen3_xml", "<function=look_up>\n<parameter=code>\n  a</parameter>b\n\n</parameter>\n</function>", "", [("look_up", r'{"code": "  a</parameter>b\n"}')]),
+        (
+            "qwen3_xml",
+            "<function=look_up>\n<parameter=code>\n  a</parameter>b\n\n</parameter>\n</function>",
+            "",
+            [("look_up", r'{"code": "  a</parameter>b\n"}')],
+        ),
     ],
-)  # fmt: skip
+)
 def test_what_models_also_write(dialect, text, answer, calls):
     assert read_split(text, dialect) == ("", text if answer is None else answer, calls)
 

@@ -86,7 +86,7 @@ async def read_whole(upstream: aiohttp.ClientResponse) -> tuple[int, bytes]:
             raise RequestError(f"The reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB. Stream it.", status=502)
     for start, keys in _ERRORS.items():
         with contextlib.suppress(ValueError, AttributeError):  # plain text might only begin like one
-            if body.startswith(start) and json.loads(body)["error"].keys() == keys:
+            if body.startswith(start) and json.loads(body)["error"].keys() >= keys:
                 return (500 if upstream.status == 200 else upstream.status), bytes(body)
     if upstream.status != 200:  # not the handler's, but TorchServe's own
         raise RequestError(

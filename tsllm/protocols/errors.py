@@ -8,7 +8,12 @@ from tsllm.protocols.fields import Json
 from tsllm.protocols.reply import END_OF_EVENTS, data_events, named_events
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = _TYPES | {403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
+_ANTHROPIC_TYPES = _TYPES | {
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 
 
 class ErrorForm(NamedTuple):
@@ -29,11 +34,12 @@ def responses_error_event(error: RequestError, sequence_number: int = 0) -> Json
 
 def _anthropic_object(error: RequestError) -> Json:
     kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    start = "prompt is too long: " * (error.code == "context_length_exceeded")  # at which Claude Code compacts
-    return {
-        "type": "error",
-        "error": {"type": "overloaded_error" if error.status == 503 else kind, "message": f"{start}{error}"},
-    }
+    inner: Json = {"type": kind, "message": str(error)}
+    if error.code == "context_length_exceeded":  # at these words Claude Code compacts its history
+        inner["message"] = f"prompt is too long: {error}"
+    if error.param == "thread":  # at this code the SDK's tool runner sends whole conversations instead
+        inner["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": inner}
 
 
 OPENAI = ErrorForm(error_object, lambda error: data_events([error_object(error)]) + END_OF_EVENTS)
