@@ -99,3 +99,9 @@ def test_archives_that_cannot_be_read(tiny_text, tmp_path):
 def test_an_archives_requirements_are_the_packages():
     declared = (ROOT / "pyproject.toml").read_text()
     assert all(f'"{requirement}"' in declared for requirement in layout.REQUIREMENTS)
+
+
+def test_the_build_warns_of_a_dialect_that_it_cannot_read(tiny_text, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}")
+    result = tsllm_command("build", tiny_text, "--set", "chat_template=t.jinja", cwd=tmp_path)
+    assert (result.returncode, "Warning: This model writes tool calls in a dialect" in result.stderr) == (0, True)

@@ -38,10 +38,9 @@ def client(tmp_path_factory):
 def test_smollm3(client, effort):
     question = "What is the temperature where customer C-0042 lives? Find the city first, and call one tool at a time."
     messages, called = [{"role": "user", "content": question}], []
+    options = {"model": "llm", "tools": TOOLS, "parallel_tool_calls": False, "temperature": 0, "max_tokens": 1500}
     for _ in range(4):
-        reply = client.chat.completions.create(
-            model="llm", messages=messages, tools=TOOLS, reasoning_effort=effort, temperature=0, max_tokens=1500
-        )
+        reply = client.chat.completions.create(messages=messages, reasoning_effort=effort, **options)
         messages.append(message := reply.choices[0].message)
         print(message.to_dict(), reply.usage.to_dict())
         assert (reply.usage.completion_tokens_details.reasoning_tokens > 0) == (effort != "none") or called

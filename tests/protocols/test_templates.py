@@ -18,7 +18,9 @@ def chatml(calls="", hint=None):
 
 
 LIKENESSES = {
-    "smollm3": chatml(hint="Answer within <tool_call></tool_call>."),
+    "smollm3": chatml(hint="Answer within <tool_call></tool_call>.").replace(
+        "m.role", "m.role.replace('tool', 'user')"
+    ),
     "granite": chatml(hint="Respond with <|tool_call|> and a list."),
     "phi4_mini": CHATML.replace("@CALLS", "{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}"),
     "deepseek_v31": chatml(
@@ -120,6 +122,12 @@ def test_a_conversation_that_a_template_takes_is_not_rewritten(model_with, name)
     ]
     expected = api.llm.model.chat_template.render(messages, tools=tools)
     assert api.prompt_of("v1/chat/completions", messages=messages, tools=tools) == expected
+
+
+def test_a_result_is_not_shown_as_the_users_own_words(model_with):
+    prompt = model_with(LIKENESSES["smollm3"]).prompt_of("v1/chat/completions", messages=CONVERSATION[:8], tools=TOOLS)
+    assert '{"name": "look_up", "arguments": {"code": "text08"}}' in prompt
+    assert "user\n<tool_response>\ntext10\n</tool_response>" in prompt
 
 
 @needs_templates

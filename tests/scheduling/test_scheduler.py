@@ -148,3 +148,12 @@ def test_ngram_proposals():
     assert propose([5] * 12) == [5] * 8
     assert propose([1, 2, 3, 4, 2, 3]) == propose([1]) == []
     assert propose([256, 256, 256, 0, 7, 1, 1, 1]) == []  # the same bytes, across the ids' borders
+
+
+def test_the_lowest_priority_starts_first_and_equals_in_order():
+    scheduler = Scheduler(BlockPool(16, 4), max_sequences=8, max_tokens=64, max_logits=8)
+    for token, priority in enumerate([0, 5, -1, 0, 5, -1]):
+        sequence = Sequence([token])
+        sequence.priority = priority
+        scheduler.add(sequence)
+    assert [span.tokens[0] for span in scheduler.schedule()] == [2, 5, 0, 3, 1, 4]

@@ -135,6 +135,7 @@ CODE = '{"code": "1"}'
             "",
             [("f", r'{"x": "😀�\\d"}')],
         ),
+        ("hermes", NOW, "", [("now", "{}")]),
         ("llama3_json", '{"answer": 42}', None, []),
         ("llama3_json", '{"name": "Bob", "parameters": {}}', None, []),
         ("llama3_json", '{"name": "now", "age": 3}', None, []),
@@ -166,6 +167,7 @@ def test_what_models_also_write(dialect, text, answer, calls):
     ("thinking", "text"),
     [
         ("think", "\n<think>Hm.</think>\n\nYes."),
+        ("think", "<think>Hm.</think>\n</think>\nYes."),
         ("mistral", "[THINK]Hm.[/THINK]Yes."),
         ("gemma4", "<|channel>thought\nHm.\n<channel|>Yes."),
         ("granite", "<think>Hm.</think><response>Yes.</response>"),

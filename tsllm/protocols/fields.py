@@ -33,6 +33,7 @@ _NEUTRAL: Json = {
     "include_reasoning": True,
     "modalities": ["text"],
     "suffix": "",
+    "verbosity": "medium",
 }
 
 

@@ -71,7 +71,7 @@ class AssistantParser:
         return found
 
     def _thought(self, thinking: Thinking) -> Reading[bool]:
-        """Some models open their thinking though the prompt has done so."""
+        """Some models open their thinking though the prompt has done so, and some close it twice."""
         cursor = self._cursor
         if not (yield from cursor.take(thinking.open.strip())) and not self.is_thinking:
             return False
@@ -79,8 +79,9 @@ class AssistantParser:
         cursor.release()
         yield from cursor.skip_space()
         yield from cursor.until(any_of(thinking.close), Trimmer(self._queue, "thinking").add)
-        yield from cursor.take(thinking.close)
         self.is_thinking = False
+        while (yield from cursor.take(thinking.close)):
+            yield from cursor.skip_space()
         return True
 
     def _frame(self) -> Reading[bool]:

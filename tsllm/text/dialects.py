@@ -114,7 +114,7 @@ CALLS = {
         objects=True,
         hints=("<|tool_call_start|>", "<|tool_list_start|>"),
     ),
-    "hermes": json_calls("<tool_call>", "</tool_call>", listed=False),
+    "hermes": replace(json_calls("<tool_call>", "</tool_call>", listed=False), bare=True),
     "qwen3_xml": _xml_calls("tool_call", "\n"),
     "seed_oss": _xml_calls("seed:tool_call", ""),
     "glm45": Calls(

@@ -121,7 +121,7 @@ class Prober:
             tools=tools,
             arguments=form,
             # A template that knows nothing of tools may print any role, though its model has never seen this one.
-            results=bool(form or tools == "variable") and keeps_round(),
+            results=bool(form or tools == "variable") and keeps_round() and self._marks_results(form),
             parallel=not form or keeps_round(calls=2),
             text_with_calls=not form or keeps_round(text=True),
             user_after_results=not form or self._keeps([*self._round(form), self.turn("user")], PROBE_TOOLS),
@@ -140,6 +140,12 @@ class Prober:
         is_echo = own.lower() == unknown.lower().replace("stranger", "developer")
         is_system = own == self.render([first | {"role": "system"}, user])
         return first["content"] in own and not is_echo and not is_system
+
+    def _marks_results(self, form: str | None) -> bool:
+        """SmolLM3's template prints a result as the user's own words, and its model then takes it for those."""
+        *asked, result = self._round(form)
+        as_user = {"role": "user", "content": result["content"]}
+        return self.render([*asked, result], PROBE_TOOLS) != self.render([*asked, as_user], PROBE_TOOLS)
 
     def _round(self, form: str | None, *, calls: int = 1, text: bool = False, prefix: str = "") -> list[Message]:
         """A question, the calls that it leads to, and their results."""
