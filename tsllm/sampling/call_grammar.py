@@ -9,6 +9,7 @@ from tsllm.text.shapes import Shape
 from tsllm.text.syntax import Calls, Pairs, fill
 
 _NOTES = frozenset({"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "nullable"})
+_MOST_COPIED_BYTES = 200_000  # a pair that has a reference needs its own copy of the definitions
 _DEFINITIONS = ("$defs", "definitions")
 _OBJECT_KEYWORDS = _NOTES | {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 
@@ -72,7 +73,9 @@ class _Rules:
         schema = function.schema
         properties, required = schema.get("properties"), schema.get("required") or []
         is_simple = schema.keys() <= _OBJECT_KEYWORDS and schema.get("additionalProperties") is False
-        if pairs and is_simple and isinstance(properties, dict) and isinstance(required, list):
+        text = json.dumps(schema)
+        is_small = text.count('"$ref"') * len(text) < _MOST_COPIED_BYTES
+        if pairs and is_simple and is_small and isinstance(properties, dict) and isinstance(required, list):
             written = {key: self._pair(key, function, pairs) for key in properties}
             if all(written.values()) and all(isinstance(key, str) and key in written for key in required):
                 listed = self._some_of([(pair, key in required) for key, pair in written.items()], pairs.between)

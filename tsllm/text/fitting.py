@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ def fit(
         fitted, tools = _with_tools(fitted, tools, traits, syntax), []
     if not traits.system and fitted and fitted[0].get("role") == "system":
         first_two = [fitted[0] | {"role": "user"}, *fitted[1:2]]
-        fitted[:2] = _merged(first_two)
+        fitted[:2] = _merged(first_two, "user")
     if not traits.any_order:
         fitted = _alternating(fitted)
     return as_parts(fitted) if traits.parts else fitted, tools
@@ -72,17 +73,13 @@ def _joined(*texts: str, separator: str = "\n\n") -> str:
 
 def _with_roles(messages: Sequence[Message], traits: Traits) -> list[Message]:
     """A late system message keeps its place, as a user's, so that the prompt before it stays in the prefix cache."""
-    fitted: list[Message] = []
-    for message in messages:
-        if message.get("role") == "developer" and not traits.developer:
-            message = message | {"role": "system"}
-        if message.get("role") != "system" or not fitted or traits.late_system:
-            fitted.append(message)
-        elif len(fitted) == 1 and fitted[0].get("role") == "system":
-            fitted = with_instruction(fitted, text_of(message))
-        else:
-            fitted.append(message | {"role": "user"})
-    return fitted
+    systems = ("system",) if traits.developer else ("system", "developer")
+    fitted = [message | {"role": "system"} if message.get("role") in systems else message for message in messages]
+    if traits.late_system:
+        return fitted
+    leading = list(itertools.takewhile(lambda message: message.get("role") == "system", fitted))
+    rest = [message | {"role": "user"} if message.get("role") == "system" else message for message in fitted]
+    return _merged(leading, "system") + rest[len(leading) :]
 
 
 def _with_names_in_text(messages: list[Message]) -> list[Message]:
@@ -99,7 +96,7 @@ def _with_names_in_text(messages: list[Message]) -> list[Message]:
 
 def _with_calls(messages: list[Message], traits: Traits, syntax: Calls) -> list[Message]:
     fitted: list[Message] = []
-    for message, results in _rounds(messages):
+    for message, results in _rounds(messages if traits.user_after_results else _merged(messages, "user")):
         calls = message.get("tool_calls")
         results = _in_order(results, calls or [])
         if not traits.any_id:
@@ -178,21 +175,21 @@ def _with_tools(messages: list[Message], tools: list[Tool], traits: Traits, synt
     return with_instruction(messages, _TOOL_INSTRUCTIONS.format(functions="\n".join(functions), example=example))
 
 
-def _merged(messages: list[Message]) -> list[Message]:
-    """Neighbours of one role as one message. One with calls stays apart from what follows it."""
+def _merged(messages: list[Message], *roles: str) -> list[Message]:
+    """Neighbours of one of these roles as one message. One with calls stays apart."""
+
+    def role_if_plain(message: Message) -> str | None:
+        return message["role"] if message.get("role") in roles and not message.get("tool_calls") else None
+
     merged: list[Message] = []
-    for message in messages:
-        last = merged[-1] if merged else {}
-        is_plain = not (last.get("tool_calls") or message.get("tool_calls"))
-        if is_plain and message.get("role") == last.get("role") and message.get("role") in ("user", "assistant"):
-            merged[-1] = last | message | {"content": _joined(text_of(last), text_of(message))}
-        else:
-            merged.append(message)
+    for role, group in itertools.groupby(messages, role_if_plain):
+        run = list(group)
+        merged += [run[0] | run[-1] | {"content": _joined(*map(text_of, run))}] if role and len(run) > 1 else run
     return merged
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
-    merged = _merged(messages)
+    merged = _merged(messages, "user", "assistant")
     first = next((index for index, message in enumerate(merged) if message.get("role") != "system"), None)
     if first is not None and merged[first].get("role") == "assistant":
         merged.insert(first, {"role": "user", "content": ""})

@@ -95,14 +95,14 @@ def _messages(request: ResponsesRequest) -> list[Json]:
         return [*messages, {"role": "user", "content": request.input}]
     for index, item in enumerate(request.input):
         _add_item(messages, item, f"input.{index}")
-    return messages
+    return [message | {"reasoning_content": "\n".join(message.get("thoughts", ()))} for message in messages]
 
 
 def _add_item(messages: list[Json], item: Item, param: str) -> None:
-    """An assistant's thinking, text and calls are items of their own, and in that order they make one message."""
+    """An assistant's thinking, text and calls are items of their own, and together they make one message."""
 
-    def assistant(*absent: str) -> Json:
-        if not messages or messages[-1]["role"] != "assistant" or any(key in messages[-1] for key in absent):
+    def assistant() -> Json:
+        if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant"})
         return messages[-1]
 
@@ -110,14 +110,11 @@ def _add_item(messages: list[Json], item: Item, param: str) -> None:
         role, text = required(item.role, f"{param}.role"), _text(item.content, f"{param}.content")
         if role != "assistant":
             messages.append({"role": role, "content": text})
-        elif messages and "tool_calls" in messages[-1]:  # nothing may come between calls and their results
-            messages[-1]["content"] = "\n".join(filter(None, [messages[-1].get("content"), text]))
-        else:
-            assistant("content")["content"] = text
+        else:  # also after the calls, since nothing may come between those and their results
+            assistant().setdefault("content", []).append({"type": "text", "text": text})
     elif item.type == "reasoning":
         if thought := _text(item.content or item.summary, f"{param}.content"):
-            earlier = assistant("content").get("reasoning_content")
-            messages[-1]["reasoning_content"] = f"{earlier}\n{thought}" if earlier else thought
+            assistant().setdefault("thoughts", []).append(thought)
     elif item.type in ("function_call", "custom_tool_call"):
         name = _flat_name(required(item.name, f"{param}.name"), item.namespace)
         arguments = item.arguments if item.type == "function_call" else {"input": item.input or ""}
