@@ -18,7 +18,9 @@ RUN apt-get update && apt-get install -y --no-install-recommends openjdk-17-jre-
  && rm -rf /var/lib/apt/lists/* && useradd --uid 1000 --home-dir /tmp tsllm
 COPY --from=build /opt/tsllm /opt/tsllm
 ENV PATH=/opt/tsllm/bin:$PATH HOME=/tmp TSLLM_HOST=0.0.0.0
-USER 1000
+# SageMaker expects root: build with --build-arg RUN_AS=0 for it.
+ARG RUN_AS=1000
+USER $RUN_AS
 WORKDIR /tmp
 EXPOSE 8000
 ENTRYPOINT ["tsllm"]

@@ -1,5 +1,6 @@
 """What a worker checks before it reads any weights."""
 
+import contextlib
 import hashlib
 import os
 import socket
@@ -23,10 +24,23 @@ def findings(folder: Path, settings: Settings) -> Iterator[Finding]:
     """torch-model-archiver's archives have no manifest of ours."""
     if (folder / layout.MANIFEST).exists():
         manifest = Manifest.parse((folder / layout.MANIFEST).read_bytes())
+        yield from _check_unchanged(folder, manifest)
         yield from check_packages(manifest.requirements)
         yield from check_model_files(manifest, lambda name: _size(folder / name))
         yield from check_known_prompt(manifest, folder / layout.MODEL_FOLDER)
     yield from check_threads(settings)
+
+
+def _check_unchanged(folder: Path, manifest: Manifest) -> Iterator[Finding]:
+    """TorchServe links a folder into a new one for each registration. The first worker leaves a note there."""
+    pin = folder / layout.PIN
+    if not pin.is_symlink() and folder.is_symlink():
+        pin = folder.parent / layout.PIN
+        with contextlib.suppress(OSError):  # such as that it is there already
+            pin.symlink_to(manifest.fingerprint)
+    if pin.is_symlink() and str(pin.readlink()) != manifest.fingerprint:
+        message = "The archive's folder has been built again since it was registered, so it is another model now."
+        yield Finding("files", "error", message, "Register it anew, or start `tsllm serve` again or with --watch.")
 
 
 def _size(path: Path) -> int | None:

@@ -1,6 +1,7 @@
 """The one schema behind `--config`, `--set`, an archive's YAML and `LLM(...)`. docs/settings.md explains each key."""
 
 import difflib
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -11,12 +12,17 @@ from tsllm.sizes import parse_size
 
 _ALIASES = {"quantize": "quantization"}  # the flag's spelling
 
+MAX_HANDLER_CHARACTERS = 1_000_000
 DESCRIBED_RUNNERS = ("native", "reference")  # which run a description, and only on a CPU
 TOOL_CALL_PARSERS = (  # described in text/dialects.py
     *("command", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "gemma4", "glm45", "glm47", "granite"),
     *("hermes", "kimi_k2", "lfm2", "llama3_json", "minimax_m2", "mistral", "mistral_v11", "nemotron_json", "openai"),
     *("phi4_mini_json", "qwen3_xml", "seed_oss"),
 )
+
+
+def canonical(key: str) -> str:
+    return _ALIASES.get(key, key)
 
 
 def _setting(default: Any, expected: str, parse: Callable[[Any], Any]) -> Any:
@@ -90,6 +96,15 @@ def _mapping(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def _json_mapping(value: Any) -> dict[str, Any]:
+    """The manifest stores it as JSON. YAML's aliases could make a small file a huge value."""
+    size, mapping = 0, _mapping(value)
+    for piece in json.JSONEncoder(default=str).iterencode(mapping):
+        if (size := size + len(piece)) > MAX_HANDLER_CHARACTERS:
+            raise ValueError(value)
+    return mapping
+
+
 @dataclass(frozen=True)
 class Settings:
     """Make one with `parse`, which checks the values. None means that the engine decides."""
@@ -118,6 +133,7 @@ class Settings:
     tool_call_parser: str = _choice("auto", "auto", *TOOL_CALL_PARSERS)
     prompt_template: str | None = _setting(None, "a text with {content} in it", _text)
     labels: list[str] | None = _setting(None, "a list of 2 to 256 different texts, such as safe,unsafe", _labels)
+    handler: dict[str, Any] | None = _setting(None, "a mapping of up to a million characters", _json_mapping)
     served_model_name: str | None = _setting(None, "a name", _text)
     job_queue_size: int = _integer(1000, 1, 1 << 20)
     startup_timeout: int = _integer(1200, 1, 1 << 20)
@@ -126,7 +142,7 @@ class Settings:
     def parse(cls, *sources: Mapping[str, Any]) -> "Settings":
         """Later sources win. A value of None is the default."""
         schema = {setting.name: setting.metadata for setting in fields(cls)}
-        merged = {_ALIASES.get(key, key): value for source in sources for key, value in source.items()}
+        merged = {canonical(key): value for source in sources for key, value in source.items()}
         values = {}
         for key, value in merged.items():
             if key not in schema:
@@ -150,3 +166,6 @@ class Settings:
     def changed(self) -> dict[str, Any]:
         """The values that differ from the defaults."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+
+
+KEYS = frozenset({*(setting.name for setting in fields(Settings)), *_ALIASES})

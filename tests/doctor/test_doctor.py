@@ -9,10 +9,11 @@ import yaml
 from support.gateway import free_port
 from support.models import ROOT, edit_json, save_tiny
 from support.torchserve import tsllm_command, write_config
+from tsllm.archive import checks
 from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.checks import check_packages
 from tsllm.archive.reader import Archive
-from tsllm.doctor import host, properties
+from tsllm.doctor import properties
 from tsllm.settings import Settings
 from tsllm.torchserve.config import read_properties
 
@@ -95,9 +96,9 @@ def test_packages():
 
 
 def test_memory_counts_every_replica(archive, monkeypatch):
-    monkeypatch.setattr(host, "available_memory", lambda: 10**9)
+    monkeypatch.setattr(checks, "available_memory", lambda: 10**9)
     size = Archive(archive).manifest.footprint
-    assert [next(host.check_memory(size, Settings(), replicas)).level for replicas in (1, 2)] == ["ok", "error"]
+    assert [next(checks.check_memory(size, Settings(), replicas)).level for replicas in (1, 2)] == ["ok", "error"]
 
 
 @pytest.mark.parametrize(

@@ -154,3 +154,13 @@ def test_chat(smol):
     )
     assert "Paris" in output.text
     assert output.finish_reason == "stop"
+
+
+def test_a_stream_joins_to_the_whole_and_ends_when_it_is_dropped(tiny_text):
+    llm, params = LLM(tiny_text), SamplingParams(max_tokens=9, temperature=0)
+    messages = [{"role": "user", "content": "Hi"}]
+    assert "".join(llm.stream(messages, params)) == llm.chat(messages, params)[0].text
+    pieces = llm.stream("Hi", SamplingParams(max_tokens=500, ignore_eos=True))
+    assert next(pieces) and llm.generate("Hi", params) and llm.model.engine.busy
+    pieces.close()
+    assert not llm.model.engine.busy

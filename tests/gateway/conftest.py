@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from support import probe
 from support.dialects import XML_TEMPLATE
 from support.gateway import KEY, serving
 from support.models import save_tiny
@@ -34,6 +35,7 @@ def gateway(tmp_path_factory):
             ("long", "text", {"max_num_seqs": 2}),
             ("markup", str(folder / "hooks.py"), {}),
             ("agent", str(Path(__file__).with_name("scripted_handler.py")), {"chat_template": XML_TEMPLATE}),
+            ("probe", probe.HANDLER, probe.SETTINGS),
         )
     ]
     options = "--api-key-file", "key", "--max-waiting", "2", "--allowed-origins", "https://a.test:443/,http://b.test"

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import math
+import re
 import shutil
 import subprocess
 import time
@@ -12,6 +13,7 @@ from support.gateway import free_port
 from support.models import ROOT
 from support.torchserve import wait_for
 
+ALERTS = ROOT / "deploy/prometheus-alerts.yaml"
 TOTALS = (
     "prompt_tokens_total",
     "generation_tokens_total",
@@ -77,3 +79,41 @@ def test_prometheus_answers_every_query_of_the_dashboard(gateway, tmp_path):
             assert values('tsllm_e2e_request_latency_seconds_bucket{model_name="long",le=~"640(.0)?"}')[0] > 0
         finally:
             prometheus.kill()
+
+
+def test_the_alerts_name_only_metrics_that_exist(gateway):
+    served = gateway.http.get("/metrics").text
+    names = set(re.findall(r"tsllm_\w+", ALERTS.read_text()))
+    assert names and [name for name in names if f"\n{name}{{" not in served] == []
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool on the PATH")
+def test_each_alert_fires_on_its_fault_and_none_on_a_healthy_server(tmp_path):
+    bucket = 'tsllm_request_queue_time_seconds_bucket{{model_name="m",le="{}"}}'.format
+    responses = 'tsllm_http_responses_total{{model_name="m",status="{}"}}'.format
+    flat, one, rising = "0x30", "1x30", "0+60x30"
+    faults = {  # by alert: a series, its healthy values, and its faulty ones
+        "TsllmDown": ('up{job="tsllm"}', one, flat),
+        "TsllmNotReady": ('tsllm_ready{model_name="m"}', one, flat),
+        "TsllmServerErrors": (responses(502), flat, rising),
+        "TsllmRefusingRequests": (responses(429), flat, rising),
+        "TsllmLongQueue": (bucket("1.0"), rising, flat),
+        "TsllmPreempting": ('tsllm_num_preemptions_total{model_name="m"}', flat, rising),
+        "TsllmReloadFailed": ('tsllm_reload_failed{model_name="m",reason="no_memory"}', flat, one),
+    }
+    assert set(faults) == set(re.findall(r"alert: (\w+)", ALERTS.read_text()))
+    tests = []
+    for firing in (None, *faults):
+        series = {name: bad if alert == firing else good for alert, (name, good, bad) in faults.items()}
+        series |= dict.fromkeys((responses(200), bucket("40.0"), bucket("+Inf")), rising)
+        samples = [{"labels": f'{{alertname="{firing}"}}', "value": 1}] if firing else []
+        check = {
+            "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+            "eval_time": "25m",
+            "exp_samples": samples,
+        }
+        inputs = [{"series": name, "values": values} for name, values in series.items()]
+        tests.append({"interval": "1m", "input_series": inputs, "promql_expr_test": [check]})
+    (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": tests}))
+    subprocess.run(["promtool", "check", "rules", ALERTS], check=True)
+    subprocess.run(["promtool", "test", "rules", tmp_path / "tests.yml"], check=True)

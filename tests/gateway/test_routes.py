@@ -2,6 +2,8 @@ import asyncio
 import gzip
 import json
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import kserve
@@ -18,7 +20,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 def test_openai_routes_by_the_bodys_model(gateway):
     client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=KEY, max_retries=0)
-    assert [model.id for model in client.models.list()] == ["long", "markup", "agent"]
+    assert [model.id for model in client.models.list()] == ["long", "markup", "agent", "probe"]
     assert client.models.retrieve("long").max_model_len == 32768
     options = {"messages": HELLO, "max_tokens": 5, "temperature": 0}
     whole = client.chat.completions.create(model="long", **options)
@@ -127,12 +129,14 @@ def test_overload_is_refused_and_clients_that_leave_free_their_places(gateway, s
         )
 
     body, brief = ENDLESS | {"model": "long", "stream": stream}, {"model": "long", "prompt": "Hi", "max_tokens": 1}
+    refusals = gateway.metric("http_responses_total", model_name="long", status=429)
     running = [gateway.send(body) for _ in range(2)]
     wait_for(lambda: load() == (2, 0))
     waiting = [gateway.send(body) for _ in range(2)]
     wait_for(lambda: load() == (2, 2))
     refused = gateway.http.post("/v1/completions", json=brief)
     assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+    assert gateway.metric("http_responses_total", model_name="long", status=429) == refusals + 1
     assert gateway.http.post("/v1/completions", json=brief | {"model": "markup"}).status_code == 200
     for connection in waiting:
         connection.close()
@@ -156,6 +160,46 @@ def test_the_log_has_a_line_a_request_and_none_of_its_text(gateway):
     assert "POST /v1/completions 200" in line
     assert "output_tokens=3" in line
     assert "confidential" not in gateway.log
+
+
+def test_the_log_and_the_histograms_count_from_a_requests_arrival(gateway):
+    def queued():
+        return gateway.metric("request_queue_time_seconds_sum", model_name="long")
+
+    def line_of(client_id):
+        return wait_for(lambda: [line for line in gateway.log.splitlines() if f"client_id={client_id}" in line])[0]
+
+    def post(client_id, **body):
+        body = {"model": "long", "prompt": "Hi", "max_tokens": 1} | body
+        return gateway.http.post("/v1/completions", json=body, headers={"X-Request-Id": client_id})
+
+    running = [gateway.send(ENDLESS | {"model": "long"}) for _ in range(2)]
+    wait_for(lambda: gateway.metric("num_requests_running", model_name="long") == 2)
+    before = queued()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(post, "mine-1")
+        wait_for(lambda: gateway.metric("num_requests_waiting", model_name="long") == 1)
+        time.sleep(1)
+        for connection in running:
+            connection.close()
+    fields = dict(field.split("=") for field in line_of("mine-1").split() if "=" in field)
+    assert 1 <= float(fields["queue_seconds"]) <= float(fields["first_token_seconds"])
+    assert (fields["reply_id"], fields["finish_reason"]) == (waiting.result().json()["id"], "length")
+    assert fields["cached_tokens"] == "0"
+    wait_for(lambda: queued() >= before + 1, 5)
+
+    post("mine-2", top_p=3), post("mine-3", confidential=1), post("mine-4", model="confidential"), post("a b")
+    reasons = [line_of(f"mine-{number}").partition("reason=")[2].split()[0] for number in (2, 3, 4)]
+    assert reasons == ["invalid_top_p", "unsupported_parameter", "model_not_found"]
+    assert line_of("(unfit)") and "confidential" not in gateway.log
+    assert "long: Native runner ready" in gateway.log
+
+
+def test_v2_errors_are_strings(gateway):
+    tensor = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": [""]}
+    for model, status, message in (("long", 400, "empty"), ("other", 404, "no model")):
+        response = gateway.http.post(f"/v2/models/{model}/infer", json={"inputs": [tensor]})
+        assert (response.status_code, message in response.json()["error"]) == (status, True)
 
 
 def test_chat_in_the_terminal(gateway):

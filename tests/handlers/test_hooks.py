@@ -1,6 +1,11 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from support.replies import events
+from support.torchserve import wait_for
+from tsllm.protocols import hooks as hooks_module
 
 
 @pytest.fixture(scope="module")
@@ -56,3 +61,32 @@ def test_a_failure_after_the_first_frame_is_an_error_body_or_event(hooks, smol):
 
 def test_a_reply_larger_than_a_frame_may_be(hooks, smol):
     assert hooks(prompt="a", logit_bias=only(smol, "?"), max_tokens=1).json()["choices"][0]["text"] == "x" * 8_000_000
+
+
+def test_hooks_that_are_stuck_hold_up_no_other_request(server, hooks, smol):
+    gates = [server.folder / "prompt-gate", server.folder / "reply-gate"]
+    bodies = [{"prompt": f"wait for {gates[0]}"}, {"prompt": "a", "logit_bias": only(smol, "#"), "max_tokens": 1}]
+    with ThreadPoolExecutor(2) as pool:
+        stuck = [pool.submit(hooks, **body) for body in bodies]
+        try:
+            wait_for(lambda: all(gate.exists() for gate in gates), 20)
+            assert events(hooks(prompt="hi", stream=True).content)[-1]["choices"][0]["text"].isupper()
+        finally:
+            for gate in gates:
+                gate.write_text("open")
+    assert [request.result().status_code for request in stuck] == [200, 200]
+
+
+@pytest.mark.parametrize(("exclusive", "seconds"), [(False, 0.005), (True, 0.3)])
+def test_quick_hooks_and_exclusive_ones_never_overlap(monkeypatch, exclusive, seconds):
+    class Owner:
+        exclusive_hooks, running = exclusive, 0
+
+        def edit_prompt(self, prompt):
+            self.running += 1
+            time.sleep(seconds)
+            self.running, seen = 0, self.running
+            return str(seen)
+
+    monkeypatch.setattr(hooks_module, "TURN_SECONDS", 0.1 if exclusive else 30)
+    assert set(ThreadPoolExecutor(3).map(hooks_module.Hooks(Owner()).prompt, "abc")) == {"1"}

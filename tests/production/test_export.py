@@ -18,6 +18,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from support.gateway import KEY, free_port, serving
 from support.models import ROOT
 from support.torchserve import tsllm_command, wait_for
+from tsllm.archive.reader import Archive
+from tsllm.torchserve.kubernetes import PodPlan, kserve_objects
 
 CRD = ROOT.parent / "shared/data/kserve-inferenceservice-crd.yaml"
 TSLLM = Path(sys.executable).with_name("tsllm")
@@ -110,8 +112,17 @@ def test_the_images_command_serves_as_sagemaker_runs_it(archive, tmp_path):
     assert (tmp_path / "sagemaker/MAR-INF/MANIFEST.json").is_file()
     dockerfile = (ROOT / "Dockerfile").read_text()
     (program,) = json.loads(re.search(r"(?m)^ENTRYPOINT (.*)", dockerfile)[1])
-    assert re.search(r"(?m)^USER [1-9]", dockerfile)
+    assert re.search(r"(?m)^ARG RUN_AS=[1-9].*\nUSER \$RUN_AS$", dockerfile)
     environment["TSLLM_MODEL"] = environment["TSLLM_MODEL"].replace("/opt/ml/model", str(tmp_path / "sagemaker"))
     with serving(tmp_path, program=[TSLLM.with_name(program), "serve"], **environment) as gateway:
         assert gateway.status("/ping") == 200
         assert gateway.http.post("/invocations", json={"inputs": "Hi"}).json()[0]["generated_text"]
+
+
+def test_ranks_get_shared_memory_and_kserve_a_mode_that_every_version_knows(archive):
+    plan = PodPlan(Archive(archive).served_as("llm", {"tensor_parallel_size": 2}), "image", 4, 2)
+    (service,) = kserve_objects(plan, None)
+    predictor = service["spec"]["predictor"]
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2048Mi"}} in predictor["volumes"]
+    assert {"name": "shm", "mountPath": "/dev/shm"} in predictor["containers"][0]["volumeMounts"]
+    assert service["metadata"]["annotations"]["serving.kserve.io/deploymentMode"] == "RawDeployment"

@@ -94,7 +94,7 @@ def torchserve(store, python=sys.executable, **environment):
             stderr=log,
             start_new_session=True,
         )
-        server.pid = process.pid
+        server.pid, server.store = process.pid, store
         try:
             wait_for(server._answers)
             yield server

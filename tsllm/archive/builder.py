@@ -10,6 +10,7 @@ from typing import Any
 import tsllm
 from tsllm.archive import contents, layout
 from tsllm.archive.extras import extra_entries
+from tsllm.archive.handler_check import check_handler
 from tsllm.archive.manifest import Manifest, known_prompt
 from tsllm.archive.reader import Archive, is_archive
 from tsllm.archive.writer import Entry, Hashes, Progress, write_archive
@@ -47,16 +48,19 @@ class Recipe:
     revision: str | None = None
     adapter: str | None = None
     extra_files: tuple[str, ...] = ()
+    output: Path | None = None  # in place of a name in the store
 
     @property
     def target(self) -> Path:
-        return self.store / (f"{self.name}.mar" if self.zipped else self.name)
+        return self.output or self.store / (f"{self.name}.mar" if self.zipped else self.name)
 
     def check_target(self, *, force: bool) -> None:
+        if self.output and self.zipped != (self.output.suffix == ".mar"):
+            raise TsllmError(f"--output must end in .mar for a file, and must not for a folder: {self.output}.")
         if not os.path.lexists(self.target):
             return
         if not force:
-            raise TsllmError(f"{self.target} exists. Pass --force to replace it, or give another --name.")
+            raise TsllmError(f"{self.target} exists. Pass --force to replace it, or give another --name or --output.")
         if self.target.is_dir() and not (self.target / layout.TORCHSERVE_MANIFEST).exists():
             raise TsllmError(f"{self.target} is a folder but not an archive, so --force leaves it alone.")
 
@@ -92,6 +96,8 @@ class Build:
         adapter = find_adapter(recipe.adapter) if recipe.adapter else None
         self.checkpoint = fetch_checkpoint(recipe.model, settings, recipe.revision)
         self.weights, prompt, self.findings = check_model(self.checkpoint, settings, adapter)
+        for entry in handler_files:
+            self.findings += check_handler(b"".join(entry.chunks()))
 
         engine, config = contents.engine_entries(), self.checkpoint.config
         inputs = [*own_files, *(Entry.of_file(path.name, path) for path in (adapter.files if adapter else ()))]

@@ -10,8 +10,12 @@ from tsllm.archive.layout import MODEL_FOLDER
 from tsllm.archive.manifest import Manifest, known_prompt
 from tsllm.errors import shown
 from tsllm.findings import Finding
-from tsllm.host import usable_cores, usable_threads
+from tsllm.host import available_memory, usable_cores, usable_threads
+from tsllm.loading.estimate import full_length_bytes, worker_bytes
+from tsllm.loading.memory import model_length
+from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
+from tsllm.sizes import format_size
 from tsllm.text.chat_template import ChatTemplate
 from tsllm.text.tokenizer import Tokenizer
 
@@ -62,6 +66,23 @@ def check_known_prompt(manifest: Manifest, folder: Path) -> Iterator[Finding]:
         f"A known prompt gives other token ids than at build time, from position {at}, so answers would be wrong.",
         "Run `tsllm verify`. If the archive is whole, tokenizers or transformers has changed: build it again here.",
     )
+
+
+def check_memory(size: Footprint, settings: Settings, replicas: int) -> Iterator[Finding]:
+    available, length = available_memory(), model_length(settings, size.max_positions)
+    full, least = replicas * full_length_bytes(size, settings), replicas * worker_bytes(size, 1)
+    if settings.kv_cache_memory_bytes:
+        full = least = replicas * (worker_bytes(size, 0) + settings.kv_cache_memory_bytes)
+    who = "A worker needs" if replicas == 1 else f"{replicas} replicas need"
+    cache = "kv_cache_memory_bytes" if settings.kv_cache_memory_bytes else f"one request of {length} tokens"
+    message = f"{who} {format_size(full)} with {cache}, and {format_size(available)} is available."
+    fix = "Quantize the model, lower max_model_len, kv_cache_memory_bytes or the replicas, or give more memory."
+    if full <= available:
+        yield Finding("memory", "ok", message)
+    elif least <= available and not settings.max_model_len:
+        yield Finding("memory", "warning", f"{message} The context will be shorter.", fix)
+    else:
+        yield Finding("memory", "error", message, fix)
 
 
 def check_threads(settings: Settings, replicas: int = 1) -> Iterator[Finding]:

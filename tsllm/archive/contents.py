@@ -39,7 +39,7 @@ def handler_entries(handler: str) -> tuple[str, list[Entry]]:
     except (SyntaxError, ValueError) as error:
         raise SettingsError(f"{path} is not valid Python: {error}.") from None
     if not any(isinstance(node, ast.ClassDef) and node.bases for node in ast.walk(tree)):
-        raise SettingsError(f"{path} must define a subclass of tsllm.handlers.TextHandler.")
+        raise SettingsError(f"{path} must define a subclass of tsllm.handlers.GenerationHandler or TextHandler.")
     return Path(layout.USER_HANDLER).stem, [Entry.of_text(layout.USER_HANDLER, source)]
 
 

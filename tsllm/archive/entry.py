@@ -39,7 +39,7 @@ def _handler_class() -> Any:
     classes = [value for value in classes if value.__module__ == module.__name__ and not value.__subclasses__()]
     if len(classes) != 1:
         raise RuntimeError(
-            f"The handler file must define one subclass of tsllm.handlers.TextHandler, not {len(classes)}."
+            f"The handler file must define one subclass of a handler in tsllm.handlers, not {len(classes)}."
         )
     return classes[0]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tsllm.errors import SettingsError, shown
-from tsllm.settings import Settings
+from tsllm.settings import KEYS, Settings
 
 FORMAT_VERSION = 1
 
@@ -15,6 +15,7 @@ MODEL_YAML = "model-config.yaml"
 MODEL_FOLDER = "model"
 REQUIREMENTS_FILE = "requirements.txt"
 ENTRY = "tsllm_entry.py"
+PIN = "tsllm.pin"  # beside a served folder, not in an archive: a link whose target is the manifest's fingerprint
 USER_HANDLER = "tsllm_user_handler.py"
 
 # What a worker imports. Its host has TorchServe, which needs torch and PyYAML without saying so.
@@ -49,6 +50,10 @@ def check_name_and_version(name: str, version: str) -> None:
 
 def model_yaml(settings: Settings) -> dict[str, Any]:
     """TorchServe's keys, in camelCase, and ours, in snake_case."""
+    return frontend_keys(settings) | settings.changed()
+
+
+def frontend_keys(settings: Settings) -> dict[str, Any]:
     frontend: dict[str, Any] = {
         "continuousBatching": True,
         "minWorkers": 1,  # two workers of one name stall each other's streams
@@ -63,11 +68,13 @@ def model_yaml(settings: Settings) -> dict[str, Any]:
         frontend |= {"parallelType": "tp", "torchrun": {"nproc-per-node": ranks}}
     if settings.device == "cpu":
         frontend["deviceType"] = "cpu"
-    return frontend | settings.changed()
+    return frontend
 
 
-def settings_in(yaml: Mapping[str, Any]) -> dict[str, Any]:
-    """Our keys of a model YAML. They may also stand under `handler`, where TorchServe's users look for them."""
-    ours = {key: value for key, value in yaml.items() if str(key).islower() and key not in ("handler", "torchrun")}
+def settings_in(yaml: Mapping[str, Any], *, is_stock: bool = True) -> dict[str, Any]:
+    """Our keys of a model YAML. In one written for torch-model-archiver they may also stand under `handler`."""
+    ours = {key: value for key, value in yaml.items() if str(key).islower() and key != "torchrun"}
     section = yaml.get("handler")
-    return ours | (section if isinstance(section, dict) else {})
+    if not isinstance(section, dict):
+        return {key: value for key, value in ours.items() if key != "handler"}
+    return ours | {key: value for key, value in section.items() if is_stock and key in KEYS - {"handler"}}

@@ -39,6 +39,11 @@ class Manifest:
         known = {field.name for field in fields(Footprint)}
         return Footprint(**{key: value for key, value in self.memory.items() if key in known})
 
+    @property
+    def fingerprint(self) -> str:
+        """Of all the archive's files."""
+        return _digest(self.files)
+
     def to_json(self) -> str:
         values = json.loads(json.dumps(asdict(self), default=str))
         return json.dumps(values | {_SEAL: _digest(values)}, indent=1) + "\n"

@@ -1,6 +1,7 @@
 """Reads an archive, zipped or a folder, without running its code."""
 
 import contextlib
+import copy
 import json
 import shutil
 import tempfile
@@ -12,13 +13,15 @@ from typing import IO, Any
 
 import yaml
 
-from tsllm.archive import layout, zips
+from tsllm.archive import layout, overrides, zips
 from tsllm.archive.manifest import Manifest
+from tsllm.archive.stock import stock_manifest
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError
 from tsllm.loading.selection import fetch_checkpoint
-from tsllm.settings import Settings
+from tsllm.settings import KEYS, Settings
 from tsllm.sizes import format_size
+from tsllm.text.chat_template import template_source
 
 MAX_METADATA_BYTES = 16 << 20
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeDecodeError)
@@ -31,12 +34,21 @@ def is_archive(model: str | Path) -> bool:
     return False
 
 
+def stamp_of(path: Path) -> tuple[int, int, int] | None:
+    """What changes when an archive is replaced. None while there is none."""
+    with contextlib.suppress(OSError):
+        found = (path / layout.TORCHSERVE_MANIFEST if path.is_dir() else path).stat()
+        return found.st_ino, found.st_size, found.st_mtime_ns
+    return None
+
+
 class Files:
     """An archive's entries, by name."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.zipped = not self.path.is_dir()
+        self.stamp = stamp_of(self.path)
         with self.reading():
             if self.zipped:
                 self.sizes = zips.sizes_in(self.path)
@@ -75,6 +87,14 @@ class Files:
                 with self.open(name) as source, (folder / name).open("xb") as target:
                     shutil.copyfileobj(source, target, 1 << 20)
 
+    def unpack_header(self, folder: Path, name: str) -> None:
+        """Write a safetensors file as a sparse one."""
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with self.reading(), self.open(name) as source, (folder / name).open("xb") as target:
+            target.write(length := source.read(8))
+            target.write(source.read(min(int.from_bytes(length, "little"), MAX_METADATA_BYTES)))
+            target.truncate(self.sizes[name])
+
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         try:
@@ -89,6 +109,8 @@ class Files:
 
 
 class Archive:
+    """One that `tsllm build` made, or torch-model-archiver around a tsllm handler (`is_stock`)."""
+
     def __init__(self, path: str | Path) -> None:
         self.files = Files(path)
         self.path = self.files.path
@@ -97,19 +119,53 @@ class Archive:
             self.name: str = model["modelName"]
             self.version: str = model["modelVersion"]
             layout.check_name_and_version(self.name, self.version)
-            self.manifest = Manifest.parse(self.files.read(layout.MANIFEST))
-            self.yaml: dict[str, Any] = yaml.safe_load(self.files.read(layout.MODEL_YAML))
-            self.settings = layout.settings_in(self.yaml)
+            self.is_stock = layout.MANIFEST not in self.files.sizes and model.get("handler") != layout.ENTRY
+            self.handler_file: str = str(model.get("handler")) if self.is_stock else layout.USER_HANDLER
+            self.yaml_file: str = model.get("configFile", "") if self.is_stock else layout.MODEL_YAML
+            if "/" in self.yaml_file:
+                raise ValueError("its YAML is not at its top")
+            if not self.is_stock:
+                self.manifest = Manifest.parse(self.files.read(layout.MANIFEST))
+            self.yaml: dict[str, Any] = (self.yaml_file and yaml.safe_load(self.files.read(self.yaml_file))) or {}
+            self.settings = layout.settings_in(self.yaml, is_stock=self.is_stock)
+        if self.is_stock:
+            if self.yaml.get("continuousBatching") is not True or "config.json" not in self.files.sizes:
+                raise ModelError(
+                    f"`tsllm build` did not make {self.path}, and it is not of a tsllm handler either: that needs a "
+                    "model's files, and a YAML with `continuousBatching: true`. See docs/handlers.md."
+                )
+            with self.checkpoint(weights=False) as checkpoint:
+                self.manifest = stock_manifest(checkpoint, self.settings, self.handler_file)
+
+    def served_as(self, name: str, given: Mapping[str, Any]) -> "Archive":
+        """The same files under another name and settings. TorchServe's own keys follow those settings."""
+        layout.check_name_and_version(name, self.version)
+        before, after = Settings.parse(self.settings), overrides.applied(self.settings, given)
+        old, new = layout.frontend_keys(before), layout.frontend_keys(after)
+        served = copy.copy(self)
+        served.name, served.settings = name, after.changed()
+        if given.get("chat_template"):  # a path means nothing in the worker's folder
+            served.settings["chat_template"] = template_source(given["chat_template"])
+        if self.is_stock and after.handler:  # where a setting may stand there too, and would win
+            served.settings["handler"] = {k: getattr(after, k, v) if k in KEYS else v for k, v in after.handler.items()}
+        kept = {key: value for key, value in self.yaml.items() if key not in KEYS and (key in new or key not in old)}
+        served.yaml = kept | {key: value for key, value in new.items() if value != old.get(key)} | served.settings
+        return served
 
     @contextlib.contextmanager
     def checkpoint(self, *, weights: bool = True) -> Iterator[Checkpoint]:
+        """Without `weights`, the safetensors have their headers and their sizes, and nothing else."""
+        place = "" if self.is_stock else f"{layout.MODEL_FOLDER}/"
         if not self.files.zipped:
-            yield Checkpoint(self.path / layout.MODEL_FOLDER)
+            yield Checkpoint(self.path / place)
             return
-        names = [name for name in self.files.sizes if name.startswith(f"{layout.MODEL_FOLDER}/")]
+        names = [name for name in self.files.sizes if name.startswith(place)]
+        hollow = [] if weights else [name for name in names if name.endswith(".safetensors")]
         with tempfile.TemporaryDirectory(prefix="tsllm-") as folder:
-            self.files.unpack(Path(folder), [name for name in names if weights or not name.endswith(".safetensors")])
-            yield Checkpoint(Path(folder, layout.MODEL_FOLDER))
+            self.files.unpack(Path(folder), [name for name in names if name not in hollow])
+            for name in hollow:
+                self.files.unpack_header(Path(folder), name)
+            yield Checkpoint(Path(folder, place))
 
 
 @contextlib.contextmanager

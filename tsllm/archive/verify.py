@@ -7,12 +7,14 @@ from pathlib import Path
 from tsllm.archive import layout
 from tsllm.archive.manifest import Manifest
 from tsllm.archive.reader import ZIP_ERRORS, Files
-from tsllm.errors import shown
+from tsllm.errors import ModelError, shown
 
 
 def damage_in(path: str | Path) -> Iterator[str]:
     """One sentence for each damaged file. Raises ModelError if the manifest itself cannot be had."""
     files = Files(path)
+    if layout.MANIFEST not in files.sizes and layout.ENTRY not in files.sizes:
+        raise ModelError(f"`tsllm build` did not make {path}, so it has no hashes to be compared with.")
     recorded = Manifest.parse(files.read(layout.MANIFEST)).files
     for name, entry in recorded.items():
         if name not in files.sizes:

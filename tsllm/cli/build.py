@@ -28,6 +28,7 @@ def build(
     name: options.Name = None,
     version: Annotated[str, typer.Option(help="The model's version in URLs.")] = "1.0",
     store: options.Store = Path("model_store"),
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: STORE/NAME.mar.")] = None,
     form: Annotated[
         Format, typer.Option("--format", help="One file, or a folder that needs no unpacking.")
     ] = Format.mar,
@@ -55,8 +56,9 @@ def build(
         handler,
         settings,
         revision,
-        adapter,
+        options.one_adapter(adapter),
         options.split_paths(extra_files),
+        output,
     )
     recipe.check_target(force=force)
     write(Build(recipe))

@@ -73,7 +73,8 @@ def _next_steps(platform: Platform, workload: "PodPlan", output: Path, storage_u
         return (
             f"Wrote {output}. Upload it to S3 as uncompressed model data, and create a model of it with the image "
             f"{workload.image}, {workload.memory_mib} MiB or more, and the environment\n"
-            f"  {json.dumps(SAGEMAKER_ENVIRONMENT)}"
+            f"  {json.dumps(SAGEMAKER_ENVIRONMENT)}\n"
+            "SageMaker expects a container to run as root: build the image with --build-arg RUN_AS=0."
         )
     place = (
         storage_uri if platform is Platform.kserve and storage_uri else f"a volume claim named {workload.name}-model"

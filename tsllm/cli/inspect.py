@@ -28,7 +28,7 @@ def inspect(path: ArchivePath, as_json: options.Json = False) -> None:
     length, needed = model_length(settings, size.max_positions), full_length_bytes(size, settings)
     if as_json:
         summary = {"name": archive.name, "version": archive.version, "max_model_len": length, "worker_bytes": needed}
-        print(json.dumps(summary | asdict(manifest), indent=2))
+        print(json.dumps(summary | asdict(manifest), indent=2, default=str))
         return
     cache = f"KV cache {format_size(size.block_bytes // size.block_size)} a token"
     if size.window_blocks:
@@ -36,12 +36,13 @@ def inspect(path: ArchivePath, as_json: options.Json = False) -> None:
         cache += f", windows up to {format_size(windows)} a request"
     if size.state_bytes:
         cache += f", state {format_size(size.state_bytes)} a request"
+    made = f"version {manifest.format_version}, by tsllm {manifest.tsllm_version}"
     rows = {
         "Model": f"{archive.name} {archive.version}: {manifest.architecture}, {manifest.weights} weights",
         "Source": f"{manifest.source}{f' at {manifest.revision}' if manifest.revision else ''}",
         "Adapter": manifest.adapter,
         "Handler": manifest.handler,
-        "Format": f"version {manifest.format_version}, by tsllm {manifest.tsllm_version}",
+        "Format": "torch-model-archiver's, which runs on the installed tsllm" if archive.is_stock else made,
         "Files": f"{len(archive.files.sizes)}, {format_size(sum(archive.files.sizes.values()))}",
         "Settings": ", ".join(f"{key}={shown(value)}" for key, value in settings.changed().items()) or "the defaults",
         "Needs": ", ".join(map(str, manifest.requirements)),

@@ -2,13 +2,13 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tsllm.cli.settings_file import read_settings_file
 from tsllm.errors import SettingsError, shown
-from tsllm.settings import Settings
+from tsllm.settings import Settings, canonical
 
 
 class Quantization(StrEnum):
@@ -22,14 +22,14 @@ Force = Annotated[bool, typer.Option("--force", help="Replace an archive of the 
 Quantize = Annotated[Quantization | None, typer.Option(case_sensitive=False, help="Default: the checkpoint's weights.")]
 Handler = Annotated[str, typer.Option(metavar="NAME|FILE", help="text, classifier, or a file with your subclass.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the hub model.")]
-Adapter = Annotated[str | None, typer.Option(metavar="HUB_ID|FOLDER", help="A PEFT LoRA adapter to merge in.")]
+Adapter = Annotated[list[str] | None, typer.Option(metavar="HUB_ID|FOLDER", help="A PEFT LoRA adapter to merge in.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the Python files that the model brings.")]
 ExtraFiles = Annotated[
     list[str] | None, typer.Option(metavar="PATH[,PATH]", help="Files or folders for your handler; paths are kept.")
 ]
 ApiKey = Annotated[str | None, typer.Option(envvar="TSLLM_API_KEY", help="What clients send as a bearer token.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Port = Annotated[int, typer.Option(min=1, max=65535, envvar="TSLLM_PORT", help="The gateway's.")]
+Port = Annotated[int, typer.Option(min=1, max=65535, envvar=["TSLLM_PORT", "AIP_HTTP_PORT"], help="The gateway's.")]
 Replicas = Annotated[int, typer.Option(min=1, max=64, help="Workers for each model, which divide the cores or GPUs.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="Settings, as flat keys.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting; wins over --config.")]
@@ -40,16 +40,29 @@ def split_paths(given: list[str] | None) -> tuple[str, ...]:
     return tuple(part for text in given or () for part in ([text] if Path(text).exists() else text.split(",")) if part)
 
 
+def one_adapter(given: list[str] | None) -> str | None:
+    if given and len(given) > 1:
+        raise SettingsError(f"--adapter was given {len(given)} times, and one adapter can be merged into a model.")
+    return given[0] if given else None
+
+
 def read_settings(
     config: Path | None, assignments: list[str] | None, quantize: Quantization | None, trust: bool = False
 ) -> Settings:
-    assigned = {}
+    from tsllm.archive.overrides import merged
+
+    return Settings.parse(merged({}, given_settings(config, assignments, quantize, trust)))
+
+
+def given_settings(
+    config: Path | None, assignments: list[str] | None, quantize: Quantization | None, trust: bool = False
+) -> dict[str, Any]:
+    """What the command line sets, even to a default. A key such as handler.style sets one value of that section."""
+    given = read_settings_file(config) if config else {}
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise SettingsError(f"--set takes KEY=VALUE, not {shown(assignment)}.")
-        assigned[key.strip()] = value
+        given[key.strip()] = value
     flags = {"quantization": quantize and quantize.value, "trust_remote_code": trust}
-    return Settings.parse(
-        read_settings_file(config) if config else {}, assigned, {key: on for key, on in flags.items() if on}
-    )
+    return {canonical(key): value for key, value in given.items()} | {key: on for key, on in flags.items() if on}

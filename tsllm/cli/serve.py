@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -16,7 +15,7 @@ import typer
 from tsllm.cli import options
 from tsllm.errors import SettingsError
 from tsllm.files import read_text
-from tsllm.findings import Finding, enforce
+from tsllm.findings import enforce
 from tsllm.settings import Settings
 
 if TYPE_CHECKING:
@@ -50,6 +49,7 @@ def serve(
     max_waiting: Annotated[int, typer.Option(min=0, help="Requests that may wait for each model; more get 429.")] = 256,
     grace_period: Annotated[float, typer.Option(min=0, help="Seconds for running requests after SIGTERM.")] = 30,
     log_format: Annotated[LogFormat, typer.Option(case_sensitive=False)] = LogFormat.text,
+    watch: Annotated[bool, typer.Option("--watch", help="Serve an archive anew when it is replaced.")] = False,
     ts_config: Annotated[Path | None, typer.Option(metavar="FILE", help="TorchServe properties to change.")] = None,
     name: options.Name = None,
     store: options.Store = Path("model_store"),
@@ -66,6 +66,7 @@ def serve(
     """Build archives where needed, and serve them through a gateway until Ctrl-C."""
     import asyncio
 
+    from tsllm.archive import overrides
     from tsllm.archive.builder import Recipe
     from tsllm.doctor.host import check_java, check_ports
     from tsllm.doctor.properties import check_served, is_loopback
@@ -73,16 +74,17 @@ def serve(
     from tsllm.gateway.origins import Origins
     from tsllm.gateway.supervisor import GatewayOptions, Supervisor
     from tsllm.torchserve.config import ServerConfig
-    from tsllm.torchserve.store import fill_store
+    from tsllm.torchserve.deployment import Deployment
 
     if not (models := models or [model for model in [os.environ.get("TSLLM_MODEL")] if model]):
         raise SettingsError("Name what to serve: an archive, a hub id or a model folder.")
     key, origins = _key(api_key, api_key_file), Origins(allowed_origins or ())
     if not key and not is_loopback(host) and not allow_no_key:
         raise SettingsError(f"Anyone who reaches {host} could use the model. Give --api-key, or else --allow-no-key.")
-    settings = options.read_settings(config, assignments, quantize, trust_remote_code)
-    recipe = Recipe("", name or "", store=store, handler=handler, settings=settings, revision=revision, adapter=adapter)
-    recipe = replace(recipe, extra_files=options.split_paths(extra_files))
+    given = options.given_settings(config, assignments, quantize, trust_remote_code)
+    settings = Settings.parse(overrides.merged({}, given))
+    recipe = Recipe("", name or "", store=store, handler=handler, settings=settings, revision=revision)
+    recipe = replace(recipe, extra_files=options.split_paths(extra_files), adapter=options.one_adapter(adapter))
     journal, server_config = (
         Journal(as_json=log_format is LogFormat.json),
         ServerConfig.load(ts_config).on_free_ports(port),
@@ -90,7 +92,8 @@ def serve(
     addresses = {"--port": (host, port)} | server_config.addresses()
     enforce([*check_java(), *check_served(server_config), *check_ports(addresses)], journal.event)
     archives = _archives(models, recipe, force=force)
-    enforce((finding for archive in archives for finding in _findings(archive, replicas)), journal.event)
+    deployment = Deployment(archives, given, replicas)
+    enforce(deployment.findings(), journal.event)
 
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://{f'[{reachable}]' if ':' in reachable else reachable}:{port}"
@@ -102,10 +105,10 @@ def serve(
             print(_invitation(url, archives, has_key=bool(key)), flush=True)
 
     with contextlib.suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="tsllm-") as folder:
-        stored = fill_store(Path(folder), archives, replicas)
+        deployment.fill(Path(folder))
         journal.event(f"Starting TorchServe, at {server_config.url('inference_address')} behind its own tokens.")
-        gateway = GatewayOptions(host, port, key, max_waiting, grace_period, origins)
-        asyncio.run(Supervisor(Path(folder), stored, server_config, gateway, journal).run(announce))
+        gateway = GatewayOptions(host, port, key, max_waiting, grace_period, origins, watch)
+        asyncio.run(Supervisor(deployment, server_config, gateway, journal).run(announce))
 
 
 def _key(given: str | None, path: Path | None) -> str | None:
@@ -119,19 +122,23 @@ def _key(given: str | None, path: Path | None) -> str | None:
 
 def _archives(models: list[str], recipe: "Recipe", *, force: bool) -> "list[Archive]":
     """`recipe` has the options, with no model."""
-    from tsllm.archive.builder import Build, Recipe, default_name
+    from tsllm.archive.builder import Build, default_name
     from tsllm.archive.reader import Archive, is_archive
     from tsllm.cli.build import write
 
-    if recipe != Recipe("", "", store=recipe.store) and any(map(is_archive, models)):
-        raise SettingsError("An archive keeps the name, handler and settings that it was built with. Build it again.")
-    names = [Archive(model).name if is_archive(model) else recipe.name or default_name(model) for model in models]
+    if any(map(is_archive, models)):
+        built_in = {"--handler": recipe.handler != "text", "--extra-files": recipe.extra_files}
+        built_in |= {"--revision": recipe.revision, "--adapter": recipe.adapter}
+        if flag := next((flag for flag, is_given in built_in.items() if is_given), None):
+            raise SettingsError(f"{flag} changes what an archive holds. Build it again with that.")
+    opened = {model: Archive(model) for model in models if is_archive(model)}
+    names = [recipe.name or (opened[model].name if model in opened else default_name(model)) for model in models]
     if len(set(names)) < len(names):
         raise SettingsError(f"Each model needs a name of its own, and these are named {', '.join(names)}.")
     archives = []
     for model, name in zip(models, names, strict=True):
-        if is_archive(model):
-            archives.append(Archive(model))
+        if model in opened:
+            archives.append(opened[model].served_as(name, {}))
             continue
         job = Build(replace(recipe, model=model, name=name))
         if not job.is_current():
@@ -139,20 +146,6 @@ def _archives(models: list[str], recipe: "Recipe", *, force: bool) -> "list[Arch
             write(job)
         archives.append(Archive(job.recipe.target))
     return archives
-
-
-def _findings(archive: "Archive", replicas: int) -> Iterator[Finding]:
-    """The worker checks the rest, and on a GPU the memory too."""
-    from tsllm.archive.checks import check_model_files, check_packages, check_threads
-    from tsllm.devices import has_driver
-    from tsllm.doctor.host import check_memory
-
-    settings = Settings.parse(archive.settings)
-    yield from check_packages(archive.manifest.requirements)
-    yield from check_model_files(archive.manifest, archive.files.sizes.get)
-    if settings.device == "cpu" or (settings.device == "auto" and not has_driver()):
-        yield from check_memory(archive.manifest.footprint, settings, replicas)
-        yield from check_threads(settings, replicas) if replicas > 1 else ()
 
 
 def _invitation(url: str, archives: "list[Archive]", *, has_key: bool) -> str:

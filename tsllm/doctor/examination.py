@@ -9,7 +9,15 @@ from pathlib import Path
 
 from tsllm.archive import layout
 from tsllm.archive.builder import check_model
-from tsllm.archive.checks import COPY_AGAIN, check_known_prompt, check_model_files, check_packages, check_threads
+from tsllm.archive.checks import (
+    COPY_AGAIN,
+    check_known_prompt,
+    check_memory,
+    check_model_files,
+    check_packages,
+    check_threads,
+)
+from tsllm.archive.handler_check import check_handler
 from tsllm.archive.reader import Archive, is_archive
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.doctor import host, properties
@@ -59,7 +67,7 @@ class Examination:
                 share = self._settings.gpu_memory_utilization / math.ceil(self._replicas / gpu.count)
                 yield from host.check_gpu_memory(gpu, size, replace(self._settings, gpu_memory_utilization=share))
             else:
-                memory = host.check_memory(size, self._settings, self._replicas)
+                memory = check_memory(size, self._settings, self._replicas)
                 yield from _guarded("memory", "Lower max_model_len.", lambda: memory)
         yield from _guarded("threads", "Correct it or unset it.", lambda: check_threads(self._settings, self._replicas))
         yield from _guarded("config", "Correct the file.", lambda: self._examine_config(port))
@@ -69,7 +77,9 @@ class Examination:
         if self._model and is_archive(self._model):
             self._archive = Archive(self._model)
             self._size = self._archive.manifest.footprint
-            yield Finding("archive", "ok", f"Format version {self._archive.manifest.format_version} can be read.")
+            version = f"Format version {self._archive.manifest.format_version}"
+            form = "torch-model-archiver's format" if self._archive.is_stock else version
+            yield Finding("archive", "ok", f"{form} can be read.")
 
     def _read_settings(self) -> Iterator[Finding]:
         self._settings = Settings.parse(self._archive.settings if self._archive else {}, self._given().changed())
@@ -77,7 +87,10 @@ class Examination:
 
     def _examine_archive(self) -> Iterator[Finding]:
         assert self._archive
-        yield from check_model_files(self._archive.manifest, self._archive.files.sizes.get)
+        if not self._archive.is_stock:
+            yield from check_model_files(self._archive.manifest, self._archive.files.sizes.get)
+        if self._archive.handler_file in self._archive.files.sizes:
+            yield from check_handler(self._archive.files.read(self._archive.handler_file))
         yield from host.check_disk(self._archive)
         with self._archive.checkpoint(weights=False) as checkpoint:
             yield from check_known_prompt(self._archive.manifest, checkpoint.folder)

@@ -12,9 +12,7 @@ from tsllm.archive.reader import Archive
 from tsllm.devices import DeviceError, Gpu, find_gpu, has_driver, mps_folder
 from tsllm.errors import SettingsError
 from tsllm.findings import Finding
-from tsllm.host import available_memory
-from tsllm.loading.estimate import full_length_bytes, worker_bytes
-from tsllm.loading.memory import gpu_budget, model_length
+from tsllm.loading.memory import gpu_budget
 from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
 from tsllm.sizes import format_size
@@ -56,23 +54,6 @@ def check_disk(archive: Archive) -> Iterator[Finding]:
         message = f"Unpacking takes {format_size(size)}, and {folder} has {format_size(free)} free."
         fix = "Set TMPDIR and TEMP to a larger disk, or build with --format dir."
         yield Finding("disk", "ok", message) if size <= free else Finding("disk", "error", message, fix)
-
-
-def check_memory(size: Footprint, settings: Settings, replicas: int) -> Iterator[Finding]:
-    available, length = available_memory(), model_length(settings, size.max_positions)
-    full, least = replicas * full_length_bytes(size, settings), replicas * worker_bytes(size, 1)
-    if settings.kv_cache_memory_bytes:
-        full = least = replicas * (worker_bytes(size, 0) + settings.kv_cache_memory_bytes)
-    who = "A worker needs" if replicas == 1 else f"{replicas} replicas need"
-    cache = "kv_cache_memory_bytes" if settings.kv_cache_memory_bytes else f"one request of {length} tokens"
-    message = f"{who} {format_size(full)} with {cache}, and {format_size(available)} is available."
-    fix = "Quantize the model, lower max_model_len, kv_cache_memory_bytes or the replicas, or give more memory."
-    if full <= available:
-        yield Finding("memory", "ok", message)
-    elif least <= available and not settings.max_model_len:
-        yield Finding("memory", "warning", f"{message} The context will be shorter.", fix)
-    else:
-        yield Finding("memory", "error", message, fix)
 
 
 def probe_gpu(settings: Settings) -> tuple[Gpu | None, list[Finding]]:

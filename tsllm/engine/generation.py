@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -52,9 +53,11 @@ class Generation(Sequence):
         self.stop_string: str | None = None  # the one that ended it
         self.thinking: MarkedSpan | None = None  # in which stop strings do not count
         self.error: RequestError | None = None
+        self.listener: Callable[[Update], None] | None = None  # told of each update, on the engine's thread
         # For Stats.
         self.arrived = self.last_token_time = time.monotonic()
-        self.was_scheduled = False
+        self.scheduled_time: float | None = None
+        self.first_token_time: float | None = None
         self.num_counted_tokens = 0
         self.counts_prompt = True  # a prompt with several choices counts once
         self._updates: deque[Update] = deque()
@@ -86,12 +89,21 @@ class Generation(Sequence):
             elif reason:
                 text += self._stops.flush()
         self.finish_reason = reason
-        self._updates.append(Update(token_id, text, logprob, reason))
+        self._publish(Update(token_id, text, logprob, reason))
 
     def finish(self, reason: str, error: RequestError | None = None) -> None:
         """End without another token."""
         self.error, self.finish_reason = error, reason
-        self._updates.append(Update(None, "", None, reason))
+        self._publish(Update(None, "", None, reason))
+
+    def _publish(self, update: Update) -> None:
+        self._updates.append(update)
+        if self.listener:
+            self.listener(update)
+
+    @property
+    def has_updates(self) -> bool:
+        return bool(self._updates)
 
     def take(self) -> list[Update]:
         return [self._updates.popleft() for _ in range(len(self._updates))]

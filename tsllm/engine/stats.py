@@ -33,9 +33,9 @@ class Stats:
 
     def scheduled(self, generations: Iterable[Generation]) -> None:
         for generation in generations:
-            if not generation.was_scheduled:
-                generation.was_scheduled = True
-                self.queue_time.observe(time.monotonic() - generation.arrived)
+            if generation.scheduled_time is None:
+                generation.scheduled_time = time.monotonic()
+                self.queue_time.observe(generation.scheduled_time - generation.arrived)
 
     def updated(self, generations: Iterable[Generation]) -> None:
         now = time.monotonic()
@@ -44,6 +44,7 @@ class Stats:
             if generation.num_counted_tokens and new:
                 self.between_tokens.observe(now - generation.last_token_time)
             elif new or generation.finish_reason == "length":  # which is how a prompt that is only scored ends
+                generation.first_token_time = now
                 self.first_token.observe(now - generation.arrived)
                 if generation.counts_prompt:
                     self.prompt_tokens += generation.num_prompt_tokens

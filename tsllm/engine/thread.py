@@ -31,7 +31,9 @@ class EngineThread:
         drop_after: float = 30.0,
         on_broken: Callable[[], None] = lambda: None,
     ) -> None:
-        self.news = threading.Event()  # set when a generation ends, or gives a first token that is awaited
+        self.news = (
+            threading.Event()
+        )  # set when a generation with no listener ends, or gives a first token that is awaited
         self._engine = engine
         self._on_broken = on_broken
         self._pause_after = pause_after
@@ -41,6 +43,7 @@ class EngineThread:
         self._aborted: list[Generation] = []
         self._awaited: set[Generation] = set()
         self._reader_left: float | None = time.monotonic()
+        self._num_readers = 0
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="tsllm-engine", daemon=True)
         self._thread.start()
@@ -66,11 +69,14 @@ class EngineThread:
     def reading(self) -> Iterator[None]:
         with self._changed:
             self._reader_left = None
+            self._num_readers += 1
             self._changed.notify()
         try:
             yield
         finally:
-            self._reader_left = time.monotonic()
+            with self._changed:
+                self._num_readers -= 1
+                self._reader_left = None if self._num_readers else time.monotonic()
 
     def close(self) -> None:
         with self._changed:
@@ -90,7 +96,7 @@ class EngineThread:
                     self._on_broken()
                 continue
             failures = 0
-            if any(generation.finish_reason or generation in self._awaited for generation in updated):
+            if any((each.finish_reason and not each.listener) or each in self._awaited for each in updated):
                 with self._changed:
                     self._awaited.difference_update(updated)
                 self.news.set()

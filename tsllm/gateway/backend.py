@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,17 +14,29 @@ from aiohttp import web
 from tsllm.errors import RequestError, shown
 from tsllm.gateway import relay
 from tsllm.gateway.balancer import Balancer, Replica
+from tsllm.gateway.metrics import GatewayMetrics
+from tsllm.protocols import relayed
 from tsllm.torchserve.config import ServerConfig
 from tsllm.torchserve.store import StoredModel
 
-_WAITING = "tsllm_num_requests_waiting"
+# A handler of the user's own sees the client's headers, but for the key and those that TorchServe would obey.
+_NOT_FORWARDED = re.compile(
+    r"authorization|x-api-key|cookie|host|connection|keep-alive|upgrade|expect|te|trailer|transfer-encoding|url_path|"
+    r"describe|explain|(?:content-|accept-encoding|proxy-|ts_|x-tsllm-).*",
+    re.IGNORECASE,
+)
+_MOST_FORWARDED_BYTES = 6000  # TorchServe takes 8,192 in all
 
 
 class Model:
     def __init__(self, stored: StoredModel, max_waiting: int) -> None:
         self.name, self.version = stored.name, stored.version
-        self.balancer = Balancer(stored.replicas, stored.slots, max_waiting)
+        self.balancer = Balancer(stored.replicas, stored.slots, max_waiting, stored.version)
         self.card: dict[str, Any] = {"id": self.name, "object": "model"}  # until the handler has given its own
+
+    def switch_to(self, stored: StoredModel, card: dict[str, Any]) -> list[Replica]:
+        self.version, self.card = stored.version, card
+        return self.balancer.replace(stored.replicas, stored.slots, stored.version)
 
 
 class Backend:
@@ -31,6 +44,7 @@ class Backend:
 
     def __init__(self, models: Sequence[StoredModel], config: ServerConfig, max_waiting: int) -> None:
         self.models = {model.name: Model(model, max_waiting) for model in models}
+        self.own_metrics = GatewayMetrics(self.models)
         self.key = ""  # TorchServe's, new at each of its starts
         self._url, self._metrics_url = config.url("inference_address"), config.url("metrics_address")
         self._breakers: dict[Callable[[], None], str] = {}  # each ends one exchange with the replica of that name
@@ -75,48 +89,48 @@ class Backend:
     async def fetch_cards(self) -> None:
         """Once, at the start: later the call might have to wait for a slot."""
         for model in [model for model in self.models.values() if "created" not in model.card]:
-            async with self._post(model, model.balancer.replicas[0], "v1/models", b"", "") as response:
-                model.card = json.loads((await relay.read_whole(response))[1])["data"][0]
+            model.card = await self.card_of(model.balancer.replicas[0])
+
+    async def card_of(self, replica: Replica) -> dict[str, Any]:
+        async with self._post(replica, "v1/models", b"", {}) as response:
+            return dict(json.loads((await relay.read_whole(response))[1])["data"][0])
 
     async def forward(
         self, request: web.Request, model: Model, route: str, body: bytes, content_type: str, prompt: str
     ) -> web.StreamResponse:
-        request["model"] = model.name
+        sent = _own_headers(request) if model.card.get("forward_headers") else {}
+        sent |= {"Content-Type": content_type} if content_type else {}
         try:
-            async with (
-                model.balancer.slot(prompt) as replica,
-                self._post(model, replica, route, body, content_type) as upstream,
-            ):
-                request["replica"], request["id"] = replica.name, upstream.headers.get("x-request-id", "")
-                headers = {"Content-Type": upstream.headers.get("Content-Type", "application/json")}
-                headers |= {"X-Request-Id": request["id"], "X-Content-Type-Options": "nosniff"}
-                if upstream.content_type == "text/event-stream":
-                    return await relay.relay_events(request, upstream, headers)
-                status, reply = await relay.read_whole(upstream)
+            async with model.balancer.slot(prompt) as replica:
+                sent[relayed.WAITED_HEADER] = f"{time.monotonic() - request['arrived']:.4f}"
+                async with self._post(replica, route, body, sent) as upstream:
+                    request["replica"], request["id"] = replica.name, upstream.headers.get("x-request-id", "")
+                    headers = {"Content-Type": upstream.headers.get("Content-Type", "application/json")}
+                    headers |= {"X-Request-Id": request["id"], "X-Content-Type-Options": "nosniff"}
+                    if upstream.content_type == "text/event-stream":
+                        return await relay.relay_events(request, upstream, headers)
+                    if upstream.content_type == relayed.CONTENT_TYPE:
+                        return await relay.relay_own(request, upstream, headers)
+                    status, reply = await relay.read_whole(upstream)
         except (aiohttp.ClientError, TimeoutError):
-            raise RequestError(relay.LOST, status=502) from None
+            raise RequestError(relay.LOST, status=502, code="worker_lost") from None
         return await relay.send_whole(request, status, reply, headers)
 
     async def metrics(self) -> str:
-        """TorchServe's, with the requests that wait here as those of a replica named "queue"."""
         try:
             async with self._session.get(f"{self._metrics_url}/metrics", timeout=aiohttp.ClientTimeout(5)) as response:
                 response.raise_for_status()
                 text = await response.text()
         except (aiohttp.ClientError, TimeoutError):
             raise RequestError("TorchServe's metrics port does not answer.", status=503) from None
-        ours = "".join(
-            f'{_WAITING}{{model_name="{name}",replica="queue"}} {model.balancer.num_waiting}\n'
-            for name, model in self.models.items()
-        )
-        return re.sub(f"(?m)^# TYPE {_WAITING} .*\n", lambda line: line[0] + ours, text)
+        return self.own_metrics.added_to(text, self.models)
 
     @contextlib.asynccontextmanager
     async def _post(
-        self, model: Model, replica: Replica, route: str, body: bytes, content_type: str
+        self, replica: Replica, route: str, body: bytes, headers: dict[str, str]
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"{self._url}/predictions/{replica.name}/{model.version}/{route}".rstrip("/")
-        headers = {"Authorization": f"Bearer {self.key}"} | ({"Content-Type": content_type} if content_type else {})
+        url = f"{self._url}/predictions/{replica.name}/{replica.version}/{route}".rstrip("/")
+        headers = headers | {"Authorization": f"Bearer {self.key}"}
         async with asyncio.timeout(None) as waiting:
             with self._breakable(replica, lambda: waiting.reschedule(0)):
                 response = await self._session.post(url, data=body, headers=headers, allow_redirects=False)
@@ -134,3 +148,12 @@ class Backend:
             yield
         finally:
             self._breakers.pop(breaker, None)
+
+
+def _own_headers(request: web.Request) -> dict[str, str]:
+    headers = {str(name): value for name, value in request.headers.items() if not _NOT_FORWARDED.fullmatch(name)}
+    if sum(len(name) + len(value) + 4 for name, value in headers.items()) > _MOST_FORWARDED_BYTES:
+        raise RequestError(f"The headers are over the limit of {_MOST_FORWARDED_BYTES} bytes.", status=431)
+    if wrong := [name for name, value in headers.items() if not (value.isascii() and value.isprintable())]:
+        raise RequestError(f"The header {shown(wrong[0])} is not printable ASCII.")
+    return headers

@@ -19,13 +19,14 @@ _MOST_EXTRA_LOAD = 4  # requests, that a cached prefix is worth
 @dataclass(eq=False)
 class Replica:
     name: str
+    version: str = ""
     ready: bool = False
     load: int = 0
 
 
 class Balancer:
-    def __init__(self, names: list[str], slots: int, max_waiting: int) -> None:
-        self.replicas = [Replica(name) for name in names]
+    def __init__(self, names: list[str], slots: int, max_waiting: int, version: str = "") -> None:
+        self.replicas = [Replica(name, version) for name in names]
         self._slots, self._max_waiting = slots, max_waiting
         self._waiting: OrderedDict[asyncio.Future[Replica], list[int]] = OrderedDict()
         self._holders: OrderedDict[int, Replica] = OrderedDict()  # by the hash of a prefix
@@ -42,6 +43,14 @@ class Balancer:
         for replica in self.replicas:
             replica.ready = replica.name in names
         self._admit()
+
+    def replace(self, names: list[str], slots: int, version: str) -> list[Replica]:
+        """Give all later requests to these replicas, which are ready. Return the old ones, with their load."""
+        old, self.replicas = self.replicas, [Replica(name, version, ready=True) for name in names]
+        self._slots = slots
+        self._holders.clear()
+        self._admit()
+        return old
 
     def check_room(self) -> None:
         """Raises what `slot` would, so that a request can be refused before its body is read."""

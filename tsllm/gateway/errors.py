@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from tsllm.errors import RequestError
-from tsllm.protocols.errors import ErrorForm
+from tsllm.protocols.errors import ErrorForm, reason_of
 from tsllm.protocols.routes import error_form
 
 RETRY_SECONDS = 1
@@ -14,6 +14,7 @@ def form_for(request: web.Request) -> ErrorForm:
 
 
 def error_response(request: web.Request, error: RequestError) -> web.Response:
+    request["reason"] = reason_of(error)
     response = web.json_response(form_for(request).body(error), status=error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(RETRY_SECONDS)

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import time
+from collections.abc import Callable, Collection
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -10,24 +11,28 @@ from aiohttp.typedefs import Handler
 from tsllm.errors import RequestError, shown
 from tsllm.gateway.errors import error_response
 from tsllm.gateway.journal import Journal
+from tsllm.gateway.metrics import GatewayMetrics
 from tsllm.gateway.origins import Origins
-from tsllm.gateway.routes import OPEN_PATHS
 
 
 class Gate:
-    def __init__(self, key: str | None, max_open: int, journal: Journal, origins: Origins | None = None) -> None:
+    def __init__(
+        self, key: str | None, max_open: Callable[[], int], journal: Journal, origins: Origins, metrics: GatewayMetrics
+    ) -> None:
         self.draining = False
         self.open: set[asyncio.Task[object]] = set()  # the requests that are being served
+        self.open_paths: Collection[str] = ()  # which need no key, and are not logged
         self._key, self._max_open, self._journal = key, max_open, journal
-        self._origins = origins or Origins(())
+        self._origins, self._metrics = origins, metrics
 
     @web.middleware
     async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if self._origins.is_preflight(request):  # a browser sends it with no key
             return self._origins.preflight(request)
-        if request.path in OPEN_PATHS:
+        if request.path in self.open_paths and request.method in ("GET", "HEAD"):
             return await _answer(request, handler)
         started, status = time.monotonic(), 499  # which is nginx's for a client that has left
+        request["arrived"] = started
         task = asyncio.current_task()
         assert task
         try:
@@ -44,6 +49,7 @@ class Gate:
             return response
         finally:
             self.open.discard(task)
+            self._metrics.responses[request.get("model", ""), status] += 1
             self._journal.request(request, status, time.monotonic() - started)
 
     def _admit(self, request: web.Request) -> None:
@@ -60,7 +66,7 @@ class Gate:
             raise RequestError(message, status=403)
         if self.draining:
             raise RequestError("The server is stopping.", status=503, code="not_ready")
-        if len(self.open) >= self._max_open:
+        if len(self.open) >= self._max_open():
             raise RequestError(
                 f"The server has {len(self.open)} requests open. Try again shortly.", status=429, code="overloaded"
             )

@@ -10,16 +10,13 @@ from aiohttp import web
 
 from tsllm.errors import RequestError
 from tsllm.gateway.errors import form_for
+from tsllm.protocols import relayed
 
 MAX_REPLY_BYTES = 256 << 20
 # In all, for one reply. While a client does not read, the JVM holds what is generated, so this bounds that.
 MAX_BLOCKED_SECONDS = 30.0
 LOST = "The worker failed during this request. Try again."
-# How the handler's errors start, with the keys of their inner object.
-_ERRORS = {
-    b'{"error":{"message":': {"message", "type", "param", "code"},
-    b'{"type":"error","error":': {"type", "message"},
-}
+_ERROR_STARTS = (b'{"error":{"message":', b'{"type":"error","error":')  # OpenAI's and Anthropic's
 _SLICE_BYTES = 1 << 16
 
 
@@ -77,27 +74,66 @@ async def relay_events(
     return writer.response
 
 
-async def read_whole(upstream: aiohttp.ClientResponse) -> tuple[int, bytes]:
-    """A failure after the first frame comes under status 200, or as a reset. Here it gets a status of its own."""
+async def relay_own(
+    request: web.Request, upstream: aiohttp.ClientResponse, headers: dict[str, str]
+) -> web.StreamResponse:
+    """A GenerationHandler's reply, whose first line is its real head. A stream that fails is broken off."""
+    line = await upstream.content.readline()
+    if not line.endswith(b"\n"):
+        raise RequestError(LOST, status=502, code="worker_lost")
+    head = relayed.read_head(line)
+    headers = {name.lower(): value for name, value in headers.items()} | head.headers
+    if not head.is_stream:
+        return await _send(request, head.status, await _read(upstream), headers)
+    writer = ClientWriter(request, head.status, {"cache-control": "no-cache", "x-accel-buffering": "no"} | headers)
+    try:
+        await writer.write(b"")
+        async for chunk in upstream.content.iter_any():
+            await writer.write(chunk)
+    except (ConnectionError, aiohttp.ClientError):
+        is_open = request.transport is not None and not request.transport.is_closing()
+        request["failure"] = "worker lost" if is_open else "client lost"
+        if request.transport:
+            request.transport.abort()
+    return writer.response
+
+
+async def _read(upstream: aiohttp.ClientResponse) -> bytes:
     body = bytearray()
     async for chunk in upstream.content.iter_any():
         body += chunk
         if len(body) > MAX_REPLY_BYTES:
             raise RequestError(f"The reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB. Stream it.", status=502)
-    for start, keys in _ERRORS.items():
-        with contextlib.suppress(ValueError, AttributeError):  # plain text might only begin like one
-            if body.startswith(start) and json.loads(body)["error"].keys() >= keys:
-                return (500 if upstream.status == 200 else upstream.status), bytes(body)
+    return bytes(body)
+
+
+async def read_whole(upstream: aiohttp.ClientResponse) -> tuple[int, bytes]:
+    """A failure after the first frame comes under status 200, or as a reset. Here it gets a status of its own."""
+    body = await _read(upstream)
+    if _is_handlers_error(body, upstream.content_type):
+        return (500 if upstream.status == 200 else upstream.status), body
     if upstream.status != 200:  # not the handler's, but TorchServe's own
         raise RequestError(
             f"{LOST} (TorchServe answered {upstream.status}.)", status=503 if upstream.status == 503 else 502
         )
-    return 200, bytes(body)
+    return 200, body
+
+
+def _is_handlers_error(body: bytes, content_type: str) -> bool:
+    """Plain text might only begin like one."""
+    with contextlib.suppress(ValueError, AttributeError):
+        if body.startswith(_ERROR_STARTS):
+            return bool(json.loads(body)["error"].keys() >= {"message", "type"})
+    return content_type == "application/json" and body.startswith(b'{"error":"')  # KServe v2's
 
 
 async def send_whole(request: web.Request, status: int, body: bytes, headers: dict[str, str]) -> web.StreamResponse:
     if status != 200:
         headers = headers | {"Content-Type": "application/json"}
+    return await _send(request, status, body, headers)
+
+
+async def _send(request: web.Request, status: int, body: bytes, headers: dict[str, str]) -> web.StreamResponse:
     if len(body) <= _SLICE_BYTES:
         return web.Response(status=status, body=body, headers=headers)
     writer = ClientWriter(request, status, headers | {"Content-Length": str(len(body))})

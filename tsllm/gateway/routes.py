@@ -1,13 +1,11 @@
 """The gateway's routes. It finds the model and forwards; the protocols stay in the handler."""
 
 import asyncio
-import base64
 import contextlib
-import hashlib
 import json
+import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from aiohttp import web
@@ -15,27 +13,33 @@ from yarl import URL
 
 import tsllm
 from tsllm.errors import RequestError, shown
+from tsllm.gateway import page
 from tsllm.gateway.backend import Backend, Model
 from tsllm.protocols.body import MAX_BODY_BYTES
 from tsllm.protocols.routes import ROUTES, route_name
 
 BODY_SECONDS = 60
-OPEN_PATHS = frozenset({"/", "/health", "/ready", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready"})
+_OPEN_PATHS = ("/health", "/ready", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready")
 _NAME = "{name:[^/:]+}"
-_PAGE = Path(__file__).with_name("chat.html")
+_STEP = re.compile(r"[\w-][\w.:-]*", re.ASCII)  # in the path of a user's own route; never "." or ".."
+_VERTEX_VARIABLES = ("AIP_HEALTH_ROUTE", "AIP_PREDICT_ROUTE")
 _PROMPT_CHARACTERS = 16384
 
 
 class Routes:
     def __init__(self, backend: Backend, is_draining: Callable[[], bool]) -> None:
         self._backend, self._is_draining = backend, is_draining
-        self._page = _PAGE.read_text("utf-8")
+        self._vertex = {name: f"/{route_name(path)}" for name in _VERTEX_VARIABLES if (path := os.environ.get(name))}
+        self.open_paths = {*_OPEN_PATHS, *page.FILES, self._vertex.get("AIP_HEALTH_ROUTE", "/")}  # which need no key
 
     def table(self) -> list[web.RouteDef]:
         v2 = [f"/v2/models/{_NAME}", f"/v2/models/{_NAME}/versions/{{version}}"]
         predictions = [f"/predictions/{_NAME}{rest}" for rest in ("", "/{version}", "/{version}/{route:.*}")]
-        return [
-            web.get("/", self._chat_page),
+        health, predict = map(self._vertex.get, _VERTEX_VARIABLES)
+        table = [
+            *([web.get(health, self._ready)] if health else []),
+            *([web.post(predict, self._by_body)] if predict and predict.removeprefix("/") not in ROUTES else []),
+            *(web.get(path, page.serve_file) for path in page.FILES),
             *(web.get(path, self._health) for path in ("/health", "/v2/health/live")),
             *(web.get(path, self._ready) for path in ("/ready", "/ping", "/v2/health/ready")),
             web.get("/metrics", self._metrics),
@@ -49,13 +53,7 @@ class Routes:
             *(web.post(path, self._by_path) for path in (f"/v1/models/{_NAME}:predict", *(f"{p}/infer" for p in v2))),
             *(web.route(method, path, self._by_path) for path in predictions for method in ("GET", "POST", "PUT")),
         ]
-
-    async def _chat_page(self, request: web.Request) -> web.Response:
-        policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; base-uri 'none'"
-        for tag in ("script", "style"):
-            inline = self._page.partition(f"<{tag}>")[2].partition(f"</{tag}>")[0]
-            policy += f"; {tag}-src 'sha256-{base64.b64encode(hashlib.sha256(inline.encode()).digest()).decode()}'"
-        return web.Response(text=self._page, content_type="text/html", headers={"Content-Security-Policy": policy})
+        return list({(route.method, route.path): route for route in reversed(table)}.values())[::-1]  # Vertex's win
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.json_response({"live": True})
@@ -93,7 +91,8 @@ class Routes:
 
     async def _by_path(self, request: web.Request) -> web.StreamResponse:
         model, route = self._named(request), request.match_info.get("route", "")
-        if route not in ("", "v1/models", f"v1/models/{model.name}", *ROUTES):
+        is_own = model.card.get("forward_headers") and all(map(_STEP.fullmatch, route.split("/"))) and len(route) < 1000
+        if not is_own and route not in ("", "v1/models", f"v1/models/{model.name}", *ROUTES):
             raise RequestError(f"There is no route {shown(route)} under a model. Try v1/chat/completions.", status=404)
         model.balancer.check_room()
         body = await _read(request)
@@ -101,17 +100,22 @@ class Routes:
         return await self._backend.forward(request, model, route, body, _content_type(request), _prompt(value, body))
 
     async def _by_body(self, request: web.Request) -> web.StreamResponse:
+        if len(self._backend.models) == 1:  # so that a refusal is counted for it
+            request["model"] = next(iter(self._backend.models))
         value = _json_object(body := await _read(request))
-        route = request.path.strip("/").removeprefix("invocations")
+        route = name if (name := route_name(request.path)) in ROUTES else ""
         if value is None and route and request.method == "POST" and len(self._backend.models) > 1:
             raise RequestError('The body must be a JSON object such as {"model": "...", "messages": [...]}.')
         named = request.query.get("model_name") or request.query.get("model") or (value or {}).get("model")
         model = self._backend.find(named)
+        request["model"] = model.name
         prompt, value = _prompt(value, body), None  # a waiting request holds no more than its bytes
         return await self._backend.forward(request, model, route, body, _content_type(request), prompt)
 
     def _named(self, request: web.Request) -> Model:
-        return self._backend.find(request.match_info["name"], request.match_info.get("version"))
+        model = self._backend.find(request.match_info["name"], request.match_info.get("version"))
+        request["model"] = model.name
+        return model
 
 
 def with_plain_path(request: web.BaseRequest) -> web.BaseRequest:

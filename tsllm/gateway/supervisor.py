@@ -5,9 +5,8 @@ import contextlib
 import logging
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import aiohttp
 from aiohttp import web
@@ -17,12 +16,13 @@ from tsllm.gateway.backend import Backend
 from tsllm.gateway.gate import Gate
 from tsllm.gateway.journal import SETTLE_SECONDS, Journal
 from tsllm.gateway.origins import Origins
+from tsllm.gateway.reloader import Reloader
 from tsllm.gateway.routes import Routes, with_plain_path
 from tsllm.protocols.body import MAX_BODY_BYTES
 from tsllm.torchserve.config import ServerConfig
+from tsllm.torchserve.deployment import Deployment
 from tsllm.torchserve.log import Record
 from tsllm.torchserve.process import TorchServe, adopt_orphans
-from tsllm.torchserve.store import StoredModel
 
 _IDLE_CONNECTION_SECONDS = 75
 _LONGEST_PAUSE_SECONDS = 60  # before a worker that fails to load is tried again
@@ -37,18 +37,12 @@ class GatewayOptions:
     max_waiting: int
     grace_seconds: float
     origins: Origins = field(default_factory=lambda: Origins(()))
+    watch: bool = False
 
 
 class Supervisor:
-    def __init__(
-        self,
-        folder: Path,
-        models: Sequence[StoredModel],
-        config: ServerConfig,
-        options: GatewayOptions,
-        journal: Journal,
-    ) -> None:
-        self._folder, self._models, self._config = folder, models, config
+    def __init__(self, deployment: Deployment, config: ServerConfig, options: GatewayOptions, journal: Journal) -> None:
+        self._deployment, self._config = deployment, config
         self._options, self._journal = options, journal
         self._loaded: TorchServe | None = None
 
@@ -60,11 +54,12 @@ class Supervisor:
                 asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
         adopt_orphans()
         logging.getLogger("aiohttp").addHandler(self._journal)
-        self._backend = Backend(self._models, self._config, options.max_waiting)
-        most = sum(model.slots * len(model.replicas) + options.max_waiting for model in self._models) + _SPARE_REQUESTS
-        gate = Gate(options.key, most, self._journal, options.origins)
+        self._backend = Backend(self._deployment.models, self._config, options.max_waiting)
+        gate = Gate(options.key, self._most_open, self._journal, options.origins, self._backend.own_metrics)
+        routes = Routes(self._backend, lambda: gate.draining)
+        gate.open_paths = routes.open_paths
         app = web.Application(middlewares=[gate.middleware], client_max_size=MAX_BODY_BYTES + 1)
-        app.add_routes(Routes(self._backend, lambda: gate.draining).table())
+        app.add_routes(routes.table())
         app.on_response_prepare.append(options.origins.add_headers)
         runner = web.AppRunner(
             app,
@@ -85,10 +80,20 @@ class Supervisor:
             await web.TCPSite(runner, options.host, options.port, backlog=1024).start()
             keeper = asyncio.create_task(self._keep_torchserve(on_ready))
             stack.push_async_callback(_cancel, keeper)
-            await asyncio.wait([keeper, asyncio.create_task(signals.get())], return_when=asyncio.FIRST_COMPLETED)
-            if keeper.done():
-                keeper.result()
+            tasks = [keeper]
+            if options.watch:
+                reloader = Reloader(self._deployment, self._backend, lambda: self._loaded, self._journal)
+                tasks.append(asyncio.create_task(reloader.run()))
+                stack.push_async_callback(_cancel, tasks[-1])
+            await asyncio.wait([*tasks, asyncio.create_task(signals.get())], return_when=asyncio.FIRST_COMPLETED)
+            for task in filter(asyncio.Task.done, tasks):
+                task.result()
             await self._drain(gate, signals)
+
+    def _most_open(self) -> int:
+        """With --watch, an old archive's replicas may be as full as the new one's."""
+        slots = sum(model.slots * len(model.replicas) for model in self._deployment.models) * (1 + self._options.watch)
+        return slots + self._options.max_waiting * len(self._deployment.models) + _SPARE_REQUESTS
 
     async def _drain(self, gate: Gate, signals: asyncio.Queue[None]) -> None:
         gate.draining, deadline = True, time.monotonic() + self._options.grace_seconds
@@ -98,7 +103,7 @@ class Supervisor:
         await asyncio.gather(*map(_cancel, list(gate.open)))
 
     async def _keep_torchserve(self, on_ready: Callable[[], None]) -> None:
-        loop, names = asyncio.get_running_loop(), [name for model in self._models for name in model.replicas]
+        loop = asyncio.get_running_loop()
 
         def on_record(record: Record) -> None:
             if not record.message.startswith("[METRICS]"):
@@ -106,7 +111,7 @@ class Supervisor:
                     loop.call_soon_threadsafe(self._hear, record)
 
         while True:
-            server = TorchServe(self._folder, names, self._config, on_record)
+            server = TorchServe(self._deployment.folder, self._deployment.replica_names, self._config, on_record)
             try:
                 while not await asyncio.to_thread(server.has_loaded):
                     await asyncio.sleep(0.05)
@@ -133,7 +138,7 @@ class Supervisor:
         pauses: dict[str, float] = {}
         while server.is_running:
             for name, worker in list(server.log_state.workers.items()):
-                if worker.state == "stopped" and name not in mourned:
+                if worker.state == "stopped" and name not in mourned and worker.model in self._deployment.replica_names:
                     mourned.add(name)
                     loaded, pause = worker.load_seconds is not None, pauses.get(worker.model, 0)
                     pause = pauses[worker.model] = 0 if loaded else min(2 * pause + 1, _LONGEST_PAUSE_SECONDS)
@@ -142,7 +147,8 @@ class Supervisor:
                     self._journal.event(f"The worker of {worker.model} {what}, and will be started again.")
             for replica in [replica for replica, when in due.items() if when <= time.monotonic()]:
                 del due[replica]
-                await asyncio.to_thread(server.renew_worker, replica)
+                if replica in self._deployment.replica_names:
+                    await asyncio.to_thread(server.renew_worker, replica)
             server.reap_orphans()
             await asyncio.sleep(0.1)
 

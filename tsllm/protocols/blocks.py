@@ -1,5 +1,6 @@
 """What the Responses and Messages APIs share: a reply is a list of blocks, each opened, added to and closed."""
 
+import uuid
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
@@ -30,24 +31,27 @@ class Block:
 class BlockWriter(ABC):
     """Encodes a turn's events. An unstreamed reply is `whole()` after the same events have been written."""
 
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: Turn, id_prefix: str) -> None:
+        self.id = f"{id_prefix}_{uuid.uuid4().hex}"
         self.turn = turn
         self.generation = turn.choice.generation
         self.blocks: list[Block] = []
-        self.reason: str | None = None  # of the "end" event
         self._events: list[Json] = []
         self._started = False
 
     def reply(self, *, stream: bool) -> Reply:
         choice = self.turn.choice
-        if stream:
-            return EventReply([choice], lambda: named_events(self._write(choice.read())), self._failure)
 
         def render() -> bytes:
             self._write(choice.updates)
             return to_json(self.whole())
 
-        return Reply([choice], render)
+        def poll() -> bytes:
+            return named_events(self._write(choice.read()))
+
+        reply = EventReply([choice], poll, self._failure) if stream else Reply([choice], render)
+        reply.finish_reason = lambda: self.turn.finish_reason
+        return reply.named(self.id)
 
     def emit(self, event: Json) -> None:
         self._events.append(event)
@@ -91,7 +95,6 @@ class BlockWriter(ABC):
                 last.is_cut = kind == "end" and text == "length"
                 self.close(last)
             if kind == "end":
-                self.reason = text
                 self.end()
                 return
             self.blocks.append(last := Block(len(self.blocks), kind, text if kind == "call" else ""))

@@ -4,8 +4,9 @@ import codecs
 import json
 import math
 import re
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tsllm.errors import RequestError, shown
@@ -27,6 +28,8 @@ class Call:
     route: str = ""  # what follows the model's name and version
     content_type: str = ""
     grpc: bool = False
+    arrived: float = field(default_factory=time.monotonic)  # at the gateway, if there is one
+    is_relayed: bool = False  # by a gateway
 
 
 def read_body(call: Call) -> str | dict[str, Any]:

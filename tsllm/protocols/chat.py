@@ -21,7 +21,9 @@ def chat(served: Served, body: Json, default_max_tokens: int | None = None) -> R
     def reasoning_tokens() -> int:
         return sum(writer.turn.num_reasoning_tokens for writer in writers)
 
-    return openai_reply(request, served.name, writers, reasoning_tokens=reasoning_tokens)
+    reply = openai_reply(request, served.name, writers, reasoning_tokens=reasoning_tokens)
+    reply.finish_reason = lambda: writers[0].turn.finish_reason
+    return reply
 
 
 def chat_writers(served: Served, request: ChatRequest, default_max_tokens: int | None) -> list["ChatWriter"]:

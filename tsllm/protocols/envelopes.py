@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tsllm.errors import RequestError, shown
 from tsllm.protocols.body import Call
-from tsllm.protocols.errors import error_object
+from tsllm.protocols.errors import KSERVE_V2, error_object
 from tsllm.protocols.fields import Json
 from tsllm.protocols.reply import Choice, Reply, to_json
 from tsllm.protocols.routes import error_form
@@ -62,7 +62,7 @@ def open_envelope(predictor: Predictor, body: Json, call: Call) -> Reply | None:
         options = _options(body, "instances")
         return batch_reply(predictor, body["instances"], options, "instances", lambda out: {"predictions": out})
     inputs = body.get("inputs")
-    if isinstance(inputs, list) and (is_grpc_infer(call) or any(isinstance(item, dict) for item in inputs)):
+    if isinstance(inputs, list) and (is_grpc_infer(call) or _has_tensors(body)):
         return _infer(predictor, body, encoded=is_grpc_infer(call))
     if inputs is not None:
 
@@ -83,20 +83,32 @@ def is_grpc_infer(call: Call) -> bool:
     return call.grpc and call.content_type == "application/json"
 
 
+def _has_tensors(body: Any) -> bool:
+    inputs = body.get("inputs") if isinstance(body, dict) else None
+    return isinstance(inputs, list) and any(isinstance(item, dict) for item in inputs)
+
+
 def error_body(served: Served, call: Call, error: RequestError) -> bytes:
-    if not is_grpc_infer(call):
-        return to_json(error_form(call.route).body(error))
-    # The frontend has no error path here, and a reply without outputs kills the worker.
+    if is_grpc_infer(call):  # the frontend has no error path here
+        return to_json(as_infer_response(served, call, error_object(error)["error"], "error"))
+    is_v2 = not call.route and _has_tensors(call.fields.get("body"))
+    return to_json((KSERVE_V2 if is_v2 else error_form(call.route)).body(error))
+
+
+def as_infer_response(served: Served, call: Call, value: Any, name: str = "output") -> Json:
+    """A reply to gRPC's ModelInfer, where one without an id, a model and outputs kills the worker."""
     body = call.fields.get("body")
-    request_id = body.get("id") if isinstance(body, dict) else None
-    return to_json(_infer_response(served, request_id, "error", [error_object(error)["error"]]))
+    response = _infer_response(served, body.get("id") if isinstance(body, dict) else None, name, [value])
+    return response | value if isinstance(value, dict) and "outputs" in value else response
 
 
 def _options(body: Json, key: str, *others: str) -> Json:
     for name, value in body.items():
         if name not in (key, "parameters", "model", *_TGI_FLAGS, *others) and value is not None:
             raise RequestError(
-                f'{shown(name)} is not supported beside {key}. Options go under "parameters".', name[:64]
+                f'{shown(name)} is not supported beside {key}. Options go under "parameters".',
+                name[:64],
+                code="unsupported_parameter",
             )
     given = body.get("parameters")
     if not isinstance(given, dict | None):

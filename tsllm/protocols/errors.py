@@ -1,5 +1,7 @@
 """Each API's form of an error, for the handler and the gateway alike."""
 
+import http.client
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,6 +28,13 @@ def error_object(error: RequestError) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
+def reason_of(error: RequestError) -> str:
+    """A word for the log. The message may quote a user, and the name of an unknown field is a user's text too."""
+    field = (error.param or "").partition(".")[0]
+    reason = error.code or (field and f"invalid_{field}") or http.client.responses.get(error.status, "error")
+    return re.sub(r"\W", "_", reason.lower(), flags=re.ASCII)[:60]
+
+
 def responses_error_event(error: RequestError, sequence_number: int = 0) -> Json:
     """The API has the fields at the top, and the openai client raises only if they are under "error"."""
     nested = error_object(error)
@@ -45,4 +54,5 @@ def _anthropic_object(error: RequestError) -> Json:
 OPENAI = ErrorForm(error_object, lambda error: data_events([error_object(error)]) + END_OF_EVENTS)
 RESPONSES = ErrorForm(error_object, lambda error: named_events([responses_error_event(error)]))
 ANTHROPIC = ErrorForm(_anthropic_object, lambda error: named_events([_anthropic_object(error)]))
+KSERVE_V2 = ErrorForm(lambda error: {"error": str(error)}, OPENAI.event)
 TGI = ErrorForm(error_object, lambda error: data_events([{"error": str(error), "error_type": "generation"}]))

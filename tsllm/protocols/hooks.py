@@ -1,9 +1,12 @@
 """A user's edits to prompts and replies, kept from harming any request but their own."""
 
+import contextlib
 import logging
+import math
 import threading
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from tsllm.errors import RequestError, shown
@@ -12,13 +15,19 @@ from tsllm.text.chat_template import Message
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
+TURN_SECONDS = 0.1
+
 
 class Hooks:
-    """Calls the `edit_prompt`, `edit_messages` and `edit_reply` methods that `owner` has, one call at a time."""
+    """Calls the `edit_prompt`, `edit_messages` and `edit_reply` methods that `owner` has.
+
+    Calls take turns, but a slow one keeps its turn only for TURN_SECONDS, unless `owner.exclusive_hooks` is true.
+    """
 
     def __init__(self, owner: object = None) -> None:
         self._owner = owner
-        self._lock = threading.Lock()
+        self._turns = threading.Condition()
+        self._turn_ends = 0.0
         self.reply = self._edit_reply if hasattr(owner, "edit_reply") else None
 
     def prompt(self, text: str) -> str:
@@ -34,12 +43,27 @@ class Hooks:
     def _edit_reply(self, text: str) -> str:
         return self._call("edit_reply", text)
 
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._turns:
+            while (left := self._turn_ends - time.monotonic()) > 0:
+                self._turns.wait(min(left, TURN_SECONDS))
+            length = math.inf if getattr(self._owner, "exclusive_hooks", False) else TURN_SECONDS
+            ends = self._turn_ends = time.monotonic() + length
+        try:
+            yield
+        finally:
+            with self._turns:
+                if self._turn_ends == ends:
+                    self._turn_ends = 0.0
+                    self._turns.notify()
+
     def _call(self, name: str, value: T) -> T:
         hook: Callable[[T], Any] | None = getattr(self._owner, name, None)
         if hook is None:
             return value
         try:
-            with self._lock:
+            with self._turn():
                 edited = hook(value)
         except RequestError:
             raise

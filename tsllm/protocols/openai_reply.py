@@ -61,7 +61,7 @@ def openai_reply(
         return to_json({**head, "choices": joined, "usage": usage(written)})
 
     if not request.stream:
-        return Reply(choices, whole)
+        return Reply(choices, whole).named(reply_id)
 
     options = request.stream_options or StreamOptions()
     tail = {"usage": None} if options.include_usage else {}
@@ -82,7 +82,7 @@ def openai_reply(
         last = [{**head, "choices": [], "usage": usage(num_sent)}] if options.include_usage else []
         return data_events(last) + END_OF_EVENTS
 
-    return EventReply(choices, poll, errors.OPENAI.event, closing)
+    return EventReply(choices, poll, errors.OPENAI.event, closing).named(reply_id)
 
 
 def token_text(data: bytes) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from tsllm.engine.generation import Generation
 from tsllm.engine.outputs import Update
@@ -68,6 +68,13 @@ class Reply:
         self.choices = choices
         self.content_type = content_type
         self.done = False
+        self.status = 200
+        self.headers: dict[str, str] = {}
+        self.is_deferred = False  # its status is not known yet
+        # For the log.
+        self.id: str | None = None
+        self.error: RequestError | None = None  # that it has answered with itself
+        self.finish_reason: Callable[[], str | None] = lambda: None  # if the engine's is not the whole story
         self._render = render
 
     @classmethod
@@ -77,6 +84,13 @@ class Reply:
     @property
     def generations(self) -> list[Generation]:
         return [choice.generation for choice in self.choices]
+
+    def named(self, reply_id: str) -> Self:
+        self.id = reply_id
+        return self
+
+    def cancel(self) -> None:
+        """Stop any work besides `choices`, since nobody will read the rest."""
 
     def drain(self) -> bytes:
         """The bytes that are ready. Raises RequestError if the request has failed."""

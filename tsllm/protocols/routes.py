@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tsllm.protocols import tokenization
 from tsllm.protocols.chat import chat
 from tsllm.protocols.completions import complete
-from tsllm.protocols.errors import ANTHROPIC, OPENAI, RESPONSES, ErrorForm
+from tsllm.protocols.errors import ANTHROPIC, KSERVE_V2, OPENAI, RESPONSES, ErrorForm
 from tsllm.protocols.fields import Json
 from tsllm.protocols.messages import count_tokens, create_message
 from tsllm.protocols.reply import Reply
@@ -31,6 +31,9 @@ ROUTES = {
     **dict.fromkeys(("v1/tokenizer_info", "tokenizer_info"), Route(tokenization.tokenizer_info, method="GET")),
 }
 
+# Under a model's URL on stock TorchServe: how many other requests its worker has. `tsllm swap` waits for none.
+LOAD_ROUTE = "load"
+
 
 def route_name(path: str) -> str:
     """A path without the doubled and trailing slashes that come of joining a base URL to it."""
@@ -38,5 +41,5 @@ def route_name(path: str) -> str:
 
 
 def error_form(path: str) -> ErrorForm:
-    route = ROUTES.get(route_name(path))
-    return route.errors if route else OPENAI
+    route = ROUTES.get(name := route_name(path))
+    return route.errors if route else KSERVE_V2 if name.partition("/")[0] == "v2" else OPENAI

@@ -25,14 +25,14 @@ class Service(ABC):
 
     def __init__(self, served: Served) -> None:
         self.served = served
+        self.card: Json = {"id": served.name, "object": "model", "created": served.created, "owned_by": "tsllm"}
+        self.card |= {"max_model_len": served.input_processor.max_model_len, "output_name": self.output_name}
 
     def open(self, call: Call) -> Reply:
         """Check a request and prepare its generations, or raise RequestError."""
         route, served = route_name(call.route), self.served
         if route in ("v1/models", f"v1/models/{served.name}"):
-            card = {"id": served.name, "object": "model", "created": served.created, "owned_by": "tsllm"}
-            card |= {"max_model_len": served.input_processor.max_model_len, "output_name": self.output_name}
-            return Reply.of({"object": "list", "data": [card]} if route == "v1/models" else card)
+            return Reply.of({"object": "list", "data": [self.card]} if route == "v1/models" else self.card)
         if route and route not in ROUTES:
             routes = ", ".join(name for name in ("v1/models", *ROUTES) if name.startswith("v1/"))
             raise RequestError(f"There is no route {shown(route)}. The routes are {routes}.", status=404)

@@ -15,6 +15,7 @@ class Turn:
     def __init__(self, choice: Choice, make_parser: Callable[[], Parser], most_calls: int | None) -> None:
         self.choice = choice
         self.num_reasoning_tokens = 0
+        self.finish_reason: str | None = None
         self._make_parser = make_parser
         self._parser = make_parser()
         self._most_calls = most_calls
@@ -33,7 +34,8 @@ class Turn:
                 self._read(parser, original)
             self.num_reasoning_tokens += parser.is_thinking
         has_calls = self._num_calls and self._most_calls != 0 and update.finish_reason == "stop"
-        return [*events, Event("end", "tool_calls" if has_calls else update.finish_reason)]
+        self.finish_reason = "tool_calls" if has_calls else update.finish_reason
+        return [*events, Event("end", self.finish_reason)]
 
     def _read(self, parser: Parser, update: Update) -> list[Event]:
         was_thinking = parser.is_thinking

@@ -17,6 +17,7 @@ _GRACE_SECONDS = 30
 _UNLISTING_SECONDS = 5  # for a Service to stop sending to a pod that is ending
 _JVM_AND_GATEWAY_BYTES = 768 * MIB
 _GPU_HOST_BYTES = 6144 * MIB  # of each rank, for CUDA's libraries and the tensor that is being loaded
+_SHARED_BYTES = 1024 * MIB  # of each rank; they count as the pod's memory
 _USUAL_TOKENS = 16384  # in the KV cache at once
 
 Json = dict[str, Any]
@@ -46,7 +47,7 @@ class PodPlan:
         size, settings = self.archive.manifest.footprint, self.settings
         ranks = settings.tensor_parallel_size
         if self.gpus:
-            return math.ceil((ranks * _GPU_HOST_BYTES + _JVM_AND_GATEWAY_BYTES) / MIB)
+            return math.ceil((ranks * _GPU_HOST_BYTES + _JVM_AND_GATEWAY_BYTES + self._shared_bytes) / MIB)
         length = model_length(settings, size.max_positions)
         # A worker gives its cache half of what is left, or more only to fit one request.
         tokens = max(2 * min(_USUAL_TOKENS, settings.max_num_seqs * length), length * 5 // 4)
@@ -55,7 +56,18 @@ class PodPlan:
         requests = 2 * min(_USUAL_TOKENS // usual, settings.max_num_seqs)
         cache = max(size.cache_bytes(tokens), size.cache_bytes(length) * 5 // 4, requests * size.cache_bytes(usual))
         needed = worker_bytes(size, 0) + (settings.kv_cache_memory_bytes or cache)
-        return math.ceil((needed + (ranks - 1) * PROCESS_BYTES + _JVM_AND_GATEWAY_BYTES) / MIB)
+        return math.ceil((needed + (ranks - 1) * PROCESS_BYTES + _JVM_AND_GATEWAY_BYTES + self._shared_bytes) / MIB)
+
+    @property
+    def _scratch(self) -> dict[str, tuple[str, Json]]:
+        """Empty volumes by name. A container's own /dev/shm has 64 MiB, too little for NCCL between ranks."""
+        shared = {"shm": ("/dev/shm", {"medium": "Memory", "sizeLimit": f"{self._shared_bytes // MIB}Mi"})}
+        return {"tmp": ("/tmp", {}), **(shared if self._shared_bytes else {})}
+
+    @property
+    def _shared_bytes(self) -> int:
+        ranks = self.settings.tensor_parallel_size
+        return ranks * _SHARED_BYTES if ranks > 1 else 0
 
     def container(self, name: str) -> Json:
         resources = {"cpu": str(self.cpus), "memory": f"{self.memory_mib}Mi"}
@@ -89,13 +101,13 @@ class PodPlan:
                 "capabilities": {"drop": ["ALL"]},
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
-            "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
+            "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in self._scratch.items()],
         }
 
     def pod(self, container: Json) -> Json:
         return {
             "containers": [container],
-            "volumes": [{"name": "tmp", "emptyDir": {}}],
+            "volumes": [{"name": name, "emptyDir": kind} for name, (_, kind) in self._scratch.items()],
             "terminationGracePeriodSeconds": _UNLISTING_SECONDS + _GRACE_SECONDS + 10,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,  # a Service named tsllm would set TSLLM_PORT
@@ -146,7 +158,7 @@ def kserve_objects(workload: PodPlan, storage_uri: str | None) -> list[Json]:
     container = workload.container("kserve-container")
     container["env"].append({"name": "STORAGE_URI", "value": storage_uri or f"pvc://{workload.name}-model"})
     del container["lifecycle"]  # KServe manages a container's end itself
-    annotations = {"serving.kserve.io/deploymentMode": "Standard"} | _SCRAPE
+    annotations = {"serving.kserve.io/deploymentMode": "RawDeployment"} | _SCRAPE  # 0.16 reads it as Standard
     metadata = {"name": workload.name, "annotations": annotations}
     spec = {"predictor": {"minReplicas": 1, **workload.pod(container)}}
     return [{"apiVersion": "serving.kserve.io/v1beta1", "kind": "InferenceService", "metadata": metadata, "spec": spec}]

@@ -49,6 +49,11 @@ def records(text: str) -> Iterator[Record]:
             yield Record(match[1], match[2], match[3], match[4], match[5] or "")
 
 
+def replica_of(thread: str) -> str:
+    """The registered name of the worker that a record is from."""
+    return match[2] if (match := _WORKER.fullmatch(thread)) else thread
+
+
 @dataclass
 class Worker:
     model: str

@@ -17,13 +17,14 @@ from pathlib import Path
 
 import psutil
 
+from tsllm.archive.overrides import is_setting
 from tsllm.errors import TsllmError
 from tsllm.torchserve.config import ServerConfig
 from tsllm.torchserve.java import java_command
 from tsllm.torchserve.log import LogState, Record, records
 
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # loopback never goes through a proxy
-# These would beat the config, or are none of a model's business.
+# These would beat the config, or are none of a model's business. Settings' variables are in the store's YAML already.
 _WITHHELD = ("TS_CONFIG_FILE", "TS_SERVICE_ENVELOPE", "TS_DISABLE_TOKEN_AUTHORIZATION", "TSLLM_API_KEY")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
@@ -59,7 +60,7 @@ class TorchServe:
         self._process = subprocess.Popen(
             self._command(quiet),
             cwd=folder,
-            env={name: value for name, value in os.environ.items() if name not in _WITHHELD}
+            env={name: value for name, value in os.environ.items() if name not in _WITHHELD and not is_setting(name)}
             | {"TEMP": str(folder), "PATH": path},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -113,6 +114,22 @@ class TorchServe:
                     orphan.kill()
         if not all(self._call("management", "PUT", f"models/{name}?min_worker={n}&max_worker={n}") for n in (0, 1)):
             self._process.kill()
+
+    def register(self, name: str) -> None:
+        """Load one more folder of the store, and return when its worker is ready."""
+        if not self._call(
+            "management", "POST", f"models?url={name}&model_name={name}&initial_workers=1&synchronous=false"
+        ):
+            raise TsllmError("TorchServe refused to register it. --watch needs enable_model_api=true in its config.")
+        while name not in self.ready_names:
+            workers = {key: worker for key, worker in list(self.log_state.workers.items()) if worker.model == name}
+            if not self.is_running or any(worker.stops for worker in workers.values()):
+                time.sleep(0.5)  # for the worker's last words
+                raise TsllmError(f"Its worker did not load ({self.log_state.last_words(next(iter(workers), ''))}).")
+            time.sleep(0.05)
+
+    def unregister(self, name: str) -> None:
+        self._call("management", "DELETE", f"models/{name}")
 
     def stop(self) -> None:
         """There is nothing to save: TorchServe does not drain."""

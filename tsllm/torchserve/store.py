@@ -1,6 +1,7 @@
 """A private model store. TorchServe's lock is for each name, so a replica is the archive under another name."""
 
 import math
+import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,26 +24,52 @@ class StoredModel:
     version: str
     replicas: list[str]  # the names that TorchServe knows
     slots: int  # requests that each takes at once
+    unpacked: Path  # its files, unless they are served where they are
 
 
 def fill_store(folder: Path, archives: Sequence[Archive], replicas: int = 1) -> list[StoredModel]:
-    """A .mar is unpacked once. Each replica is a folder of links, with a YAML of its own."""
-    models = []
-    for index, (archive, shares) in enumerate(zip(archives, divide(archives, replicas), strict=True)):
-        source = archive.path.resolve()
-        if archive.files.zipped:
-            archive.files.unpack(source := folder / f"unpacked-{index}")
-        names = [archive.name] if replicas == 1 else [f"r{number}-{archive.name}" for number in range(replicas)]
-        for name, share in zip(names, shares, strict=True):
-            (replica := folder / "store" / name).mkdir(parents=True)
-            for part in source.iterdir():
-                if part.name != layout.MODEL_YAML:
-                    (replica / part.name).symlink_to(part)
-            frontend = {key: value for key, value in archive.yaml.items() if key != "handler"}
-            own = frontend | archive.settings | share | {"served_model_name": archive.name, "maxRetryTimeoutInSec": 0}
-            (replica / layout.MODEL_YAML).write_text(yaml.safe_dump(own, sort_keys=False))
-        models.append(StoredModel(archive.name, archive.version, names, int(archive.yaml.get("batchSize", 1))))
-    return models
+    shares = divide(archives, replicas)
+    return [store_one(folder, archive, shares[i], folder / f"unpacked-{i}") for i, archive in enumerate(archives)]
+
+
+def store_one(
+    folder: Path, archive: Archive, shares: list[dict[str, Any]], unpacked: Path, prefix: str = ""
+) -> StoredModel:
+    """The archive's files go to `unpacked` once. Each replica is a folder of links to them, with a YAML of its own."""
+    source = _private_copy(archive, unpacked)
+    names = [f"{prefix}{f'r{number}-' * (len(shares) > 1)}{archive.name}" for number in range(len(shares))]
+    for name, share in zip(names, shares, strict=True):
+        (replica := folder / "store" / name).mkdir(parents=True)
+        for part in source.iterdir():
+            if part.name != archive.yaml_file:
+                (replica / part.name).symlink_to(part)
+        (replica / layout.PIN).symlink_to(archive.manifest.fingerprint)
+        own = archive.yaml | share | {"served_model_name": archive.name, "maxRetryTimeoutInSec": 0}
+        (replica / archive.yaml_file).write_text(yaml.safe_dump(own, sort_keys=False))
+    return StoredModel(archive.name, archive.version, names, int(archive.yaml.get("batchSize", 1)), unpacked)
+
+
+def remove_from_store(folder: Path, model: StoredModel) -> None:
+    for path in (*(folder / "store" / name for name in model.replicas), model.unpacked):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _private_copy(archive: Archive, place: Path) -> Path:
+    """Hard links keep a folder's files as they are now, whatever is built in its place.
+
+    Where there can be none, as across file systems, the folder itself is served, and a worker refuses a changed one.
+    """
+    if archive.files.zipped:
+        archive.files.unpack(place)
+        return place
+    try:
+        for name in archive.files.sizes:
+            (place / name).parent.mkdir(parents=True, exist_ok=True)
+            (place / name).hardlink_to((archive.path / name).resolve())
+    except OSError:
+        shutil.rmtree(place, ignore_errors=True)
+        return archive.path.resolve()
+    return place
 
 
 def divide(archives: Sequence[Archive], replicas: int) -> list[list[dict[str, Any]]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import uuid
 from typing import Any
 
 from pydantic_core import from_json
@@ -24,8 +23,8 @@ _DELTAS = {
 
 class MessageWriter(BlockWriter):
     def __init__(self, turn: Turn, model: str, request: MessagesRequest) -> None:
-        super().__init__(turn)
-        self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
+        super().__init__(turn, "msg")
+        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
         self._hides_thinking = request.thinking is not None and request.thinking.display == "omitted"
         self._max_tokens = request.max_tokens
 
@@ -71,12 +70,12 @@ class MessageWriter(BlockWriter):
         return {"type": "thinking", "thinking": shown, "signature": signature(hidden)}
 
     def _stop(self) -> Json:
-        if self.reason == "length":
+        if self.turn.finish_reason == "length":
             reason = "max_tokens" if self.generation.max_tokens == self._max_tokens else "model_context_window_exceeded"
         elif self.generation.stop_string is not None:
             reason = "stop_sequence"
         else:
-            reason = "tool_use" if self.reason == "tool_calls" else "end_turn"
+            reason = "tool_use" if self.turn.finish_reason == "tool_calls" else "end_turn"
         return {"stop_reason": reason, "stop_sequence": self.generation.stop_string}
 
     def _input_usage(self) -> Json:

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import time
-import uuid
 from typing import Any
 
 from tsllm.errors import RequestError
@@ -28,11 +27,10 @@ _TEXT_EVENTS = {"text": "output_text", "thinking": "reasoning_text"}
 
 class ResponseWriter(BlockWriter):
     def __init__(self, turn: Turn, model: str, body: Json, tools: dict[str, ToolName]) -> None:
-        super().__init__(turn)
+        super().__init__(turn, "resp")
         self._tools = tools
         self._numbers = itertools.count()
-        self._id = uuid.uuid4().hex
-        self._head = {"id": f"resp_{self._id}", "object": "response", "created_at": int(time.time()), "model": model}
+        self._head = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model}
         self._head |= {key: default if body.get(key) is None else body[key] for key, default in _ECHOED.items()}
         self._head |= {"previous_response_id": None, "store": False, "error": None, "incomplete_details": None}
 
@@ -85,7 +83,7 @@ class ResponseWriter(BlockWriter):
             "total_tokens": generation.num_prompt_tokens + generation.num_output_tokens,
         }
         response = self._head | {"status": "completed", "output": list(map(self._item, self.blocks)), "usage": usage}
-        if self.reason == "length":
+        if self.turn.finish_reason == "length":
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return response
 
@@ -105,7 +103,7 @@ class ResponseWriter(BlockWriter):
 
     def _item_id(self, block: Block) -> str:
         prefix = "msg" if block.kind == "text" else "rs" if block.kind == "thinking" else "fc"
-        return f"{prefix}_{self._id}{block.index}"
+        return f"{prefix}{self.id.removeprefix('resp')}{block.index}"
 
     def _tool(self, block: Block) -> ToolName:
         return self._tools.get(block.name) or ToolName(block.name)

@@ -1,0 +1,110 @@
+"""The base class for a handler that is written as TorchServe's are: initialize, preprocess, inference, postprocess."""
+
+import contextvars
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from ts.context import Context
+
+from tsllm.engine.outputs import Output
+from tsllm.errors import RequestError, shown
+from tsllm.handlers.base import LLMHandler
+from tsllm.handlers.engine_client import EngineClient, RequestScope, current_scope
+from tsllm.handlers.method_reply import MethodReply
+from tsllm.handlers.request_context import context_for
+from tsllm.protocols.body import Call, read_body
+from tsllm.protocols.envelopes import as_infer_response, is_grpc_infer
+from tsllm.protocols.reply import Reply
+from tsllm.protocols.routes import ROUTES, route_name
+from tsllm.protocols.served import Served
+from tsllm.protocols.service import Service, TextService
+from tsllm.sampling.params import SamplingParams
+
+_current_context: contextvars.ContextVar[Context | None] = contextvars.ContextVar("current_context", default=None)
+
+
+class GenerationHandler(LLMHandler):
+    """Each request goes through the methods by itself, as a batch of one, on a thread of its own.
+
+    `self.context` is that request's, at index 0, and `self.llm` joins the engine's batch. Requests run at the same
+    time, so keep what belongs to one off `self`.
+    """
+
+    llm: EngineClient
+    builtin_routes = True  # whether v1/chat/completions and the other APIs are served as TextHandler serves them
+
+    @property
+    def context(self) -> Context:
+        own = _current_context.get()
+        return self.__dict__.get("_shared_context") if own is None else own
+
+    @context.setter
+    def context(self, context: Context) -> None:
+        if _current_context.get() is None:
+            self._shared_context = context
+
+    def initialize(self, context: Context) -> None:
+        """Load the model. A subclass calls this first, and may then use `self.llm`."""
+        super().initialize(context)
+        self.llm = EngineClient(self._loaded, None if self._loaded.follow else self._engine)
+
+    def preprocess(self, data: list[dict[str, Any]]) -> Any:
+        """By default, a list of one prompt: the body's text, or the `prompt` or `messages` of its JSON."""
+        headers = {str(name).lower(): value for name, value in self.context.get_all_request_header(0).items()}
+        body = read_body(Call(data[0], content_type=headers.get("content-type", "")))
+        prompt = body if isinstance(body, str) else body.get("prompt") or body.get("messages")
+        is_chat = isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt)
+        if not (isinstance(prompt, str) or is_chat):
+            raise RequestError("Send text, or JSON with a prompt or messages.", "prompt")
+        return [prompt]
+
+    def inference(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        """By default, an Output for each prompt or conversation: greedy, unless the model asks for sampling."""
+        params = SamplingParams(temperature=None if self._loaded.input_processor.defaults.samples else 0)
+        is_chat = bool(data) and isinstance(data[0], list) and bool(data[0]) and isinstance(data[0][0], dict)
+        return self.llm.chat(data, params) if is_chat else self.llm.generate(data, params)
+
+    def postprocess(self, data: Any) -> Any:
+        """Return a list of one reply: text, bytes, JSON, or an iterator of those. By default, an Output's text."""
+        items = data if isinstance(data, list) else [data]
+        return [item.text if isinstance(item, Output) else item for item in items]
+
+    def handle(self, data: list[dict[str, Any]], context: Context) -> list[bytes]:
+        """TorchServe's entry, with every live request. It is not for a subclass to replace."""
+        return self._serve(data, context, lambda rows: self._send_frames(self._wait_for_news(self._admit(rows))))
+
+    def make_service(self, served: Served) -> Service:
+        service = TextService(served)
+        service.card["forward_headers"] = True
+        return service
+
+    def _open(self, call: Call, row: int) -> Future[Reply]:
+        route = route_name(call.route)
+        if route.startswith("v1/models") or (self.builtin_routes and route in ROUTES):
+            return super()._open(call, row)
+        reply = MethodReply(RequestScope(self._engine, call.arrived), self._engine.news.set, is_relayed=call.is_relayed)
+        context: Context = context_for(self._batch, row, lambda piece: reply.write_piece(context, piece))
+
+        def run() -> None:
+            _current_context.set(context)
+            current_scope.set(reply.scope)
+            reply.write(context, lambda: self._run_methods(call, reply.scope))
+
+        # Not a pool's: a handler that is stuck for a client that has gone must not take another's place.
+        threading.Thread(target=run, name="tsllm-handler", daemon=True).start()
+        opened: Future[Reply] = Future()
+        opened.set_result(reply)
+        return opened
+
+    def _run_methods(self, call: Call, scope: RequestScope) -> Any:
+        value: Any = [dict(call.fields)]
+        for method in (self.preprocess, self.inference, self.postprocess):
+            scope.check()
+            value = method(value)
+        if isinstance(value, Iterator):  # postprocess is itself a generator
+            value = [value]
+        if not isinstance(value, list) or len(value) != 1:
+            raise RequestError(f"postprocess must return a list of one reply, not {shown(value)}.", status=500)
+        return as_infer_response(self._service.served, call, value[0]) if is_grpc_infer(call) else value[0]

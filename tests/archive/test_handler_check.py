@@ -1,0 +1,38 @@
+import pytest
+
+from support.models import ROOT
+from support.torchserve import tsllm_command
+from tsllm.archive.handler_check import check_handler
+
+METHOD = "\n    def {}(self, data): pass"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("class A(TextHandler):" + METHOD.format("preprocess"), "A replaces preprocess of TextHandler"),
+        (
+            "from t import ClassifierHandler as C\nclass A(C): pass\nclass B(A):" + METHOD.format("inference"),
+            "B replaces",
+        ),
+        ("class A(tsllm.handlers.GenerationHandler):" + METHOD.format("handle"), "A replaces handle"),
+        ("class A(GenerationHandler):" + METHOD.format("initialize"), "does not load the model"),
+        ("class A(BaseHandler): pass", "has no engine"),
+    ],
+)
+def test_mistakes(source, message):
+    (finding,) = check_handler(source.encode())
+    assert (finding.level, message in finding.message) == ("warning", True)
+
+
+def test_the_examples_have_none():
+    assert [finding for path in (ROOT / "examples").glob("*.py") for finding in check_handler(path.read_bytes())] == []
+
+
+def test_the_build_and_the_doctor_warn(tiny_text, tmp_path):
+    (tmp_path / "h.py").write_text(
+        "from tsllm.handlers import TextHandler\nclass A(TextHandler):" + METHOD.format("preprocess")
+    )
+    built = tsllm_command("build", tiny_text, "--handler", "h.py", "--output", "new/llm-2.mar", cwd=tmp_path)
+    assert (built.returncode, "GenerationHandler" in built.stderr) == (0, True)
+    assert "A replaces preprocess" in tsllm_command("doctor", "new/llm-2.mar", cwd=tmp_path).stdout

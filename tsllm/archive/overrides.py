@@ -1,0 +1,61 @@
+"""Settings that are laid over an archive's own when it is served, from the command line or the environment."""
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from tsllm.errors import SettingsError
+from tsllm.settings import KEYS, Settings, canonical
+
+# TorchServe reads these from the YAML before there is a worker to look at its environment.
+_FRONTEND_KEYS = ("tensor_parallel_size", "job_queue_size", "startup_timeout")
+_VARIABLE = re.compile(rf"TSLLM_(?:(\w+)__)?({'|'.join(key.upper() for key in KEYS)})")
+
+
+def is_setting(variable: str) -> bool:
+    return bool(_VARIABLE.fullmatch(variable))
+
+
+def from_environment(model_name: str, *, in_worker: bool = True) -> dict[str, str]:
+    """TSLLM_KEY sets a key for every model, and TSLLM_NAME__KEY for one."""
+    own = re.sub(r"\W", "_", model_name.upper())
+    found = [(match, value) for name, value in os.environ.items() if (match := _VARIABLE.fullmatch(name)) and value]
+    given = {canonical(match[2].lower()): value for name in (None, own) for match, value in found if match[1] == name}
+    if in_worker and (fixed := [key for key in _FRONTEND_KEYS if key in given]):
+        raise SettingsError(
+            f"{fixed[0]} cannot come from the environment: TorchServe reads it from the archive's YAML."
+        )
+    return given
+
+
+def merged(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `handler` sections are merged key by key, and handler.KEY stands for one of their values."""
+    single = {key.removeprefix("handler."): value for key, value in given.items() if key.startswith("handler.")}
+    others = {key: value for key, value in given.items() if not key.startswith("handler.")}
+    section: dict[str, Any] = {}
+    for source in (stored, others):
+        section |= Settings.parse({"handler": source.get("handler")}).handler or {}
+    section |= {key: _typed(value) for key, value in single.items()}
+    values = {canonical(key): value for key, value in stored.items()} | others | {"handler": section}
+    return {key: value for key, value in values.items() if key != "handler" or section}
+
+
+def applied(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
+    """Raises SettingsError for a setting that would change the weights."""
+    before, after = Settings.parse(stored), Settings.parse(merged(stored, given))
+    if after.quantization != before.quantization:
+        raise SettingsError("quantization changes the weights, so it cannot be set for an archive. Build it again.")
+    return after
+
+
+def _typed(text: str) -> Any:
+    """A number or a flag as YAML would have it. All else is text."""
+    with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):
+        value = yaml.safe_load(text)
+        if isinstance(value, int | float) and str(value).lower() == text.lower():
+            return value
+    return text

@@ -1,0 +1,31 @@
+// Reads the settings' fields, and marks those that are wrong.
+
+const READERS = {
+  temperature(text) {
+    const number = /^(\d+[.,]?\d*|[.,]\d+)$/.test(text) ? Number(text.replace(",", ".")) : NaN;
+    return number <= 2 ? { value: number } : { problem: "The temperature must be a number from 0 to 2, or empty." };
+  },
+  max_tokens(text) {
+    const isWhole = /^\d{1,9}$/.test(text) && Number(text) > 0;
+    return isWhole ? { value: Number(text) } : { problem: "The token limit must be a whole number above 0, or empty." };
+  },
+  key(text) {
+    const problem = "The API key has a character that no key has, such as a curly quote or a space. Paste it again.";
+    return /^[!-~]+$/.test(text) ? { value: text } : { problem };
+  },
+};
+
+export const CHECKED = Object.keys(READERS);
+
+export function mark(name, problem = "") {
+  document.getElementById(name).setAttribute("aria-invalid", Boolean(problem));
+  document.getElementById(`${name}-problem`).textContent = problem;
+}
+
+// Gives { value } or { problem }. An empty field has neither.
+export function read(name) {
+  const text = document.getElementById(name).value.trim();
+  const result = text ? READERS[name](text) : {};
+  mark(name, result.problem);
+  return result;
+}

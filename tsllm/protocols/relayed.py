@@ -1,0 +1,25 @@
+"""What the gateway and a handler tell each other beside a request and its reply.
+
+TorchServe fixes the status with the first frame, and sees a hang-up only when it sends one. So to the gateway a
+GenerationHandler sends empty frames at once, and later the real head as the body's first line.
+"""
+
+import json
+from typing import NamedTuple
+
+WAITED_HEADER = "x-tsllm-waited"  # seconds since the request reached the gateway; it also says that there is one
+CONTENT_TYPE = "application/x-tsllm-reply"
+
+
+class Head(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    is_stream: bool
+
+
+def head(status: int, headers: dict[str, str], *, is_stream: bool) -> bytes:
+    return json.dumps(Head(status, headers, is_stream)).encode() + b"\n"
+
+
+def read_head(line: bytes) -> Head:
+    return Head(*json.loads(line))

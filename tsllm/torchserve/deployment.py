@@ -1,0 +1,71 @@
+"""The archives that `tsllm serve` serves, with the names and settings laid over them, and their private store."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tsllm.archive import overrides
+from tsllm.archive.checks import check_memory, check_model_files, check_packages, check_threads
+from tsllm.archive.reader import Archive
+from tsllm.devices import has_driver
+from tsllm.errors import TsllmError
+from tsllm.findings import Finding, enforce
+from tsllm.settings import Settings
+from tsllm.torchserve.store import StoredModel, divide, fill_store, remove_from_store, store_one
+
+
+class NoRoomError(TsllmError):
+    """A new archive does not fit beside those that are being served."""
+
+
+class Deployment:
+    """`given` wins over the environment, and that over each archive's own settings."""
+
+    def __init__(self, archives: Sequence[Archive], given: Mapping[str, Any], replicas: int) -> None:
+        self._given, self._replicas = given, replicas
+        self.archives = [self._overridden(archive, archive.name) for archive in archives]
+        self.models: list[StoredModel] = []
+
+    @property
+    def replica_names(self) -> list[str]:
+        return [name for model in self.models for name in model.replicas]
+
+    def findings(self) -> Iterator[Finding]:
+        for archive in self.archives:
+            yield from self._findings(archive)
+
+    def fill(self, folder: Path) -> None:
+        self.folder = folder
+        self.models = fill_store(folder, self.archives, self._replicas)
+
+    def stage(self, index: int, number: int) -> tuple[Archive, StoredModel]:
+        """Check what now lies in an archive's place, and add it to the store under names of its own."""
+        archive = self._overridden(Archive(self.archives[index].path), self.archives[index].name)
+        findings = list(self._findings(archive))
+        # A shorter context would pass at a start, but here it would fail requests that work now.
+        if tight := [finding for finding in findings if finding.check == "memory" and finding.level != "ok"]:
+            raise NoRoomError(f"{tight[0].message} {tight[0].fix}")
+        enforce(findings, lambda warning: None)
+        shares = divide([*self.archives[:index], archive, *self.archives[index + 1 :]], self._replicas)[index]
+        unpacked = self.folder / f"unpacked-{index}-{number}"
+        try:
+            return archive, store_one(self.folder, archive, shares, unpacked, prefix=f"n{number}-")
+        except BaseException:
+            shutil.rmtree(unpacked, ignore_errors=True)
+            raise
+
+    def discard(self, model: StoredModel) -> None:
+        remove_from_store(self.folder, model)
+
+    def _overridden(self, archive: Archive, name: str) -> Archive:
+        return archive.served_as(name, overrides.from_environment(name, in_worker=False) | dict(self._given))
+
+    def _findings(self, archive: Archive) -> Iterator[Finding]:
+        """The worker checks the rest, and on a GPU the memory too."""
+        settings = Settings.parse(archive.settings)
+        yield from check_packages(archive.manifest.requirements)
+        yield from check_model_files(archive.manifest, archive.files.sizes.get)
+        if settings.device == "cpu" or (settings.device == "auto" and not has_driver()):
+            yield from check_memory(archive.manifest.footprint, settings, self._replicas)
+            yield from check_threads(settings, self._replicas) if self._replicas > 1 else ()
