@@ -1,7 +1,9 @@
 // The kernels' tests as a program of their own, so that they run under qemu, SIMDe and sanitizers.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <numeric>
+#include <string>
 
 #include "matrix.h"
 #include "random.h"
@@ -124,13 +126,18 @@ static void check_pool() {
   }
 }
 
-int main() {
+// With arguments, it checks only the instruction sets that they name, and lists the others. Emulation is slow.
+int main(int count, char** names) {
   try {
     check_pool();
     Pool pool(2);
     Scratch scratch;
     Arena arena;
     for (int i = 0; const Kernels* kernels = supported_kernels(i); i++) {
+      if (count > 1 && std::find(names + 1, names + count, std::string(kernels->name)) == names + count) {
+        std::printf("%s\n", kernels->name);
+        continue;
+      }
       const Runtime runtime = {*kernels, pool, scratch, arena};
       check_models(runtime);
       check_quantizer(runtime);

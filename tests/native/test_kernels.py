@@ -28,11 +28,12 @@ def build(name, *options):
 def passing(*command):
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
-    return [line.removesuffix(" ok") for line in result.stdout.splitlines()]
+    return result.stdout.splitlines()
 
 
 def test_every_instruction_set_here_under_address_sanitizer():
-    assert passing(build("asan", "-DCMAKE_CXX_FLAGS=-Og -fsanitize=address")) == instruction_sets()
+    program = build("asan", "-DCMAKE_CXX_FLAGS=-Og -fsanitize=address")
+    assert passing(program) == [f"{name} ok" for name in instruction_sets()]
 
 
 @on_x86
@@ -47,14 +48,18 @@ def test_neon_under_qemu():
         ),
         *("-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_EXE_LINKER_FLAGS=-static"),
     )
-    assert passing("qemu-aarch64", "-cpu", "neoverse-n1", program) == ["neon_dotprod", "portable"]
-    assert passing("qemu-aarch64", "-cpu", "cortex-a72", program) == ["portable"]
+    assert passing("qemu-aarch64", "-cpu", "neoverse-n1", program, "neon_dotprod") == ["neon_dotprod ok", "portable"]
+    assert passing("qemu-aarch64", "-cpu", "cortex-a72", program, "neon_dotprod") == ["portable"]
 
 
 @on_x86
 @pytest.mark.skipif(not Path("/usr/include/simde").exists(), reason="needs libsimde-dev")
 def test_avx512_through_simde():
-    assert passing(build("simde", "-DTSLLM_SIMDE=ON", "-DCMAKE_CXX_FLAGS=-O1"))[:2] == ["avx512_vnni", "avx512"]
+    lacking = [name for name in ("avx512_vnni", "avx512") if name not in instruction_sets()]
+    if not lacking:
+        pytest.skip("this processor runs them itself")
+    program = build("simde", "-DTSLLM_SIMDE=ON", "-DCMAKE_CXX_FLAGS=-O1")
+    assert passing(program, *lacking)[: len(lacking)] == [f"{name} ok" for name in lacking]
 
 
 @on_x86

@@ -33,7 +33,7 @@ def test_replicas_outlive_a_killed_worker_and_a_killed_jvm(archive, tmp_path):
         jvm.kill()
         streamed, whole = (reply.result(10) for reply in replies)
         assert whole.status_code == 502
-        assert streamed.text.endswith('"code": null}}\n\ndata: [DONE]\n\n')
+        assert streamed.text.endswith('"code":null}}\n\ndata: [DONE]\n\n')
         wait_for(lambda: gateway.status("/ready") == 503, 5)
         assert (gateway.status("/health"), gateway.http.post("/v1/completions", json=BRIEF).status_code) == (200, 503)
         wait_for(lambda: gateway.status("/ready") == 200)

@@ -20,7 +20,7 @@ Name = Annotated[str | None, typer.Option(help="The model's name in URLs. Defaul
 Store = Annotated[Path, typer.Option(help="The folder for archives; made if it is missing.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an archive of the same name.")]
 Quantize = Annotated[Quantization | None, typer.Option(case_sensitive=False, help="Default: the checkpoint's weights.")]
-Handler = Annotated[str, typer.Option(metavar="NAME|FILE", help="text, classifier, or a file with your subclass.")]
+Handler = Annotated[str, typer.Option(metavar="NAME|FILE", help="text, classifier, or a file with your own.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the hub model.")]
 Adapter = Annotated[list[str] | None, typer.Option(metavar="HUB_ID|FOLDER", help="A PEFT LoRA adapter to merge in.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the Python files that the model brings.")]
