@@ -24,7 +24,8 @@ class LLM(TextGenerator):
     def __init__(self, model: str | Path | Checkpoint, *, revision: str | None = None, **settings: Any) -> None:
         with open_model(model, settings, revision) as (checkpoint, self.settings):
             self._model: LoadedModel | None = load_model(checkpoint, self.settings)
-        self._lock = threading.RLock()  # a dropped stream may be collected, and so aborted, during a step
+        self._lock = threading.Lock()
+        self._dropped: list[Generation] = []  # of streams that were closed, perhaps by the collector during a step
 
     @property
     def model(self) -> LoadedModel:
@@ -47,7 +48,7 @@ class LLM(TextGenerator):
 
     def _follow(self, generation: Generation) -> Iterator[Update]:
         """The lock is free between tokens, so the loop that reads them may make calls of its own."""
-        engine, new = self.model.engine, [generation]
+        new = [generation]
         try:
             while True:
                 self._step(new, lambda: generation.has_updates)
@@ -57,13 +58,16 @@ class LLM(TextGenerator):
                     if update.finish_reason:
                         return
         finally:
-            with self._lock:
-                engine.abort(generation)
+            self._dropped.append(generation)
+            if self._model and not self._lock.locked():
+                self._step([], lambda: True)
 
     def _step(self, new: list[Generation], is_done: Callable[[], bool]) -> None:
         engine = self.model.engine
         with self._lock:
             try:
+                while self._dropped:
+                    engine.abort(self._dropped.pop())
                 for generation in new:
                     engine.add(generation)
                 while not is_done():

@@ -131,6 +131,12 @@ def test_a_result_is_not_shown_as_the_users_own_words(model_with):
 
 
 @needs_templates
+def test_a_message_is_continued_in_a_template_that_wants_parts(model_with):
+    messages = [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": "It is"}]
+    assert model_with(real("idefics3")).prompt_of("v1/messages", messages=messages, max_tokens=1).endswith(": It is")
+
+
+@needs_templates
 def test_llm_chat_loses_nothing_either(model_with):
     llm = model_with(real("llava_next")).llm
     (output,) = llm.chat([{"role": "user", "content": "text01"}], tools=TOOLS)

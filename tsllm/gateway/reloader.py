@@ -4,10 +4,8 @@ import asyncio
 import itertools
 from collections.abc import Callable
 
-import aiohttp
-
 from tsllm.archive.reader import stamp_of
-from tsllm.errors import RequestError, TsllmError
+from tsllm.errors import TsllmError
 from tsllm.gateway.backend import Backend, Model
 from tsllm.gateway.balancer import Replica
 from tsllm.gateway.journal import Journal
@@ -55,7 +53,7 @@ class Reloader:
             card = await self._backend.card_of(Replica(new.replicas[0], new.version, ready=True))
             if self._server() is not server:
                 raise TsllmError("TorchServe died meanwhile.")
-        except (TsllmError, OSError, RequestError, aiohttp.ClientError) as error:
+        except Exception as error:  # whatever the new file does, the old one must go on serving
             fault = "no_memory" if isinstance(error, NoRoomError) else "load_failed" if new else "bad_archive"
             metrics.reloads[old.name, fault] += 1
             metrics.reload_faults[old.name] = fault

@@ -58,7 +58,7 @@ class ChatTemplate:
         options |= {"messages": shown_messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
             if continue_final_message:
-                shown_messages[-1]["content"] += f"{_CUT} "
+                shown_messages[-1]["content"] = _with_cut(shown_messages[-1]["content"])
             text = compile_template(source).render(options)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"The chat template refused these messages: {str(error)[:500]}", "messages") from None
@@ -68,6 +68,12 @@ class ChatTemplate:
         if not found:
             raise RequestError("The chat template leaves out the final message, so it cannot be continued.", "messages")
         return text if after.startswith(" ") else text.rstrip()  # a template that trims would have trimmed this too
+
+
+def _with_cut(content: Any) -> Any:
+    if isinstance(content, list):
+        return [*content[:-1], content[-1] | {"text": _with_cut(content[-1]["text"])}]
+    return f"{content}{_CUT} "
 
 
 def _with_every_spelling(message: Message) -> Message:
