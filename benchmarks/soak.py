@@ -115,7 +115,11 @@ class Soak:
                         return
 
     async def check_blocks(self) -> None:
-        """A request that needs every block can finish only if none has leaked."""
+        """A request that needs every block can finish only if none has leaked.
+
+        First, two choices that outgrow the cache together make sure of a preemption, whatever the timing was.
+        """
+        await self.post(json.dumps({"prompt": [5], "n": 2, "max_tokens": 12 * BLOCKS, "ignore_eos": True}).encode(), 0)
         status, _ = await self.post(json.dumps({"prompt": [5] * (16 * BLOCKS - 1), "max_tokens": 1}).encode(), 0)
         await asyncio.sleep(1)
         async with self.session.get(f"{self.url}/metrics") as response:

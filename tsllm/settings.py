@@ -12,6 +12,7 @@ from tsllm.sizes import parse_size
 
 _ALIASES = {"quantize": "quantization"}  # the flag's spelling
 
+FLAG_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 MAX_HANDLER_CHARACTERS = 1_000_000
 DESCRIBED_RUNNERS = ("native", "reference")  # which run a description, and only on a CPU
 TOOL_CALL_PARSERS = (  # described in text/dialects.py
@@ -50,8 +51,7 @@ def _choice(default: str | None, *names: str) -> Any:
 
 
 def _flag(default: bool) -> Any:
-    words = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-    return _setting(default, "true or false", lambda value: words[str(value).strip().lower()])
+    return _setting(default, "true or false", lambda value: FLAG_WORDS[str(value).strip().lower()])
 
 
 def _text(value: Any) -> str:

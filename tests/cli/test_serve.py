@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+import time
 import zipfile
 
 import pytest
@@ -15,12 +16,17 @@ def run_printed_curl(gateway):
     return subprocess.check_output(f"TSLLM_API_KEY={KEY}; {command}", shell=True, text=True)
 
 
-def test_serve_builds_and_prints_what_to_try(tiny_text, tmp_path):
-    with serving(tmp_path, tiny_text, "--api-key", KEY) as gateway:
+def test_serve_builds_prints_what_to_try_and_outlasts_many_signals(tiny_text, tmp_path):
+    (long := tmp_path / ("t" * 100)).mkdir()
+    with serving(tmp_path, tiny_text, "--api-key", KEY, TMPDIR=str(long)) as gateway:
         assert "Memory plan" in gateway.log
         assert run_printed_curl(gateway)
         again = "serve", "model_store/tiny.mar", "--ts-config", "ts.properties", "--port", free_port()
         assert "Cannot listen" in tsllm_command(*again, cwd=tmp_path).stderr
+        while gateway.process.poll() is None:
+            gateway.process.terminate()
+            time.sleep(0.01)
+    long.rmdir()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model_store", "serve.log", "tmp", "ts.properties"]
 
 

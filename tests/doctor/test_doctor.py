@@ -129,6 +129,11 @@ def test_a_bad_line_is_named(line, tmp_path):
     assert ", line 1: " in finding.message
 
 
+def test_a_value_may_end_in_a_backslash(tmp_path):
+    (path := tmp_path / "config.properties").write_text("a=x\\\\\nb=y\\\\\\\n z\n")
+    assert read_properties(path) == {"a": "x\\\\", "b": "y\\\\z"}
+
+
 def test_properties_as_people_save_them(tmp_path):
     (path := tmp_path / "c").write_bytes('\ufeffa\t=\t"8"\r\n# b=1\r\nc : TRUE  \r\nd=x\\\r\n  y\r\n'.encode())
     assert read_properties(path) == {"a": "8", "c": "true", "d": "xy"}

@@ -1,5 +1,8 @@
 import contextlib
+import threading
 import time
+
+import pytest
 
 from support.torchserve import wait_for
 from tsllm import LLM, SamplingParams
@@ -50,3 +53,23 @@ def test_an_engine_whose_every_step_fails_is_reported(tiny, monkeypatch):
             thread.add([failed := request(llm, 5)])
             wait_for(lambda failed=failed: failed.error)
     assert broken == [1]
+
+
+def test_an_abort_may_come_before_its_add(tiny):
+    with LLM(tiny) as llm, contextlib.closing(EngineThread(llm.model.engine)) as thread, thread.reading():
+        thread.abort([early := request(llm, 5)])
+        wait_for(lambda: early.finish_reason)
+        thread.add([early, fine := request(llm, 5)])
+        assert (wait_for(lambda: fine.finish_reason), early.num_output_tokens) == ("length", 0)
+
+
+@pytest.mark.parametrize("method", ["step", "add"])
+def test_a_thread_that_dies_is_reported(tiny, monkeypatch, method):
+    def panic(*arguments):
+        raise KeyboardInterrupt
+
+    llm, broken = LLM(tiny), threading.Event()
+    monkeypatch.setattr(llm.model.engine, method, panic)
+    with contextlib.closing(EngineThread(llm.model.engine, on_broken=broken.set)) as thread, thread.reading():
+        thread.add([request(llm, 5)])
+        assert broken.wait(60)

@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
+from aiohttp.test_utils import make_mocked_request
 
+from support.torchserve import wait_for
 from tsllm.errors import RequestError
 from tsllm.gateway import relay
 from tsllm.gateway.balancer import Balancer
+from tsllm.gateway.origins import Origins
+from tsllm.gateway.stderr import LineWriter
 
 
 def balancer(slots, max_waiting=9):
@@ -83,3 +88,22 @@ def test_a_reader_that_stalls_is_cut_off_with_little_held_for_it(monkeypatch):
         return max(held)
 
     assert asyncio.run(run()) < 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("host", "is_foreign"),
+    [("localhost:8000", False), ("[::1]:8000", False), ("10.0.0.2", False), ("rebound.test", True)],
+)
+def test_a_page_is_ours_only_under_a_name_that_no_site_controls(host, is_foreign):
+    request = make_mocked_request("POST", "/", headers={"Host": host, "Origin": f"http://{host}"})
+    assert (Origins(()).is_foreign(request), Origins([f"http://{host}"]).is_foreign(request)) == (is_foreign, False)
+
+
+def test_a_log_that_nobody_reads_holds_nothing_up():
+    reading, writing = os.pipe()
+    writer = LineWriter(writing)
+    for _ in range(20_000):
+        writer.write("x" * 99)
+    assert writer.take_dropped() == 0
+    os.close(reading)
+    assert 9000 < wait_for(writer.take_dropped) <= 10_000

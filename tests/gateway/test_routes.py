@@ -1,6 +1,7 @@
 import asyncio
 import gzip
 import json
+import os
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import kserve
 import openai
 import pytest
 
-from support.gateway import ENDLESS, KEY
+from support.gateway import ENDLESS, KEY, free_port
 from support.torchserve import tsllm_command, wait_for
 from tsllm.errors import SettingsError
 from tsllm.gateway.origins import Origins
@@ -204,7 +205,8 @@ def test_v2_errors_are_strings(gateway):
 
 def test_chat_in_the_terminal(gateway):
     command = "chat", gateway.url, "--api-key", KEY, "--max-tokens", "3"
-    result = tsllm_command(*command, "--model", "markup", input="Hi\n/clear\nAgain\n")
+    proxied = os.environ | {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "", "NO_PROXY": ""}
+    result = tsllm_command(*command, "--model", "markup", input="Hi\n/clear\nAgain\n", env=proxied)
     assert result.stdout == "<img src=x onerror=alert(1)><b>bold</b>\ufffd[2J\n" * 2
     assert result.stderr.count("tokens/s") == 2
     assert "401" in tsllm_command("chat", gateway.url, input="Hi\n").stderr

@@ -95,6 +95,12 @@ def test_stop_strings(tiny_api, monkeypatch, options, text):
     assert tiny_api.complete(prompt="a", **options)["choices"][0]["text"] == text
 
 
+@pytest.mark.parametrize(("stop", "text"), [("<|im_start|>", "a"), ("<|im_start|>c", "ab"), ("<|im_start|>x", "abc")])
+def test_a_stop_string_may_name_a_special_token(tiny_api, say, stop, text):
+    say(tiny_api, "a<|im_start|>b<|im_start|>c")
+    assert tiny_api.complete(prompt="a", stop=stop)["choices"][0]["text"] == text
+
+
 def test_null_is_absent_and_zero_is_not(tiny_api):
     names = ["n", "stop", "seed", "logit_bias", "stream", "stream_options", "tools", "tool_choice", "logprobs", "audio"]
     plain = tiny_api.chat(max_tokens=3, temperature=0)["choices"]

@@ -73,8 +73,8 @@ def check_model(
     model_length(settings, weights.max_positions)
     tokenizer = Tokenizer(checkpoint.folder)
     chat = ChatFormat.load(checkpoint.folder, tokenizer, settings)
-    Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size)
-    return weights, known_prompt(tokenizer, chat.template), list(chat.findings())
+    defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size)
+    return weights, known_prompt(tokenizer, chat.template), [*chat.findings(), *defaults.findings()]
 
 
 class Build:

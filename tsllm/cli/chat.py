@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import sys
 import time
 import urllib.error
@@ -83,6 +84,8 @@ class _Server:
         if not url.startswith(("http://", "https://")):
             raise TsllmError(f"{shown(url)} is not an http or https URL.")
         self._base, self._key = url.rstrip("/").removesuffix("/v1") + "/v1", key
+        is_local = re.match(r"https?://(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1\])(:|/|$)", url, re.IGNORECASE)
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
 
     @contextlib.contextmanager
     def request(self, route: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
@@ -91,7 +94,7 @@ class _Server:
             request = urllib.request.Request(f"{self._base}/{route}", data, {"Content-Type": "application/json"})
             if self._key:
                 request.add_unredirected_header("Authorization", f"Bearer {self._key.strip()}")
-            with urllib.request.urlopen(request, timeout=600) as response:
+            with self._opener.open(request, timeout=600) as response:
                 yield response
         except urllib.error.HTTPError as error:
             reason = error.read(2000).decode(errors="replace")

@@ -29,6 +29,7 @@ class LogFormat(StrEnum):
 
 
 def serve(
+    context: typer.Context,
     models: Annotated[
         list[str] | None, typer.Argument(metavar="MODEL_OR_ARCHIVE...", help="Default: the one in TSLLM_MODEL.")
     ] = None,
@@ -89,6 +90,7 @@ def serve(
         Journal(as_json=log_format is LogFormat.json),
         ServerConfig.load(ts_config).on_free_ports(port),
     )
+    context.call_on_close(journal.flush)  # before any error's own message
     addresses = {"--port": (host, port)} | server_config.addresses()
     enforce([*check_java(), *check_served(server_config), *check_ports(addresses)], journal.event)
     archives = _archives(models, recipe, force=force)
@@ -102,7 +104,9 @@ def serve(
         if log_format is LogFormat.json:
             journal.event(f"Ready at {url}")
         else:
-            print(_invitation(url, archives, has_key=bool(key)), flush=True)
+            journal.flush()
+            with contextlib.suppress(OSError):
+                print(_invitation(url, archives, has_key=bool(key)), flush=True)
 
     with contextlib.suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="tsllm-") as folder:
         deployment.fill(Path(folder))

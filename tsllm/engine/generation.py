@@ -47,6 +47,7 @@ class Generation(Sequence):
         self.max_tokens = max_tokens
         self.stop_token_ids = stop_token_ids
         self.constraint = constraint
+        self.suppressed_ids: list[int] = []  # never chosen
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
         self.prompt_logprobs: list[Logprob] = []
         self.finish_reason: str | None = None
@@ -61,7 +62,11 @@ class Generation(Sequence):
         self.num_counted_tokens = 0
         self.counts_prompt = True  # a prompt with several choices counts once
         self._updates: deque[Update] = deque()
-        self._text = tokenizer and Detokenizer(tokenizer, params.skip_special_tokens, params.kept_special_tokens)
+        # Special tokens that stop strings name reach the scanner, and are dropped after it.
+        named = tokenizer.special_tokens_in(params.stop) if tokenizer and params.skip_special_tokens else set()
+        self._only_scanned = named - set(params.kept_special_tokens)
+        kept = (*params.kept_special_tokens, *named)
+        self._text = tokenizer and Detokenizer(tokenizer, params.skip_special_tokens, kept)
         self._stops = MarkerScanner(params.stop) if params.stop else None
 
     @property
@@ -84,10 +89,12 @@ class Generation(Sequence):
             text = self._stops.flush() + text
         elif self._stops and count >= self.params.min_tokens:
             text, self.stop_string, _ = self._stops.push(text)
-            if self.stop_string is not None:
-                text, reason = text + self.stop_string * self.params.include_stop_str_in_output, "stop"
-            elif reason:
+            if reason:
                 text += self._stops.flush()
+        for token in self._only_scanned:
+            text = text.replace(token, "")
+        if self.stop_string is not None:
+            text, reason = text + self.stop_string * self.params.include_stop_str_in_output, "stop"
         self.finish_reason = reason
         self._publish(Update(token_id, text, logprob, reason))
 

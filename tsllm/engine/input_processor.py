@@ -48,7 +48,9 @@ class InputProcessor:
         if max_tokens is None:
             max_tokens = min(room, max(default_max_tokens or room, params.min_tokens))
         stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.defaults.eos_token_ids)
-        return Generation(ids, self.defaults.fill(params), max_tokens, stop_ids, self.tokenizer, constraint)
+        generation = Generation(ids, self.defaults.fill(params), max_tokens, stop_ids, self.tokenizer, constraint)
+        generation.suppressed_ids = self.defaults.suppressed_ids
+        return generation
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         tokenizer = self.require_tokenizer()

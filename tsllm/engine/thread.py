@@ -20,7 +20,8 @@ class EngineThread:
 
     TorchServe never says that its last client hung up; it just stops calling. So the engine pauses
     `pause_after` seconds after the reader left, which is harmless if it was only slow, and drops the
-    work after `drop_after`. `on_broken` is called when step after step fails, as after a CUDA error.
+    work after `drop_after`. `on_broken` is called when step after step fails, as after a CUDA error,
+    or when the thread itself dies.
     """
 
     def __init__(
@@ -85,6 +86,13 @@ class EngineThread:
         self._thread.join()
 
     def _run(self) -> None:
+        try:
+            self._step_until_closed()
+        except BaseException:  # a panic in a Rust library is no Exception
+            logger.exception("A step failed")
+            self._on_broken()
+
+    def _step_until_closed(self) -> None:
         failures = 0
         while self._wait_for_work():
             try:
@@ -105,7 +113,8 @@ class EngineThread:
         with self._changed:
             while not self._closed:
                 for generation in self._added:
-                    self._engine.add(generation)
+                    if generation.finish_reason is None:  # it may have been aborted first
+                        self._engine.add(generation)
                 for generation in self._aborted:
                     self._engine.abort(generation)
                     self._awaited.discard(generation)

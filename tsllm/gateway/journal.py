@@ -4,12 +4,12 @@ import asyncio
 import json
 import logging
 import re
-import sys
 from datetime import UTC, datetime
 from typing import Any
 
 from aiohttp import web
 
+from tsllm.gateway.stderr import LineWriter
 from tsllm.torchserve.log import Record, replica_of
 
 SETTLE_SECONDS = 0.1  # for the worker's own line about a request to come by way of the JVM
@@ -29,11 +29,15 @@ class Journal(logging.Handler):
     def __init__(self, *, as_json: bool) -> None:
         super().__init__(logging.WARNING)
         self._as_json = as_json
+        self._stderr = LineWriter()
         self._summaries: dict[str, dict[str, Any]] = {}  # by request id
 
     def emit(self, record: logging.LogRecord) -> None:
         kind = record.exc_info[0] if record.exc_info else None
         self.event(f"A connection failed{f' with {kind.__name__}' if kind else ''}.")
+
+    def flush(self) -> None:
+        self._stderr.flush()
 
     def event(self, message: str) -> None:
         self._write({"message": message}, message)
@@ -76,7 +80,9 @@ class Journal(logging.Handler):
             if self._as_json
             else re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", f"{now} {text}")
         )
-        print(line, file=sys.stderr, flush=True)
+        self._stderr.write(line)
+        if dropped := self._stderr.take_dropped():
+            self.event(f"{dropped} lines of this log were dropped, since nothing read it.")
 
 
 def _summary(line: str) -> tuple[str, dict[str, Any]] | None:

@@ -9,6 +9,7 @@ from tsllm.errors import SettingsError, shown
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://(?:[a-z0-9._-]+|\[[0-9a-f:]+\])(?::[0-9]{1,5})?")
 _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")  # which a browser leaves out
+_OWN_HOST = re.compile(r"(?:localhost|[0-9]{1,3}(?:\.[0-9]{1,3}){3}|\[[0-9a-f:.]+\])(?::[0-9]{1,5})?", re.IGNORECASE)
 _PREFLIGHT_SECONDS = 600
 
 
@@ -22,8 +23,10 @@ class Origins:
         self._allowed = {_DEFAULT_PORT.sub(r"\1\2", name) for name in names}
 
     def is_foreign(self, request: web.Request) -> bool:
+        """A page counts as ours only under an address or localhost: any site can point its own name at this host."""
         origin = request.headers.get("Origin")
-        return bool(origin) and str(origin).partition("://")[2] != request.host and not self._allows(request)
+        is_ours = str(origin).partition("://")[2] == request.host and _OWN_HOST.fullmatch(request.host)
+        return bool(origin) and not is_ours and not self._allows(request)
 
     def is_preflight(self, request: web.Request) -> bool:
         return request.method == "OPTIONS" and self._allows(request)

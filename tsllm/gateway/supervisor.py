@@ -24,6 +24,7 @@ from tsllm.torchserve.deployment import Deployment
 from tsllm.torchserve.log import Record
 from tsllm.torchserve.process import TorchServe, adopt_orphans
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _IDLE_CONNECTION_SECONDS = 75
 _LONGEST_PAUSE_SECONDS = 60  # before a worker that fails to load is tried again
 _SPARE_REQUESTS = 64  # that may be sending a body or reading a reply, beyond the slots and the queues
@@ -49,7 +50,7 @@ class Supervisor:
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Until a signal. Raises TsllmError if a TorchServe does not come up."""
         options, signals = self._options, asyncio.Queue[None]()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in _SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
         adopt_orphans()
@@ -70,6 +71,7 @@ class Supervisor:
             shutdown_timeout=0.5,
         )
         async with contextlib.AsyncExitStack() as stack:
+            stack.callback(_ignore_signals)
             stack.push_async_callback(asyncio.sleep, 2 * SETTLE_SECONDS)
             stack.push_async_callback(self._backend.close)
             await runner.setup()
@@ -129,7 +131,7 @@ class Supervisor:
             finally:
                 self._loaded = None
                 self._update_readiness()
-                server.stop()
+                await asyncio.to_thread(server.stop)
 
     async def _tend(self, server: TorchServe) -> None:
         """Replaces dead workers until the JVM itself dies. One that keeps failing is tried less and less often."""
@@ -160,6 +162,13 @@ class Supervisor:
     def _update_readiness(self) -> None:
         """From the log, which tells of a death at once and costs an idle server nothing."""
         self._backend.set_ready(self._loaded.ready_names if self._loaded else set())
+
+
+def _ignore_signals() -> None:
+    """A closing loop would restore their defaults, and one more would then end the process before it has cleaned up."""
+    for number in _SIGNALS:
+        asyncio.get_running_loop().remove_signal_handler(number)
+        signal.signal(number, signal.SIG_IGN)
 
 
 async def _cancel(task: "asyncio.Task[object]") -> None:

@@ -52,10 +52,13 @@ class Sampler(Protocol):
 def bias_for(generation: "Generation", num_output_tokens: int, vocab_size: int) -> np.ndarray | None:
     """The request's biases and bans."""
     params = generation.params
-    if not (params.logit_bias or num_output_tokens < params.min_tokens or generation.constraint):
+    if not (
+        params.logit_bias or num_output_tokens < params.min_tokens or generation.constraint or generation.suppressed_ids
+    ):
         return None
     bias = np.zeros(vocab_size, np.float32)
     bias[list(params.logit_bias)] = list(params.logit_bias.values())
+    bias[generation.suppressed_ids] = -np.inf
     if generation.constraint:
         generation.constraint.mask(bias)
     if num_output_tokens < params.min_tokens:

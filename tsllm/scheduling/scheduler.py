@@ -43,7 +43,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
             del self.waiting[sequence]
-        else:
+        elif sequence in self.running:  # or it was never added
             self.running.remove(sequence)
         self.pool.release(sequence)
 

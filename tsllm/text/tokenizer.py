@@ -56,6 +56,11 @@ class Tokenizer:
         token = self.named_tokens.get(name)
         return None if token is None else self.backend.token_to_id(token)
 
+    def special_tokens_in(self, texts: Iterable[str]) -> set[str]:
+        joined = "\0".join(texts)
+        tokens = self.added_ids.items() if joined else ()
+        return {token for token, token_id in tokens if token_id in self.special_ids and token in joined}
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()

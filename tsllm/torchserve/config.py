@@ -23,7 +23,7 @@ def property_lines(path: Path) -> Iterator[tuple[int, str, str]]:
     for number, line in lines:
         if match := _LINE.fullmatch(line):
             value = match[2]
-            while value.endswith("\\"):
+            while (len(value) - len(value.rstrip("\\"))) % 2:  # two backslashes are one of the value's own
                 value = value[:-1] + next(lines, (0, ""))[1].lstrip()
             yield number, match[1], value
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import urllib.request
+import weakref
 from collections import deque
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -26,6 +27,7 @@ from tsllm.torchserve.log import LogState, Record, records
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # loopback never goes through a proxy
 # These would beat the config, or are none of a model's business. Settings' variables are in the store's YAML already.
 _WITHHELD = ("TS_CONFIG_FILE", "TS_SERVICE_ENVELOPE", "TS_DISABLE_TOKEN_AUTHORIZATION", "TSLLM_API_KEY")
+_LONGEST_FOLDER_BYTES = 88
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
@@ -161,7 +163,7 @@ class TorchServe:
             classes.append(plugins if "*" in plugins else f"{plugins}/*")
         options = [
             f"-Dmodel_server_home={home}",
-            f"-Djava.io.tmpdir={self.folder}",
+            f"-Djava.io.tmpdir={self._short_folder()}",
             *properties.get("vmargs", "").split(),
         ]
         if quiet:
@@ -169,6 +171,14 @@ class TorchServe:
         server = ["org.pytorch.serve.ModelServer", "--python", sys.executable, "-f", "config.properties", "-s", "store"]
         models = [f"{name}={name}" for name in self.names]
         return [java_command(), *options, "-cp", ":".join(classes), *server, "-ncs", "-m", *models]
+
+    def _short_folder(self) -> str:
+        """The workers' sockets go there, and a socket's path has 107 bytes at most."""
+        if len(os.fsencode(self.folder)) <= _LONGEST_FOLDER_BYTES:
+            return str(self.folder)
+        descriptor = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        weakref.finalize(self, os.close, descriptor)
+        return f"/proc/{os.getpid()}/fd/{descriptor}"
 
     def _read_log(self) -> None:
         assert self._process.stdout
