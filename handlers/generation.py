@@ -1,9 +1,9 @@
 """The base class for a handler that is written as TorchServe's are: initialize, preprocess, inference, postprocess."""
 
 import contextvars
+import functools
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from typing import Any
 
 from ts.context import Context
@@ -11,6 +11,7 @@ from ts.context import Context
 from tsllm.engine.outputs import Output
 from tsllm.errors import RequestError, shown
 from tsllm.handlers.base import LLMHandler
+from tsllm.handlers.batch_loop import BatchLoop, Row
 from tsllm.handlers.engine_client import EngineClient, RequestScope, current_scope
 from tsllm.handlers.method_reply import MethodReply
 from tsllm.handlers.request_context import context_for
@@ -38,19 +39,21 @@ class GenerationHandler(LLMHandler):
     @property
     def context(self) -> Context:
         own = _current_context.get()
-        return self.__dict__.get("_shared_context") if own is None else own
+        return self.__dict__.get("_load_context") if own is None else own
 
     @context.setter
     def context(self, context: Context) -> None:
         if _current_context.get() is None:
-            self._shared_context = context
+            self._load_context = context
 
     def initialize(self, context: Context) -> None:
         """Load the model. A subclass calls this first, and may then use `self.llm`."""
         super().initialize(context)
-        self.llm = EngineClient(self._loaded, None if self._loaded.follow else self._engine)
+        self.llm = EngineClient(self.model, None if self._is_follower else self._batch_loop.engine)
+        if not self._is_follower:
+            self._batch_loop.open_own = functools.partial(_start_request, self, self._batch_loop)
 
-    def preprocess(self, data: list[dict[str, Any]]) -> Any:
+    def preprocess(self, data: list[Row]) -> Any:
         """By default, a list of one prompt: the body's text, or the `prompt` or `messages` of its JSON."""
         headers = {str(name).lower(): value for name, value in self.context.get_all_request_header(0).items()}
         body = read_body(Call(data[0], content_type=headers.get("content-type", "")))
@@ -62,7 +65,7 @@ class GenerationHandler(LLMHandler):
 
     def inference(self, data: Any, *args: Any, **kwargs: Any) -> Any:
         """By default, an Output for each prompt or conversation: greedy, unless the model asks for sampling."""
-        params = SamplingParams(temperature=None if self._loaded.input_processor.defaults.samples else 0)
+        params = SamplingParams(temperature=None if self.llm.model.input_processor.defaults.samples else 0)
         is_chat = bool(data) and isinstance(data[0], list) and bool(data[0]) and isinstance(data[0][0], dict)
         return self.llm.chat(data, params) if is_chat else self.llm.generate(data, params)
 
@@ -71,40 +74,46 @@ class GenerationHandler(LLMHandler):
         items = data if isinstance(data, list) else [data]
         return [item.text if isinstance(item, Output) else item for item in items]
 
-    def handle(self, data: list[dict[str, Any]], context: Context) -> list[bytes]:
+    def handle(self, data: list[Row], context: Context) -> list[bytes]:
         """TorchServe's entry, with every live request. It is not for a subclass to replace."""
-        return self._serve(data, context, lambda rows: self._send_frames(self._wait_for_news(self._admit(rows))))
+        if self._is_follower:
+            return [b""] * len(data)
+        loop = self._batch_loop
+        return loop.call(context, lambda: loop.send_frames(loop.wait_for_news(loop.admit(data))))
 
     def make_service(self, served: Served) -> Service:
         service = TextService(served)
         service.card["forward_headers"] = True
         return service
 
-    def _open(self, call: Call, row: int) -> Future[Reply]:
-        route = route_name(call.route)
-        if route.startswith("v1/models") or (self.builtin_routes and route in ROUTES):
-            return super()._open(call, row)
-        reply = MethodReply(RequestScope(self._engine, call.arrived), self._engine.news.set, is_relayed=call.is_relayed)
-        context: Context = context_for(self._batch, row, lambda piece: reply.write_piece(context, piece))
 
-        def run() -> None:
-            _current_context.set(context)
-            current_scope.set(reply.scope)
-            reply.write(context, lambda: self._run_methods(call, reply.scope))
+def _start_request(handler: GenerationHandler, loop: BatchLoop, call: Call, row: int) -> Reply | None:
+    route = route_name(call.route)
+    if route.startswith("v1/models") or (handler.builtin_routes and route in ROUTES):
+        return None
+    reply = MethodReply(RequestScope(loop.engine, call.arrived), loop.engine.news.set, is_relayed=call.is_relayed)
+    context: Context = context_for(loop.context, row, lambda piece: reply.write_piece(context, piece))
 
-        # Not a pool's: a handler that is stuck for a client that has gone must not take another's place.
-        threading.Thread(target=run, name="tsllm-handler", daemon=True).start()
-        opened: Future[Reply] = Future()
-        opened.set_result(reply)
-        return opened
+    def result() -> Any:
+        value = _run_methods(handler, [dict(call.fields)], reply.scope)
+        return as_infer_response(loop.service.served, call, value) if is_grpc_infer(call) else value
 
-    def _run_methods(self, call: Call, scope: RequestScope) -> Any:
-        value: Any = [dict(call.fields)]
-        for method in (self.preprocess, self.inference, self.postprocess):
-            scope.check()
-            value = method(value)
-        if isinstance(value, Iterator):  # postprocess is itself a generator
-            value = [value]
-        if not isinstance(value, list) or len(value) != 1:
-            raise RequestError(f"postprocess must return a list of one reply, not {shown(value)}.", status=500)
-        return as_infer_response(self._service.served, call, value[0]) if is_grpc_infer(call) else value[0]
+    def run() -> None:
+        _current_context.set(context)
+        current_scope.set(reply.scope)
+        reply.write(context, result)
+
+    # Not a pool's: a handler that is stuck for a client that has gone must not take another's place.
+    threading.Thread(target=run, name="tsllm-handler", daemon=True).start()
+    return reply
+
+
+def _run_methods(handler: GenerationHandler, value: Any, scope: RequestScope) -> Any:
+    for method in (handler.preprocess, handler.inference, handler.postprocess):
+        scope.check()
+        value = method(value)
+    if isinstance(value, Iterator):  # postprocess is itself a generator
+        return value
+    if not isinstance(value, list) or len(value) != 1:
+        raise RequestError(f"postprocess must return a list of one reply, not {shown(value)}.", status=500)
+    return value[0]

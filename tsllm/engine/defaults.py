@@ -40,7 +40,9 @@ class Defaults:
         if unknown := [key for key in override if key not in _OVERRIDABLE]:
             raise SettingsError(f"override_generation_config takes {', '.join(_OVERRIDABLE)}, not {shown(unknown[0])}.")
         override = {key: _typed(key, value, vocab_size) for key, value in override.items()}
-        config: dict[str, Any] = checkpoint.generation_config | ({"do_sample": True} if "temperature" in override else {})
+        config: dict[str, Any] = checkpoint.generation_config | (
+            {"do_sample": True} if "temperature" in override else {}
+        )
         config |= override
         sampling: dict[str, Any] = {key: config[key] for key in _SAMPLING if config.get(key) is not None}
         if config.get("do_sample") is False:

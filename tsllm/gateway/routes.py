@@ -22,23 +22,22 @@ BODY_SECONDS = 60
 _OPEN_PATHS = ("/health", "/ready", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready")
 _NAME = "{name:[^/:]+}"
 _STEP = re.compile(r"[\w-][\w.:-]*", re.ASCII)  # in the path of a user's own route; never "." or ".."
-_VERTEX_VARIABLES = ("AIP_HEALTH_ROUTE", "AIP_PREDICT_ROUTE")
+_VERTEX_ROUTES = {"AIP_HEALTH_ROUTE": "/ready", "AIP_PREDICT_ROUTE": "/invocations"}  # its names for these two
 _PROMPT_CHARACTERS = 16384
 
 
 class Routes:
     def __init__(self, backend: Backend, is_draining: Callable[[], bool]) -> None:
         self._backend, self._is_draining = backend, is_draining
-        self._vertex = {name: f"/{route_name(path)}" for name in _VERTEX_VARIABLES if (path := os.environ.get(name))}
-        self.open_paths = {*_OPEN_PATHS, *page.FILES, self._vertex.get("AIP_HEALTH_ROUTE", "/")}  # which need no key
+        self._vertex_routes = [
+            f"/{route_name(os.environ.get(name) or usual)}" for name, usual in _VERTEX_ROUTES.items()
+        ]
+        self.open_paths = {*_OPEN_PATHS, *page.FILES, self._vertex_routes[0]}  # which need no key
 
     def table(self) -> list[web.RouteDef]:
         v2 = [f"/v2/models/{_NAME}", f"/v2/models/{_NAME}/versions/{{version}}"]
         predictions = [f"/predictions/{_NAME}{rest}" for rest in ("", "/{version}", "/{version}/{route:.*}")]
-        health, predict = map(self._vertex.get, _VERTEX_VARIABLES)
         table = [
-            *([web.get(health, self._ready)] if health else []),
-            *([web.post(predict, self._by_body)] if predict and predict.removeprefix("/") not in ROUTES else []),
             *(web.get(path, page.serve_file) for path in page.FILES),
             *(web.get(path, self._health) for path in ("/health", "/v2/health/live")),
             *(web.get(path, self._ready) for path in ("/ready", "/ping", "/v2/health/ready")),
@@ -53,7 +52,10 @@ class Routes:
             *(web.post(path, self._by_path) for path in (f"/v1/models/{_NAME}:predict", *(f"{p}/infer" for p in v2))),
             *(web.route(method, path, self._by_path) for path in predictions for method in ("GET", "POST", "PUT")),
         ]
-        return list({(route.method, route.path): route for route in reversed(table)}.values())[::-1]  # Vertex's win
+        health, predict = self._vertex_routes
+        vertex = [web.get(health, self._ready), web.post(predict, self._by_body)]
+        taken = {(route.method, route.path) for route in vertex}
+        return vertex + [route for route in table if (route.method, route.path) not in taken]
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.json_response({"live": True})
