@@ -100,8 +100,9 @@ class BatchLoop:
     def _submit(self, call: Call, opening: Future[Reply]) -> None:
         reply = None if opening.exception() else opening.result()
         if reply and reply.choices:
+            request = object()
             for generation in reply.generations:
-                generation.arrived = call.arrived
+                generation.arrived, generation.request = call.arrived, request
             self.engine.add(reply.generations, await_first_token=reply.streams)
         elif not (reply and reply.is_deferred):
             self.engine.news.set()

@@ -25,6 +25,7 @@ class RequestScope:
         self.is_cancelled = False
         self._engine = engine
         self._arrived = arrived
+        self._request = object()
         self._lock = threading.Lock()
 
     def add(self, generations: list[Generation]) -> None:
@@ -32,6 +33,8 @@ class RequestScope:
             self.check()
             for generation in generations if not self.generations else ():  # later ones did not wait since then
                 generation.arrived = self._arrived
+            for generation in generations:
+                generation.request = self._request
             self.generations += generations
             self._engine.add(generations)
 

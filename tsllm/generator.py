@@ -45,6 +45,8 @@ class TextGenerator(ABC):
         if len(each) != len(batch):
             raise RequestError(f"There are {len(batch)} prompts but {len(each)} SamplingParams.")
         generations = [self._prepare(*pair) for pair in zip(batch, each, strict=True)]
+        for generation in generations:
+            generation.request = generations[0].request
         self._run(generations)
         return [generation.output() for generation in generations]
 

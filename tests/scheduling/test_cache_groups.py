@@ -83,6 +83,7 @@ requests = st.fixed_dictionaries(
         "new": st.integers(1, 50),
         "arrives": st.integers(0, 30),
         "aborts": st.none() | st.integers(1, 20),
+        "request": st.integers(0, 2),
     }
 )
 limits = st.fixed_dictionaries(
@@ -108,7 +109,7 @@ def test_every_span_finds_what_it_needs_and_every_block_comes_back(wanted, limit
         for request in wanted:
             if request["arrives"] == now:
                 scheduler.add(sequence := Sequence(request["prompt"]))
-                live[sequence] = request
+                live[sequence], sequence.request = request, request["request"]
         for sequence in [s for s, request in live.items() if request["aborts"] == now - request["arrives"]]:
             scheduler.remove(sequence)
             del live[sequence]

@@ -37,6 +37,8 @@ requests = st.fixed_dictionaries(
         "arrives": st.integers(0, 10),
         "aborts": st.none() | st.integers(11, 25),
         "scored": st.booleans(),
+        "request": st.integers(0, 2),
+        "priority": st.sampled_from([0, 0, 0, 1]),
     }
 )
 
@@ -62,6 +64,7 @@ def test_every_request_ends_with_the_right_keys_and_every_block_comes_back(wante
         for request in wanted:
             if request["arrives"] == now:
                 sequence = Sequence(request["prompt"], 0 if request["scored"] else None)
+                sequence.request, sequence.priority = request["request"], request["priority"]
                 live[sequence], owed[sequence] = request, sequence.logits_from
                 scheduler.add(sequence)
         for sequence in [s for s, request in live.items() if request["aborts"] == now]:

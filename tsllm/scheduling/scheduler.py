@@ -1,12 +1,13 @@
 """One rule: spend a token budget closing the gap between known and computed tokens, oldest sequence first.
 
 Chunked prefill is a gap larger than the budget, a prefix hit a gap that starts smaller, preemption a
-gap that opens again, and speculation a gap stretched by guesses.
+gap that opens again, and speculation a gap stretched by guesses. shares.py has the exceptions to "oldest first".
 """
 
 import itertools
 from collections import OrderedDict
 
+from tsllm.scheduling import shares
 from tsllm.scheduling.blocks import BlockPool
 from tsllm.scheduling.sequence import Sequence, Span
 
@@ -35,9 +36,9 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """The caller sees to it that the sequence, at its longest, fits the pool alone."""
-        overtaken = list(itertools.takewhile(lambda s: s.priority > sequence.priority, reversed(self.waiting)))
+        later = list(itertools.takewhile(lambda s: s.priority > sequence.priority, reversed(self.waiting)))
         self.waiting[sequence] = None
-        for other in reversed(overtaken):
+        for other in reversed(later):
             self.waiting.move_to_end(other)
 
     def remove(self, sequence: Sequence) -> None:
@@ -57,25 +58,52 @@ class Scheduler:
             self.pool.states.start_step()
             for sequence in itertools.islice(self.waiting, self._max_sequences):
                 self.pool.expect(sequence)
+        self._share_slots()
+        overtaken = self._let_overtake()
         spans: list[Span] = []
-        streaming = any(len(s.tokens) - s.num_computed_tokens == 1 for s in self.running)
+        streaming = overtaken or any(sequence.gap == 1 for sequence in self.running)
         tokens, logits = self._max_tokens_beside_streams if streaming else self._max_tokens, self._max_logits
         preemptions = self.num_preemptions
         while tokens and logits:
             # After a preemption, a newcomer would only be the next to go.
-            if len(spans) == len(self.running) and (self.num_preemptions > preemptions or not self._admit()):
+            is_closed = overtaken or self.num_preemptions > preemptions
+            if len(spans) == len(self.running) and (is_closed or not self._admit(self._next_to_start())):
                 break
-            span = self._plan(self.running[len(spans)], tokens, logits, behind=len(self.running) - len(spans) - 1)
+            sequence = self.running[len(spans)]
+            share = max(1, tokens // 2) if sequence in overtaken else tokens  # half, so that it never starves
+            span = self._plan(sequence, share, logits, behind=len(self.running) - len(spans) - 1)
             if span is None:
-                self._preempt_youngest()
+                self._preempt(self.running[-1])
+                overtaken = [long for long in overtaken if long in self.running]
                 continue
             spans.append(span)
             tokens -= len(span.tokens)
             logits -= span.num_logits
         return spans
 
-    def _admit(self) -> bool:
-        sequence = next(iter(self.waiting), None)
+    def _next_to_start(self) -> Sequence | None:
+        return shares.next_to_start(self.waiting, self.running) if self.waiting else None
+
+    def _share_slots(self) -> None:
+        """With every slot taken, free one for a request that has far fewer than another."""
+        newcomer = self._next_to_start() if len(self.running) == self._max_sequences else None
+        if newcomer and (giver := shares.slot_for(newcomer, self.running)):
+            self._preempt(giver)
+            self._admit(newcomer)
+
+    def _let_overtake(self) -> list[Sequence]:
+        """Start those that should not wait for a prompt of several steps. Return the prompts that are overtaken."""
+        longs = [sequence for sequence in self.running if sequence.gap > self._max_tokens]
+        while longs and sum(other.gap for other in self._overtaking(longs[-1])) < self._max_tokens_beside_streams // 2:
+            hurried = (sequence for sequence in self.waiting if shares.overtakes(sequence, longs[-1]))
+            if not self._admit(shares.next_to_start(hurried, self.running)):
+                break
+        return [long for long in longs if self._overtaking(long)]
+
+    def _overtaking(self, long: Sequence) -> list[Sequence]:
+        return [other for other in self.running[self.running.index(long) + 1 :] if shares.overtakes(other, long)]
+
+    def _admit(self, sequence: Sequence | None) -> bool:
         if sequence is None or len(self.running) == self._max_sequences or not self.pool.admit(sequence):
             return False
         if sequence.num_cached_tokens is None:
@@ -104,8 +132,8 @@ class Scheduler:
             return Span(sequence, start, tokens, num_logits, *self.pool.states.plan(sequence, self.pool.block_size))
         return Span(sequence, start, tokens, num_logits)
 
-    def _preempt_youngest(self) -> None:
-        sequence = self.running.pop()
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
         self.pool.release(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)

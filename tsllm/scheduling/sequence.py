@@ -27,7 +27,8 @@ class Sequence:
         self.tokens = array("i", tokens)
         # Positions from here on still owe their logits, so the prefix cache may not skip them.
         self.logits_from = len(self.tokens) - 1 if logits_from is None else logits_from
-        self.priority = 0  # of those that wait, the lowest starts first
+        self.request = object()  # the same for the sequences of one request, which has one share between them
+        self.priority = 0  # the lowest goes first
         self.cache_salt = b""  # only sequences with the same one share cached blocks
         self.draft = array("i")  # guesses at the next tokens, for the next step to check
         self.num_computed_tokens = 0
@@ -37,6 +38,10 @@ class Sequence:
         self.state = RecurrentState()
         self.prefixes: list[Prefix] = []  # its path in the prefix cache's tree
         self.num_published = 0  # blocks
+
+    @property
+    def gap(self) -> int:
+        return len(self.tokens) - self.num_computed_tokens
 
     def append(self, token: int) -> None:
         """Add the token that the last known one's logits gave. If it was the next of the draft, it is computed."""
