@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gzip
 import json
 import os
@@ -194,6 +195,15 @@ def test_the_log_and_the_histograms_count_from_a_requests_arrival(gateway):
     assert reasons == ["invalid_top_p", "unsupported_parameter", "model_not_found"]
     assert line_of("(unfit)") and "confidential" not in gateway.log
     assert "long: Native runner ready" in gateway.log
+
+
+def test_bodies_that_never_finish_take_nobodys_place(gateway):
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: 99\r\n\r\n{{"
+    with contextlib.ExitStack() as stack:
+        for _ in range(400):
+            stack.enter_context(socket.create_connection(("127.0.0.1", gateway.port))).sendall(head.encode())
+        body = {"model": "long", "prompt": "Hi", "max_tokens": 1}
+        assert [gateway.http.post("/v1/completions", json=body).status_code for _ in range(3)] == [200] * 3
 
 
 def test_v2_errors_are_strings(gateway):

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types import Completion
@@ -9,6 +10,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.replies import script
 from tsllm import LLM
 from tsllm.errors import RequestError
+from tsllm.protocols.completions import _offsets_in
+from tsllm.text.tokenizer import Tokenizer
 
 
 @settings(max_examples=30)
@@ -58,6 +61,22 @@ def test_scoring_a_prompt_as_evaluation_harnesses_do(api):
     assert choice["logprobs"]["token_logprobs"][0] is choice["logprobs"]["top_logprobs"][0] is None
     assert choice["logprobs"]["token_logprobs"][-1] > -2
     assert reply["usage"]["completion_tokens"] == 0
+
+
+def test_offsets_count_the_special_tokens_that_the_text_has(tiny_api):
+    (choice,) = tiny_api.complete(prompt="a<|im_end|> b", echo=True, logprobs=0, max_tokens=2, seed=0)["choices"]
+    starts = choice["logprobs"]["text_offset"]
+    assert [choice["text"][a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)] == choice["logprobs"][
+        "tokens"
+    ]
+
+
+def test_offsets_leave_out_what_sentencepiece_adds(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<s>": 0, "▁Hi": 1, "▁you": 2}, "<s>"))
+    backend.decoder = tokenizers.decoders.Metaspace()
+    backend.add_special_tokens(["<s>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert _offsets_in("Hi you", [0, 1, 2], Tokenizer(tmp_path)) == [0, 0, 2]
 
 
 def test_seeded_choices_differ_and_repeat(tiny_api):

@@ -1,6 +1,5 @@
 """The gateway's routes. It finds the model and forwards; the protocols stay in the handler."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -15,10 +14,9 @@ import tsllm
 from tsllm.errors import RequestError, shown
 from tsllm.gateway import page
 from tsllm.gateway.backend import Backend, Model
-from tsllm.protocols.body import MAX_BODY_BYTES
+from tsllm.gateway.bodies import BodyReader
 from tsllm.protocols.routes import ROUTES, route_name
 
-BODY_SECONDS = 60
 _OPEN_PATHS = ("/health", "/ready", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready")
 _NAME = "{name:[^/:]+}"
 _STEP = re.compile(r"[\w-][\w.:-]*", re.ASCII)  # in the path of a user's own route; never "." or ".."
@@ -29,6 +27,7 @@ _PROMPT_CHARACTERS = 16384
 class Routes:
     def __init__(self, backend: Backend, is_draining: Callable[[], bool]) -> None:
         self._backend, self._is_draining = backend, is_draining
+        self.bodies = BodyReader()
         self._vertex_routes = [
             f"/{route_name(os.environ.get(name) or usual)}" for name, usual in _VERTEX_ROUTES.items()
         ]
@@ -97,14 +96,14 @@ class Routes:
         if not is_own and route not in ("", "v1/models", f"v1/models/{model.name}", *ROUTES):
             raise RequestError(f"There is no route {shown(route)} under a model. Try v1/chat/completions.", status=404)
         model.balancer.check_room()
-        body = await _read(request)
+        body = await self.bodies.read(request)
         value = _json_object(body) if len(model.balancer.replicas) > 1 else None
         return await self._backend.forward(request, model, route, body, _content_type(request), _prompt(value, body))
 
     async def _by_body(self, request: web.Request) -> web.StreamResponse:
         if len(self._backend.models) == 1:  # so that a refusal is counted for it
             request["model"] = next(iter(self._backend.models))
-        value = _json_object(body := await _read(request))
+        value = _json_object(body := await self.bodies.read(request))
         route = name if (name := route_name(request.path)) in ROUTES else ""
         if value is None and route and request.method == "POST" and len(self._backend.models) > 1:
             raise RequestError('The body must be a JSON object such as {"model": "...", "messages": [...]}.')
@@ -126,21 +125,6 @@ def with_plain_path(request: web.BaseRequest) -> web.BaseRequest:
     if path == request.rel_url.raw_path:
         return request
     return request.clone(rel_url=URL.build(path=path, query_string=request.rel_url.raw_query_string, encoded=True))
-
-
-async def _read(request: web.Request) -> bytes:
-    too_large = RequestError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", status=413)
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise too_large
-    if request.headers.get("Content-Encoding", "identity").lower() != "identity":
-        raise RequestError("A compressed body is not supported. Send it as it is.", status=415)
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
-    except TimeoutError:
-        raise RequestError(f"The body did not arrive within {BODY_SECONDS} s.", status=408) from None
 
 
 def _content_type(request: web.Request) -> str:

@@ -18,7 +18,6 @@ from tsllm.gateway.journal import SETTLE_SECONDS, Journal
 from tsllm.gateway.origins import Origins
 from tsllm.gateway.reloader import Reloader
 from tsllm.gateway.routes import Routes, with_plain_path
-from tsllm.protocols.body import MAX_BODY_BYTES
 from tsllm.torchserve.config import ServerConfig
 from tsllm.torchserve.deployment import Deployment
 from tsllm.torchserve.log import Record
@@ -27,7 +26,7 @@ from tsllm.torchserve.process import TorchServe, adopt_orphans
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _IDLE_CONNECTION_SECONDS = 75
 _LONGEST_PAUSE_SECONDS = 60  # before a worker that fails to load is tried again
-_SPARE_REQUESTS = 64  # that may be sending a body or reading a reply, beyond the slots and the queues
+_SPARE_REQUESTS = 64  # that may be reading a reply, beyond the slots and the queues
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,14 @@ class Supervisor:
         adopt_orphans()
         logging.getLogger("aiohttp").addHandler(self._journal)
         self._backend = Backend(self._deployment.models, self._config, options.max_waiting)
-        gate = Gate(options.key, self._most_open, self._journal, options.origins, self._backend.own_metrics)
         routes = Routes(self._backend, lambda: gate.draining)
+
+        def most_open() -> int:
+            return self._most_served() + routes.bodies.num_reading
+
+        gate: Gate = Gate(options.key, most_open, self._journal, options.origins, self._backend.own_metrics)
         gate.open_paths = routes.open_paths
-        app = web.Application(middlewares=[gate.middleware], client_max_size=MAX_BODY_BYTES + 1)
+        app = web.Application(middlewares=[gate.middleware])
         app.add_routes(routes.table())
         app.on_response_prepare.append(options.origins.add_headers)
         runner = web.AppRunner(
@@ -92,7 +95,7 @@ class Supervisor:
                 task.result()
             await self._drain(gate, signals)
 
-    def _most_open(self) -> int:
+    def _most_served(self) -> int:
         """With --watch, an old archive's replicas may be as full as the new one's."""
         slots = sum(model.slots * len(model.replicas) for model in self._deployment.models) * (1 + self._options.watch)
         return slots + self._options.max_waiting * len(self._deployment.models) + _SPARE_REQUESTS

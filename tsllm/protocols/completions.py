@@ -57,6 +57,18 @@ def _prompts(prompt: str | list[Any]) -> list[Prompt]:
     return prompt
 
 
+def _offsets_in(prompt: str, ids: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Where each token starts. The tokenizer may have added a special token or a space that the text does not have."""
+    pieces, offsets, at = Detokenizer(tokenizer, skip_special_tokens=False), [], 0
+    for token_id in ids:
+        offsets.append(min(at, len(prompt)))
+        piece = pieces.push(token_id)
+        if not prompt.startswith(piece, at):
+            piece = "" if token_id in tokenizer.special_ids else piece.removeprefix(" ")
+        at += len(piece)
+    return offsets
+
+
 class CompletionWriter:
     def __init__(self, choice: Choice, tokenizer: Tokenizer, echo: str | None) -> None:
         self.choice = choice
@@ -64,19 +76,25 @@ class CompletionWriter:
         self._echo = echo
         self._scored = choice.generation.params.logprobs is not None
         self._offset = 0
-        self._offsets = Detokenizer(tokenizer) if self._scored else None
+        self._offsets = Detokenizer(tokenizer, choice.generation.params.skip_special_tokens) if self._scored else None
 
     def deltas(self, update: Update) -> list[Json]:
         text = update.text
         tokens = [] if update.token_id is None else [(update.token_id, update.logprob)]
+        offsets = []
         if self._echo is not None:
             generation = self.choice.generation
-            text, self._echo = self._echo + text, None
             if self._scored:  # nothing predicts the first token
-                tokens[:0] = [(generation.tokens[0], None), *((p.token_id, p) for p in generation.prompt_logprobs)]
+                prompt = [(generation.tokens[0], None), *((p.token_id, p) for p in generation.prompt_logprobs)]
+                offsets = _offsets_in(self._echo, [token_id for token_id, _ in prompt], self._tokenizer)
+                tokens[:0] = prompt
+            text, self._offset, self._echo = self._echo + text, len(self._echo), None
+        if self._offsets and update.token_id is not None:
+            offsets.append(self._offset)
+            self._offset += len(self._offsets.push(update.token_id))
         if not (text or self._scored or update.finish_reason):
             return []
-        logprobs = self._logprobs(tokens) if self._scored else None
+        logprobs = self._logprobs(tokens, offsets) if self._scored else None
         return [{"text": text, "logprobs": logprobs, "finish_reason": update.finish_reason}]
 
     def join(self, deltas: list[Json]) -> Json:
@@ -86,15 +104,13 @@ class CompletionWriter:
         text = "".join(delta["text"] for delta in deltas)
         return {"text": text, "logprobs": logprobs, "finish_reason": deltas[-1]["finish_reason"]}
 
-    def _logprobs(self, tokens: list[tuple[int, Logprob | None]]) -> Json:
-        assert self._offsets
+    def _logprobs(self, tokens: list[tuple[int, Logprob | None]], offsets: list[int]) -> Json:
         lists: Json = {key: [] for key in _LOGPROB_LISTS}
-        for token_id, scored in tokens:
+        for (token_id, scored), offset in zip(tokens, offsets, strict=True):
             top = scored and {self._spell(i): p for i, p in (scored.top | {token_id: scored.logprob}).items()}
-            row = self._spell(token_id), scored and scored.logprob, top, self._offset
+            row = self._spell(token_id), scored and scored.logprob, top, offset
             for key, item in zip(_LOGPROB_LISTS, row, strict=True):
                 lists[key].append(item)
-            self._offset += len(self._offsets.push(token_id))
         return lists
 
     def _spell(self, token_id: int) -> str:
