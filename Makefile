@@ -14,7 +14,7 @@ serve: check-java setup
 
 # ARGS go to pytest.
 test: check-java .venv/.tools
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .

@@ -13,6 +13,8 @@ if not torch.cuda.is_available():
 from support.models import save_tiny, smol_folder
 from tsllm import LLM
 
+SLOWEST = ("native", "hf", "models", "production", "cli", "handlers", "gateway", "ranks", "gpu", "doctor", "archive")
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -41,6 +43,8 @@ def smol():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A folder's tests share servers and models, so they stay in one process."""
+    """A folder's tests share servers and models, so they stay in one process. The slowest folders start first."""
+    places = {name: place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(item.path.parent.name))

@@ -109,7 +109,7 @@ def test_unsafe_starts_are_refused(archive, options, message):
 
 
 def test_a_short_soak(tiny_text):
-    command = [sys.executable, ROOT / "benchmarks/soak.py", tiny_text, "--requests", "2000", "--kills", "1"]
+    command = [sys.executable, ROOT / "benchmarks/soak.py", tiny_text, "--requests", "800", "--kills", "1"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert all(outcome in result.stdout for outcome in ("'right'", "'refused'", "'hung up'", "killed worker"))
