@@ -17,6 +17,7 @@ from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.reader import Archive
 from tsllm.bench.client import Target
 from tsllm.settings import Settings
+from tsllm.torchserve.process import OPENER
 
 CLIENTS, REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS = 16, 48, 32, 64
 HANDLER = """
@@ -33,7 +34,6 @@ class Own(GenerationHandler):
             return [({"text": piece} for piece in self.llm.stream(body["prompt"], params))]
         return [{"text": output.text} for output in self.llm.generate(body["prompt"], params)]
 """
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def tokens_per_second(url: str, target: Target, *, stream: bool) -> float:
@@ -41,7 +41,7 @@ def tokens_per_second(url: str, target: Target, *, stream: bool) -> float:
         body = {"prompt": random.sample(range(1000, 20000), PROMPT_TOKENS), "max_tokens": OUTPUT_TOKENS}
         body |= {"temperature": 0, "ignore_eos": True, "stream": stream}
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {target.api_key}"}
-        with _OPENER.open(urllib.request.Request(url, json.dumps(body).encode(), headers)) as response:
+        with OPENER.open(urllib.request.Request(url, json.dumps(body).encode(), headers)) as response:
             response.read()
 
     started = time.perf_counter()

@@ -32,9 +32,8 @@ class EngineThread:
         drop_after: float = 30.0,
         on_broken: Callable[[], None] = lambda: None,
     ) -> None:
-        self.news = (
-            threading.Event()
-        )  # set when a generation with no listener ends, or gives a first token that is awaited
+        # Set when a generation with no listener ends, or gives a first token that is awaited.
+        self.news = threading.Event()
         self._engine = engine
         self._on_broken = on_broken
         self._pause_after = pause_after

@@ -24,7 +24,7 @@ from tsllm.torchserve.config import ServerConfig
 from tsllm.torchserve.java import java_command
 from tsllm.torchserve.log import LogState, Record, records
 
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # loopback never goes through a proxy
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # loopback never goes through a proxy
 # These would beat the config, or are none of a model's business. Settings' variables are in the store's YAML already.
 _WITHHELD = ("TS_CONFIG_FILE", "TS_SERVICE_ENVELOPE", "TS_DISABLE_TOKEN_AUTHORIZATION", "TSLLM_API_KEY")
 _LONGEST_FOLDER_BYTES = 88
@@ -192,7 +192,7 @@ class TorchServe:
     def _call(self, api: str, method: str, path: str) -> bool:
         try:
             url, headers = f"{self.config.url(f'{api}_address')}/{path}", {"Authorization": f"Bearer {self.key(api)}"}
-            _OPENER.open(urllib.request.Request(url, headers=headers, method=method), timeout=10).close()
+            OPENER.open(urllib.request.Request(url, headers=headers, method=method), timeout=10).close()
         except (OSError, ValueError):  # such as when it is not listening yet, or its keys are still being written
             return False
         return True

@@ -11,8 +11,8 @@ from urllib.parse import quote, urlencode
 
 from tsllm.errors import TsllmError
 from tsllm.protocols.routes import LOAD_ROUTE
+from tsllm.torchserve.process import OPENER
 
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _QUIET_POLLS = 3  # in a row, since a request may have been routed just before the switch
 _POLL_SECONDS = 0.2
 
@@ -78,7 +78,7 @@ class Swap:
         url = f"{self._urls[api].rstrip('/')}/{path}"
         headers = {"Authorization": f"Bearer {self._keys[api]}"} if api in self._keys else {}
         try:
-            with _OPENER.open(urllib.request.Request(url, headers=headers, method=method), timeout=timeout) as response:
+            with OPENER.open(urllib.request.Request(url, headers=headers, method=method), timeout=timeout) as response:
                 return json.load(response)
         except urllib.error.HTTPError as error:
             message = error.reason
