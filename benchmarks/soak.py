@@ -3,45 +3,42 @@
 import argparse
 import asyncio
 import contextlib
+import io
 import json
 import random
 import re
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
-from typing import Any
 
 import aiohttp
 import psutil
 from servers import build, tsllm_serve
+from soak_cases import BAD_BODIES, COMPLETIONS, COSTLY_BODIES, Case, essence, make_cases, save_tiny_hybrid
+from yarl import URL
 
-from tsllm import LLM, SamplingParams
-from tsllm.archive.reader import Archive
-from tsllm.native.abi import KV_BLOCK
-from tsllm.quality import PROSE
-
-BLOCKS = 40  # of 16 tokens, for all the clients
-CASES = 200
-KINDS = {"whole": 40, "stream": 30, "slow reader": 5, "disconnect": 10, "bad": 15}
-BAD_BODIES = (b"{", b"[]", b'{"prompt": ""}', b'{"prompt": "a", "top_p": 7}', b'{"prompt": [-1]}', b"[" * 5000, b"\xff")
+LONGEST, CACHED_REQUESTS = 640, 8  # the cache holds so many requests of so many tokens, for all the clients
+KINDS = {"whole": 500, "stream": 350, "slow reader": 5, "disconnect": 50, "bad": 90, "costly": 0.2, "unfinished": 5}
+IDLE_CONNECTIONS = 300  # that are open at once, with half a request or none
 PATIENCE_SECONDS = 60  # for any one reply
 GROWTH_ALLOWED = 1.1  # times a process's memory at half time, plus 10 MB
 
 
 class Soak:
-    """A row's logits do not depend on its batch, so every reply has exactly one right text."""
+    """`accidents` are what happens to the server's processes: ("kill" or "suspend", "worker" or "JVM")."""
 
-    def __init__(self, url: str, pid: int, cases: list[tuple[dict[str, Any], str]], requests: int, kills: int) -> None:
+    def __init__(self, url: str, pid: int, cases: list[Case], requests: int, accidents: list[tuple[str, str]]) -> None:
         self.url, self.gateway, self.cases, self.requests = url, psutil.Process(pid), cases, requests
         self.numbers = iter(range(requests))
-        # In the first half, so that the second shows whether memory is flat.
-        self.kill_at = {requests * 2 * (kill + 1) // (5 * kills) for kill in range(kills)}
+        # Early, so that the rest shows whether memory is flat.
+        self.accidents = {requests * (i + 1) // (5 * len(accidents)): each for i, each in enumerate(accidents)}
         self.outcomes: Counter[str] = Counter()
         self.faults: list[str] = []
         self.memory: list[dict[str, int]] = []
-        self.last_kill = -float("inf")
+        self.idle: deque[asyncio.StreamWriter] = deque()
+        self.last_accident = -float("inf")
         self.slowest_error = 0.0
 
     async def run(self, clients: int) -> None:
@@ -50,16 +47,19 @@ class Soak:
             await asyncio.gather(*(self.client() for _ in range(clients)))
             self.measure_memory()
             await self.check_blocks()
+        for writer in self.idle:
+            writer.close()
         for name, half in self.memory[0].items():
             if (end := self.memory[-1][name]) > half * GROWTH_ALLOWED + 10e6:
                 self.faults.append(f"the {name} grew from {half} to {end} bytes")
 
     async def client(self) -> None:
         for number in self.numbers:
-            if number in self.kill_at:
-                self.last_kill = time.monotonic()
-                self.family()["worker"].kill()
-            if number == self.requests * 3 // 5:
+            if number in self.accidents:
+                await self.until_ready()
+                self.last_accident, (action, victim) = time.monotonic(), self.accidents[number]
+                getattr(self.family()[victim], action)()
+            if number == self.requests // 2:
                 self.measure_memory()
             chance = random.Random(number)
             kind, started = chance.choices(list(KINDS), list(KINDS.values()))[0], time.monotonic()
@@ -68,38 +68,52 @@ class Soak:
             except (aiohttp.ClientError, TimeoutError, ValueError, LookupError) as error:
                 outcome = f"FAULT {error!r}"
             if outcome.startswith("failed"):
-                self.slowest_error = max(self.slowest_error, time.monotonic() - max(started, self.last_kill))
-                if time.monotonic() - self.last_kill > PATIENCE_SECONDS:
-                    outcome = f"FAULT {outcome} with no worker killed"
+                self.slowest_error = max(self.slowest_error, time.monotonic() - max(started, self.last_accident))
+                if time.monotonic() - self.last_accident > PATIENCE_SECONDS:
+                    outcome = f"FAULT {outcome} though no process was ended"
                 await self.until_ready()
             if outcome.startswith("FAULT"):
                 self.faults.append(f"request {number}, {kind}: {outcome}")
             self.outcomes[outcome] += 1
 
     async def request(self, kind: str, chance: random.Random) -> str:
-        body, expected = chance.choice(self.cases)
+        if kind == "unfinished":
+            return await self.leave_unfinished(chance)
+        route, body, expected = chance.choice(self.cases)
         streams = kind in ("stream", "slow reader") or (kind == "disconnect" and chance.random() < 0.5)
-        data = chance.choice(BAD_BODIES) if kind == "bad" else json.dumps(body | {"stream": streams}).encode()
+        data = json.dumps(body | {"stream": streams}).encode()
+        if is_bad := kind in ("bad", "costly"):
+            route, data = COMPLETIONS, chance.choice(BAD_BODIES if kind == "bad" else COSTLY_BODIES)
         if kind == "disconnect":
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.post(data, 0), chance.uniform(0, 1))
+                await asyncio.wait_for(self.post(data, route), chance.uniform(0, 0.2))
             return "hung up"
-        status, reply = await self.post(data, 0.02 * (kind == "slow reader"))
+        status, reply = await self.post(data, route, 0.02 * (kind == "slow reader"))
         events = (
             [json.loads(part[6:]) for part in reply.split(b"\n\n")[:-2]]
             if reply.startswith(b"data:")
             else [json.loads(reply)]
         )
         if status >= 500 or (status == 200 and "error" in events[-1]):
-            return "failed with a killed worker"
-        if kind == "bad":
-            return "refused" if status == 400 and events[0]["error"]["message"] else f"FAULT status {status}"
-        text = "".join(event["choices"][0]["text"] for event in events)
-        whole = not streams or reply.count(b"data: [DONE]") == 1
-        return "right" if text == expected and whole else f"FAULT {text!r} for {expected!r}"
+            return "failed with an ended process"
+        if is_bad:
+            return "refused" if status in (400, 413) and events[0]["error"]["message"] else f"FAULT status {status}"
+        whole = not streams or reply.count(b"\n\ndata: [DONE]") == 1
+        return "right" if essence(events) == expected and whole else f"FAULT {essence(events)} for {expected}"
 
-    async def post(self, data: bytes, pause: float) -> tuple[int, bytes]:
-        async with self.session.post(f"{self.url}/v1/completions", data=data) as response:
+    async def leave_unfinished(self, chance: random.Random) -> str:
+        _, writer = await asyncio.open_connection("127.0.0.1", URL(self.url).port)
+        start = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"
+        writer.write(start[: chance.choice((0, 20, len(start)))])
+        self.idle.append(writer)
+        if len(self.idle) > IDLE_CONNECTIONS:
+            self.idle.popleft().close()
+        return "left unfinished"
+
+    async def post(self, data: bytes, route: str = COMPLETIONS, pause: float = 0) -> tuple[int, bytes]:
+        body = io.BytesIO(data) if len(data) > 1 << 20 else data  # as aiohttp asks
+        headers = {"Content-Type": "application/json"}
+        async with self.session.post(f"{self.url}/{route}", data=body, headers=headers) as response:
             reply = b""
             while chunk := await response.content.read(100 if pause else 1 << 16):
                 reply += chunk
@@ -115,12 +129,9 @@ class Soak:
                         return
 
     async def check_blocks(self) -> None:
-        """A request that needs every block can finish only if none has leaked.
-
-        First, two choices that outgrow the cache together make sure of a preemption, whatever the timing was.
-        """
-        await self.post(json.dumps({"prompt": [5], "n": 2, "max_tokens": 12 * BLOCKS, "ignore_eos": True}).encode(), 0)
-        status, _ = await self.post(json.dumps({"prompt": [5] * (16 * BLOCKS - 1), "max_tokens": 1}).encode(), 0)
+        """Choices that outgrow the cache together make sure of a preemption. Then none of it may be in use."""
+        body = {"prompt": [5], "n": 2 * CACHED_REQUESTS, "max_tokens": LONGEST - 1, "ignore_eos": True}
+        status, _ = await self.post(json.dumps(body).encode())
         await asyncio.sleep(1)
         async with self.session.get(f"{self.url}/metrics") as response:
             values = dict(re.findall(r"(?m)^tsllm_(\w+)\{.*\} (\S+)$", await response.text()))
@@ -136,38 +147,30 @@ class Soak:
         self.memory.append({name: process.memory_info().rss for name, process in self.family().items()})
 
 
-def make_cases(archive: Archive) -> list[tuple[dict[str, Any], str]]:
-    chance, words = random.Random(0), PROSE.read_text().split()
-    prompts = [" ".join(words[(at := chance.randrange(20) * 20) : at + chance.randint(1, 30)]) for _ in range(CASES)]
-    options = [{"max_tokens": chance.randint(1, 16), "seed": seed, "temperature": seed % 2} for seed in range(CASES)]
-    with LLM(archive.path, kv_cache_memory_bytes=None) as llm:
-        outputs = llm.generate(prompts, [SamplingParams(**each) for each in options])  # type: ignore[arg-type]
-    return [({"prompt": p, **each}, output.text) for p, each, output in zip(prompts, options, outputs, strict=True)]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a hub id or a folder, for the native runner")
+    parser.add_argument("model", nargs="?", help="a hub id or a folder, for the native runner; else a tiny hybrid")
     parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--kills", type=int, default=3)
+    parser.add_argument("--clients", type=int, default=96)
+    parser.add_argument("--kills", type=int, default=3, help="of the worker")
+    parser.add_argument("--freezes", type=int, default=2, help="of the worker and of the JVM, in turn")
     args = parser.parse_args()
+    accidents = [("kill", "worker")] * args.kills + [("suspend", ("worker", "JVM")[i % 2]) for i in range(args.freezes)]
     with tempfile.TemporaryDirectory() as store:
-        roomy = build(args.model, Path(store), quantization="int8", device="cpu")
-        cases, cache = make_cases(roomy), roomy.manifest.footprint.cache_bytes(BLOCKS * KV_BLOCK)
-        archive = build(
-            args.model, Path(store), quantization="int8", device="cpu", kv_cache_memory_bytes=cache, max_num_seqs=48
-        )
-        with tsllm_serve(archive) as (target, pid):
-            soak, started = (
-                Soak(target.url.removesuffix("/v1"), pid, cases, args.requests, args.kills),
-                time.monotonic(),
-            )
+        if not (model := args.model):
+            save_tiny_hybrid(Path(model := f"{store}/tiny"))
+        roomy = build(model, Path(store), quantization="int8", device="cpu")
+        cases, cache = make_cases(roomy.path), roomy.manifest.footprint.cache_bytes(LONGEST) * CACHED_REQUESTS
+        settings = f"kv_cache_memory_bytes={cache}", f"max_model_len={LONGEST}", "max_num_seqs=48"
+        with tsllm_serve(roomy, *(f"--set={setting}" for setting in settings)) as (target, pid):
+            soak, started = Soak(target.url.removesuffix("/v1"), pid, cases, args.requests, accidents), time.monotonic()
             asyncio.run(soak.run(args.clients))
     print(f"{args.requests} requests in {time.monotonic() - started:.0f} s: {dict(soak.outcomes)}")
     print(f"The slowest error came {soak.slowest_error:.1f} s after its cause.")
     for name in soak.memory[0]:
-        print(f"{name}: {soak.memory[0][name] / 1e6:.0f} MB at 60%, {soak.memory[-1][name] / 1e6:.0f} MB at the end")
+        print(
+            f"{name}: {soak.memory[0][name] / 1e6:.0f} MB at half time, {soak.memory[-1][name] / 1e6:.0f} MB at the end"
+        )
     sys.exit("\n".join(soak.faults[:20]) or None)
 
 

@@ -19,8 +19,9 @@ from tsllm.engine.thread import EngineThread
 from tsllm.errors import ModelError, SettingsError
 from tsllm.findings import enforce
 from tsllm.handlers import preflight
-from tsllm.handlers.batch_loop import FRAME_SECONDS, BatchLoop, Row
+from tsllm.handlers.batch_loop import FRAME_SECONDS, BatchLoop
 from tsllm.handlers.metrics import Publisher
+from tsllm.handlers.rows import Row
 from tsllm.loading.loader import load_model
 from tsllm.protocols.hooks import Hooks
 from tsllm.protocols.served import Served
@@ -71,7 +72,8 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
         enforce(preflight.findings(folder, settings))
         # torch-model-archiver puts every file at the top.
-        checkpoint = Checkpoint(folder / MODEL_FOLDER if (folder / MODEL_FOLDER).is_dir() else folder)
+        model_folder = folder / MODEL_FOLDER if (folder / MODEL_FOLDER).is_dir() else folder
+        checkpoint = Checkpoint(model_folder, has_final_tokenizer=(folder / MANIFEST).exists())
         if not has_tokenizer(checkpoint.folder):
             raise ModelError("The archive has no tokenizer files.")
 
@@ -98,7 +100,9 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
         if self._is_follower:
             return [b""] * len(data)
         self.context = context
-        return self._batch_loop.call(context, lambda: self.postprocess(self.inference(self.preprocess(data))))
+        return self._batch_loop.call(
+            data, context, lambda rows: self.postprocess(self.inference(self.preprocess(rows)))
+        )
 
     def preprocess(self, data: list[Row]) -> Any:
         return self._batch_loop.admit(data)

@@ -11,6 +11,7 @@ from ts.context import Context
 
 from tsllm.engine.thread import EngineThread
 from tsllm.handlers.exchange import Exchange
+from tsllm.handlers.rows import Row, RowDecoder
 from tsllm.handlers.summary import log_request
 from tsllm.protocols import relayed
 from tsllm.protocols.body import Call
@@ -22,8 +23,6 @@ from tsllm.protocols.service import Service
 # requests are seen only between calls, and tend to follow an arrival or a reply: then look again soon.
 FRAME_SECONDS = 0.05
 PROMPT_FRAME_SECONDS = 0.008
-
-Row = dict[str, Any]
 
 
 class BatchLoop:
@@ -39,12 +38,13 @@ class BatchLoop:
         # Tokenizing, hooks and grammars can be slow, and must not hold up the streams.
         self._openers = ThreadPoolExecutor(2 * slots, "tsllm-request")
         self._exchanges: dict[str, Exchange] = {}
+        self._decoder = RowDecoder()
         self._expecting_requests = False
 
-    def call(self, context: Context, steps: Callable[[], list[bytes]]) -> list[bytes]:
+    def call(self, data: list[Row], context: Context, steps: Callable[[list[Row]], list[bytes]]) -> list[bytes]:
         self.context = context
         with self.engine.reading():
-            return steps()
+            return steps(self._decoder.decoded(data, context, self._exchanges))
 
     def admit(self, data: list[Row]) -> list[Exchange]:
         """Start on the requests that are new, and cancel those whose clients have gone."""

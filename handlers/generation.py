@@ -11,13 +11,14 @@ from ts.context import Context
 from tsllm.engine.outputs import Output
 from tsllm.errors import RequestError, shown
 from tsllm.handlers.base import LLMHandler
-from tsllm.handlers.batch_loop import BatchLoop, Row
+from tsllm.handlers.batch_loop import BatchLoop
 from tsllm.handlers.engine_client import EngineClient, RequestScope, current_scope
 from tsllm.handlers.method_reply import MethodReply
 from tsllm.handlers.request_context import context_for
-from tsllm.protocols.body import Call, read_body
+from tsllm.handlers.rows import Row
+from tsllm.protocols.body import Call, check_json_size, read_body
 from tsllm.protocols.envelopes import as_infer_response, is_grpc_infer
-from tsllm.protocols.reply import Reply
+from tsllm.protocols.reply import JSON, Reply
 from tsllm.protocols.routes import ROUTES, route_name
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import Service, TextService
@@ -79,7 +80,7 @@ class GenerationHandler(LLMHandler):
         if self._is_follower:
             return [b""] * len(data)
         loop = self._batch_loop
-        return loop.call(context, lambda: loop.send_frames(loop.wait_for_news(loop.admit(data))))
+        return loop.call(data, context, lambda rows: loop.send_frames(loop.wait_for_news(loop.admit(rows))))
 
     def make_service(self, served: Served) -> Service:
         service = TextService(served)
@@ -95,6 +96,8 @@ def _start_request(handler: GenerationHandler, loop: BatchLoop, call: Call, row:
     context: Context = context_for(loop.context, row, lambda piece: reply.write_piece(context, piece))
 
     def result() -> Any:
+        if isinstance(body := call.fields.get("body"), bytes | bytearray) and call.content_type.startswith(JSON):
+            check_json_size(body.decode("latin-1"))  # which may be why it is not decoded
         value = _run_methods(handler, [dict(call.fields)], reply.scope)
         return as_infer_response(loop.service.served, call, value) if is_grpc_infer(call) else value
 

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import httpx
@@ -9,6 +11,7 @@ import huggingface_hub
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
 
 from support.families import assert_serves_as, save_family
 from support.models import SMOL, edit_json, save_tiny, smol_folder
@@ -70,6 +73,8 @@ def save_adapter(model, folder, **options):
         ("native", {"target_modules": "all-linear", "use_rslora": True, "alpha_pattern": {"q_proj": 20}}),
         ("native", {"target_modules": ["embed_tokens", "v_proj"]}),
         ("native", {"target_modules": ["o_proj"], "use_dora": True, "modules_to_save": ["lm_head"]}),
+        ("native", {"target_modules": ["q_proj", "down_proj"], "lora_bias": True}),
+        ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True, "lora_bias": True}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "bias": "all"}),
         ("gemma3", {"target_modules": ["q_proj"], "rank_pattern": {"layers.0.self_attn.q_proj": 2}}),
     ],
@@ -79,6 +84,35 @@ def test_an_adapter_is_merged(family, options, tmp_path):
     model = save_tiny(folder, tie_word_embeddings=True) if family == "native" else save_family(folder, family)
     tuned = save_adapter(model, tmp_path / "adapter", **options)
     assert_serves_as(LLM(build(folder, adapter=str(tmp_path / "adapter"))), tuned)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("prefix", ["", "base_model.model.", "module.base_model.model."])
+def test_an_adapter_with_the_keys_of_a_state_dict(prefix, tmp_path):
+    options = {"target_modules": ["embed_tokens", "v_proj"], "modules_to_save": ["lm_head"]}
+    tuned = save_adapter(save_tiny(tmp_path / "base"), tmp_path / "adapter", **options)
+    own = {key: value for key, value in tuned.state_dict().items() if "lora_" in key or "lm_head" in key}
+    renamed = {prefix + key.removeprefix("base_model.model."): value.clone() for key, value in own.items()}
+    save_file(renamed, tmp_path / "adapter/adapter_model.safetensors")
+    assert_serves_as(LLM(build(tmp_path / "base", adapter=str(tmp_path / "adapter"))), tuned)
+
+
+def test_a_leftover_value_head(tmp_path):
+    model = save_tiny(tmp_path)
+    head = {"v_head.summary.weight": torch.ones(1, 72), "v_head.summary.bias": torch.ones(1)}
+    save_file({key: value.clone() for key, value in model.state_dict().items()} | head, tmp_path / "model.safetensors")
+    llm = LLM(build(tmp_path))
+    assert llm.model.runner_name == "native"
+    assert_serves_as(llm, model)
+
+
+def test_an_offline_build_needs_only_what_transformers_cached(tmp_path):
+    """The cache lists files, such as a licence, that were never fetched."""
+    source = smol_folder().parents[1]
+    cached = shutil.copytree(source, tmp_path / source.name, symlinks=True, copy_function=os.symlink)
+    (cached / "snapshots" / smol_folder().name / "merges.txt").unlink()
+    command = [sys.executable, "-m", "tsllm", "build", SMOL, "--format", "dir", "--store", tmp_path / "store"]
+    subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}, check=True)
 
 
 @pytest.mark.parametrize(

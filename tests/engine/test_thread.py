@@ -73,3 +73,24 @@ def test_a_thread_that_dies_is_reported(tiny, monkeypatch, method):
     with contextlib.closing(EngineThread(llm.model.engine, on_broken=broken.set)) as thread, thread.reading():
         thread.add([request(llm, 5)])
         assert broken.wait(60)
+
+
+def test_a_step_that_is_stuck_is_reported_and_a_slow_one_is_not(tiny, monkeypatch):
+    llm, broken, released = LLM(tiny), threading.Event(), threading.Event()
+    run = llm.model.engine.runner.run
+
+    def slow(spans):
+        started = time.thread_time()
+        while time.thread_time() - started < 2:
+            pass
+        return run(spans)
+
+    thread = EngineThread(llm.model.engine, stuck_after=1, on_broken=broken.set)
+    with contextlib.closing(thread), thread.reading():
+        monkeypatch.setattr(llm.model.engine.runner, "run", slow)
+        thread.add([generation := request(llm, 1)])
+        assert wait_for(lambda: generation.finish_reason) == "length" and not broken.is_set()
+        monkeypatch.setattr(llm.model.engine.runner, "run", lambda spans: released.wait() and run(spans))
+        thread.add([request(llm, 1)])
+        assert broken.wait(60)
+        released.set()

@@ -34,6 +34,17 @@ def test_the_least_loaded_wins_unless_another_holds_a_long_prefix():
     assert asyncio.run(names([f"{'policy ' * 200}{i}" for i in range(5)])) == "aaabb"
 
 
+def test_a_replica_that_is_late_gets_requests_only_if_all_are():
+    async def chosen(*late):
+        pool = balancer(1)
+        for replica in pool.replicas:
+            replica.is_late = replica.name in late
+        async with pool.slot("") as replica:
+            return replica.name
+
+    assert [asyncio.run(chosen(*late)) for late in ("", "a", "ab")] == ["a", "b", "a"]
+
+
 def test_no_slot_is_lost_whenever_a_waiter_is_cancelled():
     async def run(turns):
         pool = balancer(1)

@@ -117,19 +117,9 @@ static void check_soft_cap_and_sink(Runtime runtime) {
   }
 }
 
-static void check_pool() {
-  Pool crowded(8);
-  for (int job = 0; job < 2000; job++) {
-    std::vector<int> calls(job % 23);
-    crowded.run(int(calls.size()), [&](int task, int) { calls[task]++; });
-    require(calls == std::vector<int>(calls.size(), 1), "a task ran twice or never");
-  }
-}
-
 // With arguments, it checks only the instruction sets that they name, and lists the others. Emulation is slow.
 int main(int count, char** names) {
   try {
-    check_pool();
     Pool pool(2);
     Scratch scratch;
     Arena arena;

@@ -36,6 +36,15 @@ def test_every_instruction_set_here_under_address_sanitizer():
     assert passing(program) == [f"{name} ok" for name in instruction_sets()]
 
 
+def test_the_pool_under_thread_sanitizer(tmp_path):
+    sources = ROOT / "tests/native/check_pool.cpp", ROOT / "csrc/pool.cpp"
+    options = "-std=c++17", "-O1", "-fsanitize=thread", "-pthread", "-I", ROOT / "csrc"
+    subprocess.run(["g++", *options, *sources, "-o", tmp_path / "check"], check=True)
+    # Older sanitizers cannot start under the address randomisation of newer kernels.
+    can_fix_addresses = subprocess.run(["setarch", "-R", "true"], check=False).returncode == 0
+    assert passing(*["setarch", "-R"] * can_fix_addresses, tmp_path / "check") == ["pool ok"]
+
+
 @on_x86
 @pytest.mark.skipif(not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")), reason="needs qemu")
 def test_neon_under_qemu():

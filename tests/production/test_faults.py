@@ -1,5 +1,7 @@
+import contextlib
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -66,6 +68,30 @@ def test_a_worker_that_dies_with_a_reply_on_its_way_leaves_nothing_behind(archiv
         assert gateway.family()[0] == jvm
 
 
+def test_frozen_processes_are_replaced_with_few_descriptors_and_many_idle_clients(archive, tmp_path):
+    program = "sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", sys.executable, "-m", "tsllm", "serve"
+    unfinished = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
+    with serving(tmp_path, archive, "--replicas", "2", program=program) as gateway, contextlib.ExitStack() as stack:
+        for number in range(300):
+            stack.enter_context(socket.create_connection(("127.0.0.1", gateway.port))).send(unfinished * (number % 2))
+        assert gateway.http.post("/v1/completions", json=BRIEF).status_code == 200
+
+        jvm, *workers = gateway.family()
+        (frozen,) = (worker for worker in workers if worker.cwd().endswith("r0-My_Model.v2"))
+        frozen.suspend()
+        assert gateway.http.post("/v1/completions", json=BRIEF).status_code in (200, 502)  # and does not wait for ever
+        assert gateway.http.post("/v1/completions", json=BRIEF).status_code == 200
+        wait_for(lambda: not frozen.is_running() and len(gateway.family()) == 3)
+        assert gateway.family()[0] == jvm
+
+        jvm.suspend()
+        wait_for(lambda: gateway.status("/ready") == 503)
+        wait_for(lambda: gateway.status("/ready") == 200)
+        assert gateway.http.post("/v1/completions", json=BRIEF).status_code == 200
+    assert "My_Model.v2 does not answer" in gateway.log and "TorchServe does not answer" in gateway.log
+    assert len(gateway.log) < 100_000
+
+
 def test_sigterm_lets_requests_finish_within_the_grace_period(archive, tmp_path):
     with serving(tmp_path, archive, "--grace-period", "6") as gateway, ThreadPoolExecutor() as pool:
         assert (
@@ -108,9 +134,9 @@ def test_unsafe_starts_are_refused(archive, options, message):
     assert (result.returncode, message in result.stderr) == (1, True)
 
 
-def test_a_short_soak(tiny_text):
-    command = [sys.executable, ROOT / "benchmarks/soak.py", tiny_text, "--requests", "800", "--kills", "1"]
+def test_a_short_soak():
+    command = [sys.executable, ROOT / "benchmarks/soak.py", "--requests", "1500", "--kills", "1", "--freezes", "0"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert all(outcome in result.stdout for outcome in ("'right'", "'refused'", "'hung up'", "killed worker"))
+    assert all(outcome in result.stdout for outcome in ("'right'", "'refused'", "'hung up'", "ended process"))
     assert "'(preemptions)': 0" not in result.stdout

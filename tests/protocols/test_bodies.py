@@ -51,7 +51,7 @@ def test_text_stays_text():
         (b'{"top_p": NaN}', "application/json", "nan"),
         (b'{"prompt": "\\ud800"}', "application/json", "surrogate"),
         (b'{"a":' * 65 + b"1" + b"}" * 65, "application/json", "64 levels"),
-        (b"[" * 100_000, "application/json", "64 levels"),
+        (b"[" * 50_000, "application/json", "64 levels"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -76,7 +76,7 @@ def test_offsets_leave_out_what_sentencepiece_adds(tmp_path):
     backend.decoder = tokenizers.decoders.Metaspace()
     backend.add_special_tokens(["<s>"])
     backend.save(str(tmp_path / "tokenizer.json"))
-    assert _offsets_in("Hi you", [0, 1, 2], Tokenizer(tmp_path)) == [0, 0, 2]
+    assert list(_offsets_in("Hi you", [0, 1, 2], Tokenizer(tmp_path))) == [0, 0, 2]
 
 
 def test_seeded_choices_differ_and_repeat(tiny_api):

@@ -65,6 +65,8 @@ def test_min_tokens_holds_as_far_as_the_format_can_go_on(tiny_api):
     ("body", "message"),
     [
         ({"guided_regex": "("}, "guided_regex cannot be enforced"),
+        ({"guided_regex": r"(\w+\s?){1,200}"}, "guided_regex cannot be enforced: .* too many ways"),
+        ({"guided_grammar": "start: T\nT: W{1,200}\nW: /\\w+\\s?/"}, "guided_grammar cannot be enforced"),
         ({"guided_grammar": "root ::= missing"}, "guided_grammar cannot be enforced"),
         ({"guided_json": {"type": "sandwich"}}, "sandwich"),
         ({"guided_json": {"description": "x" * 100_001}}, "limit is 100000"),

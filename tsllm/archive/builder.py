@@ -15,7 +15,7 @@ from tsllm.archive.manifest import Manifest, known_prompt
 from tsllm.archive.reader import Archive, is_archive
 from tsllm.archive.writer import Entry, Hashes, Progress, write_archive
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.hub import find_adapter, revision_of
+from tsllm.checkpoints.hub import fetch_weights, find_adapter, revision_of
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
 from tsllm.engine.defaults import Defaults
@@ -25,6 +25,7 @@ from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.memory import model_length
 from tsllm.loading.selection import fetch_checkpoint, open_weights
 from tsllm.settings import Settings
+from tsllm.text.auto_tokenizer import load_tokenizer
 from tsllm.text.chat_format import ChatFormat
 from tsllm.text.chat_template import template_source
 from tsllm.text.tokenizer import Tokenizer
@@ -66,12 +67,11 @@ class Recipe:
 
 
 def check_model(
-    checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None
+    checkpoint: Checkpoint, settings: Settings, tokenizer: Tokenizer, adapter: Adapter | None = None
 ) -> tuple[Weights, dict[str, Any], list[Finding]]:
     """Raises for whatever would stop a load. Returns the weights, unread, the known prompt, and warnings."""
     weights = open_weights(checkpoint, settings, adapter)
     model_length(settings, weights.max_positions)
-    tokenizer = Tokenizer(checkpoint.folder)
     chat = ChatFormat.load(checkpoint.folder, tokenizer, settings)
     defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size)
     return weights, known_prompt(tokenizer, chat.template), [*chat.findings(), *defaults.findings()]
@@ -94,8 +94,13 @@ class Build:
 
         self.recipe = recipe
         adapter = find_adapter(recipe.adapter) if recipe.adapter else None
-        self.checkpoint = fetch_checkpoint(recipe.model, settings, recipe.revision)
-        self.weights, prompt, self.findings = check_model(self.checkpoint, settings, adapter)
+        self.checkpoint = fetch_checkpoint(recipe.model, settings, recipe.revision, download_weights=False)
+        tokenizer = load_tokenizer(self.checkpoint, trust_remote_code=settings.trust_remote_code)
+        if not Path(recipe.model).expanduser().exists():
+            fetch_weights(recipe.model, self.checkpoint)
+        if adapter:
+            adapter.add_biases_to(self.checkpoint)
+        self.weights, prompt, self.findings = check_model(self.checkpoint, settings, tokenizer, adapter)
         for entry in handler_files:
             self.findings += check_handler(b"".join(entry.chunks()))
 
@@ -125,7 +130,7 @@ class Build:
             *own_files,
             *engine,
             *contents.model_entries(
-                self.checkpoint, self.weights, merged=bool(adapter), code=settings.trust_remote_code
+                self.checkpoint, self.weights, tokenizer, merged=bool(adapter), code=settings.trust_remote_code
             ),
         ]
 

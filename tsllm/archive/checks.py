@@ -53,8 +53,8 @@ def check_model_files(manifest: Manifest, size_of: Callable[[str], int | None]) 
         yield Finding("files", "ok", f"The model's {len(expected)} files are present and whole.")
 
 
-def check_known_prompt(manifest: Manifest, folder: Path) -> Iterator[Finding]:
-    tokenizer, recorded = Tokenizer(folder), manifest.known_prompt
+def check_known_prompt(manifest: Manifest, folder: Path, tokenizer: Tokenizer | None = None) -> Iterator[Finding]:
+    tokenizer, recorded = tokenizer or Tokenizer(folder), manifest.known_prompt
     template = ChatTemplate(folder, tokenizer, manifest.settings.get("chat_template"))
     if (ids := known_prompt(tokenizer, template, recorded["text"])["ids"]) == recorded["ids"]:
         yield Finding("tokenizer", "ok", "The tokenizer and the chat template give the recorded ids.")

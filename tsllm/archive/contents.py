@@ -19,6 +19,8 @@ from tsllm.files import read_text
 from tsllm.native.abi import LIBRARY, library_path
 from tsllm.native.runtime import Runtime
 from tsllm.settings import Settings
+from tsllm.text.auto_tokenizer import stored_files
+from tsllm.text.tokenizer import Tokenizer
 
 HANDLERS = ("text", "classifier")
 _NOT_FOR_WORKERS = ("cli", "torchserve", "bench", "doctor", "gateway")
@@ -65,16 +67,19 @@ def engine_entries() -> list[Entry]:
     ]
 
 
-def model_entries(checkpoint: Checkpoint, weights: Weights, *, merged: bool, code: bool) -> list[Entry]:
+def model_entries(
+    checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer, *, merged: bool, code: bool
+) -> list[Entry]:
     """The weight files go in as they are, unless something has changed them."""
-    folder, paths = checkpoint.folder, checkpoint.small_files(code=code)
-    made = []
+    folder, texts = checkpoint.folder, stored_files(tokenizer)
+    paths = [path for path in checkpoint.small_files(code=code) if path.name not in texts]
+    made = [Entry.of_text(f"{layout.MODEL_FOLDER}/{name}", text) for name, text in texts.items()]
     if merged or not checkpoint.is_safetensors or weights.quantization != weights.stored_quantization:
         paths.remove(folder / "config.json")
         stored, changes = weights.for_archive()
         if weights.quantization:
             changes["quantization_config"] = quantization_config(weights.quantization)
-        made = [_json(f"{layout.MODEL_FOLDER}/config.json", checkpoint.config | changes), _weights_entry(stored)]
+        made += [_json(f"{layout.MODEL_FOLDER}/config.json", checkpoint.config | changes), _weights_entry(stored)]
     else:
         paths += [folder / name for name in dict.fromkeys([checkpoint.weight_file, *checkpoint.shard_names()])]
     return [Entry.of_file(f"{layout.MODEL_FOLDER}/{path.relative_to(folder)}", path) for path in paths] + made

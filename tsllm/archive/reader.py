@@ -4,7 +4,6 @@ import contextlib
 import copy
 import json
 import shutil
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,7 @@ from tsllm.archive.stock import stock_manifest
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError
 from tsllm.loading.selection import fetch_checkpoint
+from tsllm.scratch import scratch_folder
 from tsllm.settings import KEYS, Settings
 from tsllm.sizes import format_size
 from tsllm.text.chat_template import template_source
@@ -157,15 +157,15 @@ class Archive:
         """Without `weights`, the safetensors have their headers and their sizes, and nothing else."""
         place = "" if self.is_stock else f"{layout.MODEL_FOLDER}/"
         if not self.files.zipped:
-            yield Checkpoint(self.path / place)
+            yield Checkpoint(self.path / place, has_final_tokenizer=not self.is_stock)
             return
         names = [name for name in self.files.sizes if name.startswith(place)]
         hollow = [] if weights else [name for name in names if name.endswith(".safetensors")]
-        with tempfile.TemporaryDirectory(prefix="tsllm-") as folder:
-            self.files.unpack(Path(folder), [name for name in names if name not in hollow])
+        with scratch_folder() as folder:
+            self.files.unpack(folder, [name for name in names if name not in hollow])
             for name in hollow:
-                self.files.unpack_header(Path(folder), name)
-            yield Checkpoint(Path(folder, place))
+                self.files.unpack_header(folder, name)
+            yield Checkpoint(folder / place, has_final_tokenizer=not self.is_stock)
 
 
 @contextlib.contextmanager

@@ -11,13 +11,13 @@ from tsllm.checkpoints.folder import Checkpoint
 from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.selection import open_weights
 from tsllm.settings import Settings
+from tsllm.text.auto_tokenizer import load_tokenizer
 from tsllm.text.chat_template import ChatTemplate
-from tsllm.text.tokenizer import Tokenizer
 
 
 def stock_manifest(checkpoint: Checkpoint, stored: Mapping[str, Any], handler: str) -> Manifest:
     settings = Settings.parse(stored, {"trust_remote_code": False})  # to look at an archive runs none of its code
-    weights, tokenizer = open_weights(checkpoint, settings, None), Tokenizer(checkpoint.folder)
+    weights, tokenizer = open_weights(checkpoint, settings, None), load_tokenizer(checkpoint)
     return Manifest(
         format_version=0,
         tsllm_version=tsllm.__version__,

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tsllm.errors import TsllmError
+from tsllm.scratch import scratch_folder
 from tsllm.sizes import format_size
 
 Chunk = bytes | memoryview
@@ -52,28 +53,30 @@ def write_archive(
     last: Callable[[Hashes], Entry] | None = None,
 ) -> None:
     """`last` makes a closing entry of the others' hashes."""
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
         _check_disk(target, entries, zipped=zipped)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            hasher = stack.enter_context(ThreadPoolExecutor(1))
-            archive = (
-                stack.enter_context(zipfile.ZipFile(stack.enter_context(_unnamed(partial)), "w")) if zipped else None
-            )
-
-            def write(entry: Entry) -> dict[str, Any]:
-                with _open_in_zip(archive, entry) if archive else _open_in_folder(partial, entry) as out:
-                    return {"size": entry.size, "sha256": _copy(entry, out, hasher, progress)}
-
-            hashes = {entry.name: write(entry) for entry in entries}
-            if last:
-                write(last(hashes))
-        _replace(partial, target)
+        with scratch_folder(target.parent, ".tsllm-", ".partial") as folder:
+            _write(folder / "new", entries, progress, zipped=zipped, last=last)
+            _replace(folder / "new", target)
     except OSError as error:
         raise TsllmError(f"Cannot write {target}: {error}.") from None
-    finally:
-        _remove(partial)
+
+
+def _write(
+    path: Path, entries: list[Entry], progress: Progress, *, zipped: bool, last: Callable[[Hashes], Entry] | None
+) -> None:
+    with contextlib.ExitStack() as stack:
+        hasher = stack.enter_context(ThreadPoolExecutor(1))
+        archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(_unnamed(path)), "w")) if zipped else None
+
+        def write(entry: Entry) -> dict[str, Any]:
+            with _open_in_zip(archive, entry) if archive else _open_in_folder(path, entry) as out:
+                return {"size": entry.size, "sha256": _copy(entry, out, hasher, progress)}
+
+        hashes = {entry.name: write(entry) for entry in entries}
+        if last:
+            write(last(hashes))
 
 
 def _check_disk(target: Path, entries: list[Entry], *, zipped: bool) -> None:
@@ -103,7 +106,7 @@ def _copy(entry: Entry, out: IO[bytes] | None, hasher: ThreadPoolExecutor, progr
 
 @contextlib.contextmanager
 def _unnamed(path: Path) -> Iterator[IO[bytes]]:
-    """A file that gets its name only once it is whole, so that even a killed build leaves nothing."""
+    """A file that gets its name only once it is whole, so that even a killed build frees its space at once."""
     try:
         descriptor = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
     except (OSError, AttributeError):  # not every file system has them
@@ -135,21 +138,15 @@ def _open_in_folder(folder: Path, entry: Entry) -> contextlib.AbstractContextMan
     return path.open("xb")
 
 
-def _replace(partial: Path, target: Path) -> None:
-    if not (partial.is_dir() and target.exists()):
-        partial.replace(target)
+def _replace(new: Path, target: Path) -> None:
+    """A rename cannot replace a folder. The old one waits beside the target, where nothing would clear it."""
+    if not (new.is_dir() and target.exists()):
+        new.replace(target)
         return
-    old = target.rename(partial.with_suffix(".old"))  # a rename cannot replace a folder
+    old = target.rename(target.with_name(f".{target.name}.{secrets.token_hex(4)}.old"))
     try:
-        partial.rename(target)
+        new.rename(target)
     except BaseException:
         old.rename(target)
         raise
-    _remove(old)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    elif os.path.lexists(path):
-        path.unlink()
+    old.rename(new)

@@ -15,22 +15,28 @@ _PICKLED = "pytorch_model.bin"
 INDEXES = (f"{WEIGHTS}.index.json", f"{_PICKLED}.index.json")
 WEIGHT_FILES = (WEIGHTS, INDEXES[0], _PICKLED, INDEXES[1])  # in order of preference
 CODE_FILES = "*.py"
+VOCABULARY_FILES = (
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *("tekken.json", "tiktoken.model", "vocab.json", "vocab.txt"),
+)
 
 # All that is needed besides the weights, and the terms that they come under.
 SMALL_FILES = (
     *("config.json", "generation_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *VOCABULARY_FILES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     *("LICENSE*", "NOTICE*"),
 )
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    """With `has_final_tokenizer`, its tokenizer.json is read as it is, and not as transformers would make it anew."""
+
+    def __init__(self, folder: Path, *, has_final_tokenizer: bool = False) -> None:
         if not (folder / "config.json").is_file():
             raise ModelError(f"{folder} has no config.json, so it is not a Hugging Face model folder.")
-        self.folder = folder
+        self.folder, self.has_final_tokenizer = folder, has_final_tokenizer
         self.config = read_json(folder / "config.json")
 
     @functools.cached_property

@@ -31,16 +31,19 @@ def find_checkpoint(
     hub_id = _hub_id(model)
     checkpoint = Checkpoint(_download(hub_id, [*SMALL_FILES, INDEXES[0], *[CODE_FILES] * code], revision))
     vet(checkpoint)
-    if not download_weights:
-        return checkpoint
-    # Many repositories hold the weights in both formats, and only the first that is found is fetched.
+    if download_weights:
+        fetch_weights(hub_id, checkpoint)
+    return checkpoint
+
+
+def fetch_weights(hub_id: str, checkpoint: Checkpoint) -> None:
+    """Many repositories hold the weights in both formats, and only the first that is found is fetched."""
     for name in WEIGHT_FILES:
         if (checkpoint.folder / checkpoint.weight_file).exists():
             break
         _download(hub_id, [name], revision_of(checkpoint))
     if missing := [name for name in checkpoint.shard_names() if not (checkpoint.folder / name).exists()]:
         _download(hub_id, missing, revision_of(checkpoint))
-    return checkpoint
 
 
 def find_adapter(adapter: str) -> Adapter:
@@ -72,6 +75,9 @@ def _download(hub_id: str, patterns: list[str], revision: str | None) -> Path:
     except errors.RevisionNotFoundError:
         raise ModelError(f"{hub_id} has no revision {shown(revision)}. Give a branch, a tag or a commit.") from None
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        # Offline, with a copy that transformers has cached: it never fetches a licence, for one.
+        if cached := getattr(error, "snapshot_path", None):
+            return Path(cached)
         reason = str(error).strip().partition("\n")[0]
         at = f" at revision {shown(revision)}" if revision else ""
         raise ModelError(

@@ -1,9 +1,8 @@
 """A llama2.c checkpoint of version 0, 1 or 2, shown as a Hugging Face Llama."""
 
+import contextlib
 import json
-import shutil
 import struct
-import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ from tsllm.checkpoints.folder import MAX_LAYERS, MAX_SIZE, Checkpoint
 from tsllm.checkpoints.llama2c_tokenizer import BOS, EOS, write_tokenizer
 from tsllm.checkpoints.tensors import Tensor, tensor_in_file
 from tsllm.errors import ModelError
+from tsllm.scratch import scratch_folder
 
 _MAGIC = struct.pack("<I", 0x616B3432)
 _LEGACY_HEADER = struct.Struct("<7i")
@@ -41,8 +41,9 @@ class Llama2cCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         header = _read_header(path)
         tensors = _tensors(path, header)
-        folder = Path(tempfile.mkdtemp(prefix="tsllm-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        stack = contextlib.ExitStack()
+        folder = stack.enter_context(scratch_folder())
+        weakref.finalize(self, stack.close)
         write_tokenizer(path.with_name("tokenizer.bin"), header.vocab, folder)
         config = {
             "architectures": ["LlamaForCausalLM"],
@@ -61,7 +62,7 @@ class Llama2cCheckpoint(Checkpoint):
             "eos_token_id": [BOS, EOS],  # these models end a text by beginning the next
         }
         (folder / "config.json").write_text(json.dumps(config, indent=2))
-        super().__init__(folder)
+        super().__init__(folder, has_final_tokenizer=True)
         self.tensors = tensors
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tsllm.checkpoints.folder import read_tensors
+from tsllm.checkpoints.folder import Checkpoint, read_tensors
 from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, narrowed
 from tsllm.errors import ModelError, shown
 from tsllm.files import read_json
@@ -16,7 +16,14 @@ from tsllm.files import read_json
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
-_PART = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+# A state dict that was saved directly has the adapter's name in each key, and PEFT's wrappers.
+_PART = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.[^.]+)??(?:\.weight|(\.bias))?")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)*(base_model\.model\.)?|(?<=\.)(base_layer|modules_to_save\.[^.]+)\.")
+# The keys of config.json that give every matrix of a block a bias.
+_BIAS_SWITCHES = {
+    "attention_bias": re.compile(r".*\.self_attn\.[qkvo]_proj"),
+    "mlp_bias": re.compile(r".*\.mlp\.(gate|up|down)_proj"),
+}
 # With these, the result is not the base plus a product.
 _UNMERGEABLE = ("alora_invocation_tokens", "layer_replication", "target_parameters", "trainable_token_indices")
 _UNMERGEABLE_VARIANTS = ("use_qalora", "arrow_config", "use_bdlora")
@@ -40,26 +47,46 @@ class Adapter:
                 f"An adapter with {refused[0]} set to {shown(config[refused[0]])} cannot be merged here. "
                 "Merge it with PEFT's merge_and_unload(), and build from the result."
             )
-        self._tensors = read_tensors(files[:1])
+        stored = read_tensors(files[:1]).items()
+        self._tensors = {_WRAPPERS.sub("", key): tensor for key, tensor in stored if ".original_module." not in key}
+
+    def add_biases_to(self, checkpoint: Checkpoint) -> None:
+        """With lora_bias, give a model the biases that it lacks, as zeros, if its configuration can have them."""
+        biased = [match[1] for key in self._tensors if (match := _PART.fullmatch(key)) and match[3]]
+        for switch, pattern in _BIAS_SWITCHES.items():
+            if checkpoint.config.get(switch) is False and any(map(pattern.fullmatch, biased)):
+                checkpoint.config[switch] = True
+                for name, weight in list(checkpoint.tensors.items()):
+                    if pattern.fullmatch(module := name.removesuffix(".weight")):
+                        checkpoint.tensors.setdefault(f"{module}.bias", _of_floats(np.zeros(weight.shape[0]), "F32"))
 
     def merged_into(self, base: Mapping[str, Tensor], own_name: Callable[[str], str | None] = str) -> dict[str, Tensor]:
         """The base with the adapter merged in. `own_name` gives a tensor's name there, or None if it will not run."""
         merged = dict(base)
         factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in self._tensors.items():
-            name = own_name(key.removeprefix("base_model.model.").replace(".base_layer.", "."))
+            name = own_name(key)
             if name is None:
                 continue
             if tensor.dtype not in FLOAT_FORMATS:
                 raise ModelError(f"The adapter's {key} is {tensor.dtype}, not F32, F16 or BF16.")
             if match := _PART.fullmatch(name):
-                factors[match[1]][match[2]] = tensor
+                factors[match[1]]["bias" if match[3] else match[2]] = tensor
             else:  # a module that was trained whole
                 _target(base, name, tensor.shape)
                 merged[name] = tensor
         for module, parts in factors.items():
             merged[f"{module}.weight"] = self._merge(module, merged, parts)
+            if "bias" in parts:
+                merged[f"{module}.bias"] = self._merge_bias(module, merged, parts)
         return merged
+
+    def _merge_bias(self, module: str, base: Mapping[str, Tensor], parts: dict[str, Tensor]) -> Tensor:
+        if f"{module}.bias" not in base:
+            raise ModelError(f"The adapter has lora_bias, and this model can have no bias in {module} to take it.")
+        bias = _target(base, f"{module}.bias", parts["bias"].shape)
+        change = self._scale(module, parts["A"]) * parts["bias"].read_floats()
+        return _of_floats(bias.read_floats() + change, bias.dtype)
 
     def _merge(self, module: str, base: Mapping[str, Tensor], parts: dict[str, Tensor]) -> Tensor:
         prefix = "embedding_" if "embedding_A" in parts else ""
@@ -75,7 +102,7 @@ class Adapter:
         weight = _target(base, name, shape[::-1] if flipped else shape)
         if magnitude and (flipped or magnitude.shape != shape[:1]):
             raise ModelError(f"DoRA on {module} cannot be merged here. Use PEFT's merge_and_unload().")
-        scale = self._alpha(module) / (math.sqrt(a.shape[0]) if self._config.get("use_rslora") else a.shape[0])
+        scale = self._scale(module, a)
 
         def read(start: int, stop: int) -> np.ndarray:
             if flipped:
@@ -89,6 +116,10 @@ class Adapter:
 
         return Tensor(weight.dtype, weight.shape, read)
 
+    def _scale(self, module: str, a: Tensor) -> float:
+        rank = a.shape[0]
+        return self._alpha(module) / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
+
     def _alpha(self, module: str) -> float:
         try:
             patterns = self._config.get("alpha_pattern") or {}
@@ -96,6 +127,11 @@ class Adapter:
             return float(next(own, self._config.get("lora_alpha", 8)))
         except (re.error, TypeError, ValueError, AttributeError) as error:
             raise ModelError(f"{ADAPTER_CONFIG} has a lora_alpha or alpha_pattern that is unusable: {error}.") from None
+
+
+def _of_floats(values: np.ndarray, dtype: str) -> Tensor:
+    stored = narrowed(values.astype(np.float32), dtype)
+    return Tensor(dtype, values.shape, lambda start, stop: stored[start:stop].copy())
 
 
 def _target(base: Mapping[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shlex
-import tempfile
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -74,6 +73,7 @@ def serve(
     from tsllm.gateway.journal import Journal
     from tsllm.gateway.origins import Origins
     from tsllm.gateway.supervisor import GatewayOptions, Supervisor
+    from tsllm.scratch import scratch_folder
     from tsllm.torchserve.config import ServerConfig
     from tsllm.torchserve.deployment import Deployment
 
@@ -108,8 +108,8 @@ def serve(
             with contextlib.suppress(OSError):
                 print(_invitation(url, archives, has_key=bool(key)), flush=True)
 
-    with contextlib.suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="tsllm-") as folder:
-        deployment.fill(Path(folder))
+    with contextlib.suppress(KeyboardInterrupt), scratch_folder() as folder:
+        deployment.fill(folder)
         journal.event(f"Starting TorchServe, at {server_config.url('inference_address')} behind its own tokens.")
         gateway = GatewayOptions(host, port, key, max_waiting, grace_period, origins, watch)
         asyncio.run(Supervisor(deployment, server_config, gateway, journal).run(announce))

@@ -19,16 +19,17 @@ from tsllm.archive.checks import (
 )
 from tsllm.archive.handler_check import check_handler
 from tsllm.archive.reader import Archive, is_archive
-from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.folder import MAX_SIZE, Checkpoint
 from tsllm.doctor import host, properties
+from tsllm.engine.defaults import Defaults
 from tsllm.errors import TsllmError
 from tsllm.findings import Finding
 from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.selection import fetch_checkpoint
 from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
+from tsllm.text.auto_tokenizer import load_tokenizer
 from tsllm.text.chat_format import ChatFormat
-from tsllm.text.tokenizer import Tokenizer
 from tsllm.torchserve.config import ServerConfig
 
 
@@ -93,17 +94,21 @@ class Examination:
             yield from check_handler(self._archive.files.read(self._archive.handler_file))
         yield from host.check_disk(self._archive)
         with self._archive.checkpoint(weights=False) as checkpoint:
-            yield from check_known_prompt(self._archive.manifest, checkpoint.folder)
-            yield from ChatFormat.load(checkpoint.folder, Tokenizer(checkpoint.folder), self._settings).findings()
+            tokenizer = load_tokenizer(checkpoint)
+            yield from check_known_prompt(self._archive.manifest, checkpoint.folder, tokenizer)
+            yield from ChatFormat.load(checkpoint.folder, tokenizer, self._settings).findings()
+            overrides, vocab_size = self._settings.override_generation_config, MAX_SIZE
+            yield from Defaults.read(checkpoint, tokenizer, overrides, vocab_size).findings()
 
     def _examine_model(self) -> Iterator[Finding]:
         assert self._model
         checkpoint = fetch_checkpoint(self._model, self._settings, download_weights=False)
+        tokenizer = load_tokenizer(checkpoint)
         if not Path(self._model).expanduser().exists() and not _is_downloaded(checkpoint):
             message = "The configuration can be run. The weights are not downloaded, so they and memory are unchecked."
             yield Finding("model", "warning", message, "Run `tsllm build`, and then the doctor on the archive.")
             return
-        weights, _, findings = check_model(checkpoint, self._settings)
+        weights, _, findings = check_model(checkpoint, self._settings, tokenizer)
         self._size = estimate_footprint(weights, self._settings)
         yield Finding("model", "ok", "The shards are whole and match config.json, and the tokenizer can be read.")
         yield from findings

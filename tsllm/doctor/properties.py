@@ -1,13 +1,13 @@
 """Lines of config.properties that are unsafe, or that defeat a model server."""
 
 import ipaddress
+import json
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from tsllm.errors import shown
-from tsllm.files import marked_encoding
 from tsllm.findings import Finding
 from tsllm.torchserve.config import ServerConfig, property_lines, read_properties
 
@@ -32,7 +32,7 @@ def check_file(path: Path) -> Iterator[Finding]:
     """Check a file as stock torchserve reads it, with none of the shipped file's lines beneath."""
     lines, problems = list(property_lines(path)), []
     with path.open("rb") as file:
-        if marked_encoding(file.read(4)):
+        if json.detect_encoding(file.read(4)) != "utf-8":
             problems.append(
                 _warn(f"{path}, line 1, has a byte-order mark, which Java reads as text.", "Save it as ASCII.")
             )

@@ -55,6 +55,7 @@ class Generation(Sequence):
         self.thinking: MarkedSpan | None = None  # in which stop strings do not count
         self.error: RequestError | None = None
         self.listener: Callable[[Update], None] | None = None  # told of each update, on the engine's thread
+        self.spend_token: Callable[[], None] | None = None  # raises RequestError once the request may have no more
         # For Stats.
         self.arrived = self.last_token_time = time.monotonic()
         self.scheduled_time: float | None = None
@@ -74,6 +75,8 @@ class Generation(Sequence):
         return len(self.tokens) - self.num_prompt_tokens
 
     def emit(self, token_id: int, logprob: Logprob | None) -> None:
+        if self.spend_token:
+            self.spend_token()
         self.append(token_id)
         count = self.num_output_tokens
         reason: str | None
@@ -104,6 +107,8 @@ class Generation(Sequence):
         self._publish(Update(None, "", None, reason))
 
     def _publish(self, update: Update) -> None:
+        if update.finish_reason:
+            self.constraint = None  # it may be large, and the request's other choices may run for long
         self._updates.append(update)
         if self.listener:
             self.listener(update)

@@ -1,8 +1,9 @@
 """Turns a prompt and its options into a generation that is sure to be servable, or says why not."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 from tsllm.engine.defaults import Defaults
 from tsllm.engine.generation import Constraint, Generation
@@ -12,7 +13,10 @@ from tsllm.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 
-_ALWAYS_COUNTED = 200_000  # characters that take a moment to tokenize
+# Tokenizing takes about 100 bytes of memory for each byte of a text, and more for each token.
+_SHORT_TEXT_CHARACTERS = 1 << 16  # which is never too much
+_TEXT_BYTES, _TEXT_BYTES_PER_POSITION = 1 << 20, 8  # the limit is the larger
+_TEXT_TOKENS = 1 << 18  # or the context's length
 
 
 @dataclass(frozen=True)
@@ -54,9 +58,19 @@ class InputProcessor:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         tokenizer = self.require_tokenizer()
-        if len(text) > _ALWAYS_COUNTED and (least := len(text) // tokenizer.longest_token) > self.max_model_len:
-            raise self._overflow(f"at least {least}: the prompt has {len(text)} characters")
+        if len(text) > _SHORT_TEXT_CHARACTERS:
+            self._check_long_text(text, tokenizer)
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _check_long_text(self, text: str, tokenizer: Tokenizer) -> None:
+        most_bytes = max(_TEXT_BYTES, _TEXT_BYTES_PER_POSITION * self.max_model_len)
+        if (size := len(text.encode(errors="replace"))) > most_bytes:
+            raise self._overflow(f"more: the prompt has {size} bytes, and the limit is {most_bytes}")
+        starts = range(0, len(text), _SHORT_TEXT_CHARACTERS)
+        pieces = (text[start : start + _SHORT_TEXT_CHARACTERS] for start in starts)
+        least = sum(len(tokenizer.encode(piece)) - tokenizer.longest_token for piece in pieces)  # a cut splits a token
+        if least > max(_TEXT_TOKENS, self.max_model_len):
+            raise self._overflow(f"at least {least}")
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -67,10 +81,12 @@ class InputProcessor:
         if prompt + output > self.max_model_len:
             raise self._overflow(f"{prompt + output}: {prompt} in the prompt and {output} to generate")
 
-    def check_token_ids(self, name: str, ids: Iterable[object]) -> None:
+    def check_token_ids(self, name: str, ids: Collection[Any]) -> None:
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.vocab_size:
+            return
         for token in ids:
             whole = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
-            if not whole or not 0 <= token < self.vocab_size:  # type: ignore[operator]
+            if not whole or not 0 <= token < self.vocab_size:
                 raise RequestError(f"{name} has {shown(token)}; token ids are 0 to {self.vocab_size - 1}.", name)
 
     def _overflow(self, needed: str) -> RequestError:

@@ -13,6 +13,8 @@ from tsllm.errors import RequestError
 logger = logging.getLogger(__name__)
 
 _FAILURES_IN_A_ROW = 3
+_STUCK_CHECKS = 20  # in a row
+_LEAST_BUSY_SECONDS = 0.001  # of processor time between two checks
 
 
 class EngineThread:
@@ -21,7 +23,8 @@ class EngineThread:
     TorchServe never says that its last client hung up; it just stops calling. So the engine pauses
     `pause_after` seconds after the reader left, which is harmless if it was only slow, and drops the
     work after `drop_after`. `on_broken` is called when step after step fails, as after a CUDA error,
-    or when the thread itself dies.
+    or when the thread itself dies, or when it has used no processor time in `stuck_after` seconds of one step.
+    A slow step keeps it busy, however long that takes.
     """
 
     def __init__(
@@ -30,6 +33,7 @@ class EngineThread:
         *,
         pause_after: float = 0.5,
         drop_after: float = 30.0,
+        stuck_after: float = 20.0,
         on_broken: Callable[[], None] = lambda: None,
     ) -> None:
         # Set when a generation with no listener ends, or gives a first token that is awaited.
@@ -46,7 +50,10 @@ class EngineThread:
         self._num_readers = 0
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="tsllm-engine", daemon=True)
+        self._step_started: float | None = None
         self._thread.start()
+        clock = time.pthread_getcpuclockid(self._thread.ident or 0)
+        threading.Thread(target=self._watch, args=(clock, stuck_after), name="tsllm-watchdog", daemon=True).start()
 
     @property
     def is_paused(self) -> bool:
@@ -91,9 +98,22 @@ class EngineThread:
             logger.exception("A step failed")
             self._on_broken()
 
+    def _watch(self, clock: int, stuck_after: float) -> None:
+        """Counts its own checks and not the time, so that a pause of the whole process is no hang."""
+        idle_checks, last_step, last_used = 0, None, 0.0
+        with contextlib.suppress(OSError):  # the engine's thread has ended
+            while idle_checks < _STUCK_CHECKS:
+                time.sleep(stuck_after / _STUCK_CHECKS)
+                step, used = self._step_started, time.clock_gettime(clock)
+                is_idle = step is not None and step == last_step and used - last_used < _LEAST_BUSY_SECONDS
+                idle_checks, last_step, last_used = (idle_checks + 1) * is_idle, step, used
+            logger.error("A step failed: it has made no progress for %g s", stuck_after)
+            self._on_broken()
+
     def _step_until_closed(self) -> None:
         failures = 0
         while self._wait_for_work():
+            self._step_started = time.monotonic()
             try:
                 updated = self._engine.step()
             except Exception as error:
@@ -102,6 +122,8 @@ class EngineThread:
                 if (failures := failures + 1) == _FAILURES_IN_A_ROW:
                     self._on_broken()
                 continue
+            finally:
+                self._step_started = None
             failures = 0
             if any((each.finish_reason and not each.listener) or each in self._awaited for each in updated):
                 with self._changed:

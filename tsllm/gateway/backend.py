@@ -87,13 +87,20 @@ class Backend:
         return model
 
     async def fetch_cards(self) -> None:
-        """Once, at the start: later the call might have to wait for a slot."""
         for model in [model for model in self.models.values() if "created" not in model.card]:
             model.card = await self.card_of(model.balancer.replicas[0])
 
     async def card_of(self, replica: Replica) -> dict[str, Any]:
         async with self._post(replica, "v1/models", b"", {}) as response:
             return dict(json.loads((await relay.read_whole(response))[1])["data"][0])
+
+    async def is_alive(self, seconds: float) -> bool:
+        """Whether the JVM answers at all."""
+        try:
+            async with self._session.get(f"{self._url}/ping", timeout=aiohttp.ClientTimeout(seconds)):
+                return True
+        except (aiohttp.ClientError, TimeoutError):
+            return False
 
     async def forward(
         self, request: web.Request, model: Model, route: str, body: bytes, content_type: str, prompt: str
@@ -111,10 +118,9 @@ class Backend:
                         return await relay.relay_events(request, upstream, headers)
                     if upstream.content_type == relayed.CONTENT_TYPE:
                         return await relay.relay_own(request, upstream, headers)
-                    status, reply = await relay.read_whole(upstream)
+                    return await relay.relay_whole(request, upstream, headers)
         except (aiohttp.ClientError, TimeoutError):
             raise RequestError(relay.LOST, status=502, code="worker_lost") from None
-        return await relay.send_whole(request, status, reply, headers)
 
     async def metrics(self) -> str:
         try:

@@ -22,11 +22,13 @@ class Replica:
     version: str = ""
     ready: bool = False
     load: int = 0
+    is_late: bool = False  # in answering the watchdog
 
 
 class Balancer:
     def __init__(self, names: list[str], slots: int, max_waiting: int, version: str = "") -> None:
         self.replicas = [Replica(name, version) for name in names]
+        self._retired: list[Replica] = []
         self._slots, self._max_waiting = slots, max_waiting
         self._waiting: OrderedDict[asyncio.Future[Replica], list[int]] = OrderedDict()
         self._holders: OrderedDict[int, Replica] = OrderedDict()  # by the hash of a prefix
@@ -39,17 +41,24 @@ class Balancer:
     def num_waiting(self) -> int:
         return len(self._waiting)
 
+    @property
+    def watched(self) -> list[Replica]:
+        """The replicas, and replaced ones that are still finishing requests."""
+        self._retired = [replica for replica in self._retired if replica.load]
+        return self.replicas + self._retired
+
     def set_ready(self, names: set[str]) -> None:
-        for replica in self.replicas:
+        for replica in self.watched:
             replica.ready = replica.name in names
-        self._admit()
+        self.admit()
 
     def replace(self, names: list[str], slots: int, version: str) -> list[Replica]:
         """Give all later requests to these replicas, which are ready. Return the old ones, with their load."""
         old, self.replicas = self.replicas, [Replica(name, version, ready=True) for name in names]
+        self._retired += old
         self._slots = slots
         self._holders.clear()
-        self._admit()
+        self.admit()
         return old
 
     def check_room(self) -> None:
@@ -69,18 +78,21 @@ class Balancer:
         turn: asyncio.Future[Replica] = asyncio.get_running_loop().create_future()
         self._waiting[turn] = [hash(prompt[:length]) for length in _PREFIX_LENGTHS if len(prompt) >= length]
         try:
-            self._admit()
+            self.admit()
             yield await turn
         finally:  # also when it is cancelled just as its turn comes
             self._waiting.pop(turn, None)
             if turn.done() and not turn.cancelled() and not turn.exception():
                 turn.result().load -= 1
-                self._admit()
+                self.admit()
 
     def _open(self) -> list[Replica]:
-        return [replica for replica in self.replicas if replica.ready and replica.load < self._slots]
+        ready = [replica for replica in self.replicas if replica.ready]
+        prompt = [replica for replica in ready if not replica.is_late] or ready
+        return [replica for replica in prompt if replica.load < self._slots]
 
-    def _admit(self) -> None:
+    def admit(self) -> None:
+        """Give waiting requests the slots that are free."""
         while self._waiting and ((free := self._open()) or not self.ready):
             turn, prefixes = self._waiting.popitem(last=False)
             if turn.done():

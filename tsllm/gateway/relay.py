@@ -11,8 +11,9 @@ from aiohttp import web
 from tsllm.errors import RequestError
 from tsllm.gateway.errors import form_for
 from tsllm.protocols import relayed
+from tsllm.protocols.reply import JSON
 
-MAX_REPLY_BYTES = 256 << 20
+_MOST_HELD_BYTES = 8 << 20  # of an unstreamed reply; a larger one is passed on as it comes
 # In all, for one reply. While a client does not read, the JVM holds what is generated, so this bounds that.
 MAX_BLOCKED_SECONDS = 30.0
 LOST = "The worker failed during this request. Try again."
@@ -83,11 +84,30 @@ async def relay_own(
         raise RequestError(LOST, status=502, code="worker_lost")
     head = relayed.read_head(line)
     headers = {name.lower(): value for name, value in headers.items()} | head.headers
-    if not head.is_stream:
-        return await _send(request, head.status, await _read(upstream), headers)
-    writer = ClientWriter(request, head.status, {"cache-control": "no-cache", "x-accel-buffering": "no"} | headers)
+    if head.is_stream:
+        headers = {"cache-control": "no-cache", "x-accel-buffering": "no"} | headers
+        return await _pass_on(request, b"", upstream, head.status, headers)
+    body = await _read_start(upstream)
+    if not upstream.content.at_eof():
+        return await _pass_on(request, body, upstream, head.status, headers)
+    return await _send(request, head.status, body, headers)
+
+
+async def relay_whole(
+    request: web.Request, upstream: aiohttp.ClientResponse, headers: dict[str, str]
+) -> web.StreamResponse:
+    status, body = await read_whole(upstream)
+    if not upstream.content.at_eof():
+        return await _pass_on(request, body, upstream, status, headers)
+    return await _send(request, status, body, headers if status == 200 else headers | {"Content-Type": JSON})
+
+
+async def _pass_on(
+    request: web.Request, start: bytes, upstream: aiohttp.ClientResponse, status: int, headers: dict[str, str]
+) -> web.StreamResponse:
+    writer = ClientWriter(request, status, headers)
     try:
-        await writer.write(b"")
+        await writer.write(start)
         async for chunk in upstream.content.iter_any():
             await writer.write(chunk)
     except (ConnectionError, aiohttp.ClientError):
@@ -98,20 +118,19 @@ async def relay_own(
     return writer.response
 
 
-async def _read(upstream: aiohttp.ClientResponse) -> bytes:
+async def _read_start(upstream: aiohttp.ClientResponse) -> bytes:
+    """The body, unless it is too large to hold."""
     body = bytearray()
-    async for chunk in upstream.content.iter_any():
+    while len(body) < _MOST_HELD_BYTES and (chunk := await upstream.content.readany()):
         body += chunk
-        if len(body) > MAX_REPLY_BYTES:
-            raise RequestError(f"The reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB. Stream it.", status=502)
     return bytes(body)
 
 
 async def read_whole(upstream: aiohttp.ClientResponse) -> tuple[int, bytes]:
     """A failure after the first frame comes under status 200, or as a reset. Here it gets a status of its own."""
-    body = await _read(upstream)
-    if _is_handlers_error(body, upstream.content_type):
-        return (500 if upstream.status == 200 else upstream.status), body
+    body = await _read_start(upstream)
+    if status := _status_of_error(body, upstream.content_type):
+        return (status if upstream.status == 200 else upstream.status), body
     if upstream.status != 200:  # not the handler's, but TorchServe's own
         raise RequestError(
             f"{LOST} (TorchServe answered {upstream.status}.)", status=503 if upstream.status == 503 else 502
@@ -119,18 +138,12 @@ async def read_whole(upstream: aiohttp.ClientResponse) -> tuple[int, bytes]:
     return 200, body
 
 
-def _is_handlers_error(body: bytes, content_type: str) -> bool:
-    """Plain text might only begin like one."""
-    with contextlib.suppress(ValueError, AttributeError):
+def _status_of_error(body: bytes, content_type: str) -> int | None:
+    """None unless the body is one of the handler's errors. Plain text might only begin like one."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
         if body.startswith(_ERROR_STARTS):
-            return bool(json.loads(body)["error"].keys() >= {"message", "type"})
-    return content_type == "application/json" and body.startswith(b'{"error":"')  # KServe v2's
-
-
-async def send_whole(request: web.Request, status: int, body: bytes, headers: dict[str, str]) -> web.StreamResponse:
-    if status != 200:
-        headers = headers | {"Content-Type": "application/json"}
-    return await _send(request, status, body, headers)
+            return 400 if json.loads(body)["error"]["type"] == "invalid_request_error" else 500
+    return 500 if content_type == JSON and body.startswith(b'{"error":"') else None  # KServe v2's
 
 
 async def _send(request: web.Request, status: int, body: bytes, headers: dict[str, str]) -> web.StreamResponse:

@@ -15,6 +15,7 @@ from tsllm.errors import RequestError, shown
 from tsllm.gateway import page
 from tsllm.gateway.backend import Backend, Model
 from tsllm.gateway.bodies import BodyReader
+from tsllm.protocols.body import check_json_size
 from tsllm.protocols.routes import ROUTES, route_name
 
 _OPEN_PATHS = ("/health", "/ready", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready")
@@ -106,6 +107,7 @@ class Routes:
         value = _json_object(body := await self.bodies.read(request))
         route = name if (name := route_name(request.path)) in ROUTES else ""
         if value is None and route and request.method == "POST" and len(self._backend.models) > 1:
+            check_json_size(body.decode("latin-1"))
             raise RequestError('The body must be a JSON object such as {"model": "...", "messages": [...]}.')
         named = request.query.get("model_name") or request.query.get("model") or (value or {}).get("model")
         model = self._backend.find(named)
@@ -136,7 +138,8 @@ def _content_type(request: web.Request) -> str:
 
 
 def _json_object(body: bytes) -> dict[str, Any] | None:
-    with contextlib.suppress(ValueError, RecursionError):
+    with contextlib.suppress(ValueError, RecursionError, RequestError):  # the handler says what is wrong
+        check_json_size(body.decode("latin-1"))
         return value if isinstance(value := json.loads(body), dict) else None
     return None
 

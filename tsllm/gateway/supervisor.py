@@ -15,9 +15,11 @@ from tsllm.errors import RequestError, TsllmError
 from tsllm.gateway.backend import Backend
 from tsllm.gateway.gate import Gate
 from tsllm.gateway.journal import SETTLE_SECONDS, Journal
+from tsllm.gateway.listener import Listener, listening_sockets
 from tsllm.gateway.origins import Origins
 from tsllm.gateway.reloader import Reloader
 from tsllm.gateway.routes import Routes, with_plain_path
+from tsllm.gateway.watchdog import Watchdog
 from tsllm.torchserve.config import ServerConfig
 from tsllm.torchserve.deployment import Deployment
 from tsllm.torchserve.log import Record
@@ -62,7 +64,8 @@ class Supervisor:
 
         gate: Gate = Gate(options.key, most_open, self._journal, options.origins, self._backend.own_metrics)
         gate.open_paths = routes.open_paths
-        app = web.Application(middlewares=[gate.middleware])
+        listener = Listener()
+        app = web.Application(middlewares=[listener.middleware, gate.middleware])
         app.add_routes(routes.table())
         app.on_response_prepare.append(options.origins.add_headers)
         runner = web.AppRunner(
@@ -82,7 +85,9 @@ class Supervisor:
             assert runner.server
             dispatch = runner.server.request_handler  # a middleware would run only once the route is chosen
             runner.server.request_handler = lambda request: dispatch(with_plain_path(request))
-            await web.TCPSite(runner, options.host, options.port, backlog=1024).start()
+            for listening in stack.enter_context(listening_sockets(options.host, options.port)):
+                accepting = asyncio.create_task(listener.accept_forever(listening, runner.server))
+                stack.push_async_callback(_cancel, accepting)
             keeper = asyncio.create_task(self._keep_torchserve(on_ready))
             stack.push_async_callback(_cancel, keeper)
             tasks = [keeper]
@@ -129,7 +134,11 @@ class Supervisor:
                     raise TsllmError(f"A worker loaded, but does not answer: {error}") from None
                 on_ready()
                 on_ready = lambda: self._journal.event("TorchServe is ready again.")  # noqa: E731
-                await self._tend(server)
+                watching = asyncio.create_task(Watchdog(self._backend, server, self._journal.event).run())
+                try:
+                    await self._tend(server)
+                finally:
+                    await _cancel(watching)
                 self._journal.event("TorchServe has died, and will be started again.")
             finally:
                 self._loaded = None
@@ -163,7 +172,7 @@ class Supervisor:
             self._update_readiness()
 
     def _update_readiness(self) -> None:
-        """From the log, which tells of a death at once and costs an idle server nothing."""
+        """From the log, which tells of a death at once. The watchdog turns a hang into a death."""
         self._backend.set_ready(self._loaded.ready_names if self._loaded else set())
 
 

@@ -23,9 +23,10 @@ from tsllm.scheduling.groups import WindowGroup
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.states import StateGroup
 from tsllm.settings import DESCRIBED_RUNNERS, Settings
+from tsllm.text.auto_tokenizer import load_tokenizer
 from tsllm.text.chat_format import ChatFormat
 from tsllm.text.chat_template import ChatTemplate
-from tsllm.text.tokenizer import Tokenizer, has_tokenizer
+from tsllm.text.tokenizer import has_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,9 @@ def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | N
         vocab_size = weights.vocab_size
         if unknown := weights.description.unknown_keys:
             logger.warning("runner is %s, which ignores these keys of config.json: %s", settings.runner, shown(unknown))
-    tokenizer = Tokenizer(checkpoint.folder) if has_tokenizer(checkpoint.folder) else None
+    tokenizer = None
+    if has_tokenizer(checkpoint.folder):
+        tokenizer = load_tokenizer(checkpoint, trust_remote_code=settings.trust_remote_code)
     chat_format = ChatFormat.load(checkpoint.folder, tokenizer, settings) if tokenizer else None
     defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config, vocab_size)
 

@@ -10,13 +10,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tsllm.errors import RequestError, shown
-from tsllm.files import marked_encoding
 
 MAX_BODY_BYTES = 6_553_500  # TorchServe's own default, which a config may raise
 MAX_DEPTH = 64
+# A parsed value takes up to fifty times its bytes in the body, and a validated one more.
+MAX_CONTAINERS = 1 << 16  # arrays and objects
+MAX_STRINGS = 1 << 18  # with the keys
+MAX_KEYS = 1 << 14  # of one object
 
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]{1,40})""", re.IGNORECASE)
 _CHARSETS = re.compile(r"utf-(8|16|32).*|ascii|iso8859-\d+|cp\d+|gbk|gb\d+|big5|shift_jis|euc_(jp|kr)|koi8-.")
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark beats the header
 _STARTS_AS_JSON = re.compile(r'\s*\{\s*"(prompt|messages|instances|inputs|model|policy|content)"\s*:')
 
 
@@ -78,7 +82,8 @@ def _decode(data: bytes, content_type: str) -> str:
     if len(data) > MAX_BODY_BYTES:
         raise RequestError(f"The body has {len(data)} bytes, and the limit is {MAX_BODY_BYTES}.", status=413)
     charset = _CHARSET.search(content_type)
-    encoding = marked_encoding(data) or (charset[1] if charset else "utf-8")
+    marked = json.detect_encoding(data)
+    encoding = marked if marked in _MARKED_ENCODINGS else charset[1] if charset else "utf-8"
     try:
         if not _CHARSETS.fullmatch(codecs.lookup(encoding).name):
             raise LookupError(encoding)
@@ -95,7 +100,22 @@ def _decode(data: bytes, content_type: str) -> str:
     return text
 
 
+def check_json_size(text: str) -> None:
+    """Refuse JSON with too many values, by counting marks and without parsing it."""
+    if len(text) <= MAX_CONTAINERS:
+        return
+    text = text.replace("\\\\", "").replace('\\"', "")
+    if text.count('"') > 2 * MAX_STRINGS:
+        raise RequestError(f"The JSON body has over {MAX_STRINGS} strings and keys, which is the limit.", status=413)
+    if text.count("[") + text.count("{") > MAX_CONTAINERS:
+        outside = "".join(text.split('"')[::2])
+        if outside.count("[") + outside.count("{") > MAX_CONTAINERS:
+            message = f"The JSON body has over {MAX_CONTAINERS} arrays and objects, which is the limit."
+            raise RequestError(message, status=413)
+
+
 def _parse(text: str) -> Any:
+    check_json_size(text)
     try:
         return json.loads(text)
     except RecursionError:
@@ -122,6 +142,8 @@ def _check(value: Any, depth: int) -> None:
     elif isinstance(value, dict | list):
         if depth == 0:
             raise _too_deep()
+        if isinstance(value, dict) and len(value) > MAX_KEYS:
+            raise RequestError(f"An object in the body has {len(value)} keys, and the limit is {MAX_KEYS}.", status=413)
         for item in (*value, *value.values()) if isinstance(value, dict) else value:
             if type(item) is not int:
                 _check(item, depth - 1)

@@ -55,15 +55,17 @@ class ChatWriter:
                 calls[-1]["function"]["arguments"] += text
             else:
                 delta[_FIELDS[kind]] = delta.get(_FIELDS[kind], "") + text
-        logprobs = update.logprob and {"content": [self._entry(update.logprob)], "refusal": None}
 
         deltas: list[Json] = []
         if not self._started:
             self._started = True
-            deltas.append({"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None})
-        if delta or logprobs or reason:
-            deltas.append({"delta": delta, "logprobs": logprobs, "finish_reason": reason})
+            deltas.append({"delta": {"role": "assistant", "content": ""}, "finish_reason": None})
+        if delta or update.logprob or reason:
+            deltas.append({"delta": delta, "finish_reason": reason})
         return deltas
+
+    def logprobs(self, update: Update) -> Json:
+        return {"content": [self._entry(update.logprob)] if update.logprob else [], "refusal": None}
 
     def join(self, deltas: list[Json]) -> Json:
         content, reasoning = ("".join(d["delta"].get(key, "") for d in deltas) for key in _FIELDS.values())
@@ -78,11 +80,7 @@ class ChatWriter:
             message["reasoning_content"] = reasoning
         if calls:
             message["tool_calls"] = calls
-        logprobs = None
-        if self.choice.generation.params.logprobs is not None:
-            entries = [entry for delta in deltas if delta["logprobs"] for entry in delta["logprobs"]["content"]]
-            logprobs = {"content": entries, "refusal": None}
-        return {"message": message, "logprobs": logprobs, "finish_reason": deltas[-1]["finish_reason"]}
+        return {"message": message, "finish_reason": deltas[-1]["finish_reason"]}
 
     def _entry(self, scored: Logprob) -> Json:
         top = [self._token(*alternative) for alternative in scored.top.items()]

@@ -9,9 +9,10 @@ from tsllm.errors import RequestError, shown
 from tsllm.protocols.body import Call
 from tsllm.protocols.errors import KSERVE_V2, error_object
 from tsllm.protocols.fields import Json
+from tsllm.protocols.limits import check_count, check_prompt_tokens
 from tsllm.protocols.reply import Choice, Reply, to_json
 from tsllm.protocols.routes import error_form
-from tsllm.protocols.served import Served, check_count
+from tsllm.protocols.served import Served
 
 # Options as Hugging Face's containers and Vertex AI spell them.
 _SPELLINGS = {"max_new_tokens": "max_tokens", "maxOutputTokens": "max_tokens", "stop_sequences": "stop"}
@@ -44,6 +45,7 @@ def batch_reply(predictor: Predictor, items: Any, options: Json, param: str, wra
     check_count(len(items), param)
     jobs: list[BatchItem] = []
     choices: list[Choice] = []
+    prompt_tokens = 0
     for index, item in enumerate(items):
         try:
             jobs.append(predictor.job(item, options))
@@ -53,6 +55,8 @@ def batch_reply(predictor: Predictor, items: Any, options: Json, param: str, wra
             ) from None
         choices += jobs[-1].choices
         check_count(len(choices) or 1, param)
+        prompt_tokens += sum(choice.generation.num_prompt_tokens for choice in jobs[-1].choices)
+        check_prompt_tokens(prompt_tokens, param)
     return Reply(choices, lambda: to_json(wrap([job.result() for job in jobs])))
 
 

@@ -7,13 +7,15 @@ one that would change it is refused by name.
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from tsllm.errors import RequestError, shown
 
 Json = dict[str, Any]
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]  # or a million wrong items would make a million errors
 
 # These say who is asking, or how to bill, store, cache or hurry.
 _WITHOUT_EFFECT = frozenset(

@@ -2,14 +2,20 @@
 
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from tsllm.engine.outputs import Update
 from tsllm.protocols import errors
 from tsllm.protocols.fields import Json
+from tsllm.protocols.json_list import JsonList, encode_with_lists
+from tsllm.protocols.limits import check_reply_bytes
 from tsllm.protocols.reply import END_OF_EVENTS, Choice, EventReply, Reply, data_events, to_json
 from tsllm.protocols.schemas import GeneratingRequest, StreamOptions
+
+# A drain stops once it is past one of these, so that a large reply does not hold up the others' frames.
+_DRAIN_BYTES = 2 << 20
+_DRAIN_TOKENS = 20_000
 
 
 class Writer(Protocol):
@@ -18,7 +24,11 @@ class Writer(Protocol):
     choice: Choice
 
     def deltas(self, update: Update) -> list[Json]:
-        """The entries of `choices` for this update's events, without their index."""
+        """The entries of `choices` for this update's events, without their index and their logprobs."""
+        ...
+
+    def logprobs(self, update: Update) -> Json:
+        """The lists that belong to the update's last delta. Called in order, if the request asks for them."""
         ...
 
     def join(self, deltas: list[Json]) -> Json: ...
@@ -26,6 +36,53 @@ class Writer(Protocol):
 
 def whole_choice(writer: Writer) -> Json:
     return writer.join([delta for update in writer.choice.updates for delta in writer.deltas(update)])
+
+
+def _is_scored(writer: Writer) -> bool:
+    return writer.choice.generation.params.logprobs is not None
+
+
+class _JoinedReply(Reply):
+    """Encodes log-probabilities as they come, and the rest a few choices at a time once all have finished."""
+
+    def __init__(self, writers: Sequence[Writer], head: Json, usage: Callable[[], Json]) -> None:
+        super().__init__([writer.choice for writer in writers], bytes)
+        self._writers, self._head, self._usage = writers, head, usage
+        self._logprobs: list[Json] = [{} for _ in writers]
+        self._num_written = 0  # choices
+
+    def drain(self) -> bytes:
+        if not self._num_written:
+            self._read()
+            if not all(choice.finish_reason for choice in self.choices):
+                return b""
+        data, tokens = bytearray(), 0
+        while not self.done and len(data) < _DRAIN_BYTES and tokens < _DRAIN_TOKENS:
+            tokens += len(self.choices[self._num_written].updates)
+            data += b"".join(self._next_choice())
+        return bytes(data)
+
+    def _read(self) -> None:
+        for writer, joined in zip(self._writers, self._logprobs, strict=True):
+            updates = writer.choice.read()
+            for lists in map(writer.logprobs, updates) if _is_scored(writer) else ():
+                for key, items in lists.items():
+                    if items is None:
+                        joined[key] = None
+                    else:
+                        joined.setdefault(key, JsonList()).extend(items)
+        check_reply_bytes(sum(items.nbytes for joined in self._logprobs for items in joined.values() if items))
+
+    def _next_choice(self) -> Iterator[bytes | bytearray]:
+        index = self._num_written
+        logprobs, self._logprobs[index] = self._logprobs[index] or None, {}
+        entry = {"index": index, **whole_choice(self._writers[index]), "logprobs": logprobs}
+        yield b"," if index else to_json(self._head)[:-1] + b',"choices":['
+        yield from encode_with_lists(entry) if logprobs else (to_json(entry),)
+        self._num_written += 1
+        self.done = self._num_written == len(self._writers)
+        if self.done:
+            yield b'],"usage":%s}' % to_json(self._usage())
 
 
 def openai_reply(
@@ -55,13 +112,11 @@ def openai_reply(
             **details,
         }
 
-    def whole() -> bytes:
-        joined = [{"index": index, **whole_choice(writer)} for index, writer in enumerate(writers)]
-        written = sum(choice.generation.num_output_tokens for choice in choices)
-        return to_json({**head, "choices": joined, "usage": usage(written)})
-
+    for writer in writers:
+        writer.choice.keeps_logprobs = not _is_scored(writer)
     if not request.stream:
-        return Reply(choices, whole).named(reply_id)
+        whole = _JoinedReply(writers, head, lambda: usage(sum(each.generation.num_output_tokens for each in choices)))
+        return whole.named(reply_id)
 
     options = request.stream_options or StreamOptions()
     tail = {"usage": None} if options.include_usage else {}
@@ -69,14 +124,18 @@ def openai_reply(
 
     def poll() -> bytes:
         nonlocal num_sent
-        chunks = []
+        data = bytearray()
         for index, writer in enumerate(writers):
-            for update in writer.choice.read():
+            is_scored = _is_scored(writer)
+            for update in writer.choice.read() if len(data) < _DRAIN_BYTES else ():
                 num_sent += update.token_id is not None
-                for delta in writer.deltas(update):
-                    counts = {"usage": usage(num_sent)} if options.continuous_usage_stats else tail
-                    chunks.append({**head, "choices": [{"index": index, **delta}], **counts})
-        return data_events(chunks)
+                counts = {"usage": usage(num_sent)} if options.continuous_usage_stats else tail
+                deltas = writer.deltas(update)
+                for delta in deltas:
+                    logprobs = writer.logprobs(update) if is_scored and delta is deltas[-1] else None
+                    chunk = {**head, "choices": [{"index": index, **delta, "logprobs": logprobs}], **counts}
+                    data += b"data: %s\n\n" % (b"".join(encode_with_lists(chunk)) if logprobs else to_json(chunk))
+        return bytes(data)
 
     def closing() -> bytes:
         last = [{**head, "choices": [], "usage": usage(num_sent)}] if options.include_usage else []

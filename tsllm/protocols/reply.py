@@ -7,6 +7,7 @@ from typing import Any, Self
 from tsllm.engine.generation import Generation
 from tsllm.engine.outputs import Update
 from tsllm.errors import RequestError
+from tsllm.protocols.limits import MAX_OUTPUT_TOKENS, OutputAllowance
 
 JSON, TEXT, EVENTS = "application/json", "text/plain; charset=utf-8", "text/event-stream"
 END_OF_EVENTS = b"data: [DONE]\n\n"
@@ -29,11 +30,14 @@ def named_events(objects: list[dict[str, Any]]) -> bytes:
 class Choice:
     """Reads one generation. With `edit`, the text is held until it is whole, and then edited."""
 
+    keeps_logprobs = True  # in `updates`; they are ten times the size of the rest
+
     def __init__(self, generation: Generation, edit: Callable[[str], str] | None = None) -> None:
         self.generation = generation
         self.updates: list[Update] = []
         self.unedited: list[Update] = []  # once there has been an edit
-        self._edit = edit
+        self.is_ready: Callable[[], bool] = lambda: True  # until it is, there is nothing to read
+        self.edit = edit
 
     @property
     def finish_reason(self) -> str | None:
@@ -45,15 +49,15 @@ class Choice:
 
     def read(self) -> list[Update]:
         """The updates that are new. Raises the generation's error."""
-        new = self.generation.take()
-        self.updates += new
+        new = self.generation.take() if self.is_ready() else []
+        self.updates += new if self.keeps_logprobs or self.edit else [each._replace(logprob=None) for each in new]
         if self.generation.error:
             raise self.generation.error
-        if self._edit is None or not new:
+        if self.edit is None or not new:
             return new
         if self.finish_reason is None:
             return []
-        text, self.unedited = self._edit(self.text), self.updates
+        text, self.unedited = self.edit(self.text), self.updates
         self.updates = [update._replace(text="") for update in self.updates]
         self.updates[-1] = self.updates[-1]._replace(text=text)
         return self.updates
@@ -76,6 +80,9 @@ class Reply:
         self.error: RequestError | None = None  # that it has answered with itself
         self.finish_reason: Callable[[], str | None] = lambda: None  # if the engine's is not the whole story
         self._render = render
+        # A text that is to be edited is not read until it is whole, so its log-probabilities are held too.
+        held = max((choice.generation.params.logprobs or 0 for choice in choices if choice.edit), default=0)
+        OutputAllowance(self.generations, MAX_OUTPUT_TOKENS // (1 + held))
 
     @classmethod
     def of(cls, value: object) -> "Reply":

@@ -4,12 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tsllm.protocols.fields import Json, Object, OpenObject
+from tsllm.protocols.fields import Items, Json, Object, OpenObject
 from tsllm.sampling.params import MAX_LOGPROBS
 from tsllm.text.effort import Effort
 
 MAX_N = 128
-MAX_SEQUENCES = 1024  # in one request: prompts times n, or contents times labels
 MAX_TOOLS = 128
 MAX_MESSAGES = 4096
 
@@ -37,7 +36,7 @@ class StructuredOutputs(Object):
     json_object: bool = False
     regex: str | None = None
     grammar: str | None = None
-    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    choice: Annotated[Items[str], Field(min_length=1)] | None = None
 
 
 class SamplingRequest(Object):
@@ -53,7 +52,7 @@ class SamplingRequest(Object):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
-    stop_token_ids: list[int] = []
+    stop_token_ids: Items[int] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -70,7 +69,7 @@ class SamplingRequest(Object):
 class GeneratingRequest(SamplingRequest):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    stop: str | list[str] = []
+    stop: str | Items[str] = []
     n: int = Field(default=1, ge=1, le=MAX_N)
     best_of: int | None = None
     stream_options: StreamOptions | None = None
@@ -78,7 +77,7 @@ class GeneratingRequest(SamplingRequest):
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | None = None
     guided_regex: str | None = None
-    guided_choice: Annotated[list[str], Field(min_length=1)] | None = None
+    guided_choice: Annotated[Items[str], Field(min_length=1)] | None = None
     guided_grammar: str | None = None
 
 
@@ -107,9 +106,9 @@ class ContentPart(OpenObject):
 
 class ChatMessage(OpenObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
+    content: str | Items[ContentPart] | None = None
     name: str | None = None
-    tool_calls: list[PastToolCall] = []
+    tool_calls: Items[PastToolCall] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -131,7 +130,7 @@ class Tool(Object):
 
 class AllowedTools(Object):
     mode: Literal["auto", "required"]
-    tools: list[Tool]
+    tools: Items[Tool]
 
 
 class ToolChoice(Object):
@@ -141,8 +140,8 @@ class ToolChoice(Object):
 
 
 class Conversation(Object):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[Tool] = Field(default=[], max_length=MAX_TOOLS)
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -164,7 +163,7 @@ class TokenizeRequest(Object):
 
 
 class DetokenizeRequest(Object):
-    tokens: list[int]
+    tokens: Items[int]
 
 
 class ClassifyRequest(Object):

@@ -11,8 +11,9 @@ from tsllm.engine.generation import Constraint
 from tsllm.engine.input_processor import Prompt
 from tsllm.errors import RequestError
 from tsllm.protocols.hooks import Hooks
+from tsllm.protocols.limits import check_prompt_tokens
 from tsllm.protocols.reply import Choice
-from tsllm.protocols.schemas import MAX_SEQUENCES, GeneratingRequest
+from tsllm.protocols.schemas import GeneratingRequest
 from tsllm.sampling.grammar import GrammarCompiler
 from tsllm.sampling.params import SamplingParams
 from tsllm.settings import Settings
@@ -81,12 +82,13 @@ class Served:
     ) -> list[Choice]:
         if ends_by_format and params.ignore_eos:
             raise RequestError("ignore_eos cannot be kept to when a format decides where the text ends.", "ignore_eos")
+        check_prompt_tokens(len(prompt) * request.n, "n")
         salt = hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b""
         choices = []
         for index in range(request.n):
-            own = params
+            own = replace(params, prompt_logprobs=None) if index else params  # the first scores it for all
             if index and params.seed is not None:
-                own = replace(params, seed=(params.seed + index * _SEED_STEP) % 2**64)
+                own = replace(own, seed=(params.seed + index * _SEED_STEP) % 2**64)
             generation = self.input_processor.prepare(
                 prompt, own, default_max_tokens=default_max_tokens, constraint=constraint() if constraint else None
             )
@@ -97,8 +99,3 @@ class Served:
 
     def _added_tokens_in(self, markup: str) -> tuple[str, ...]:
         return tuple(token for token in self.tokenizer.added_ids if token in markup)
-
-
-def check_count(sequences: int, param: str) -> None:
-    if not 0 < sequences <= MAX_SEQUENCES:
-        raise RequestError(f"{param} makes {sequences} sequences, and a request may have 1 to {MAX_SEQUENCES}.", param)

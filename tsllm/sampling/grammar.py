@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from tsllm.engine.input_processor import InputProcessor
 
 MAX_GRAMMAR_BYTES = 100_000
+_MOST_LEXER_STATES = 50_000  # of a kilobyte or two each
+_REPEATED_GROUP = re.compile(r"(?<!\\)[)\w]\s*\{(\d*,)?\d\d")  # or a rule, ten times or more
+_WALKED_TOKENS = 256
 
 # With free whitespace, a small model can fill max_tokens with blank lines.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -26,10 +29,17 @@ class Grammar:
     """One generation's place in a grammar."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+        self._shared = matcher
+        self._own: llguidance.LLMatcher | None = None
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
+        return Grammar(self._own.deep_copy() if self._own else self._shared)
+
+    @property
+    def _matcher(self) -> llguidance.LLMatcher:
+        """Copied at its first use, since a request may have a thousand sequences waiting."""
+        self._own = self._own or self._shared.deep_copy()
+        return self._own
 
     @property
     def is_accepting(self) -> bool:
@@ -63,7 +73,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RequestError(f"The output format cannot be followed: {self._matcher.get_error()[:500]}")
+            raise RequestError(f"The output format cannot be followed: {_problem(self._matcher)}")
 
 
 class GrammarCompiler:
@@ -81,6 +91,7 @@ class GrammarCompiler:
             self._vocabulary = error
         self.end_ids = ends
         self._added_ids = tokenizer.added_ids
+        self._recent_matcher = functools.lru_cache(8)(self._matcher)
         self.cached = functools.lru_cache(32)(functools.partial(self.lark, param="The model's markup"))
 
     def json_schema(self, schema: dict[str, Any], param: str, *, strict: bool = False) -> Grammar:
@@ -140,13 +151,36 @@ class GrammarCompiler:
         return self._vocabulary
 
     def _compile(self, source: str, param: str) -> Grammar:
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+        return Grammar(self._recent_matcher(source, param))
+
+    def _matcher(self, source: str, param: str) -> llguidance.LLMatcher:
+        limits = llguidance.LLParserLimits(max_lexer_states=_MOST_LEXER_STATES, verbose_errors=False)
         matcher = llguidance.LLMatcher(self._require_vocabulary(param), source, log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()  # the first mask is the dear one, and shows a grammar that nothing matches
-        if matcher.is_error():
-            raise RequestError(f"{param} cannot be enforced: {matcher.get_error()[:500]}", param)
-        return Grammar(matcher)
+        failed = _walk(matcher) if _REPEATED_GROUP.search(source) else matcher
+        if failed.is_error():
+            raise RequestError(f"{param} cannot be enforced: {_problem(failed)}", param)
+        return matcher
+
+
+def _walk(start: llguidance.LLMatcher) -> llguidance.LLMatcher:
+    """A copy after some random tokens. A pattern that reads one text in many ways fails only once the text is long."""
+    matcher, chance = start.deep_copy(), np.random.default_rng(0)
+    for _ in range(_WALKED_TOKENS):
+        if matcher.is_stopped():
+            break
+        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little"))
+        if len(allowed) and not matcher.is_error():
+            matcher.consume_token(int(chance.choice(allowed)))
+    return matcher
+
+
+def _problem(matcher: llguidance.LLMatcher) -> str:
+    problem = matcher.get_error().removesuffix("<non-verbose/>").strip()[:500]
+    if problem.startswith("lexer error: too many"):
+        return f"it matches a text in too many ways ({problem}). Put a separator in each repeat: (\\w+ ){{1,200}}."
+    return problem
 
 
 def json_rule(schema: dict[str, Any], *, strict: bool) -> str:

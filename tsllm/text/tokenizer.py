@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from tsllm.checkpoints.folder import VOCABULARY_FILES
 from tsllm.errors import ModelError, RequestError
 from tsllm.files import read_json, read_text
 
@@ -23,25 +24,30 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(
-        (folder / name).exists()
-        for name in ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
-    )
+    return any((folder / name).exists() for name in VOCABULARY_FILES)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    older = read_json(folder / "special_tokens_map.json", optional=True)
+    return older | read_json(folder / "tokenizer_config.json", optional=True)
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """A folder's tokenizer.json as it is, or else what auto_tokenizer.py has made. Safe to share between threads."""
 
-    def __init__(self, folder: Path) -> None:
-        self.config = read_json(folder / "special_tokens_map.json", optional=True)
-        self.config |= read_json(folder / "tokenizer_config.json", optional=True)
+    def __init__(
+        self, folder: Path, backend: tokenizers.Tokenizer | None = None, config: dict[str, Any] | None = None
+    ) -> None:
+        self.config = read_config(folder) if config is None else config
         # Such as bos_token, as chat templates know them.
         self.named_tokens: dict[str, str] = {
             key: value["content"] if isinstance(value, dict) else value
             for key, value in self.config.items()
             if key.endswith("_token") and (isinstance(value, str) or (isinstance(value, dict) and "content" in value))
         }
-        self.backend = _load_backend(folder, self.config)
+        self.backend = _read_backend(folder, self.config) if backend is None else backend
+        self.backend.no_truncation()
+        self.backend.no_padding()
         self._added = self.backend.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: token_id for token_id, token in self._added.items()}
         self.special_ids = frozenset(
@@ -107,16 +113,11 @@ class Tokenizer:
         return text[1:].encode()
 
 
-def _load_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
-    if not has_tokenizer(folder):
+def _read_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    if not (folder / "tokenizer.json").exists():
         raise ModelError(f"{folder} has no tokenizer. Save one there with the tokenizer's save_pretrained().")
     try:
-        if (folder / "tokenizer.json").exists():
-            backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
-        else:
-            from transformers import AutoTokenizer  # takes seconds, but converts the older formats
-
-            backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+        backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
         # Some models list tokens in tokenizer_config.json that tokenizer.json lacks.
         for token_id, token in sorted(
             (int(key), value) for key, value in config.get("added_tokens_decoder", {}).items()
@@ -126,6 +127,4 @@ def _load_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
                 backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
     except Exception as error:  # tokenizers raises nothing narrower
         raise ModelError(f"The tokenizer in {folder} cannot be read: {error}") from None
-    backend.no_truncation()
-    backend.no_padding()
     return backend

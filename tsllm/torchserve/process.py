@@ -117,6 +117,21 @@ class TorchServe:
         if not all(self._call("management", "PUT", f"models/{name}?min_worker={n}&max_worker={n}") for n in (0, 1)):
             self._process.kill()
 
+    def worker_processes(self, name: str) -> list[psutil.Process]:
+        """The processes of a name's worker, known by their socket, whose number is in the worker's name."""
+        workers = list(self.log_state.workers.items())
+        numbers = {key.split("-")[1] for key, worker in workers if worker.model == name and worker.state == "ready"}
+        found = []
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(self._process.pid).children():
+                if any(argument.rpartition(".ts.sock.")[2] in numbers for argument in child.cmdline()):
+                    found += [child, *child.children(recursive=True)]
+        return found
+
+    def kill(self) -> None:
+        """End the JVM at once. `stop` must still follow."""
+        self._process.kill()
+
     def register(self, name: str) -> None:
         """Load one more folder of the store, and return when its worker is ready."""
         if not self._call(

@@ -38,6 +38,7 @@ def store_one(
     """The archive's files go to `unpacked` once. Each replica is a folder of links to them, with a YAML of its own."""
     source = _private_copy(archive, unpacked)
     names = [f"{prefix}{f'r{number}-' * (len(shares) > 1)}{archive.name}" for number in range(len(shares))]
+    slots = int(archive.yaml.get("batchSize", 1))
     for name, share in zip(names, shares, strict=True):
         (replica := folder / "store" / name).mkdir(parents=True)
         for part in source.iterdir():
@@ -45,8 +46,9 @@ def store_one(
                 (replica / part.name).symlink_to(part)
         (replica / layout.PIN).symlink_to(archive.manifest.fingerprint)
         own = archive.yaml | share | {"served_model_name": archive.name, "maxRetryTimeoutInSec": 0}
+        own["batchSize"] = slots + 1  # so that the watchdog's call never waits for a request to end
         (replica / archive.yaml_file).write_text(yaml.safe_dump(own, sort_keys=False))
-    return StoredModel(archive.name, archive.version, names, int(archive.yaml.get("batchSize", 1)), unpacked)
+    return StoredModel(archive.name, archive.version, names, slots, unpacked)
 
 
 def remove_from_store(folder: Path, model: StoredModel) -> None:

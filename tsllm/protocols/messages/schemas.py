@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tsllm.protocols.fields import Object, OpenObject
+from tsllm.protocols.fields import Items, Object, OpenObject
 from tsllm.protocols.schemas import MAX_MESSAGES, MAX_TOOLS, SamplingRequest
 from tsllm.text.effort import Effort
 
@@ -18,7 +18,7 @@ class ContentBlock(OpenObject):
     name: str | None = None
     input: dict[str, Any] = {}
     tool_use_id: str | None = None
-    content: str | list["ContentBlock"] = ""
+    content: str | Items["ContentBlock"] = ""
     is_error: bool = False
     tool_name: str | None = None
     tool: dict[str, Any] = {}
@@ -29,7 +29,7 @@ class ContentBlock(OpenObject):
 
 class InputMessage(OpenObject):
     role: Literal["user", "assistant", "system"]
-    content: str | list[ContentBlock]
+    content: str | Items[ContentBlock]
 
 
 class Tool(OpenObject):
@@ -69,15 +69,15 @@ class ContextEdit(OpenObject):
 
 
 class ContextManagement(Object):
-    edits: list[ContextEdit] = []
+    edits: Items[ContextEdit] = []
 
 
 class MessagesRequest(SamplingRequest):
-    messages: list[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: str | list[ContentBlock] = ""
+    messages: Items[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: str | Items[ContentBlock] = ""
     max_tokens: int | None = Field(default=None, ge=0)
-    stop_sequences: list[str] = []
-    tools: list[Tool] = Field(default=[], max_length=8 * MAX_TOOLS)  # most of them deferred
+    stop_sequences: Items[str] = []
+    tools: Items[Tool] = Field(default=[], max_length=8 * MAX_TOOLS)  # most of them deferred
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tsllm.protocols.fields import Object, OpenObject
+from tsllm.protocols.fields import Items, Object, OpenObject
 from tsllm.protocols.schemas import MAX_TOOLS, ContentPart, SamplingRequest, Verbosity
 from tsllm.text.effort import Effort
 
@@ -12,14 +12,14 @@ from tsllm.text.effort import Effort
 class Item(OpenObject):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[ContentPart] | None = None
-    summary: list[ContentPart] = []
+    content: str | Items[ContentPart] | None = None
+    summary: Items[ContentPart] = []
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: str | None = None
-    output: str | list[ContentPart] | None = None
+    output: str | Items[ContentPart] | None = None
 
 
 class Tool(OpenObject):
@@ -29,7 +29,7 @@ class Tool(OpenObject):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     format: dict[str, Any] | None = None
-    tools: list["Tool"] = Field(default=[], max_length=MAX_TOOLS)
+    tools: Items["Tool"] = Field(default=[], max_length=MAX_TOOLS)
     external_web_access: bool = True
 
 
@@ -38,7 +38,7 @@ class ToolChoice(OpenObject):
     name: str | None = None
     namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: list["ToolChoice"] = Field(default=[], max_length=MAX_TOOLS)
+    tools: Items["ToolChoice"] = Field(default=[], max_length=MAX_TOOLS)
 
 
 class Reasoning(Object):
@@ -55,16 +55,16 @@ class Text(Object):
 
 class ResponsesRequest(SamplingRequest):
     without_effect = ("stream_options", "max_tool_calls")  # which counts only hosted tools
-    input: str | list[Item]
+    input: str | Items[Item]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    stop: str | list[str] = []
-    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    stop: str | Items[str] = []
+    tools: Items[Tool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning | None = None
     text: Text | None = None
-    include: list[str] = []
+    include: Items[str] = []
     truncation: Literal["disabled", "auto"] = "disabled"
     chat_template_kwargs: dict[str, Any] = {}
     thinking_token_budget: int | None = None
