@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(tsllm LANGUAGES NONE)
 
+include(CheckCXXCompilerFlag)
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
@@ -51,7 +52,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     # GCC 12 warns about the undefined vectors inside its own intrinsics.
     list(APPEND avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl
          -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-    set(vnni_flags -mavx512vnni)
+    check_cxx_compiler_flag(-mavx512bf16 has_bf16)
+    set(vnni_flags -mavx512vnni $<$<BOOL:${has_bf16}>:-mavx512bf16>)
   endif()
   add_kernels(avx512 avx512.h ${avx512_flags})
   add_kernels(avx512_vnni avx512.h ${avx512_flags} ${vnni_flags} -DTSLLM_VNNI)

@@ -114,9 +114,9 @@ int32_t tsllm_sample(tsllm_runtime* r, tsllm_sample_row* rows, int32_t count, in
   return guarded([&] { r->sampler.sample(rows, count, vocab); });
 }
 
-tsllm_stack* tsllm_stack_new(tsllm_runtime* r, int32_t format, int32_t count, int32_t outputs, int32_t inputs) {
+tsllm_stack* tsllm_stack_new(tsllm_runtime* r, const tsllm_stack_config* config) {
   tsllm_stack* made = nullptr;
-  guarded([&] { made = new tsllm_stack(r->runtime, format, count, outputs, inputs); });
+  guarded([&] { made = new tsllm_stack(r->runtime, *config); });
   return made;
 }
 

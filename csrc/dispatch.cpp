@@ -27,8 +27,10 @@ static std::vector<const Kernels*> detect() {
                       __builtin_cpu_supports("avx512vl");
   const bool vnni = __builtin_cpu_supports("avx512vnni");
 #endif
+  static Kernels with_vnni = kernels_avx512_vnni;
+  with_vnni.bf16_dots &= __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
   if (avx512 && vnni)
-    found.push_back(&kernels_avx512_vnni);
+    found.push_back(&with_vnni);
   if (avx512)
     found.push_back(&kernels_avx512);
   if (avx2)

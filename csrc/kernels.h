@@ -30,7 +30,7 @@ struct LinearTask {
 struct AttentionTask {
   KvHead kv;
   const int32_t* table;
-  const float* queries; // scaled already
+  const float* queries; // scaled already, and for a cache of integers packed
   size_t token_stride;
   int head_dim, group, tokens;
   int position; // of the first token
@@ -56,9 +56,12 @@ enum class Gating { kPlain, kSigmoid, kSilu };
 struct Kernels {
   const char* name;
   bool unsigned_weights; // int8 weights are stored plus 128
+  bool bf16_dots;        // whether `linear` takes TSLLM_BF16_DOT
   int float_tile_rows, int8_tile_rows;
 
   void (*linear)(const LinearTask&);
+  // Rewrites a query in place, as the integers that meet a cache of this format.
+  void (*pack_query)(float* query, int head_dim, int kv_format);
   void (*attend)(const AttentionTask&);
   void (*merge)(float* total, const float* partial, int width);
 

@@ -15,7 +15,9 @@ static const tsllm_cache_config& checked(const tsllm_cache_config& c) {
     require(size > 0 && size <= 1 << 14, "the layers, the heads and their size must be between 1 and 2^14");
   require(c.heads % c.kv_heads == 0, "the heads must be a multiple of the KV heads");
   require(c.blocks > 0, "the KV cache needs at least one block");
-  require(c.format == TSLLM_F32 || c.format == TSLLM_F16, "the KV cache is float32 or float16");
+  require(c.format == TSLLM_F32 || c.format == TSLLM_F16 || is_integer_kv(c.format), "no such format of KV cache");
+  require(!is_integer_kv(c.format) || (c.head_dim >= 2 && c.head_dim <= kMostIntegerHead),
+          "a KV cache of integers takes heads of size 2 to 1024");
   return c;
 }
 
@@ -24,13 +26,11 @@ static const tsllm_cache_config& checked(const tsllm_cache_config& c) {
 KvCache::KvCache(Runtime runtime, const tsllm_cache_config& c)
     : runtime(runtime), config(checked(c)), heads_per_kv_(c.heads / c.kv_heads), width_(round_up(c.head_dim, 16)),
       stride_(width_ + kPartialExtra), tokens_per_group_(std::max(1, kQueriesPerGroup / heads_per_kv_)),
-      piece_bytes_(2 * kKvBlock * width_ * (c.format == TSLLM_F16 ? sizeof(Half) : sizeof(float))),
-      block_stride_((c.layers * c.kv_heads | 1) * piece_bytes_), pages_(c.blocks * block_stride_),
-      blocks_(pages_.take<uint8_t>(c.blocks * block_stride_)) {}
+      piece_bytes_(kv_piece_bytes(c.format, width_)), block_stride_((c.layers * c.kv_heads | 1) * piece_bytes_),
+      pages_(c.blocks * block_stride_), blocks_(pages_.take<uint8_t>(c.blocks * block_stride_)) {}
 
 KvHead KvCache::head(int layer, int kv_head) const {
-  return {blocks_ + (layer * config.kv_heads + kv_head) * piece_bytes_, block_stride_, width_,
-          config.format == TSLLM_F16};
+  return {blocks_ + (layer * config.kv_heads + kv_head) * piece_bytes_, block_stride_, width_, config.format};
 }
 
 static int first_seen(int position, int window) { return window ? std::max(0, position + 1 - window) : 0; }
@@ -55,6 +55,11 @@ void KvCache::write(const Batch& batch, const Scoring& s, int row, int kv_head, 
   const int position = batch.rows[row].position;
   const int block = batch.spans[batch.rows[row].span].table(s.group)[position / kKvBlock];
   runtime.kernels.write_kv(head(s.layer, kv_head), block, position % kKvBlock, key, value, config.head_dim);
+}
+
+void KvCache::prepare_queries(float* heads) const {
+  for (int head = 0; head < config.heads && is_integer_kv(config.format); head++)
+    runtime.kernels.pack_query(heads + head * config.head_dim, config.head_dim, config.format);
 }
 
 void KvCache::attend(const Batch& batch, const Scoring& scoring, Buffer queries, Buffer out) {

@@ -22,7 +22,9 @@ public:
   // Throws unless every block that the batch will write or read is one of this cache's.
   void check(const Batch&, const Scoring&) const;
   void write(const Batch&, const Scoring&, int row, int kv_head, const float* key, const float* value) const;
-  // `queries` are scaled already. They and `out` have one row a token, heads side by side.
+  // Rewrites one token's scaled queries in the form that `attend` takes.
+  void prepare_queries(float* heads) const;
+  // The `queries` and `out` have one row a token, heads side by side.
   void attend(const Batch&, const Scoring&, Buffer queries, Buffer out);
 
   const Runtime runtime;

@@ -19,14 +19,18 @@ constexpr int kStrip = 32; // outputs that are stored together
 
 static constexpr int ceil_div(int n, int d) { return (n + d - 1) / d; }
 static constexpr int round_up(int n, int d) { return ceil_div(n, d) * d; }
-static constexpr bool is_quantized(int format) { return format == TSLLM_INT8 || format == TSLLM_INT4; }
+static constexpr bool is_4_bit(int format) { return format == TSLLM_INT4 || format == TSLLM_INT4_OFFSET; }
+static constexpr bool is_quantized(int format) { return format == TSLLM_INT8 || is_4_bit(format); }
 
 // Bytes that one output's weights take for one block of inputs, without the scale.
 static constexpr int value_bytes(int format) {
-  return format == TSLLM_F32 ? 128 : format == TSLLM_INT8 ? 32 : format == TSLLM_INT4 ? 16 : 64;
+  return format == TSLLM_F32 ? 128 : format == TSLLM_INT8 ? 32 : is_4_bit(format) ? 16 : 64;
 }
-static constexpr int scale_bytes(int format) { return is_quantized(format) ? sizeof(Half) : 0; }
-static constexpr int cell_bytes(int format) { return kStrip * (scale_bytes(format) + value_bytes(format)); }
+// A group's scale, and its offset if it has one.
+static constexpr int scale_count(int format) { return format == TSLLM_INT4_OFFSET ? 2 : is_quantized(format); }
+static constexpr size_t cell_bytes(int format, int group) {
+  return kStrip * (scale_count(format) * sizeof(Half) + size_t(group) * value_bytes(format));
+}
 
 // Consecutive bytes of one output that stay together: what one vector lane loads.
 static constexpr int unit_bytes(int format) { return format == TSLLM_F16 ? 2 : 4; }
@@ -36,13 +40,16 @@ static constexpr int unit_bytes(int format) { return format == TSLLM_F16 ? 2 : 4
 alignas(16) constexpr int8_t kInt4Levels[16] = {-127, -101, -80, -63, -48, -35, -23, -11,
                                                 0,    12,   24,  37,  51,  67,  86,  110};
 
-// A matrix is [strip][block] cells. A cell is kStrip scales, if quantized, then [unit][kStrip] units.
+// A matrix is [strip][group] cells, and a group is one block unless its scale spans several. A cell is kStrip
+// scales and kStrip offsets, if it has them, then [unit][kStrip] units.
 // A vector lane is thus one output, nothing is summed across lanes, and a strip is read front to back.
 // An int4 unit has inputs 0 to 3 in its low nibbles and 4 to 7 in its high ones.
 struct Matrix {
   uint8_t* cells;
   const float* bias; // [strips * kStrip], or null
-  int format, strips, blocks;
+  const int8_t* levels;
+  size_t strip_bytes;
+  int format, strips, blocks, group;
 };
 
 // Activations are [tile][block][row in tile] of one of these, where a tile is the rows that a
@@ -50,16 +57,29 @@ struct Matrix {
 struct FloatBlock {
   float values[kBlock];
 };
+struct Bf16Block {
+  uint16_t values[kBlock];
+};
 struct Int8Block {
   int8_t values[kBlock];
   float scale;
   int32_t offset; // cancels the 128 that an unsigned dot product needs added to each weight
+  float sum;      // of the inputs as they are rounded, for weights with offsets
 };
+
+enum InputKind { kFloats, kBf16s, kInt8s, kInputKinds };
+
+static constexpr InputKind input_kind(int format) {
+  return is_quantized(format) ? kInt8s : format == TSLLM_BF16_DOT ? kBf16s : kFloats;
+}
+static constexpr size_t block_bytes(InputKind kind) {
+  return kind == kInt8s ? sizeof(Int8Block) : kind == kBf16s ? sizeof(Bf16Block) : sizeof(FloatBlock);
+}
 
 struct Activations {
   void* data;
   int blocks;
-  bool quantized;
+  InputKind kind;
 };
 
 constexpr int kKvBlock = TSLLM_KV_BLOCK;
@@ -68,13 +88,23 @@ constexpr int kKvBlock = TSLLM_KV_BLOCK;
 // result is the same however the work is cut into steps and tasks.
 constexpr int kSegment = 256;
 
-// One head of one layer. Each block holds keys as [width][kKvBlock], then values as [kKvBlock][width].
+// One head of one layer. In floats, each block holds keys as [width][kKvBlock], then values as [kKvBlock][width].
+// Integers are multiplied in pairs: keys are [width / 2][kKvBlock][2], values [kKvBlock / 2][width][2], and
+// then come the kKvBlock scales of each.
 struct KvHead {
   uint8_t* base;
   size_t block_stride;
   int width; // head_dim, padded to 16
-  bool half;
+  int format;
 };
+
+constexpr int kMostIntegerHead = 1024;
+
+static constexpr bool is_integer_kv(int format) { return format == TSLLM_INT16 || format == TSLLM_INT8; }
+static constexpr size_t kv_piece_bytes(int format, int width) {
+  const size_t item = format == TSLLM_F32 ? 4 : format == TSLLM_INT8 ? 1 : 2;
+  return 2 * kKvBlock * (width * item + is_integer_kv(format) * sizeof(float));
+}
 
 // A row of attention in progress is `width` weighted values, then these, padded to a line.
 constexpr int kPartialMax = 0, kPartialSum = 1, kPartialExtra = 16;

@@ -9,14 +9,14 @@ namespace {
 
 // Where one output's data lies in a cell.
 struct Column {
-  uint8_t* scale;
+  uint8_t* scale; // and any offset, kStrip halves on
   uint8_t* units; // kStrip units apart
 };
 
 Column column_of(const Matrix& m, int output, int block) {
-  uint8_t* cell = m.cells + (size_t(output / kStrip) * m.blocks + block) * cell_bytes(m.format);
+  uint8_t* cell = m.cells + output / kStrip * m.strip_bytes + block / m.group * cell_bytes(m.format, m.group);
   const int lane = output % kStrip;
-  return {cell + lane * sizeof(Half), cell + kStrip * scale_bytes(m.format) + lane * unit_bytes(m.format)};
+  return {cell + lane * sizeof(Half), cell + cell_bytes(m.format, block % m.group) + lane * unit_bytes(m.format)};
 }
 
 // Eight int4 indices in input order, two a byte, become a unit.
@@ -49,13 +49,15 @@ void read_block(const Kernels& kernels, const Matrix& m, int output, int block, 
     unit == 2 ? std::memcpy(bytes + at, column.units + at * kStrip, 2)
               : std::memcpy(bytes + at, column.units + at * kStrip, 4);
   if (!is_quantized(m.format))
-    return kernels.widen(bytes, m.format, kBlock, out);
+    return kernels.widen(bytes, m.format == TSLLM_BF16_DOT ? TSLLM_BF16 : m.format, kBlock, out);
   const uint8_t flip = uint8_t(int8_flip(kernels, m.format));
-  float scale;
-  kernels.widen(column.scale, TSLLM_F16, 1, &scale);
-  for (int i = 0; i < kBlock; i++)
-    out[i] = scale *
-             (m.format == TSLLM_INT8 ? int8_t(bytes[i] ^ flip) : kInt4Levels[bytes[i / 8 * 4 + i % 4] >> (i & 4) & 15]);
+  float scale_and_offset[2] = {};
+  for (int i = 0; i < scale_count(m.format); i++)
+    kernels.widen(column.scale + i * kStrip * sizeof(Half), TSLLM_F16, 1, scale_and_offset + i);
+  for (int i = 0; i < kBlock; i++) {
+    const int level = is_4_bit(m.format) ? m.levels[bytes[i / 8 * 4 + i % 4] >> (i & 4) & 15] : int8_t(bytes[i] ^ flip);
+    out[i] = scale_and_offset[0] * level + scale_and_offset[1];
+  }
 }
 
 } // namespace
@@ -72,11 +74,11 @@ void write_output(const Kernels& kernels, const Matrix& m, int output, int colum
       std::memset(padded, 0, sizeof padded);
       source = (const uint8_t*)std::memcpy(padded, source, left);
     }
-    if (is_quantized(m.format))
-      std::memcpy(column.scale, scales + block, sizeof(Half));
+    for (int i = 0, count = scale_count(m.format); i < count; i++)
+      std::memcpy(column.scale + i * kStrip * sizeof(Half), scales + block / m.group * count + i, sizeof(Half));
     if (m.format == TSLLM_F16)
       scatter<uint16_t>(column.units, source, bytes, [](uint16_t unit) { return unit; });
-    else if (m.format == TSLLM_INT4)
+    else if (is_4_bit(m.format))
       scatter<uint32_t>(column.units, source, bytes, to_int4_unit);
     else
       scatter<uint32_t>(column.units, source, bytes, [flip](uint32_t unit) { return unit ^ flip; });
@@ -96,7 +98,7 @@ void read_output(const Kernels& kernels, const Matrix& m, int output, int first_
 void quantize_rows(Runtime runtime, const void* source, int source_format, int rows, int columns, int format,
                    uint8_t* values, Half* scales) {
   require(source_format >= TSLLM_F32 && source_format <= TSLLM_BF16, "only float weights can be quantized");
-  require(is_quantized(format), "weights are quantized to int8 or int4");
+  require(format == TSLLM_INT8 || format == TSLLM_INT4, "weights are quantized to int8 or int4");
   require(rows >= 0 && columns > 0, "a matrix needs at least one column");
   constexpr int kRows = 16; // in a task
   const int blocks = ceil_div(columns, kBlock);

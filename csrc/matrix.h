@@ -5,8 +5,7 @@
 
 namespace tsllm {
 
-inline size_t strip_bytes(const Matrix& m) { return size_t(m.blocks) * cell_bytes(m.format); }
-inline size_t matrix_bytes(const Matrix& m) { return m.strips * strip_bytes(m); }
+inline size_t matrix_bytes(const Matrix& m) { return m.strips * m.strip_bytes; }
 
 // Stores one output's weights. `scales` is read only for a quantized matrix.
 void write_output(const Kernels&, const Matrix&, int output, int columns, const uint8_t* values, const Half* scales);

@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 namespace tsllm {
@@ -41,7 +42,7 @@ void Pool::Gate::wake() {
   changed_.notify_all();
 }
 
-Pool::Pool(int threads) : runs_(threads) {
+Pool::Pool(int threads) : runs_(threads), open_((threads + 63) / 64) {
   try {
     for (int thread = 1; thread < threads; thread++)
       helpers_.emplace_back(&Pool::serve, this, thread);
@@ -64,7 +65,9 @@ void Pool::share(int tasks, const void* closure, Call call) {
   closure_ = closure;
   call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
-  const uint64_t n = threads();
+  const uint64_t n = std::min(threads(), tasks); // so that no run is empty
+  for (uint64_t first = 0; first < n; first += 64)
+    open_[first / 64].bits.store(n - first < 64 ? (1ull << (n - first)) - 1 : ~0ull, std::memory_order_relaxed);
   for (uint64_t i = 0; i < n; i++)
     runs_[i].bounds.store(tasks * i / n | tasks * (i + 1) / n << 32, std::memory_order_release);
   jobs_++;
@@ -75,20 +78,40 @@ void Pool::share(int tasks, const void* closure, Call call) {
 
 // A thread reads the job only once it holds one of its tasks, and the job cannot end before the
 // thread reports. So a thread that arrives late simply joins whichever job is current.
+//
+// Each looks at the open runs after its own and then at those before, so that thieves spread out.
 void Pool::work(int thread) {
-  int done = 0;
-  for (int i = 0; i < threads(); i++) {
-    std::atomic<uint64_t>& run = runs_[(thread + i) % threads()].bounds;
-    for (uint64_t bounds = run.load(); uint32_t(bounds) < bounds >> 32;) {
-      if (!run.compare_exchange_weak(bounds, i == 0 ? bounds + 1 : bounds - (1ull << 32)))
-        continue;
-      call_(closure_, i == 0 ? uint32_t(bounds) : (bounds >> 32) - 1, thread);
-      done++;
-      bounds = run.load();
+  int done = take_from(thread, thread);
+  const int words = int(open_.size());
+  const uint64_t later = ~0ull << thread % 64;
+  for (int i = 0; i <= words; i++) {
+    const int word = (thread / 64 + i) % words;
+    uint64_t unseen = i == 0 ? later : i == words ? ~later : ~0ull;
+    while (const uint64_t open = open_[word].bits.load(std::memory_order_relaxed) & unseen) {
+      const int bit = __builtin_ctzll(open);
+      unseen &= ~(1ull << bit);
+      done += take_from(word * 64 + bit, thread);
     }
   }
   if (done && unfinished_.fetch_sub(done) == done)
     finished_.wake();
+}
+
+// Runs tasks until the run has none, and returns how many. Whoever takes the last one clears the run's bit.
+int Pool::take_from(int run, int thread) {
+  std::atomic<uint64_t>& shared = runs_[run].bounds;
+  int done = 0;
+  for (uint64_t bounds = shared.load(); uint32_t(bounds) < bounds >> 32;) {
+    const uint32_t next = uint32_t(bounds), last = (bounds >> 32) - 1;
+    if (!shared.compare_exchange_weak(bounds, run == thread ? bounds + 1 : bounds - (1ull << 32)))
+      continue;
+    if (next == last)
+      open_[run / 64].bits.fetch_and(~(1ull << run % 64), std::memory_order_relaxed);
+    call_(closure_, run == thread ? next : last, thread);
+    done++;
+    bounds = shared.load();
+  }
+  return done;
 }
 
 void Pool::serve(int thread) {

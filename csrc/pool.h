@@ -12,8 +12,9 @@ namespace tsllm {
 // A team of threads, the caller among them.
 //
 // Each thread starts with a run of consecutive tasks, so that it reads memory in order, and then takes
-// from the far end of the others' runs. A job ends when its tasks are done, not when every thread
-// has turned up, so a thread that has lost its core delays at most the one task that it holds.
+// from the far end of the others' runs, which a bit for each shows to have tasks left. A job ends when its tasks are
+// done, not when every thread has turned up, so a thread that has lost its core delays at most the one task that it
+// holds.
 class Pool {
 public:
   explicit Pool(int threads);
@@ -37,6 +38,9 @@ private:
   struct alignas(128) Run {
     std::atomic<uint64_t> bounds{0}; // the next task in the low half, the end in the high half
   };
+  struct alignas(128) OpenRuns {
+    std::atomic<uint64_t> bits{0};
+  };
 
   // Spins for a moment, then sleeps.
   class Gate {
@@ -52,10 +56,12 @@ private:
 
   void share(int tasks, const void* closure, Call call);
   void work(int thread);
+  int take_from(int run, int thread);
   void serve(int thread);
   void stop();
 
   std::vector<Run> runs_;
+  std::vector<OpenRuns> open_;
   std::vector<std::thread> helpers_;
   alignas(128) std::atomic<uint64_t> jobs_{0};
   const void* closure_ = nullptr;

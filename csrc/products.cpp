@@ -29,14 +29,14 @@ struct Job {
 } // namespace
 
 Activations take_activations(Runtime runtime, const Stack& consumer, int rows) {
-  Activations a = {nullptr, ceil_div(consumer.inputs, kBlock), consumer.quantized()};
-  a.data =
-      runtime.scratch.take<uint8_t>(size_t(round_up(rows, tile_rows(runtime.kernels, a))) * a.blocks * block_bytes(a));
+  Activations a = {nullptr, ceil_div(consumer.inputs, kBlock), consumer.input_kind()};
+  a.data = runtime.scratch.take<uint8_t>(size_t(round_up(rows, tile_rows(runtime.kernels, a))) * a.blocks *
+                                         block_bytes(a.kind));
   return a;
 }
 
 const Activations& Input::tiled_for(const Stack& stack) {
-  Activations& tiled = tiled_[stack.quantized()];
+  Activations& tiled = tiled_[stack.input_kind()];
   if (!tiled.data) {
     tiled = take_activations(runtime, stack, rows);
     for_each_row(runtime.pool, rows,

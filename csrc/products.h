@@ -11,8 +11,8 @@ namespace tsllm {
 // Room in the scratch memory for what a stack multiplies.
 Activations take_activations(Runtime, const Stack& consumer, int rows);
 
-// Rows of floats on their way into products. They are normalised and tiled once for all the quantized
-// stacks that read them, and once for all the others.
+// Rows of floats on their way into products. They are normalised and tiled once for all the stacks
+// that take one kind of input.
 class Input {
 public:
   Input(Runtime runtime, Buffer x, int rows, const float* norm = nullptr, float eps = 0)
@@ -27,7 +27,7 @@ private:
   Buffer x_;
   const float* norm_;
   float eps_;
-  Activations tiled_[2] = {}; // by whether they are quantized
+  Activations tiled_[kInputKinds] = {};
 };
 
 struct Product {

@@ -31,16 +31,20 @@ public:
   const tsllm_stack* matrix(int outputs, int inputs, int count = 1) {
     const int rows = count * outputs;
     const float* wide = vector(size_t(rows) * inputs, 0, 1.5f / std::sqrt(float(inputs))).data;
+    const int blocks = ceil_div(inputs, kBlock), group = format_ == TSLLM_INT4_OFFSET ? blocks : 1;
     std::vector<uint8_t> values(rows * row_bytes(format_, inputs));
-    std::vector<Half> scales(is_quantized(format_) ? rows * ceil_div(inputs, kBlock) : 0);
+    std::vector<Half> scales(rows * blocks * scale_count(format_));
     if (is_quantized(format_))
-      quantize_rows(runtime_, wide, TSLLM_F32, rows, inputs, format_, values.data(), scales.data());
+      quantize_rows(runtime_, wide, TSLLM_F32, rows, inputs, std::min<int>(format_, TSLLM_INT4), values.data(),
+                    scales.data());
     else if (format_ == TSLLM_F32)
       std::memcpy(values.data(), wide, values.size());
     else
       for (size_t i = 0; i < values.size() / 2; i++)
         truncate(wide[i], &values[2 * i]);
-    tsllm_stack& stack = stacks_.emplace_back(runtime_, format_, count, outputs, inputs);
+    // With offsets, those scales serve as both, which is as good for a check.
+    tsllm_stack& stack =
+        stacks_.emplace_back(runtime_, tsllm_stack_config{format_, count, outputs, inputs, group, nullptr});
     stack.set_rows(0, rows, values.data(), scales.empty() ? nullptr : scales.data());
     stack.set_bias(vector(rows, 0, 0.1f).data, rows);
     return &stack;
@@ -140,7 +144,8 @@ void self_check(Runtime runtime, const TestModel& model) {
     size += std::pow(expected[i], 2);
   }
   // A difference in a float's last bit can change how it is rounded to eight or sixteen.
-  const double allowed = is_quantized(model.weight_format) ? 2e-2 : model.kv_format == TSLLM_F16 ? 1e-3 : 2e-5;
+  const bool is_coarse = input_kind(model.weight_format) != kFloats || model.kv_format == TSLLM_INT8;
+  const double allowed = is_coarse ? 2e-2 : model.kv_format == TSLLM_F32 ? 2e-5 : 1e-3;
   if (const double relative = std::sqrt(error / size); !(relative <= allowed))
     throw std::runtime_error(std::string("the ") + runtime.kernels.name + " kernels differ from the portable ones by " +
                              std::to_string(100 * relative) + "%");

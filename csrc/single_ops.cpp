@@ -67,6 +67,7 @@ void cache_and_attend(KvCache& cache, const tsllm_step& step, const tsllm_attend
     for (int head = 0; head < c.heads; head++)
       runtime.kernels.normalize(queries[row] + head * c.head_dim, at(a.queries, head), nullptr, c.head_dim, 0, a.scale,
                                 false);
+    cache.prepare_queries(queries[row]);
     for (int head = 0; a.keys.data && head < c.kv_heads; head++)
       cache.write(batch, scoring, row, head, at(a.keys, head), at(a.values, head));
   });

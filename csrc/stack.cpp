@@ -4,32 +4,41 @@
 
 namespace tsllm {
 
-static Matrix shaped(int format, int count, int outputs, int inputs) {
-  require(format >= TSLLM_F32 && format <= TSLLM_INT4, "no such weight format");
-  require(count > 0 && count <= 1 << 12, "a stack has 1 to 4096 matrices");
-  require(outputs > 0 && outputs <= 1 << 24 && inputs > 0 && inputs <= 1 << 24, "a matrix's sizes are 1 to 2^24");
-  return {nullptr, nullptr, format, ceil_div(outputs, kStrip), ceil_div(inputs, kBlock)};
+static Matrix shaped(const Kernels& kernels, const tsllm_stack_config& c) {
+  require(c.format >= TSLLM_F32 && c.format <= TSLLM_BF16_DOT, "no such weight format");
+  require(c.count > 0 && c.count <= 1 << 12, "a stack has 1 to 4096 matrices");
+  require(c.outputs > 0 && c.outputs <= 1 << 24 && c.inputs > 0 && c.inputs <= 1 << 24,
+          "a matrix's sizes are 1 to 2^24");
+  const int blocks = ceil_div(c.inputs, kBlock);
+  require(c.group == 1 || (is_4_bit(c.format) && c.group > 1 && blocks % c.group == 0), "a row is not whole groups");
+  const int format = c.format == TSLLM_BF16_DOT && !kernels.bf16_dots ? TSLLM_BF16 : c.format;
+  const size_t strip_bytes = blocks / c.group * cell_bytes(format, c.group);
+  return {nullptr, nullptr, nullptr, strip_bytes, format, ceil_div(c.outputs, kStrip), blocks, c.group};
 }
 
-Stack::Stack(Runtime runtime, int format, int count, int outputs, int inputs)
-    : runtime(runtime), count(count), outputs(outputs), inputs(inputs), shape_(shaped(format, count, outputs, inputs)),
-      cells_(runtime.arena.take(count * matrix_bytes(shape_))) {}
+Stack::Stack(Runtime runtime, const tsllm_stack_config& c)
+    : runtime(runtime), count(c.count), outputs(c.outputs), inputs(c.inputs), shape_(shaped(runtime.kernels, c)),
+      cells_(runtime.arena.take(count * matrix_bytes(shape_))) {
+  std::copy_n(c.levels ? c.levels : kInt4Levels, std::size(levels_), levels_);
+}
 
 Matrix Stack::matrix(int index) const {
   Matrix m = shape_;
   m.cells = cells_.get() + index * matrix_bytes(m);
+  m.levels = levels_;
   m.bias = bias_.empty() ? nullptr : &bias_[size_t(index) * m.strips * kStrip];
   return m;
 }
 
 void Stack::set_rows(int64_t first_row, int rows, const void* values, const void* scales) {
   require(first_row >= 0 && rows >= 0 && rows <= int64_t(count) * outputs - first_row, "rows outside the matrix");
-  require(quantized() == (scales != nullptr), "quantized weights, and no others, come with scales");
+  const size_t row_scales = shape_.blocks / shape_.group * scale_count(shape_.format);
+  require((row_scales > 0) == (scales != nullptr), "quantized weights, and no others, come with scales");
   runtime.pool.run(ceil_div(rows, kStrip), [&](int task, int) {
     for (int row = task * kStrip; row < std::min(rows, (task + 1) * kStrip); row++)
       write_output(runtime.kernels, matrix(int((first_row + row) / outputs)), int((first_row + row) % outputs), inputs,
                    (const uint8_t*)values + row * row_bytes(shape_.format, inputs),
-                   scales ? (const Half*)scales + size_t(row) * shape_.blocks : nullptr);
+                   scales ? (const Half*)scales + row * row_scales : nullptr);
   });
 }
 

@@ -14,9 +14,25 @@ extern "C" {
 
 #define TSLLM_API __attribute__((visibility("default")))
 
-enum { TSLLM_ABI_VERSION = 3, TSLLM_KV_BLOCK = 16 };
+enum { TSLLM_ABI_VERSION = 4, TSLLM_KV_BLOCK = 16 };
 
-enum tsllm_format { TSLLM_F32, TSLLM_F16, TSLLM_BF16, TSLLM_INT8, TSLLM_INT4 };
+enum tsllm_format {
+  TSLLM_F32,
+  TSLLM_F16,
+  TSLLM_BF16,
+  TSLLM_INT8,        // scale * value
+  TSLLM_INT4,        // scale * levels[index]
+  TSLLM_INT4_OFFSET, // scale * levels[index] + offset
+  TSLLM_BF16_DOT,    // bfloat16 weights whose inputs may be rounded to bfloat16 too, where that is faster
+  TSLLM_INT16        // for a KV cache only
+};
+
+// `count` matrices of [outputs][inputs], whose rows are numbered through.
+typedef struct {
+  int32_t format, count, outputs, inputs;
+  int32_t group;        // blocks of 32 inputs that share a scale: 1, or for four bits any divisor of a row's blocks
+  const int8_t* levels; // [16], or NULL for tsllm's own
+} tsllm_stack_config;
 
 // Rotates dimension i of a head together with dimension i + distance, for each i that has a frequency.
 typedef struct {
@@ -36,7 +52,7 @@ typedef struct {
 // Keys and values of some layers that have one shape and share their block ids.
 typedef struct {
   int32_t layers, heads, kv_heads, head_dim;
-  int32_t format; // TSLLM_F32 or TSLLM_F16
+  int32_t format; // TSLLM_F32 or TSLLM_F16; or TSLLM_INT16 or TSLLM_INT8, with a scale for each key and value
   int32_t blocks;
 } tsllm_cache_config;
 
@@ -118,10 +134,10 @@ TSLLM_API double tsllm_read_bandwidth(tsllm_runtime*, int64_t bytes);
 TSLLM_API int32_t tsllm_quantize(tsllm_runtime*, const void* source, int32_t source_format, int32_t rows,
                                  int32_t columns, int32_t format, void* values, void* scales);
 
-// `count` matrices of [outputs][inputs], whose rows are numbered through.
-TSLLM_API tsllm_stack* tsllm_stack_new(tsllm_runtime*, int32_t format, int32_t count, int32_t outputs, int32_t inputs);
+TSLLM_API tsllm_stack* tsllm_stack_new(tsllm_runtime*, const tsllm_stack_config*);
 TSLLM_API void tsllm_stack_free(tsllm_stack*);
 // Copies some rows, given in the stack's format and laid out as a checkpoint has them.
+// `scales` is [rows][groups] float16, or [rows][groups][2] with each offset after its scale.
 TSLLM_API int32_t tsllm_stack_set_rows(tsllm_stack*, int64_t first_row, int32_t rows, const void* values,
                                        const void* scales);
 TSLLM_API int32_t tsllm_stack_set_bias(tsllm_stack*, const float* values, int64_t count);

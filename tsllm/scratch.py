@@ -8,6 +8,7 @@ import fcntl
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,6 +34,13 @@ def scratch_folder(parent: Path | None = None, prefix: str = "tsllm-", suffix: s
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
                 yield folder
                 return
+
+
+def folder_for(owner: object) -> Path:
+    """A scratch folder that lasts as long as its owner."""
+    stack = contextlib.ExitStack()
+    weakref.finalize(owner, stack.close)
+    return stack.enter_context(scratch_folder())
 
 
 def _clear_if_abandoned(folder: Path) -> None:

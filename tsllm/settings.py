@@ -121,7 +121,7 @@ class Settings:
     max_num_seqs: int = _integer(64, 1, 4096)
     max_num_batched_tokens: int | None = _integer(None, 1, 1 << 16)
     kv_cache_memory_bytes: int | None = _size()
-    kv_cache_dtype: str = _choice("auto", "auto", "float32", "float16")
+    kv_cache_dtype: str = _choice("auto", "auto", "float32", "float16", "int16", "int8")
     enable_prefix_caching: bool = _flag(True)
     prefix_cache_bytes: int | None = _size()
     speculation: str | None = _choice(None, "ngram")

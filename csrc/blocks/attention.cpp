@@ -37,8 +37,10 @@ public:
     multiply(input, {query, key, value, gate});
     const Buffer values = key_ && !value_ ? take(kv_width_) : value.out;
     each_row([&](int row) {
-      if (query_)
+      if (query_) {
         prepare(query.out[row], query_width_, query_norm_, query_scale(row), row);
+        cache_.prepare_queries(query.out[row]);
+      }
       if (key_)
         cache(row, key.out[row], values[row]);
     });

@@ -15,7 +15,7 @@ public:
         up_(required_stack(e.up, gate_.outputs, c.hidden, count_)),
         down_(required_stack(e.down, c.hidden, gate_.outputs, count_)), router_(c, e.router, count_),
         activation_(e.activation) {
-    require(gate_.quantized() == up_.quantized() && up_.quantized() == down_.quantized(),
+    require(gate_.input_kind() == up_.input_kind() && up_.input_kind() == down_.input_kind(),
             "an expert's matrices are all quantized, or none is");
   }
 
@@ -62,13 +62,20 @@ private:
       Gathered& gathered = all_gathered[thread];
       if (std::exchange(gathered.chunk, index) != index)
         for (int row = 0; row < chunk.rows; row++)
-          x.quantized ? copy_row<Int8Block>(gathered.rows, row, x, targets[chunk.first + row].row)
-                      : copy_row<FloatBlock>(gathered.rows, row, x, targets[chunk.first + row].row);
+          gather_row(gathered.rows, row, x, targets[chunk.first + row].row);
       run_gated(kernels_,
                 {gate_.matrix(chunk.matrix), up_.matrix(chunk.matrix), gathered.rows, 0, chunk.rows,
                  task % inner.blocks, inner, chunk.first_tiled},
                 activation_);
     });
+  }
+
+  void gather_row(const Activations& to, int to_row, const Activations& from, int from_row) const {
+    switch (from.kind) {
+    case kInt8s: return copy_row<Int8Block>(to, to_row, from, from_row);
+    case kBf16s: return copy_row<Bf16Block>(to, to_row, from, from_row);
+    default: return copy_row<FloatBlock>(to, to_row, from, from_row);
+    }
   }
 
   template <class T> void copy_row(const Activations& to, int to_row, const Activations& from, int from_row) const {
@@ -93,7 +100,7 @@ private:
         const RowGroups::Chunk& chunk = groups.chunks[index];
         const Matrix m = down_.matrix(chunk.matrix),
                      following = down_.matrix(groups.chunks[(index + 1) % chunks].matrix);
-        const uint8_t* next = following.cells + (index + 1 < chunks ? begin : end) * strip_bytes(m);
+        const uint8_t* next = following.cells + (index + 1 < chunks ? begin : end) * m.strip_bytes;
         for (int strip = begin; strip < end; strip++)
           kernels_.linear({&m, strip, inner, chunk.first_tiled, chunk.rows, wiring_.to[0] + strip * kStrip,
                            wiring_.to.stride, true, 1, targets + chunk.first, strip + 1 == end ? next : nullptr});

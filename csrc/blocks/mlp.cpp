@@ -9,7 +9,7 @@ public:
       : Block(c), wiring_(c, m.wiring), gate_(required_stack(m.gate, kAnySize, c.hidden)),
         up_(required_stack(m.up, gate_.outputs, c.hidden)), down_(required_stack(m.down, c.hidden, gate_.outputs)),
         output_gate_(optional_stack(m.output_gate, 1, c.hidden)), activation_(m.activation) {
-    require(gate_.quantized() == up_.quantized(), "a gate and its up projection are both quantized, or neither");
+    require(gate_.input_kind() == up_.input_kind(), "a gate and its up projection are both quantized, or neither");
   }
 
   void run() override {

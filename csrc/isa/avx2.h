@@ -10,7 +10,7 @@ namespace tsllm {
 namespace {
 
 constexpr char kName[] = "avx2";
-constexpr bool kUnsignedWeights = false;
+constexpr bool kUnsignedWeights = false, kBf16Dots = false;
 constexpr int kFloatTileRows = 6, kInt8TileRows = 4, kAttentionVectors = 2;
 constexpr int float_tile_vectors(int rows) { return rows <= 2 ? 4 : 2; }
 constexpr int int8_tile_vectors(int rows) { return rows == 1 ? 4 : 2; }
@@ -32,8 +32,14 @@ INLINE Ints dot(Ints sum, Weights w, Ints x) {
   return sum;
 }
 
-INLINE Ints int4_levels(Ints indices) {
-  return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(kInt4Levels)), (__m256i)indices);
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return (Ints)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+}
+INLINE Ints load_pairs(const int8_t* p) { return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(p)); }
+
+INLINE Ints level_table(const int8_t* levels) { return (Ints)_mm256_broadcastsi128_si256(read<__m128i>(levels)); }
+INLINE Ints int4_levels(Ints table, Ints indices) {
+  return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
 INLINE void store(int8_t* p, Ints x) {

@@ -44,6 +44,9 @@ constexpr bool kUnsignedWeights = true;
 using Weights = Ints;
 INLINE Weights prepare(Ints bytes) { return bytes; }
 INLINE Ints dot(Ints sum, Weights w, Ints x) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
 #else
 constexpr char kName[] = "avx512";
 constexpr bool kUnsignedWeights = false;
@@ -62,11 +65,26 @@ INLINE Ints dot(Ints sum, Weights w, Ints x) {
 #endif
   return sum;
 }
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return (Ints)_mm512_add_epi32((__m512i)sum, _mm512_madd_epi16((__m512i)a, (__m512i)b));
+}
 #endif
 
-INLINE Ints int4_levels(Ints indices) {
-  const __m512i levels = _mm512_broadcast_i32x4(read<__m128i>(kInt4Levels));
-  return (Ints)_mm512_shuffle_epi8(levels ^ _mm512_set1_epi8(kUnsignedWeights ? -128 : 0), (__m512i)indices);
+INLINE Ints load_pairs(const int8_t* p) { return (Ints)_mm512_cvtepi8_epi16(read<__m256i>(p)); }
+
+// Not every processor with VNNI has this, so dispatch.cpp may turn it off. A compiler never emits it unasked.
+#ifdef __AVX512BF16__
+constexpr bool kBf16Dots = true;
+INLINE Floats dot_bf16(Floats sum, Ints a, Ints b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#else
+constexpr bool kBf16Dots = false;
+#endif
+
+INLINE Ints level_table(const int8_t* levels) {
+  return (Ints)(_mm512_broadcast_i32x4(read<__m128i>(levels)) ^ _mm512_set1_epi8(kUnsignedWeights ? -128 : 0));
+}
+INLINE Ints int4_levels(Ints table, Ints indices) {
+  return (Ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 
 INLINE void store(int8_t* p, Ints x) { write(p, _mm512_cvtsepi32_epi8((__m512i)x)); }

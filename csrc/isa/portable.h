@@ -9,6 +9,7 @@ namespace {
 
 constexpr char kName[] = "portable";
 constexpr bool kUnsignedWeights = false; // whether dot() wants weights plus 128
+constexpr bool kBf16Dots = false;        // whether there is a dot_bf16(), which is dot_pairs() for bfloat16
 
 // Register tiles. A tile is some rows by some vectors, and has to fit the register file.
 constexpr int kFloatTileRows = 4, kInt8TileRows = 2, kAttentionVectors = 2;
@@ -48,12 +49,25 @@ INLINE Ints dot(Ints sum, Weights w, Ints x) {
   return sum + ((Ints)((Words)pairs << 16) >> 16) + (pairs >> 16);
 }
 
+// Adds to each lane the products of its two 16-bit integers in `a` and in `b`.
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  const auto low = [](Ints x) { return (Ints)((Words)x << 16) >> 16; };
+  return (Ints)((Words)sum + (Words)(low(a) * low(b)) + (Words)((a >> 16) * (b >> 16)));
+}
+INLINE Ints load_pairs(const int8_t* p) {
+  typedef int8_t Bytes __attribute__((vector_size(sizeof(Ints) / 2)));
+  return (Ints) __builtin_convertvector(read<Bytes>(p), Shorts);
+}
+
 // Replaces each byte, an index, with its level as dot() wants it.
-INLINE Ints int4_levels(Ints indices) {
+INLINE Ints level_table(const int8_t* levels) { return read<Ints>(levels); }
+INLINE Ints int4_levels(Ints table, Ints indices) {
+  int8_t levels[16];
+  write(levels, table);
   int8_t bytes[sizeof(Ints)];
   write(bytes, indices);
   for (int8_t& byte : bytes)
-    byte = kInt4Levels[byte];
+    byte = levels[byte];
   return read<Ints>(bytes);
 }
 

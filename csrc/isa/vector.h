@@ -32,9 +32,16 @@ INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
 INLINE Floats load(const float* p) { return read<Floats>(p); }
 INLINE void store(float* p, Floats x) { write(p, x); }
+INLINE Ints load_pairs(const int16_t* p) { return read<Ints>(p); }
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Ints splat(int32_t x) { return x - Ints{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// Keeps each lane's low bytes.
+template <class T> INLINE void store_narrow(T* p, Ints x) {
+  typedef T Narrow __attribute__((vector_size(kLanes * sizeof(T))));
+  write(p, __builtin_convertvector(x, Narrow));
+}
 
 // The first n lanes only, for the end of an array. Any n from kLanes up means all.
 INLINE Floats load_some(const float* p, int n, float rest = 0) {

@@ -58,16 +58,24 @@ INLINE void score_keys(const Pieces<T>& pieces, int key, const float* const (&qu
       store(scores[r] + key + c * kLanes, sums[r][c]);
 }
 
-// Turns the scores of keys [begin, end) into weights, and zeroes the others in [from, to).
-INLINE void soften(float* scores, int from, int to, int begin, int end, float* statistics) {
+// Masks the scores in [from, to) that are outside [begin, end), and returns the largest in every lane.
+INLINE Floats mask_scores(float* scores, int from, int to, int begin, int end) {
   for (int key = from; key < min(begin, to); key++)
     scores[key] = -kInfinity;
   for (int key = max(end, from); key < to; key++)
     scores[key] = -kInfinity;
-  Floats top = splat(-3e38f), sum = {}; // finite, for a query that sees nothing of this segment
-  for (int key = from; key < to; key += kLanes)
+  Floats top = splat(-3e38f), other = top; // finite, for a query that sees nothing of this segment
+  for (int key = from; key < to; key += 2 * kLanes) {
     top = max(top, load(scores + key));
-  top = max_lanes(top);
+    other = max(other, load(scores + min(key + kLanes, to - kLanes)));
+  }
+  return max_lanes(max(top, other));
+}
+
+// Turns the scores of keys [begin, end) into weights, and zeroes the others in [from, to).
+INLINE void soften(float* scores, int from, int to, int begin, int end, float* statistics) {
+  const Floats top = mask_scores(scores, from, to, begin, end);
+  Floats sum = {};
   for (int key = from; key < to; key += kLanes) {
     const Floats weight = exp(load(scores + key) - top);
     store(scores + key, weight);
@@ -105,25 +113,40 @@ INLINE void sum_values(const Pieces<T>& pieces, int begin, int end, int width, i
     }
 }
 
-template <class T, int R> __attribute__((noinline)) void attend_tile(const AttentionTask& task, int first_query) {
-  const int width = task.kv.width, stride = width + kPartialExtra;
-  float* partials = task.partials + first_query * stride;
-  const float* queries[R];
-  int begins[R], ends[R]; // the keys that each query sees, counted from the segment's start
-  for (int r = 0; r < R; r++) {
-    const int token = (first_query + r) / task.group, head = (first_query + r) % task.group;
-    const int end = task.position + token + 1 - task.segment * kSegment;
-    queries[r] = task.queries + token * task.token_stride + head * task.head_dim;
-    begins[r] = task.window ? max(0, end - task.window) : 0;
-    ends[r] = min(kSegment, end);
-  }
-  const int begin = begins[0], end = ends[R - 1];
-  if (begin >= end) {
-    for (int r = 0; r < R; r++)
-      partials[r * stride + width + kPartialSum] = 0;
-    return;
+// A tile's queries, and the keys that each sees, counted from the segment's start.
+template <int R> struct Queries {
+  const float* query[R];
+  int begins[R], ends[R];
+  float* partials;
+
+  INLINE Queries(const AttentionTask& task, int first)
+      : partials(task.partials + first * (task.kv.width + kPartialExtra)) {
+    int token = first / task.group, head = first % task.group;
+    for (int r = 0; r < R; r++) {
+      const int end = task.position + token + 1 - task.segment * kSegment;
+      query[r] = task.queries + token * task.token_stride + head * task.head_dim;
+      begins[r] = task.window ? max(0, end - task.window) : 0;
+      ends[r] = min(kSegment, end);
+      if (++head == task.group)
+        head = 0, token++;
+    }
   }
 
+  // If none of them sees a key, this also marks their rows as empty.
+  INLINE bool see_nothing(int width) const {
+    for (int r = 0; r < R; r++)
+      partials[r * (width + kPartialExtra) + width + kPartialSum] = 0;
+    return begins[0] >= ends[R - 1];
+  }
+};
+
+template <class T, int R> __attribute__((noinline)) void attend_tile(const AttentionTask& task, int first_query) {
+  const int width = task.kv.width, stride = width + kPartialExtra;
+  const Queries<R> tile(task, first_query);
+  if (tile.see_nothing(width))
+    return;
+  const auto& [queries, begins, ends, partials] = tile;
+  const int begin = begins[0], end = ends[R - 1];
   const Pieces<T> pieces(task, begin, end);
   alignas(kLine) float scores[R][kSegment + kKeysAtOnce];
   const int from = begin / kKvBlock * kKvBlock, to = round_up(end, kLanes);
@@ -138,17 +161,6 @@ template <class T, int R> __attribute__((noinline)) void attend_tile(const Atten
     sum_values<T, R, kAttentionVectors>(pieces, begin, end, width, dimension, scores, partials);
   for (; dimension < width; dimension += kLanes)
     sum_values<T, R, 1>(pieces, begin, end, width, dimension, scores, partials);
-}
-
-void attend(const AttentionTask& task) {
-  const int queries = task.tokens * task.group;
-  for (int first = 0; first < queries; first += kQueryRows)
-    with_count<kQueryRows>(queries - first, [&](auto rows) {
-      if (task.kv.half)
-        attend_tile<Half, decltype(rows)::value>(task, first);
-      else
-        attend_tile<float, decltype(rows)::value>(task, first);
-    });
 }
 
 // A row whose sum is zero is empty, and the rest of it means nothing.
@@ -173,7 +185,8 @@ void merge(float* total, const float* partial, int width) {
 INLINE void store_cached(Half* p, Floats x) { store(p, clamp(x, 65504.0f)); }
 INLINE void store_cached(float* p, Floats x) { store(p, x); }
 
-template <class T> void write_kv_as(T* keys, int width, int slot, const float* key, const float* value, int head_dim) {
+template <class T>
+void write_float_kv(T* keys, int width, int slot, const float* key, const float* value, int head_dim) {
   T* values = keys + (kKvBlock + slot) * width;
   for (int d = 0; d < head_dim; d += kLanes) {
     const int n = min(kLanes, head_dim - d);
@@ -183,14 +196,6 @@ template <class T> void write_kv_as(T* keys, int width, int slot, const float* k
       keys[(d + i) * kKvBlock + slot] = narrow[i];
     store_cached(values + d, load_some(value + d, n));
   }
-}
-
-void write_kv(const KvHead& kv, int block, int slot, const float* key, const float* value, int head_dim) {
-  uint8_t* piece = kv.base + block * kv.block_stride;
-  if (kv.half)
-    write_kv_as((Half*)piece, kv.width, slot, key, value, head_dim);
-  else
-    write_kv_as((float*)piece, kv.width, slot, key, value, head_dim);
 }
 
 } // namespace

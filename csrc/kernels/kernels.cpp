@@ -6,6 +6,7 @@
 #include "exp.h"
 
 #include "attention.h"
+#include "int_attention.h"
 #include "linear.h"
 #include "quantize.h"
 #include "recurrence.h"
@@ -13,11 +14,38 @@
 #include "scans.h"
 
 namespace tsllm {
+namespace {
+
+void attend(const AttentionTask& task) {
+  const int queries = task.tokens * task.group;
+  for (int first = 0; first < queries; first += kQueryRows)
+    with_count<kQueryRows>(queries - first, [&](auto rows) {
+      constexpr int R = decltype(rows)::value;
+      switch (task.kv.format) {
+      case TSLLM_F32: return attend_tile<float, R>(task, first);
+      case TSLLM_F16: return attend_tile<Half, R>(task, first);
+      case TSLLM_INT16: return attend_int_tile<int16_t, R>(task, first);
+      case TSLLM_INT8: return attend_int_tile<int8_t, R>(task, first);
+      }
+    });
+}
+
+void write_kv(const KvHead& kv, int block, int slot, const float* key, const float* value, int head_dim) {
+  uint8_t* piece = kv.base + block * kv.block_stride;
+  switch (kv.format) {
+  case TSLLM_F32: return write_float_kv((float*)piece, kv.width, slot, key, value, head_dim);
+  case TSLLM_F16: return write_float_kv((Half*)piece, kv.width, slot, key, value, head_dim);
+  case TSLLM_INT16: return write_int_kv((int16_t*)piece, kv.width, slot, key, value, head_dim);
+  case TSLLM_INT8: return write_int_kv((int8_t*)piece, kv.width, slot, key, value, head_dim);
+  }
+}
+
+} // namespace
 
 extern const Kernels TSLLM_KERNELS = {
-    kName,     kUnsignedWeights, kFloatTileRows, kInt8TileRows, linear,     attend,       merge,
-    write_row, write_gated,      normalize,      rotate,        apply_gate, soft_cap,     filter,
-    delta,     write_kv,         quantize,       widen,         largest,    exponentiate, sum_above,
+    kName, kUnsignedWeights, kBf16Dots,   kFloatTileRows, kInt8TileRows, linear,       pack_query, attend,
+    merge, write_row,        write_gated, normalize,      rotate,        apply_gate,   soft_cap,   filter,
+    delta, write_kv,         quantize,    widen,          largest,       exponentiate, sum_above,
 };
 
 } // namespace tsllm

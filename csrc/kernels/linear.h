@@ -21,7 +21,8 @@ constexpr int prefetch_distance(int format) { return is_quantized(format) ? 2048
 struct Tile {
   const uint8_t* cells;
   const void* input;
-  int blocks;
+  const int8_t* levels;
+  int blocks, group;
   int column; // within the strip
   const float* bias;
   float* out;
@@ -83,24 +84,59 @@ template <int Format, int R, int C> __attribute__((noinline)) void float_tile(co
   finish(t, sums);
 }
 
-// Inputs 4 * quad to 4 * quad + 3 of a cell, for kLanes outputs.
-template <int Format> INLINE Weights int_weights(const uint8_t* units, int quad) {
+// The vector type is a parameter so that dot_bf16() need exist only where this is used.
+template <int R, int C, class Pairs = Ints> __attribute__((noinline)) void bf16_tile(const Tile& t) {
+  Floats sums[R][C] = {};
+  Prefetcher ahead = t.ahead;
+  const uint8_t* w = t.cells + t.column * 4;
+  const Bf16Block* x = (const Bf16Block*)t.input;
+  for (int block = 0; block < t.blocks; block++, x += kFloatTileRows) {
+    NO_UNROLL
+    for (int k = 0; k < kBlock; k += 2, w += kStrip * 4) {
+      UNROLLED (line, kStrip * 4 / kLine)
+        ahead.advance();
+      Pairs weights[C];
+      UNROLLED (c, C)
+        weights[c] = read<Pairs>(w + c * kLanes * 4);
+      UNROLLED (r, R) {
+        const Ints input = splat(read<int32_t>(x[r].values + k));
+        UNROLLED (c, C)
+          sums[r][c] = dot_bf16(sums[r][c], weights[c], input);
+      }
+    }
+  }
+  finish(t, sums);
+}
+
+// Inputs 4 * quad to 4 * quad + 3 of a block, for kLanes outputs.
+template <int Format> INLINE Weights int_weights(const uint8_t* units, int quad, Ints table) {
   if constexpr (Format == TSLLM_INT8) {
     return prepare(read<Ints>(units + quad * kStrip * 4));
   } else {
     const Words both = read<Words>(units + quad / 2 * kStrip * 4);
-    return prepare(int4_levels((Ints)((quad % 2 ? both >> 4 : both) & 0x0f0f0f0f)));
+    return prepare(int4_levels(table, (Ints)((quad % 2 ? both >> 4 : both) & 0x0f0f0f0f)));
   }
 }
 
 template <int Format, int R, int C> __attribute__((noinline)) void int_tile(const Tile& t) {
   constexpr int kQuads = kBlock / 4, kLinesPerQuad = kStrip * value_bytes(Format) / kQuads / kLine;
+  constexpr int kScaleLines = scale_count(Format);
+  const Ints table = is_4_bit(Format) ? level_table(t.levels) : Ints{};
   Floats sums[R][C] = {};
   Prefetcher ahead = t.ahead;
-  const uint8_t* cell = t.cells;
+  const uint8_t* next = t.cells;
+  const Half* scales = nullptr;
   const Int8Block* x = (const Int8Block*)t.input;
-  for (int block = 0; block < t.blocks; block++, x += kInt8TileRows, cell += cell_bytes(Format)) {
-    const uint8_t* units = cell + kStrip * sizeof(Half) + t.column * 4;
+  for (int block = 0, left = 0; block < t.blocks; block++, left--, x += kInt8TileRows) {
+    if (Format == TSLLM_INT8 || left == 0) {
+      scales = (const Half*)next + t.column;
+      next += kStrip * scale_count(Format) * sizeof(Half);
+      left = t.group;
+      UNROLLED (line, kScaleLines)
+        ahead.advance();
+    }
+    const uint8_t* units = next + t.column * 4;
+    next += kStrip * value_bytes(Format);
     Ints dots[R][C];
     UNROLLED (r, R)
       UNROLLED (c, C) {
@@ -111,18 +147,22 @@ template <int Format, int R, int C> __attribute__((noinline)) void int_tile(cons
         ahead.advance();
       Weights weights[C];
       UNROLLED (c, C)
-        weights[c] = int_weights<Format>(units + c * kLanes * 4, quad);
+        weights[c] = int_weights<Format>(units + c * kLanes * 4, quad, table);
       UNROLLED (r, R) {
         const Ints input = splat(read<int32_t>(x[r].values + 4 * quad));
         UNROLLED (c, C)
           dots[r][c] = dot(dots[r][c], weights[c], input);
       }
     }
-    ahead.advance();
     UNROLLED (c, C) {
-      const Floats scales = load((const Half*)cell + t.column + c * kLanes);
+      const Floats scale = load(scales + c * kLanes);
       UNROLLED (r, R)
-        sums[r][c] = fma(to_floats(dots[r][c]), scales * x[r].scale, sums[r][c]);
+        sums[r][c] = fma(to_floats(dots[r][c]), scale * x[r].scale, sums[r][c]);
+      if constexpr (Format == TSLLM_INT4_OFFSET) {
+        const Floats offset = load(scales + kStrip + c * kLanes);
+        UNROLLED (r, R)
+          sums[r][c] = fma(offset, splat(x[r].sum), sums[r][c]);
+      }
     }
   }
   finish(t, sums);
@@ -131,10 +171,10 @@ template <int Format, int R, int C> __attribute__((noinline)) void int_tile(cons
 template <int Format> void linear_in(const LinearTask& task) {
   constexpr bool kQuantized = is_quantized(Format);
   constexpr int kRows = kQuantized ? kInt8TileRows : kFloatTileRows;
-  constexpr size_t kInputBytes = kQuantized ? sizeof(Int8Block) : sizeof(FloatBlock);
+  constexpr size_t kInputBytes = block_bytes(input_kind(Format));
   constexpr auto vectors = kQuantized ? int8_tile_vectors : float_tile_vectors;
   const Matrix& m = *task.matrix;
-  const size_t strip_bytes = size_t(m.blocks) * cell_bytes(Format);
+  const size_t strip_bytes = m.strip_bytes;
   const uint8_t* cells = m.cells + task.strip * strip_bytes;
 
   // With several passes over this strip, each fetches its share of the next one, so that memory
@@ -152,7 +192,9 @@ template <int Format> void linear_in(const LinearTask& task) {
       for (int column = 0; column < kStrip; column += C * kLanes) {
         const Tile tile = {cells,
                            (const uint8_t*)task.input.data + size_t(task.first_row + row) * m.blocks * kInputBytes,
+                           m.levels,
                            m.blocks,
+                           m.group,
                            column,
                            m.bias ? m.bias + task.strip * kStrip : nullptr,
                            task.out + (task.targets ? 0 : row * task.out_stride),
@@ -163,6 +205,8 @@ template <int Format> void linear_in(const LinearTask& task) {
                            ahead};
         if constexpr (kQuantized)
           int_tile<Format, R, C>(tile);
+        else if constexpr (Format == TSLLM_BF16_DOT)
+          bf16_tile<R, C>(tile);
         else
           float_tile<Format, R, C>(tile);
         ahead.next += strip_bytes / kLine * ahead.step;
@@ -178,6 +222,8 @@ void linear(const LinearTask& task) {
   case TSLLM_BF16: return linear_in<TSLLM_BF16>(task);
   case TSLLM_INT8: return linear_in<TSLLM_INT8>(task);
   case TSLLM_INT4: return linear_in<TSLLM_INT4>(task);
+  case TSLLM_INT4_OFFSET: return linear_in<TSLLM_INT4_OFFSET>(task);
+  case TSLLM_BF16_DOT: return linear_in<kBf16Dots ? TSLLM_BF16_DOT : TSLLM_BF16>(task);
   }
 }
 

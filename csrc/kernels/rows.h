@@ -11,7 +11,15 @@ template <int TileRows, class Block> INLINE Block& block_at(const Activations& a
 }
 
 INLINE void write_block(const Activations& a, int row, int block, const Floats (&x)[kBlockVectors]) {
-  if (!a.quantized) {
+  if (kBf16Dots && a.kind == kBf16s) {
+    Bf16Block& out = block_at<kFloatTileRows, Bf16Block>(a, row, block);
+    UNROLLED (i, kBlockVectors) {
+      const Words bits = (Words)x[i];
+      store_narrow(out.values + i * kLanes, (Ints)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+    }
+    return;
+  }
+  if (a.kind == kFloats) {
     FloatBlock& out = block_at<kFloatTileRows, FloatBlock>(a, row, block);
     UNROLLED (i, kBlockVectors)
       store(out.values + i * kLanes, x[i]);
@@ -29,8 +37,9 @@ INLINE void write_block(const Activations& a, int row, int block, const Floats (
     sum += (Words)q;
   }
   out.scale = largest * (1.0f / 127);
-  if (kUnsignedWeights)
-    out.offset = int32_t(0 - 128 * sum_lanes(sum)[0]);
+  const uint32_t total = sum_lanes(sum)[0];
+  out.offset = int32_t(0 - 128 * total);
+  out.sum = out.scale * float(int32_t(total));
 }
 
 INLINE float inverse_rms(const float* x, int size, float eps) {

@@ -21,13 +21,15 @@ static void check_model(Runtime runtime, const TestModel& model) {
 }
 
 static void check_models(Runtime runtime) {
-  for (int format = TSLLM_F32; format <= TSLLM_INT4; format++) {
+  constexpr int kKvFormats[] = {TSLLM_INT16, TSLLM_F16, TSLLM_INT8};
+  for (int format = TSLLM_F32; format <= TSLLM_BF16_DOT; format++) {
     check_model(runtime, {format, TSLLM_F32});
-    check_model(runtime, {format, TSLLM_F16, 33, 31, 7, 1, 6, 97, 35, 3});
+    check_model(runtime, {format, kKvFormats[format % 3], 33, 31, 7, 1, 6, 97, 35, 3});
   }
   // Past a segment and past a chunk of rows, with a window that leaves whole segments out.
   check_model(runtime, {TSLLM_BF16, TSLLM_F32, 16, 16, 2, 1, 16, 20, 530, 40});
-  check_model(runtime, {TSLLM_INT8, TSLLM_F16, 32, 32, 1, 1, 8, 20, 300, 270});
+  check_model(runtime, {TSLLM_INT8, TSLLM_INT16, 32, 32, 1, 1, 8, 20, 300, 270});
+  check_model(runtime, {TSLLM_F32, TSLLM_INT8, 16, 16, 2, 1, 88, 20, 40, 19});
 }
 
 static void check_quantizer(Runtime runtime) {
@@ -80,7 +82,7 @@ static void check_stack(Runtime runtime) {
   const int64_t counts[] = {1, 0, kRows - 1};
   Random random(5);
   const std::vector<float> weights = noise(random, 3 * kOutputs * kInputs), x = noise(random, kRows * kInputs);
-  Stack stack(runtime, TSLLM_F32, 3, kOutputs, kInputs);
+  Stack stack(runtime, {TSLLM_F32, 3, kOutputs, kInputs, 1, nullptr});
   stack.set_rows(0, 3 * kOutputs, weights.data(), nullptr);
   std::vector<float> out(kRows * kPadded);
   multiply_groups(stack, 0, 3, counts, kRows, x.data(), out.data());
@@ -92,11 +94,11 @@ static void check_stack(Runtime runtime) {
     }
 }
 
-static void check_soft_cap_and_sink(Runtime runtime) {
+static void check_soft_cap_and_sink(Runtime runtime, int format, double allowed) {
   constexpr int kTokens = 21, kSize = 10;
   Random random(6);
   const std::vector<float> x = noise(random, kTokens * kSize); // the queries, the keys and the values
-  KvCache cache(runtime, {1, 1, 1, kSize, TSLLM_F32, 2});
+  KvCache cache(runtime, {1, 1, 1, kSize, format, 2});
   const int32_t table[] = {1, 0};
   const tsllm_span span = {0, kTokens, 0, 0, 2, -1, 0};
   const tsllm_heads heads = {x.data(), kSize, 0};
@@ -113,7 +115,7 @@ static void check_soft_cap_and_sink(Runtime runtime) {
       total += weight;
       sum += weight * k[0];
     }
-    require(std::fabs(out[query * kSize] - sum / total) < 1e-5, "attention with a soft cap and a sink is wrong");
+    require(std::fabs(out[query * kSize] - sum / total) < allowed, "attention with a soft cap and a sink is wrong");
   }
 }
 
@@ -132,7 +134,9 @@ int main(int count, char** names) {
       check_models(runtime);
       check_quantizer(runtime);
       check_stack(runtime);
-      check_soft_cap_and_sink(runtime);
+      check_soft_cap_and_sink(runtime, TSLLM_F32, 1e-5);
+      check_soft_cap_and_sink(runtime, TSLLM_INT16, 1e-3);
+      check_soft_cap_and_sink(runtime, TSLLM_INT8, 1e-2);
       check_sampler(runtime);
       std::printf("%s ok\n", kernels->name);
     }

@@ -33,7 +33,7 @@ from tsllm.text.tokenizer import Tokenizer
 
 def default_name(model: str) -> str:
     last = Path(os.path.abspath(model)).name  # noqa: PTH100 - resolve() would follow links to a hash
-    last = last.removesuffix(".bin")
+    last = re.sub(r"(-[0-9]{5}-of-[0-9]{5})?\.(bin|gguf)$", "", last)
     return re.sub(r"[^A-Za-z0-9_-]+", "-", last).strip("-_")[:100] or "llm"
 
 

@@ -2,8 +2,10 @@
 
 import ast
 import json
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -12,7 +14,7 @@ from tsllm.archive import layout
 from tsllm.archive.writer import Chunk, Entry
 from tsllm.checkpoints.folder import WEIGHTS, Checkpoint
 from tsllm.checkpoints.parameters import Weights
-from tsllm.checkpoints.quantization import Weight, quantization_config
+from tsllm.checkpoints.quantization import LEVELS_SUFFIX, Weight, quantization_config
 from tsllm.checkpoints.tensors import encode_header
 from tsllm.errors import SettingsError, shown
 from tsllm.files import read_text
@@ -79,10 +81,19 @@ def model_entries(
         stored, changes = weights.for_archive()
         if weights.quantization:
             changes["quantization_config"] = quantization_config(weights.quantization)
-        made += [_json(f"{layout.MODEL_FOLDER}/config.json", checkpoint.config | changes), _weights_entry(stored)]
+        made += [
+            _json(f"{layout.MODEL_FOLDER}/config.json", _unmarked(checkpoint.config) | changes),
+            _weights_entry(stored),
+        ]
     else:
         paths += [folder / name for name in dict.fromkeys([checkpoint.weight_file, *checkpoint.shard_names()])]
     return [Entry.of_file(f"{layout.MODEL_FOLDER}/{path.relative_to(folder)}", path) for path in paths] + made
+
+
+def _unmarked(config: dict[str, Any]) -> dict[str, Any]:
+    """Without what another program's quantization has left in it."""
+    kept = {key: value for key, value in config.items() if key not in ("quantization_config", "quantization")}
+    return kept | ({"text_config": _unmarked(text)} if isinstance(text := kept.get("text_config"), dict) else {})
 
 
 def _weights_entry(weights: list[Weight]) -> Entry:
@@ -99,6 +110,8 @@ def _weights_entry(weights: list[Weight]) -> Entry:
                 if scales is not None:
                     all_scales.append(scales.tobytes())
             yield from all_scales
+            if weight.name + LEVELS_SUFFIX in types:
+                yield array("b", weight.levels).tobytes()
 
     return Entry(f"{layout.MODEL_FOLDER}/{WEIGHTS}", len(header) + sum(kind.nbytes for kind in types.values()), chunks)
 

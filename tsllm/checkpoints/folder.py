@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from tsllm.checkpoints.schemes import decoded, published_scheme
 from tsllm.checkpoints.tensors import Tensor, read_header
 from tsllm.errors import ModelError, shown
 from tsllm.files import read_json
@@ -35,7 +36,9 @@ class Checkpoint:
 
     def __init__(self, folder: Path, *, has_final_tokenizer: bool = False) -> None:
         if not (folder / "config.json").is_file():
-            raise ModelError(f"{folder} has no config.json, so it is not a Hugging Face model folder.")
+            raise ModelError(
+                f"{folder} has no config.json, so it is not a Hugging Face model folder. For GGUF, name the file."
+            )
         self.folder, self.has_final_tokenizer = folder, has_final_tokenizer
         self.config = read_json(folder / "config.json")
 
@@ -44,9 +47,14 @@ class Checkpoint:
         return read_json(self.folder / "generation_config.json", optional=True)
 
     @property
+    def scheme(self) -> str | None:
+        """The name of the other program's quantization that the weights have, if any. Raises for an unknown one."""
+        return published_scheme(self.config)
+
+    @property
     def is_safetensors(self) -> bool:
         """Whether an archive can take the weight files as they are."""
-        return self.weight_file.startswith(WEIGHTS) and (self.folder / self.weight_file).exists()
+        return not self.scheme and self.weight_file.startswith(WEIGHTS) and (self.folder / self.weight_file).exists()
 
     @property
     def weight_file(self) -> str:
@@ -72,7 +80,8 @@ class Checkpoint:
                 raise ModelError(
                     f"{self.folder} has no {name}. Weights must be safetensors or {_PICKLED}, with every shard present."
                 )
-        return read_tensors([self.folder / name for name in names])
+        stored = read_tensors([self.folder / name for name in names])
+        return decoded(stored, self.config) if self.scheme else stored
 
     def small_files(self, *, code: bool = False) -> list[Path]:
         patterns = (*SMALL_FILES, CODE_FILES) if code else SMALL_FILES

@@ -1,5 +1,6 @@
 """Find a model or an adapter: on disk, or by a download from the Hugging Face hub."""
 
+import fnmatch
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from tsllm.checkpoints.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
 from tsllm.errors import ModelError, SettingsError, shown
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_GGUF = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(/(?P<file>\w[\w./-]*\.gguf)|:(?P<kind>[\w-]+))")
 
 
 def find_checkpoint(
@@ -25,8 +27,15 @@ def find_checkpoint(
     if path.exists():
         if revision:
             raise SettingsError(f"A revision applies to a hub id, and {path} is on this disk.")
-        checkpoint = Checkpoint(path) if path.is_dir() else Llama2cCheckpoint(path)
+        checkpoint = Checkpoint(path) if path.is_dir() else _in_file(path)
         vet(checkpoint)
+        return checkpoint
+    if isinstance(model, str) and (match := _HUB_GGUF.fullmatch(model)):
+        vet(
+            checkpoint := _in_file(
+                _download_gguf(match["id"], match["file"] or f"*[-._]{match['kind']}.gguf", revision)
+            )
+        )
         return checkpoint
     hub_id = _hub_id(model)
     checkpoint = Checkpoint(_download(hub_id, [*SMALL_FILES, INDEXES[0], *[CODE_FILES] * code], revision))
@@ -36,8 +45,30 @@ def find_checkpoint(
     return checkpoint
 
 
+def _in_file(path: Path) -> Checkpoint:
+    if path.suffix.lower() != ".gguf":
+        return Llama2cCheckpoint(path)
+    from tsllm.checkpoints.gguf.checkpoint import GgufCheckpoint
+
+    return GgufCheckpoint(path)
+
+
+def _download_gguf(hub_id: str, pattern: str, revision: str | None) -> Path:
+    """The file that matches, or the first of its parts."""
+    stem = re.sub(r"(-[0-9]{5}-of-[0-9]{5})?\.gguf$", "", pattern)
+    folder = _download(hub_id, [f"{stem}.gguf", f"{stem}-?????-of-?????.gguf"], revision)
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf") if "mmproj" not in path.name]
+    found = [name for ending in ("", "-00001-of-?????") for name in fnmatch.filter(names, f"{stem}{ending}.gguf")]
+    if len(found) != 1:
+        has = f"several files ({', '.join(sorted(found))})" if found else "no file"
+        raise ModelError(f"{hub_id} has {has} like {pattern}. Name one, as in {hub_id}/FILE.gguf.")
+    return folder / found[0]
+
+
 def fetch_weights(hub_id: str, checkpoint: Checkpoint) -> None:
     """Many repositories hold the weights in both formats, and only the first that is found is fetched."""
+    if not checkpoint.shard_names():  # it came whole
+        return
     for name in WEIGHT_FILES:
         if (checkpoint.folder / checkpoint.weight_file).exists():
             break

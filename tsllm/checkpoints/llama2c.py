@@ -1,9 +1,7 @@
 """A llama2.c checkpoint of version 0, 1 or 2, shown as a Hugging Face Llama."""
 
-import contextlib
 import json
 import struct
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +12,7 @@ from tsllm.checkpoints.folder import MAX_LAYERS, MAX_SIZE, Checkpoint
 from tsllm.checkpoints.llama2c_tokenizer import BOS, EOS, write_tokenizer
 from tsllm.checkpoints.tensors import Tensor, tensor_in_file
 from tsllm.errors import ModelError
-from tsllm.scratch import scratch_folder
+from tsllm.scratch import folder_for
 
 _MAGIC = struct.pack("<I", 0x616B3432)
 _LEGACY_HEADER = struct.Struct("<7i")
@@ -41,9 +39,7 @@ class Llama2cCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         header = _read_header(path)
         tensors = _tensors(path, header)
-        stack = contextlib.ExitStack()
-        folder = stack.enter_context(scratch_folder())
-        weakref.finalize(self, stack.close)
+        folder = folder_for(self)
         write_tokenizer(path.with_name("tokenizer.bin"), header.vocab, folder)
         config = {
             "architectures": ["LlamaForCausalLM"],

@@ -18,13 +18,7 @@ _ENTRY = struct.Struct("<fI")  # the score, and the length of the bytes that fol
 def write_tokenizer(path: Path, size: int, folder: Path) -> None:
     pieces, scores = _read(path, size)
     ids = {piece: token_id for token_id, piece in enumerate(pieces)}
-    # llama2.c joins the adjacent pair whose result scores best. That is BPE, with merges in that order.
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(pieces[len(_FIXED) :], key=lambda piece: -scores[ids[piece]])
-        for cut in range(1, len(piece))
-        if piece[:cut] in ids and piece[cut:] in ids
-    ]
+    merges = merges_by_score(dict([*zip(pieces, scores, strict=True)][len(_FIXED) :]))
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=_FIXED[0], byte_fallback=True))
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in _SPECIAL.values()])
     tokenizer.normalizer = normalizers.Prepend(" ")
@@ -32,6 +26,16 @@ def write_tokenizer(path: Path, size: int, folder: Path) -> None:
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(_SPECIAL, indent=2))
+
+
+def merges_by_score(scores: dict[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece joins the adjacent pair whose result scores best. That is BPE, with merges in that order."""
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(scores, key=lambda piece: (-scores[piece], len(piece)))
+        for cut in range(1, len(piece))
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
 
 
 def _read(path: Path, size: int) -> tuple[list[str], list[float]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tsllm.checkpoints.folder import Checkpoint, read_tensors
-from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, narrowed
+from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, narrowed, tensor_of
 from tsllm.errors import ModelError, shown
 from tsllm.files import read_json
 
@@ -58,7 +58,7 @@ class Adapter:
                 checkpoint.config[switch] = True
                 for name, weight in list(checkpoint.tensors.items()):
                     if pattern.fullmatch(module := name.removesuffix(".weight")):
-                        checkpoint.tensors.setdefault(f"{module}.bias", _of_floats(np.zeros(weight.shape[0]), "F32"))
+                        checkpoint.tensors.setdefault(f"{module}.bias", tensor_of(np.zeros(weight.shape[0])))
 
     def merged_into(self, base: Mapping[str, Tensor], own_name: Callable[[str], str | None] = str) -> dict[str, Tensor]:
         """The base with the adapter merged in. `own_name` gives a tensor's name there, or None if it will not run."""
@@ -86,7 +86,7 @@ class Adapter:
             raise ModelError(f"The adapter has lora_bias, and this model can have no bias in {module} to take it.")
         bias = _target(base, f"{module}.bias", parts["bias"].shape)
         change = self._scale(module, parts["A"]) * parts["bias"].read_floats()
-        return _of_floats(bias.read_floats() + change, bias.dtype)
+        return tensor_of(bias.read_floats() + change, bias.dtype)
 
     def _merge(self, module: str, base: Mapping[str, Tensor], parts: dict[str, Tensor]) -> Tensor:
         prefix = "embedding_" if "embedding_A" in parts else ""
@@ -127,11 +127,6 @@ class Adapter:
             return float(next(own, self._config.get("lora_alpha", 8)))
         except (re.error, TypeError, ValueError, AttributeError) as error:
             raise ModelError(f"{ADAPTER_CONFIG} has a lora_alpha or alpha_pattern that is unusable: {error}.") from None
-
-
-def _of_floats(values: np.ndarray, dtype: str) -> Tensor:
-    stored = narrowed(values.astype(np.float32), dtype)
-    return Tensor(dtype, values.shape, lambda start, stop: stored[start:stop].copy())
 
 
 def _target(base: Mapping[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:

@@ -1,25 +1,29 @@
 """A checkpoint's tensors, checked against the parameters that a model has, in the form that they are stored and run in.
 
 The parameters come from a model's description, or from transformers' modules. Nothing here reads more than headers,
-except to compare tensors that are tied.
+except to compare tensors that are tied, and small tables.
 """
 
 import functools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
+from tsllm.checkpoints.coded import Coded
+from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.quantization import (
+    INT4_LEVELS,
+    LEVELS_SUFFIX,
     SCALE_SUFFIX,
     Weight,
     quantized_types,
     stored_quantization,
     wanted_quantization,
 )
-from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, check_tensor
+from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, as_bfloat16, check_tensor
 from tsllm.errors import ModelError
 
 CONVERTED = "tsllm_converted"  # in config.json: the tensors have the model's own names and shapes
@@ -68,11 +72,15 @@ class Slot:
         """The weight, with the rows of all its matrices end to end."""
         assert self.layout
         weight = self.weight
-        return weight if weight.quantization else Weight(weight.name, _as_rows(weight.tensor, self.layout))
+        return weight if weight.quantization else replace(weight, tensor=_as_rows(weight.tensor, self.layout))
 
 
 class Weights:
-    """A slot for each parameter. Each of `ties` is a list of parameters that share a tensor, and most have one."""
+    """A slot for each parameter. Each of `ties` is a list of parameters that share a tensor, and most have one.
+
+    `in_bfloat16` has unquantized matrices and their inputs rounded to that. Published quantized weights are kept as
+    they are where our formats hold them, and all their other matrices become int8.
+    """
 
     vocab_size: int
     max_positions: int
@@ -81,13 +89,20 @@ class Weights:
         self,
         ties: Iterable[list[Parameter]],
         tensors: Mapping[str, Tensor],
-        config: Mapping[str, Any],
+        checkpoint: Checkpoint,
         quantization: str | None,
+        *,
+        in_bfloat16: bool = False,
     ) -> None:
-        self.stored_quantization = stored_quantization(config)
-        self.quantization = wanted_quantization(self.stored_quantization, quantization)
+        self.scheme = checkpoint.scheme
+        self.stored_quantization = stored_quantization(checkpoint.config)
+        self.quantization = "int8" if self.scheme else wanted_quantization(self.stored_quantization, quantization)
+        self.in_bfloat16 = in_bfloat16 and not self.quantization
         self._tensors = tensors
         self.slots = [slot for tie in ties for slot in self._slots(tie)]
+        if self.scheme:
+            kept = "int4" if any(slot.weight.quantization == "int4" for slot in self.slots) else "int8"
+            self.quantization = wanted_quantization(kept, quantization)
 
     @property
     def nbytes(self) -> int:
@@ -103,6 +118,8 @@ class Weights:
     def layer_format(self) -> str:
         """One name for the weights' format. Mixed ones count as float32, which holds each of them exactly."""
         formats = self.formats
+        if self.in_bfloat16:
+            return "bfloat16"
         return self.quantization or (formats.pop() if len(formats) == 1 else "float32")
 
     def for_archive(self) -> tuple[list[Weight], dict[str, Any]]:
@@ -137,15 +154,28 @@ class Weights:
             stored, scales = "int8" if tensor.dtype == "I8" else "int4", self._tensors.get(name + SCALE_SUFFIX)
             value_type, scale_type = quantized_types((layout.count * layout.outputs, layout.inputs), stored)
             check_tensor(name, tensor, value_type)
+            if stored == "int4" and scales and scales.shape[1:2] > (0,) and scale_type.shape[1] % scales.shape[1] == 0:
+                scale_type = TensorType("F16", (scale_type.shape[0], scales.shape[1], *[2] * (len(scales.shape) > 2)))
             check_tensor(name + SCALE_SUFFIX, scales, scale_type)
-            return Weight(name, tensor, stored, scales)
+            return Weight(name, tensor, stored, scales, _levels(name, self._tensors.get(name + LEVELS_SUFFIX)))
 
         suits = tensor.dtype in FLOAT_FORMATS or not parameter.floats_only
         check_tensor(name, tensor, TensorType(tensor.dtype if suits else "F32, F16 or BF16", parameter.shape))
+        if layout and self.in_bfloat16 and parameter.precision is not Precision.EXACT:
+            return Weight(name, as_bfloat16(tensor), rounds_inputs=True)
         if not layout or not self.quantization or self.stored_quantization or parameter.precision is Precision.EXACT:
             return Weight(name, tensor)
+        if isinstance(tensor, Coded) and tensor.flipped == layout.flipped:
+            return replace(tensor.codes, name=name)
         quantization = "int8" if parameter.precision is Precision.INT8 else self.quantization
         return Weight(name, _as_rows(tensor, layout), quantization)
+
+
+def _levels(name: str, stored: Tensor | None) -> tuple[int, ...]:
+    if stored is None:
+        return INT4_LEVELS
+    check_tensor(name + LEVELS_SUFFIX, stored, TensorType("I8", (16,)))
+    return tuple(stored.read().tolist())
 
 
 def with_ties_filled(tensors: Mapping[str, Tensor], ties: Iterable[list[Parameter]]) -> dict[str, Tensor]:

@@ -1,18 +1,18 @@
 """Weights in blocks of 32 with a float16 scale each, laid out for any device. docs/archive.md gives the format."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType
-from tsllm.errors import ModelError, SettingsError, shown
+from tsllm.errors import ModelError, SettingsError
 from tsllm.native.abi import FORMATS, NativeError, check, library
 from tsllm.native.runtime import Runtime
 
 BLOCK = 32
-SCALE_SUFFIX = "_scale"
+SCALE_SUFFIX, LEVELS_SUFFIX = "_scale", "_levels"
 INT4_LEVELS = (-127, -101, -80, -63, -48, -35, -23, -11, 0, 12, 24, 37, 51, 67, 86, 110)  # as in csrc/layout.h
 
 
@@ -21,19 +21,17 @@ def quantization_config(quantization: str) -> dict[str, Any]:
     return {"quant_method": "tsllm", "format": quantization}
 
 
-def stored_quantization(config: Mapping[str, Any]) -> str | None:
+def quantization_section(config: Mapping[str, Any]) -> Any:
     marked = config.get("quantization_config") or config.get("quantization")
     if not marked and isinstance(text := config.get("text_config"), dict):
         marked = text.get("quantization_config")
-    if not marked:
-        return None
-    if marked in (quantization_config("int8"), quantization_config("int4")):
-        return str(marked["format"])
-    method = marked.get("quant_method", marked) if isinstance(marked, dict) else marked
-    raise ModelError(
-        f"The weights are quantized with {shown(method)}, which tsllm cannot run. "
-        "Use the original model, with --quantize int8 or int4."
-    )
+    return marked
+
+
+def stored_quantization(config: Mapping[str, Any]) -> str | None:
+    """The format of weights that tsllm has quantized; None for all others."""
+    marked = quantization_section(config)
+    return str(marked["format"]) if marked in (quantization_config("int8"), quantization_config("int4")) else None
 
 
 def wanted_quantization(stored: str | None, asked: str | None) -> str | None:
@@ -56,17 +54,31 @@ class Weight:
     name: str
     tensor: Tensor
     quantization: str | None = None  # that it is to have; the tensor is then a matrix with a row for each output
-    scales: Tensor | None = None  # if it has that already
+    scales: Tensor | None = None  # if it has that already: [rows, groups], or [rows, groups, 2] with offsets
+    levels: tuple[int, ...] = INT4_LEVELS  # what each 4-bit index stands for
+    rounds_inputs: bool = False  # to bfloat16, which the tensor is too
 
     @property
     def format(self) -> str:
-        return self.quantization or FLOAT_FORMATS[self.tensor.dtype]
+        """The name of the kernels' format."""
+        if self.rounds_inputs:
+            return "bfloat16_dot"
+        has_offsets = self.scales is not None and len(self.scales.shape) == 3
+        return "int4_offset" if has_offsets else self.quantization or FLOAT_FORMATS[self.tensor.dtype]
+
+    @property
+    def group(self) -> int:
+        """How many blocks share a scale."""
+        if self.scales is None or self.quantization != "int4":
+            return 1
+        return self.tensor.shape[1] * 2 // BLOCK // self.scales.shape[1]
 
     @property
     def types(self) -> dict[str, TensorType]:
         """The tensors that will hold it."""
         if self.scales:
-            return {self.name: self.tensor, self.name + SCALE_SUFFIX: self.scales}
+            table = {self.name + LEVELS_SUFFIX: TensorType("I8", (16,))} if self.levels != INT4_LEVELS else {}
+            return {self.name: self.tensor, self.name + SCALE_SUFFIX: self.scales, **table}
         if self.quantization:
             values, scales = quantized_types(self.tensor.shape, self.quantization)
             return {self.name: values, self.name + SCALE_SUFFIX: scales}
@@ -96,9 +108,21 @@ def quantize(runtime: Runtime, tensor: Tensor, start: int, stop: int, to: str) -
     return values, scales
 
 
-def dequantize(values: np.ndarray, scales: np.ndarray, columns: int) -> np.ndarray:
+def dequantize(values: np.ndarray, scales: np.ndarray, columns: int, levels: Sequence[int] = INT4_LEVELS) -> np.ndarray:
     """The float32 weights that the values and scales stand for."""
     if values.dtype == np.uint8:
-        values = np.array(INT4_LEVELS, np.int8)[np.stack([values & 15, values >> 4], axis=-1)]
-    blocks = values.reshape(*scales.shape, BLOCK) * scales.astype(np.float32)[..., None]
-    return np.asarray(blocks.reshape(len(scales), -1)[:, :columns])
+        values = np.array(levels, np.int8)[unpack_nibbles(values)]
+    factors = scales.astype(np.float32).reshape(*scales.shape[:2], -1)
+    groups = values.reshape(*scales.shape[:2], -1) * factors[..., :1]
+    if scales.ndim == 3:
+        groups += factors[..., 1:]
+    return np.asarray(groups.reshape(len(scales), -1)[:, :columns])
+
+
+def unpack_nibbles(packed: np.ndarray) -> np.ndarray:
+    """Each byte as two, its low half first."""
+    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
+
+
+def pack_nibbles(indices: np.ndarray) -> np.ndarray:
+    return np.asarray(indices[..., ::2] | indices[..., 1::2] << 4, np.uint8)

@@ -20,6 +20,7 @@ _CHUNK_BYTES = 4 << 20
 FLOAT_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}  # numpy has no bfloat16
 _NUMPY_TYPES |= {"I8": "i1", "U8": "u1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "BOOL": "?"}
+_BYTE_FLOATS = dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E8M0"), "u1")  # which only a quantization scheme reads
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class TensorType:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(_NUMPY_TYPES[self.dtype]).itemsize
+        return math.prod(self.shape) * np.dtype((_NUMPY_TYPES | _BYTE_FLOATS)[self.dtype]).itemsize
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,20 @@ class Tensor(TensorType):
         return Tensor(self.dtype, shape, lambda start, stop: self.read(start, stop)[:, first : first + size])
 
 
+def as_bfloat16(tensor: Tensor) -> Tensor:
+    if tensor.dtype == "BF16":
+        return tensor
+    return Tensor("BF16", tensor.shape, lambda start, stop: narrowed(tensor.read_floats(start, stop), "BF16"))
+
+
+def tensor_of(floats: np.ndarray, dtype: str = "F32") -> Tensor:
+    stored = narrowed(floats, dtype)
+    return Tensor(dtype, floats.shape, lambda start, stop: stored[start:stop].copy())
+
+
 def tensor_in_file(path: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> Tensor:
     def read(start: int, stop: int) -> np.ndarray:
-        rows = np.empty((stop - start, *shape[1:]), _NUMPY_TYPES[dtype])
+        rows = np.empty((stop - start, *shape[1:]), (_NUMPY_TYPES | _BYTE_FLOATS)[dtype])
         with path.open("rb") as file:
             file.seek(offset + start * TensorType(dtype, shape[1:]).nbytes)
             if file.readinto(rows.data) != rows.nbytes:

@@ -1,10 +1,14 @@
 """What loading yields for any runner, and the sizes of a step."""
 
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
+from tsllm.checkpoints.parameters import Weights
+from tsllm.errors import SettingsError
 from tsllm.loading.memory import MemoryPlan
+from tsllm.models.weights import DescribedWeights
 from tsllm.runners.base import Runner
 from tsllm.runners.cpu.footprint import StepSize
 from tsllm.sampling.base import Sampler
@@ -17,6 +21,7 @@ _WITHOUT_STREAMS = 4
 _FOR_EXPERTS = 2  # each expert meets only its share of a step's tokens, and its weights are read all the same
 _GPU_TOKENS = 2048
 _LEAST_LOGIT_ROWS = 64
+_MOST_INTEGER_HEAD = 1024  # as in csrc/layout.h
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,19 @@ class Components:
     window: int = 0  # of the sliding layers, where they have a cache group of their own
 
 
-def kv_format_for(settings: Settings, quantization: str | None) -> str:
-    """The KV cache's format on the CPU. Unquantized means that nothing is rounded."""
-    if settings.kv_cache_dtype != "auto":
-        return settings.kv_cache_dtype
-    return "float16" if quantization else "float32"
+def kv_format_for(settings: Settings, weights: Weights) -> str:
+    """The KV cache's format on the CPU. With float32 weights and inputs, nothing is rounded.
+
+    Only the native runner has caches of integers. On x86, those of 16 bits take half the instructions of floats.
+    """
+    wanted = settings.kv_cache_dtype
+    if wanted == "auto" and not (weights.quantization or weights.in_bfloat16):
+        return "float32"
+    has_integers = isinstance(weights, DescribedWeights) and all(
+        block.head_dim <= _MOST_INTEGER_HEAD for block in weights.description.attentions
+    )
+    if wanted == "auto":
+        return "int16" if has_integers and platform.machine() == "x86_64" else "float16"
+    if wanted.startswith("int") and not has_integers:
+        raise SettingsError(f"kv_cache_dtype is {wanted}, which only the native runner has, for heads of up to 1024.")
+    return wanted

@@ -17,7 +17,7 @@ from tsllm.settings import Settings
 
 def load_described(weights: DescribedWeights, settings: Settings) -> Components:
     plain, description = settings.runner == "reference", weights.description
-    kv_format = "float32" if plain else kv_format_for(settings, weights.quantization)
+    kv_format = "float32" if plain else kv_format_for(settings, weights)
     runtime = Runtime.checked(settings.instruction_set, settings.num_threads, weights.formats, kv_format)
     limits = StepLimits.of(settings, runtime.threads, has_experts=description.has_experts)
     size = footprint(weights, kv_format, limits.on_threads(runtime.threads))

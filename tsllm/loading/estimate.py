@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING, cast
 
-import numpy as np
-
 from tsllm.checkpoints.parameters import Weights
 from tsllm.loading.components import StepLimits, kv_format_for
 from tsllm.loading.memory import model_length
@@ -22,13 +20,13 @@ _ASSUMED_THREADS = 64  # a constant, so that a build's bytes do not depend on th
 
 def estimate_footprint(weights: Weights, settings: Settings) -> Footprint:
     """The native runner's own figures. For transformers' modules, every layer counts as full attention."""
-    threads, kv_format = settings.num_threads or _ASSUMED_THREADS, kv_format_for(settings, weights.quantization)
+    threads, kv_format = settings.num_threads or _ASSUMED_THREADS, kv_format_for(settings, weights)
     if isinstance(weights, DescribedWeights):
         limits = StepLimits.of(settings, threads, has_experts=weights.description.has_experts)
         return footprint(weights, kv_format, limits.on_threads(threads))
     weights = cast("HfWeights", weights)
     layers, kv_heads, head_dim = weights.architecture.kv_shape
-    block = kv_block_bytes(layers, kv_heads, head_dim, np.dtype(kv_format).itemsize)
+    block = kv_block_bytes(layers, kv_heads, head_dim, kv_format)
     working = hf_working_bytes(weights, StepLimits.of(settings, threads), threads)
     return Footprint(weights.nbytes, working, block, KV_BLOCK, weights.max_positions)
 

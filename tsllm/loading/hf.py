@@ -39,7 +39,7 @@ def load_hf(weights: HfWeights, settings: Settings, gpu: Gpu | None) -> Componen
     architecture, size = weights.architecture, settings.tensor_parallel_size
     slots = own_slots(weights, settings, int(os.environ.get("RANK", 0)))
     ranks = Ranks(size, gpu.index if gpu else None) if size > 1 else None
-    kv_format = kv_format_for(settings, weights.quantization)
+    kv_format = kv_format_for(settings, weights)
     placement = _placement(weights, settings, gpu, kv_format)
     limits = StepLimits.of(settings, None if gpu else placement.threads)
     length = model_length(settings, architecture.max_positions)

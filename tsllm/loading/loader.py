@@ -55,9 +55,10 @@ def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | N
     started = time.perf_counter()
     needs_cpu = settings.runner in DESCRIBED_RUNNERS and settings.device == "auto"
     gpu = find_gpu("cpu" if needs_cpu else settings.device, assigned_gpu)
-    if not gpu and settings.dtype not in ("auto", "float32"):
-        logger.warning("dtype is %s, which is for GPUs: the CPU computes in float32", settings.dtype)
-    if reason := why_not_native(checkpoint, settings, on_gpu=gpu is not None):
+    reason = why_not_native(checkpoint, settings, on_gpu=gpu is not None)
+    if not gpu and (settings.dtype == "float16" or (settings.dtype == "bfloat16" and reason)):
+        logger.warning("dtype is %s, which this runner has only on a GPU: it computes in float32", settings.dtype)
+    if reason:
         from tsllm.loading.hf import load_hf
 
         logger.info("Not the native runner: %s", reason)
@@ -65,7 +66,7 @@ def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | N
         hf_weights = open_hf_weights(checkpoint, settings, gpu.dtype(settings.dtype, stored) if gpu else "float32")
         vocab_size = hf_weights.vocab_size
     else:
-        weights = DescribedWeights(checkpoint, settings.quantization)
+        weights = DescribedWeights(checkpoint, settings.quantization, in_bfloat16=settings.dtype == "bfloat16")
         vocab_size = weights.vocab_size
         if unknown := weights.description.unknown_keys:
             logger.warning("runner is %s, which ignores these keys of config.json: %s", settings.runner, shown(unknown))

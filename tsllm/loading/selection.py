@@ -7,7 +7,7 @@ from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub import find_checkpoint
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
-from tsllm.checkpoints.quantization import stored_quantization
+from tsllm.checkpoints.schemes import published_scheme
 from tsllm.errors import SettingsError, UnsuitedError, shown
 from tsllm.models.registry import describe
 from tsllm.models.weights import DescribedWeights
@@ -53,7 +53,7 @@ def fetch_checkpoint(
     """What config.json shows cannot be run is refused before any weights are downloaded."""
 
     def vet(checkpoint: Checkpoint) -> None:
-        stored_quantization(checkpoint.config)
+        published_scheme(checkpoint.config)
         if not Path(model).expanduser().exists() and why_not_native(checkpoint, settings):
             _architecture(checkpoint, settings, "float32")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tsllm.checkpoints.coded import as_matrices, joined
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import CONVERTED, Parameter, Slot, with_ties_filled
@@ -25,7 +26,14 @@ _PER_EXPERT = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_pro
 class DescribedWeights(BaseWeights):
     """A slot for each parameter of the description. Making one reads only the files' headers."""
 
-    def __init__(self, checkpoint: Checkpoint, quantization: str | None, adapter: Adapter | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        quantization: str | None,
+        adapter: Adapter | None = None,
+        *,
+        in_bfloat16: bool = False,
+    ) -> None:
         description = self.description = describe(checkpoint.config)
         self.vocab_size, self.max_positions = description.vocab, description.max_positions
         ties = description.ties()
@@ -40,7 +48,7 @@ class DescribedWeights(BaseWeights):
         for parameter in parameters:
             if len(parameter.shape) == 3 and parameter.layout and not checkpoint.config.get(CONVERTED):
                 _stack_experts(parameter, tensors)
-        super().__init__(ties, tensors, checkpoint.config, quantization)
+        super().__init__(ties, tensors, checkpoint, quantization, in_bfloat16=in_bfloat16)
         self._by_name = {name: slot for slot in self.slots for name in slot.names}
         self._check_leftovers()
 
@@ -105,12 +113,7 @@ def _stack_experts(parameter: Parameter, tensors: dict[str, Tensor]) -> None:
     expected = TensorType(dtype if dtype in FLOAT_FORMATS else "F32, F16 or BF16", (outputs // each, inputs))
     for part in names:
         check_tensor(part, tensors.get(part), expected)
-    parts = [tensors.pop(part) for part in names]
-
-    def read(start: int, stop: int) -> np.ndarray:
-        return np.stack([part.read() for part in parts[start * each : stop * each]]).reshape(-1, outputs, inputs)
-
-    tensors[name] = Tensor(dtype, parameter.shape, read)
+    tensors[name] = as_matrices(joined([tensors.pop(part) for part in names]), count)
 
 
 def _expert_names(stacked: str, count: int) -> Iterator[str]:

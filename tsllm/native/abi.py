@@ -13,12 +13,14 @@ from typing import Any
 import tsllm
 from tsllm.errors import TsllmError
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 KV_BLOCK = 16
 STRIP = 32  # rows of logits are padded to this
 LIBRARY = "native/libtsllm.so"  # within the package
 
 FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
+FORMATS |= {"int4_offset": 5, "bfloat16_dot": 6, "int16": 7}
+_KV_ITEM_BYTES = {"float32": 4, "float16": 2, "int16": 2, "int8": 1}
 
 # tsllm_sample_row. Packing bytes is several times faster than filling a ctypes structure.
 SAMPLE_ROW = struct.Struct("PPQ3i6fi")
@@ -34,6 +36,10 @@ class ModelConfig(ctypes.Structure):
         ("ropes", c_void_p),
         *((name, c_int32) for name in ("num_ropes", "hidden", "vocab", "max_rows", "state_slots")),
     )
+
+
+class StackConfig(ctypes.Structure):
+    _fields_ = (*((name, c_int32) for name in ("format", "count", "outputs", "inputs", "group")), ("levels", c_char_p))
 
 
 class CacheConfig(ctypes.Structure):
@@ -62,7 +68,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "model_add": (_STATUS, c_void_p, c_int32, c_void_p),
     "forward": (_STATUS, c_void_p, POINTER(Step)),
     "sample": (_STATUS, c_void_p, c_void_p, c_int32, c_int32),
-    "stack_new": (c_void_p, c_void_p, c_int32, c_int32, c_int32, c_int32),
+    "stack_new": (c_void_p, c_void_p, POINTER(StackConfig)),
     "stack_free": (None, c_void_p),
     "stack_set_rows": (_STATUS, c_void_p, c_int64, c_int32, c_void_p, c_void_p),
     "stack_set_bias": (_STATUS, c_void_p, c_void_p, c_int64),
@@ -78,9 +84,10 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def kv_block_bytes(layers: int, kv_heads: int, head_dim: int, itemsize: int) -> int:
+def kv_block_bytes(layers: int, kv_heads: int, head_dim: int, kv_format: str) -> int:
     """The size of a KV block, padded as in csrc/kv_cache.cpp."""
-    return (layers * kv_heads | 1) * 2 * KV_BLOCK * round_up(head_dim, 16) * itemsize
+    row = round_up(head_dim, 16) * _KV_ITEM_BYTES[kv_format] + 4 * kv_format.startswith("int")
+    return (layers * kv_heads | 1) * 2 * KV_BLOCK * row
 
 
 def library_path() -> Path:

@@ -1,21 +1,34 @@
 """The objects that the native core makes from a runtime: stacks of weights, KV caches and models."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tsllm.native import blocks
-from tsllm.native.abi import FORMATS, CacheConfig, ModelConfig, Step, check, library, owned
+from tsllm.native.abi import FORMATS, CacheConfig, ModelConfig, StackConfig, Step, check, library, owned
 from tsllm.native.runtime import Runtime
 
 
 class Stack:
     """`count` matrices of one shape, tiled for the kernels. Every native weight is held in one."""
 
-    def __init__(self, runtime: Runtime, weight_format: str, count: int, outputs: int, inputs: int) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        weight_format: str,
+        count: int,
+        outputs: int,
+        inputs: int,
+        group: int = 1,
+        levels: Sequence[int] | None = None,
+    ) -> None:
         self.runtime, lib = runtime, library()  # the runtime must outlive the stack
-        made = lib.tsllm_stack_new(runtime.handle, FORMATS[weight_format], count, outputs, inputs)
+        table = np.array(levels, np.int8).tobytes() if levels else None
+        made = lib.tsllm_stack_new(
+            runtime.handle, StackConfig(FORMATS[weight_format], count, outputs, inputs, group, table)
+        )
         self.handle = owned(self, made, lib.tsllm_stack_free)
 
     def set_rows(self, first: int, values: np.ndarray, scales: np.ndarray | None) -> None:

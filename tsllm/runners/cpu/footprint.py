@@ -3,8 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-import numpy as np
-
 from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, Filter, LayerInput, Mlp, ShortConv
 from tsllm.models.description import Description
 from tsllm.models.weights import DescribedWeights
@@ -42,7 +40,7 @@ def kv_layers(description: Description) -> dict[tuple[bool, tuple[int, int, int]
 def footprint(weights: DescribedWeights, kv_format: str, step: StepSize) -> Footprint:
     description, block_bytes = weights.description, {False: 0, True: 0}
     for (slides, (_, kv_heads, head_dim)), layers in kv_layers(description).items():
-        block_bytes[slides] += kv_block_bytes(len(layers), kv_heads, head_dim, np.dtype(kv_format).itemsize)
+        block_bytes[slides] += kv_block_bytes(len(layers), kv_heads, head_dim, kv_format)
     streams = _STREAMS * _rows(step.tokens, description.hidden)
     ropes = sum(2 * len(rope.frequencies) for rope in description.ropes) * step.tokens
     logits = step.logits * round_up(description.vocab, STRIP)

@@ -13,14 +13,12 @@ def load_stacks(weights: DescribedWeights, runtime: Runtime) -> dict[Matrix, Sta
     """A stack for each matrix. Tied ones share theirs, and a fused tensor is read once for all its parts."""
     stacks: dict[Matrix, Stack] = {}
     parts: dict[Slot, dict[Rows | None, Stack]] = defaultdict(dict)
-    for matrix in weights.description.parts(
-        Matrix
-    ):  # in the order that a step reads them, which is their order in memory
+    # In the order that a step reads them, which is then their order in memory.
+    for matrix in weights.description.parts(Matrix):
         slot, layout = weights.slot(matrix.weight), matrix.layout
         if matrix.rows not in parts[slot]:
-            stack = parts[slot][matrix.rows] = Stack(
-                runtime, slot.weight.format, layout.count, layout.outputs, layout.inputs
-            )
+            weight, shape = slot.weight, (layout.count, layout.outputs, layout.inputs)
+            stack = parts[slot][matrix.rows] = Stack(runtime, weight.format, *shape, weight.group, weight.levels)
             if (bias := weights.bias(matrix)) is not None:
                 stack.set_bias(bias)
         stacks[matrix] = parts[slot][matrix.rows]

@@ -52,5 +52,6 @@ def _widened(slot: Slot, runtime: Runtime | None) -> np.ndarray:
     weight, inputs = slot.matrices, slot.layout.inputs
     if not weight.quantization:
         return weight.tensor.read_floats()
-    parts = [dequantize(values, scales, inputs) for _, values, scales in weight.rows(runtime) if scales is not None]
+    rows = weight.rows(runtime)
+    parts = [dequantize(values, scales, inputs, weight.levels) for _, values, scales in rows if scales is not None]
     return np.concatenate(parts)

@@ -45,7 +45,7 @@ class HfWeights(Weights):
             tensors = adapter.merged_into(tensors, lambda name: None if name.startswith(dropped) else name)
         # A buffer that the model has filled itself need not be stored.
         needed = [tie for tie in ties.values() if tie[0].name in tensors or self._blanks[tie[0].name].is_meta]
-        super().__init__(needed, tensors, checkpoint.config, quantization)
+        super().__init__(needed, tensors, checkpoint, quantization)
         self._check_leftovers()
 
     def working_bytes(self, tokens: int, logits: int) -> int:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tsllm.checkpoints.parameters import Slot
-from tsllm.checkpoints.quantization import BLOCK, Weight
+from tsllm.checkpoints.quantization import BLOCK
 from tsllm.errors import SettingsError
 from tsllm.runners.hf.modeling.architecture import Architecture
 from tsllm.runners.hf.modeling.shortcuts import is_experts
@@ -72,12 +72,14 @@ def _cannot(ranks: int, reason: str) -> SettingsError:
 
 
 def _divides(slot: Slot, axis: int, ranks: int) -> bool:
-    return slot.shape[axis] % (ranks * (BLOCK if axis and slot.weight.quantization else 1)) == 0
+    return slot.shape[axis] % (ranks * (BLOCK * slot.weight.group if axis and slot.weight.quantization else 1)) == 0
 
 
 def _part(slot: Slot, axis: int, rank: int, ranks: int) -> Slot:
     if not _divides(slot, axis, ranks):
-        blocks = f", and is quantized in blocks of {BLOCK}" if axis and slot.weight.quantization else ""
+        blocks = (
+            f", and is quantized in blocks of {BLOCK * slot.weight.group}" if axis and slot.weight.quantization else ""
+        )
         raise _cannot(ranks, f"{slot.names[0]} has the shape {list(slot.shape)}{blocks}")
     size, weight, layout = slot.shape[axis] // ranks, slot.weight, slot.layout
     tensor, scales = (
@@ -89,7 +91,7 @@ def _part(slot: Slot, axis: int, rank: int, ranks: int) -> Slot:
         field = "inputs" if axis else "count" if len(slot.shape) == 3 else "outputs"
         layout = replace(layout, **{field: size})  # type: ignore[arg-type]
     shape = (*slot.shape[:axis], size, *slot.shape[axis + 1 :])
-    return Slot(slot.names, shape, layout, Weight(weight.name, tensor, weight.quantization, scales))
+    return Slot(slot.names, shape, layout, replace(weight, tensor=tensor, scales=scales))
 
 
 def _hook(module: Any, style: str, rank: int, ranks: int) -> None:

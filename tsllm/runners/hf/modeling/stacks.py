@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tsllm.checkpoints.parameters import Layout
-from tsllm.checkpoints.quantization import BLOCK, INT4_LEVELS, Weight
+from tsllm.checkpoints.quantization import BLOCK, Weight
 from tsllm.native import objects
 from tsllm.native.abi import STRIP, check, library
 from tsllm.native.runtime import Runtime
@@ -44,7 +44,9 @@ class NativeStack:
         self.precise = False  # all but cancel the rounding of activations, at twice the cost
         self._padding = -layout.inputs % BLOCK
         self._width = layout.outputs + -layout.outputs % STRIP
-        self._stack = objects.Stack(runtime, weight.format, layout.count, layout.outputs, layout.inputs)
+        self._stack = objects.Stack(
+            runtime, weight.format, layout.count, layout.outputs, layout.inputs, weight.group, weight.levels
+        )
         self._handle = self._stack.handle
         for start, values, scales in weight.rows(runtime):
             self._stack.set_rows(start, values, scales)
@@ -98,7 +100,7 @@ class TorchStack:
         self._scales = torch.cat([torch.from_numpy(part) for part in scales]).to(device)
         self._pairs = None  # the two weights that each byte stands for
         if weight.quantization == "int4":
-            pairs = [(INT4_LEVELS[byte & 15], INT4_LEVELS[byte >> 4]) for byte in range(256)]
+            pairs = [(weight.levels[byte & 15], weight.levels[byte >> 4]) for byte in range(256)]
             self._pairs = torch.tensor(pairs, dtype=torch.int8, device=device)
 
     def multiply(self, x: torch.Tensor, matrix: int) -> torch.Tensor:
@@ -119,5 +121,8 @@ class TorchStack:
         values, scales = self._values[rows], self._scales[rows]
         if self._pairs is not None:
             values = self._pairs[values.int()].flatten(-2)
-        blocks = values.unflatten(-1, (-1, BLOCK)) * scales.float().unsqueeze(-1)
+        factors = scales.float() if self._scales.dim() == 3 else scales.float().unsqueeze(-1)
+        blocks = values.unflatten(-1, (self._scales.shape[1], -1)) * factors[..., :1]
+        if self._scales.dim() == 3:
+            blocks += factors[..., 1:]
         return blocks.flatten(-2)[..., : self.layout.inputs].to(self.dtype)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -21,8 +20,7 @@ def _shape(layer: Layer) -> tuple[int, int, int]:
 
 def native_block_bytes(layers: list[Layer], kv_format: str) -> int:
     shapes = Counter(_shape(layer) for layer in layers if layer.writes)
-    itemsize = np.dtype(kv_format).itemsize
-    return sum(kv_block_bytes(count, kv_heads, size, itemsize) for (_, kv_heads, size), count in shapes.items())
+    return sum(kv_block_bytes(count, kv_heads, size, kv_format) for (_, kv_heads, size), count in shapes.items())
 
 
 class NativeAttention:
