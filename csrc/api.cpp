@@ -62,6 +62,8 @@ void tsllm_runtime_free(tsllm_runtime* r) { delete r; }
 
 int64_t tsllm_scratch_bytes(const tsllm_runtime* r) { return r->scratch.peak_bytes(); }
 
+void tsllm_count_tasks(tsllm_runtime* r, int32_t* counts, int32_t size) { r->pool.count_tasks(counts, size); }
+
 int32_t tsllm_self_check(tsllm_runtime* r, int32_t weight_format, int32_t kv_format) {
   return guarded([&] { self_check(r->runtime, {weight_format, kv_format}); });
 }
@@ -91,6 +93,15 @@ int32_t tsllm_quantize(tsllm_runtime* r, const void* source, int32_t source_form
                        int32_t format, void* values, void* scales) {
   return guarded([&] {
     quantize_rows(r->runtime, source, source_format, rows, columns, format, (uint8_t*)values, (Half*)scales);
+  });
+}
+
+int32_t tsllm_round_block(tsllm_runtime* r, const float* weights, const float* shifts, const float* feedback,
+                          const float* costs, int32_t outputs, uint8_t* indices, void* scales, float* misses) {
+  return guarded([&] {
+    require(outputs > 0, "a matrix needs at least one output");
+    round_block(r->runtime,
+                {weights, shifts, feedback, costs, size_t(outputs), outputs, indices, (Half*)scales, misses});
   });
 }
 

@@ -12,7 +12,8 @@
 
 namespace tsllm {
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni, kernels_neon;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx_vnni, kernels_avx512, kernels_avx512_vnni,
+    kernels_neon;
 
 static std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> found;
@@ -20,19 +21,25 @@ static std::vector<const Kernels*> detect() {
   unsigned a, b, c, d;
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const unsigned later_features = __get_cpuid_count(7, 1, &a, &b, &c, &d) ? a : 0;
 #ifdef TSLLM_SIMDE
-  const bool avx512 = avx2, vnni = true;
+  [[maybe_unused]] const bool avx512 = avx2, vnni = true, avx_vnni = true;
 #else
+  [[maybe_unused]] const bool avx_vnni = later_features >> 4 & 1;
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
   const bool vnni = __builtin_cpu_supports("avx512vnni");
 #endif
   static Kernels with_vnni = kernels_avx512_vnni;
-  with_vnni.bf16_dots &= __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+  with_vnni.bf16_dots &= later_features >> 5 & 1;
   if (avx512 && vnni)
     found.push_back(&with_vnni);
   if (avx512)
     found.push_back(&kernels_avx512);
+#ifdef TSLLM_HAS_AVX_VNNI
+  if (avx2 && avx_vnni)
+    found.push_back(&kernels_avx_vnni);
+#endif
   if (avx2)
     found.push_back(&kernels_avx2);
 #elif defined(__aarch64__) && defined(__linux__)

@@ -51,6 +51,16 @@ struct DeltaTask {
   const void* ahead; // a slice to prefetch, or null
 };
 
+// One block of inputs of some outputs, on its way to four bits. See tsllm_round_block, whose arrays these are parts of.
+struct RoundingTask {
+  const float *weights, *shifts, *feedback, *costs;
+  size_t stride; // from one input to the next
+  int outputs;
+  uint8_t* indices;
+  Half* scales;
+  float* misses;
+};
+
 enum class Gating { kPlain, kSigmoid, kSilu };
 
 struct Kernels {
@@ -86,6 +96,7 @@ struct Kernels {
 
   // `x` is [blocks][kBlock]. Gives each weight's int8 value or int4 index, and each block's scale.
   void (*quantize)(const float* x, int blocks, int format, int8_t* codes, Half* scales);
+  void (*round_block)(const RoundingTask&);
   void (*widen)(const void* source, int format, int n, float* out);
 
   float (*largest)(const float* x, int n);

@@ -129,4 +129,14 @@ void quantize_rows(Runtime runtime, const void* source, int source_format, int r
   require(finite, "a weight is NaN, infinite or too large for a float16 scale");
 }
 
+void round_block(Runtime runtime, const RoundingTask& whole) {
+  constexpr int kOutputs = 64; // in a task
+  runtime.pool.run(ceil_div(whole.outputs, kOutputs), [&](int task, int) {
+    const int first = task * kOutputs;
+    runtime.kernels.round_block({whole.weights + first, whole.shifts + first, whole.feedback, whole.costs, whole.stride,
+                                 std::min(kOutputs, whole.outputs - first), whole.indices + first, whole.scales + first,
+                                 whole.misses + first});
+  });
+}
+
 } // namespace tsllm

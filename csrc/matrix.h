@@ -17,6 +17,9 @@ void read_output(const Kernels&, const Matrix&, int output, int first_column, in
 void quantize_rows(Runtime, const void* source, int source_format, int rows, int columns, int format, uint8_t* values,
                    Half* scales);
 
+// See tsllm_round_block.
+void round_block(Runtime, const RoundingTask& whole);
+
 // Bytes in one row as a checkpoint has it, without scales.
 inline size_t row_bytes(int format, int columns) {
   return size_t(is_quantized(format) ? round_up(columns, kBlock) : columns) * value_bytes(format) / kBlock;

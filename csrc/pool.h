@@ -22,8 +22,18 @@ public:
 
   int threads() const { return int(runs_.size()); }
 
+  // Has the next jobs, up to `size` of them, note their numbers of tasks in `counts`.
+  void count_tasks(int32_t* counts, int size) {
+    next_count_ = counts;
+    counts_left_ = counts ? size : 0;
+  }
+
   // Calls f(task, thread) for every task below `tasks`. f must not throw.
   template <class F> void run(int tasks, const F& f) {
+    if (counts_left_ > 0) {
+      *next_count_++ = tasks;
+      counts_left_--;
+    }
     if (tasks <= 1 || threads() == 1) {
       for (int task = 0; task < tasks; task++)
         f(task, 0);
@@ -60,6 +70,8 @@ private:
   void serve(int thread);
   void stop();
 
+  int32_t* next_count_ = nullptr;
+  int counts_left_ = 0;
   std::vector<Run> runs_;
   std::vector<OpenRuns> open_;
   std::vector<std::thread> helpers_;

@@ -8,9 +8,10 @@ namespace {
 // A product's tasks: every strip with every chunk of rows.
 struct Job {
   Job() = default;
-  Job(const Kernels& kernels, const Activations& input, int rows, const Product& product)
+  // `strips` are those of all the products that run together.
+  Job(Runtime runtime, const Activations& input, int rows, const Product& product, int strips)
       : product(product), matrix(product.stack->matrix()), input(input), rows(rows),
-        chunk(chunk_rows(kernels, input, rows)), tasks(ceil_div(rows, chunk) * matrix.strips) {}
+        chunk(shared_chunk_rows(runtime, input, rows, strips)), tasks(ceil_div(rows, chunk) * matrix.strips) {}
 
   void run(const Kernels& kernels, int task) const {
     const int first = task / matrix.strips * chunk, strip = task % matrix.strips;
@@ -53,10 +54,12 @@ void multiply(Input& input, std::initializer_list<Product> products) {
   const Kernels& kernels = input.runtime.kernels;
   Job jobs[4];
   require(products.size() <= std::size(jobs), "too many products at once");
-  int count = 0, tasks = 0;
+  int count = 0, tasks = 0, strips = 0;
+  for (const Product& product : products)
+    strips += product.stack ? product.stack->strips() : 0;
   for (const Product& product : products)
     if (product.stack) {
-      jobs[count] = Job(kernels, input.tiled_for(*product.stack), input.rows, product);
+      jobs[count] = Job(input.runtime, input.tiled_for(*product.stack), input.rows, product, strips);
       tasks += jobs[count++].tasks;
     }
   input.runtime.pool.run(tasks, [&](int task, int) {
@@ -68,7 +71,7 @@ void multiply(Input& input, std::initializer_list<Product> products) {
 }
 
 void multiply(Runtime runtime, const Activations& input, int rows, const Product& product) {
-  const Job job(runtime.kernels, input, rows, product);
+  const Job job(runtime, input, rows, product, product.stack->strips());
   runtime.pool.run(job.tasks, [&](int task, int) { job.run(runtime.kernels, task); });
 }
 

@@ -33,6 +33,13 @@ inline int chunk_rows(const Kernels& kernels, const Activations& input, int rows
   return round_up(ceil_div(rows, ceil_div(rows, most)), tile);
 }
 
+// The same, or fewer where so many strips alone would leave some threads without a task.
+inline int shared_chunk_rows(Runtime runtime, const Activations& input, int rows, int strips) {
+  const int tile = tile_rows(runtime.kernels, input), chunks = ceil_div(runtime.pool.threads(), strips);
+  const int chunk = chunk_rows(runtime.kernels, input, rows);
+  return ceil_div(rows, chunk) >= chunks ? chunk : std::max(1, rows / chunks / tile) * tile;
+}
+
 // Runs of rows that each meet a matrix of their own. Among the tiled activations, each run starts a tile.
 class RowGroups {
 public:

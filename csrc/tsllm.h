@@ -123,6 +123,9 @@ TSLLM_API void tsllm_runtime_free(tsllm_runtime*);
 // The most working memory that any call has needed so far.
 TSLLM_API int64_t tsllm_scratch_bytes(const tsllm_runtime*);
 
+// From now on, writes into `counts` how many tasks each job of the threads has, for up to `size` jobs. NULL stops it.
+TSLLM_API void tsllm_count_tasks(tsllm_runtime*, int32_t* counts, int32_t size);
+
 // Compares the runtime's kernels with the portable ones on a small random model.
 TSLLM_API int32_t tsllm_self_check(tsllm_runtime*, int32_t weight_format, int32_t kv_format);
 
@@ -133,6 +136,12 @@ TSLLM_API double tsllm_read_bandwidth(tsllm_runtime*, int64_t bytes);
 // float16, and `values` is [rows][B][32] int8 or [rows][B][16] pairs of indices into the int4 levels.
 TSLLM_API int32_t tsllm_quantize(tsllm_runtime*, const void* source, int32_t source_format, int32_t rows,
                                  int32_t columns, int32_t format, void* values, void* scales);
+
+// Rounds 32 inputs of a matrix to int4, in order. `weights`, `shifts`, `indices` and `misses` are [32][outputs].
+// Input j aims at weights[j] + shifts[j] + the sum over i < j of feedback[i][j] * misses[i], where a miss is a weight
+// less its rounding. Each output gets the float16 scale with the least sum of costs[j] * (aim - rounding)^2.
+TSLLM_API int32_t tsllm_round_block(tsllm_runtime*, const float* weights, const float* shifts, const float* feedback,
+                                    const float* costs, int32_t outputs, uint8_t* indices, void* scales, float* misses);
 
 TSLLM_API tsllm_stack* tsllm_stack_new(tsllm_runtime*, const tsllm_stack_config*);
 TSLLM_API void tsllm_stack_free(tsllm_stack*);

@@ -64,6 +64,8 @@ class Publisher:
         yield "prefix_cache_queries_total", (), stats.prompt_tokens * caching
         yield "prefix_cache_hits_total", (), stats.cached_tokens
         yield "num_preemptions_total", (), self._scheduler.num_preemptions
+        yield "spec_decode_num_draft_tokens_total", (), stats.draft_tokens
+        yield "spec_decode_num_accepted_tokens_total", (), stats.accepted_tokens
         for reason, count in stats.finished.items():
             yield "request_success_total", (("finished_reason", reason),), count
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tsllm.errors import SettingsError
-from tsllm.host import available_memory, usable_threads
+from tsllm.host import available_memory, bind_to_node, numa_nodes, usable_threads
 
 GIB = 1 << 30
 V2 = {
@@ -46,3 +46,17 @@ def test_omp_num_threads_wins(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "many")
     with pytest.raises(SettingsError, match="many"):
         usable_threads()
+
+
+def test_a_worker_keeps_to_the_processors_of_its_node(tmp_path, monkeypatch):
+    for node, cpus in enumerate(["0-1,4-5", "2-3,6,7", "8-9", ""]):  # the last has only memory
+        (folder := tmp_path / f"sys/devices/system/node/node{node}").mkdir(parents=True)
+        (folder / "cpulist").write_text(f"{cpus}\n")
+    bound = []
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(7)))
+    monkeypatch.setattr(os, "sched_setaffinity", lambda pid, cpus: bound.append(cpus))
+    assert numa_nodes(tmp_path) == {0: {0, 1, 4, 5}, 1: {2, 3, 6}}
+    bind_to_node(1, tmp_path)
+    assert bound == [{2, 3, 6}]
+    with pytest.raises(SettingsError, match=r"numa_node is 2.*only 0, 1"):
+        bind_to_node(2, tmp_path)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from tsllm.errors import SettingsError, shown
@@ -23,7 +23,33 @@ def usable_threads(root: Path = _ROOT) -> int:
 def usable_cores(root: Path = _ROOT) -> int:
     """The cores in the affinity mask, capped by any CPU quota."""
     quotas = (_cpu_quota(folder) for folder in _cgroups("cpu", root))
-    return max(1, math.floor(min([_physical_cores(root), *quotas])))
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return max(1, math.floor(min([count_cores(cpus, root), *quotas])))
+
+
+def numa_nodes(root: Path = _ROOT) -> dict[int, set[int]]:
+    """The processors that this process may use, by their NUMA node. Empty where the system names no nodes."""
+    nodes = {}
+    for folder in (root / "sys/devices/system/node").glob("node[0-9]*"):
+        ranges = (part.partition("-") for part in _read(folder / "cpulist").split(",") if part)
+        cpus = {cpu for first, _, last in ranges for cpu in range(int(first), int(last or first) + 1)}
+        if usable := cpus & os.sched_getaffinity(0):
+            nodes[int(folder.name.removeprefix("node"))] = usable
+    return dict(sorted(nodes.items()))
+
+
+def bind_to_node(node: int, root: Path = _ROOT) -> None:
+    """Keep this thread, and those that it starts, on one node. Linux then takes their new memory from there too."""
+    if node not in (nodes := numa_nodes(root)):
+        known = f"only {', '.join(map(str, nodes))}" if nodes else "none"
+        raise SettingsError(f"numa_node is {node}, and of this host's nodes this process may use {known}.")
+    os.sched_setaffinity(0, nodes[node])
+
+
+def count_cores(cpus: Iterable[int], root: Path = _ROOT) -> int:
+    """Two hardware threads of one core share its vector units, so they count once."""
+    folder = root / "sys/devices/system/cpu"
+    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in cpus})
 
 
 def available_memory(root: Path = _ROOT) -> int:
@@ -38,13 +64,6 @@ def available_memory(root: Path = _ROOT) -> int:
             files = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in ("active_file", "inactive_file"))
             room.append(int(limit) - max(0, used - files))
     return max(0, min(room))
-
-
-def _physical_cores(root: Path) -> int:
-    """Two hardware threads of one core share its vector units, so they count once."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    folder = root / "sys/devices/system/cpu"
-    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in cpus})
 
 
 def _cpu_quota(folder: Path) -> float:

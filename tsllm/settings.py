@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -124,10 +125,12 @@ class Settings:
     kv_cache_dtype: str = _choice("auto", "auto", "float32", "float16", "int16", "int8")
     enable_prefix_caching: bool = _flag(True)
     prefix_cache_bytes: int | None = _size()
-    speculation: str | None = _choice(None, "ngram")
+    speculation: str | None = _choice(None, "ngram", "draft")
     num_speculative_tokens: int = _integer(11, 1, 64)
     num_threads: int | None = _integer(None, 1, 1024)
-    instruction_set: str = _choice("auto", "auto", "avx512_vnni", "avx512", "avx2", "neon_dotprod", "portable")
+    instruction_set: str = _choice(
+        "auto", "auto", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_dotprod", "portable"
+    )
     chat_template: str | None = _setting(None, "a Jinja template or the path of one", _text)
     override_generation_config: dict[str, Any] | None = _setting(None, "a mapping such as {temperature: 0}", _mapping)
     tool_call_parser: str = _choice("auto", "auto", *TOOL_CALL_PARSERS)
@@ -137,6 +140,10 @@ class Settings:
     served_model_name: str | None = _setting(None, "a name", _text)
     job_queue_size: int = _integer(1000, 1, 1 << 20)
     startup_timeout: int = _integer(1200, 1, 1 << 20)
+    speculative_model: str | None = _setting(
+        None, "a hub id or the path of a model", lambda value: _text(os.fspath(value))
+    )
+    numa_node: int | None = _integer(None, 0, 1023)
 
     @classmethod
     def parse(cls, *sources: Mapping[str, Any]) -> "Settings":
@@ -155,6 +162,8 @@ class Settings:
                 values[key] = schema[key]["parse"](value)
             except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
                 raise SettingsError(f"{key} must be {schema[key]['expected']}, not {shown(value)}.") from None
+        if "speculative_model" in values and values.setdefault("speculation", "draft") == "ngram":
+            raise SettingsError("speculation is ngram, which has no use for a draft model. Ask for one of the two.")
         return cls(**values)
 
     def check_for_classifier(self) -> None:

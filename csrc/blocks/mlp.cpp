@@ -15,7 +15,7 @@ public:
   void run() override {
     Input input = wiring_.input(context_);
     const Activations x = input.tiled_for(gate_), inner = take_activations(runtime_, down_, rows());
-    const int chunk = chunk_rows(kernels_, x, rows()), blocks = inner.blocks;
+    const int blocks = inner.blocks, chunk = shared_chunk_rows(runtime_, x, rows(), blocks);
     runtime_.pool.run(ceil_div(rows(), chunk) * blocks, [&](int task, int) {
       const int first = task / blocks * chunk, count = std::min(chunk, rows() - first);
       run_gated(kernels_, {gate_.matrix(), up_.matrix(), x, first, count, task % blocks, inner, first}, activation_);

@@ -1,7 +1,12 @@
-// AVX2 with FMA and F16C. isa/portable.h says what each name must do.
+// AVX2 with FMA and F16C, and with AVX-VNNI if TSLLM_VNNI is defined. isa/portable.h says what each name must do.
 #pragma once
 
 #include <immintrin.h>
+#if defined(TSLLM_VNNI) && defined(TSLLM_SIMDE) // to test this file on a processor without these instructions
+#include <simde/x86/avx512.h>
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
+#endif
 
 #define TSLLM_LANES 8
 #include "vector.h"
@@ -9,8 +14,7 @@
 namespace tsllm {
 namespace {
 
-constexpr char kName[] = "avx2";
-constexpr bool kUnsignedWeights = false, kBf16Dots = false;
+constexpr bool kBf16Dots = false;
 constexpr int kFloatTileRows = 6, kInt8TileRows = 4, kAttentionVectors = 2;
 constexpr int float_tile_vectors(int rows) { return rows <= 2 ? 4 : 2; }
 constexpr int int8_tile_vectors(int rows) { return rows == 1 ? 4 : 2; }
@@ -18,6 +22,22 @@ constexpr int int8_tile_vectors(int rows) { return rows == 1 ? 4 : 2; }
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats load(const Half* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
 INLINE void store(Half* p, Floats x) { write(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+#ifdef TSLLM_VNNI
+constexpr char kName[] = "avx_vnni";
+constexpr bool kUnsignedWeights = true;
+
+using Weights = Ints;
+INLINE Weights prepare(Ints bytes) { return bytes; }
+INLINE Ints dot(Ints sum, Weights w, Ints x) {
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x);
+}
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+}
+#else
+constexpr char kName[] = "avx2";
+constexpr bool kUnsignedWeights = false;
 
 // maddubs multiplies unsigned by signed bytes, so the weight's sign moves over to the activation.
 // Activations stay within 127, and so a pair of products fits its 16 bits.
@@ -35,9 +55,13 @@ INLINE Ints dot(Ints sum, Weights w, Ints x) {
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   return (Ints)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
 }
+#endif
+
 INLINE Ints load_pairs(const int8_t* p) { return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(p)); }
 
-INLINE Ints level_table(const int8_t* levels) { return (Ints)_mm256_broadcastsi128_si256(read<__m128i>(levels)); }
+INLINE Ints level_table(const int8_t* levels) {
+  return (Ints)(_mm256_broadcastsi128_si256(read<__m128i>(levels)) ^ _mm256_set1_epi8(kUnsignedWeights ? -128 : 0));
+}
 INLINE Ints int4_levels(Ints table, Ints indices) {
   return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }

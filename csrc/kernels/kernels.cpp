@@ -43,9 +43,9 @@ void write_kv(const KvHead& kv, int block, int slot, const float* key, const flo
 } // namespace
 
 extern const Kernels TSLLM_KERNELS = {
-    kName, kUnsignedWeights, kBf16Dots,   kFloatTileRows, kInt8TileRows, linear,       pack_query, attend,
-    merge, write_row,        write_gated, normalize,      rotate,        apply_gate,   soft_cap,   filter,
-    delta, write_kv,         quantize,    widen,          largest,       exponentiate, sum_above,
+    kName, kUnsignedWeights, kBf16Dots,   kFloatTileRows, kInt8TileRows, linear,     pack_query,   attend,
+    merge, write_row,        write_gated, normalize,      rotate,        apply_gate, soft_cap,     filter,
+    delta, write_kv,         quantize,    round_block,    widen,         largest,    exponentiate, sum_above,
 };
 
 } // namespace tsllm

@@ -90,6 +90,56 @@ void quantize(const float* x, int blocks, int format, int8_t* codes, Half* scale
     quantize_to<TSLLM_INT4>(x, blocks, codes, scales);
 }
 
+// Rounds a block's inputs in order with one scale, and lets each make up for the misses of those before it.
+// Here a lane is an output. Returns what the block's errors cost.
+INLINE Floats round_in_turn(const RoundingTask& t, const Floats (&weights)[kBlock], const Floats (&shifts)[kBlock],
+                            Floats scale, Ints (&codes)[kBlock], Floats (&misses)[kBlock]) {
+  const Floats inverse = ratio(splat(1.0f), scale);
+  Floats cost = {}, wanted[kBlock];
+  for (int i = 0; i < kBlock; i++)
+    wanted[i] = weights[i] + shifts[i];
+  for (int i = 0; i < kBlock; i++) {
+    const Floats rounded = nearest_level<TSLLM_INT4>(wanted[i] * inverse, codes[i]) * scale;
+    cost += t.costs[i] * (wanted[i] - rounded) * (wanted[i] - rounded);
+    misses[i] = weights[i] - rounded;
+    for (int later = i + 1; later < kBlock; later++)
+      wanted[later] += misses[i] * t.feedback[i * kBlock + later];
+  }
+  return cost;
+}
+
+// Each trial puts the largest weight at another level, on the longer side of the table or on the shorter.
+void round_block(const RoundingTask& t) {
+  constexpr int kTrials = 28, kOnLongerSide = 20;
+  for (int first = 0; first < t.outputs; first += kLanes) {
+    const int count = min(kLanes, t.outputs - first);
+    Floats weights[kBlock], shifts[kBlock], misses[kBlock], extreme = {};
+    Ints codes[kBlock];
+    for (int i = 0; i < kBlock; i++) {
+      weights[i] = load_some(t.weights + i * t.stride + first, count);
+      shifts[i] = load_some(t.shifts + i * t.stride + first, count);
+      extreme = abs(weights[i] + shifts[i]) > abs(extreme) ? weights[i] + shifts[i] : extreme;
+    }
+    Floats best = {}, least = splat(kInfinity);
+    for (int trial = 0; trial < kTrials; trial++) {
+      const float level = trial < kOnLongerSide ? 3.0f * trial - 154 : 4.0f * (trial - kOnLongerSide) + 98;
+      const Floats scale = round_to_half(extreme / level);
+      const Floats cost = round_in_turn(t, weights, shifts, scale, codes, misses);
+      best = cost < least ? scale : best;
+      least = min(cost, least);
+    }
+    round_in_turn(t, weights, shifts, best, codes, misses);
+    Half halves[kLanes];
+    store(halves, best);
+    __builtin_memcpy(t.scales + first, halves, count * sizeof(Half));
+    for (int i = 0; i < kBlock; i++) {
+      store_some(t.misses + i * t.stride + first, count, misses[i]);
+      for (int lane = 0; lane < count; lane++)
+        t.indices[i * t.stride + first + lane] = uint8_t(codes[i][lane]);
+    }
+  }
+}
+
 void widen(const void* source, int format, int n, float* out) {
   const Half* halves = (const Half*)source;
   if (format == TSLLM_F32) {

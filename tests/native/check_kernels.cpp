@@ -77,6 +77,26 @@ static std::vector<float> noise(Random& random, size_t count) {
   return values;
 }
 
+static void check_rounding(Runtime runtime) {
+  constexpr int kOutputs = 67, kSize = kBlock * kOutputs;
+  Random random(7);
+  const std::vector<float> weights = noise(random, kSize), shifts(kSize, 0.01f), costs(kBlock, 1);
+  std::vector<float> feedback = noise(random, kBlock * kBlock);
+  for (float& each : feedback)
+    each *= 0.1f;
+  const auto misses = [&](Runtime on) {
+    std::vector<float> out(kSize);
+    std::vector<uint8_t> indices(kSize);
+    std::vector<Half> scales(kOutputs);
+    round_block(on, {weights.data(), shifts.data(), feedback.data(), costs.data(), kOutputs, kOutputs, indices.data(),
+                     scales.data(), out.data()});
+    return out;
+  };
+  const std::vector<float> got = misses(runtime);
+  require(std::all_of(got.begin(), got.end(), [](float miss) { return std::fabs(miss) < 0.5f; }), "a weight is lost");
+  require(got == misses(runtime.with(portable_kernels())), "rounding with feedback depends on the processor");
+}
+
 static void check_stack(Runtime runtime) {
   constexpr int kOutputs = 37, kPadded = 64, kInputs = 64, kRows = 21;
   const int64_t counts[] = {1, 0, kRows - 1};
@@ -133,6 +153,7 @@ int main(int count, char** names) {
       const Runtime runtime = {*kernels, pool, scratch, arena};
       check_models(runtime);
       check_quantizer(runtime);
+      check_rounding(runtime);
       check_stack(runtime);
       check_soft_cap_and_sink(runtime, TSLLM_F32, 1e-5);
       check_soft_cap_and_sink(runtime, TSLLM_INT16, 1e-3);

@@ -63,12 +63,12 @@ def test_neon_under_qemu():
 
 @on_x86
 @pytest.mark.skipif(not Path("/usr/include/simde").exists(), reason="needs libsimde-dev")
-def test_avx512_through_simde():
-    lacking = [name for name in ("avx512_vnni", "avx512") if name not in instruction_sets()]
+def test_what_this_processor_lacks_through_simde():
+    lacking = [name for name in ("avx512_vnni", "avx512", "avx_vnni") if name not in instruction_sets()]
     if not lacking:
         pytest.skip("this processor runs them itself")
     program = build("simde", "-DTSLLM_SIMDE=ON", "-DCMAKE_CXX_FLAGS=-O1")
-    assert passing(program, *lacking)[: len(lacking)] == [f"{name} ok" for name in lacking]
+    assert [line for line in passing(program, *lacking) if " " in line] == [f"{name} ok" for name in lacking]
 
 
 @on_x86

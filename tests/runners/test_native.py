@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from support.models import edit_json, random_ids, reference_logits, save_tiny, smol_folder
 from tsllm import LLM, SamplingParams
+from tsllm.errors import SettingsError
 from tsllm.native.abi import NativeError
 from tsllm.native.runtime import instruction_sets
 from tsllm.quality import PROSE, all_logits, compare
@@ -110,3 +111,24 @@ def test_divergence_from_float32_on_prose(reference, quantization, most):
     with LLM(smol_folder(), quantization=quantization) as llm:
         ids = llm.model.input_processor.encode(PROSE.read_text())
         assert compare(reference_logits(reference, ids), all_logits(llm, ids), ids).kl_divergence <= most
+
+
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    [({"dtype": "bfloat16"}, 1e-3), ({"kv_cache_dtype": "int16"}, 1e-4), ({"kv_cache_dtype": "int8"}, 0.01)],
+)
+def test_divergence_with_rounded_inputs_or_caches(reference, settings, most):
+    with LLM(smol_folder(), **settings) as llm:
+        ids = llm.model.input_processor.encode(PROSE.read_text())[:300]
+        assert compare(reference_logits(reference, ids), all_logits(llm, ids), ids).kl_divergence <= most
+
+
+def test_an_int8_cache_takes_about_half_the_memory_of_the_default(tmp_path):
+    save_tiny(tmp_path, head_dim=64)
+    sizes = [
+        LLM(tmp_path, quantization="int8", kv_cache_dtype=kv).model.plan.footprint.block_bytes
+        for kv in ("int8", "auto")
+    ]
+    assert 0.5 < sizes[0] / sizes[1] < 0.54
+    with pytest.raises(SettingsError, match="only the native runner"):
+        LLM(tmp_path, kv_cache_dtype="int8", runner="packed")

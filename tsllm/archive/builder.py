@@ -3,6 +3,9 @@
 import hashlib
 import os
 import re
+import tempfile
+import weakref
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,16 +17,19 @@ from tsllm.archive.handler_check import check_handler
 from tsllm.archive.manifest import Manifest, known_prompt
 from tsllm.archive.reader import Archive, is_archive
 from tsllm.archive.writer import Entry, Hashes, Progress, write_archive
+from tsllm.calibration.samples import OWN_TEXT, read_samples
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub import fetch_weights, find_adapter, revision_of
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
 from tsllm.engine.defaults import Defaults
-from tsllm.errors import ModelError, TsllmError
+from tsllm.errors import ModelError, SettingsError, TsllmError
 from tsllm.findings import Finding
+from tsllm.loading.draft import DRAFT_FOLDER, open_draft
 from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.memory import model_length
 from tsllm.loading.selection import fetch_checkpoint, open_weights
+from tsllm.models.weights import DescribedWeights
 from tsllm.settings import Settings
 from tsllm.text.auto_tokenizer import load_tokenizer
 from tsllm.text.chat_format import ChatFormat
@@ -50,6 +56,7 @@ class Recipe:
     adapter: str | None = None
     extra_files: tuple[str, ...] = ()
     output: Path | None = None  # in place of a name in the store
+    calibration: str | None = None  # of int4: a text file, or "none"; by default tsllm's own text
 
     @property
     def target(self) -> Path:
@@ -101,6 +108,11 @@ class Build:
         if adapter:
             adapter.add_biases_to(self.checkpoint)
         self.weights, prompt, self.findings = check_model(self.checkpoint, settings, tokenizer, adapter)
+        draft = self._draft = open_draft(self.checkpoint, self.weights, tokenizer, settings)
+        draft_source = settings.speculative_model and _public_name(settings.speculative_model)
+        draft_revision = draft and revision_of(draft.checkpoint)
+        settings = self._settings = replace(settings, speculative_model=None)  # it travels in the archive
+        self._tokenizer, self._samples = tokenizer, _calibration_samples(recipe, self.weights, tokenizer, prompt["ids"])
         for entry in handler_files:
             self.findings += check_handler(b"".join(entry.chunks()))
 
@@ -108,6 +120,7 @@ class Build:
         inputs = [*own_files, *(Entry.of_file(path.name, path) for path in (adapter.files if adapter else ()))]
         source = _public_name(recipe.model)
         choices = source, module, recipe.version, settings.changed(), [entry.name for entry in inputs]
+        later_choices = (draft_source, recipe.calibration and self._samples) if draft or recipe.calibration else ()
         self._manifest = Manifest(
             format_version=layout.FORMAT_VERSION,
             tsllm_version=tsllm.__version__,
@@ -120,23 +133,52 @@ class Build:
             settings=settings.changed(),
             requirements=list(layout.REQUIREMENTS),
             known_prompt=prompt,
-            memory=asdict(estimate_footprint(self.weights, settings)),
-            recipe=_fingerprint(choices, inputs),
-            engine=_fingerprint(None, engine),
+            memory=asdict(estimate_footprint(self.weights, settings, draft)),
+            recipe=_fingerprint((*choices, *later_choices), inputs),
+            engine=_fingerprint(draft_revision, engine),
             files={},
         )
-        self.entries = [
-            *contents.metadata_entries(recipe.name, recipe.version, settings),
-            *own_files,
-            *engine,
-            *contents.model_entries(
-                self.checkpoint, self.weights, tokenizer, merged=bool(adapter), code=settings.trust_remote_code
-            ),
-        ]
+        self._other_entries = [*contents.metadata_entries(recipe.name, recipe.version, settings), *own_files, *engine]
+        self.entries = [*self._other_entries, *self._model_entries()]
+        self._is_pinned = self._manifest.revision is not None and (not draft or draft_revision is not None)
+
+    def _model_entries(self) -> list[Entry]:
+        merged, code = bool(self.recipe.adapter), self._settings.trust_remote_code
+        entries = contents.model_entries(self.checkpoint, self.weights, self._tokenizer, merged=merged, code=code)
+        if draft := self._draft:
+            tokenizer, place = draft.tokenizer or self._tokenizer, f"{layout.MODEL_FOLDER}/{DRAFT_FOLDER}"
+            entries += contents.model_entries(
+                draft.checkpoint, draft.weights, tokenizer, merged=False, code=False, place=place
+            )
+        return entries
+
+    @property
+    def layers_to_calibrate(self) -> int:
+        return (
+            len(self.weights.description.layers) if self._samples and isinstance(self.weights, DescribedWeights) else 0
+        )
+
+    def calibrate(self, progress: Callable[[], None] = lambda: None) -> None:
+        """Fit int4 weights to their text, if that is still to do. It changes `entries`. Each layer reports progress."""
+        if not (self._samples and isinstance(self.weights, DescribedWeights)):
+            return
+        from tsllm.calibration.passes import calibrate  # imports torch
+
+        try:
+            self.recipe.target.parent.mkdir(parents=True, exist_ok=True)
+            scratch = tempfile.TemporaryFile(dir=self.recipe.target.parent)  # noqa: SIM115 - the entries read it
+            weakref.finalize(self, scratch.close)
+            self.weights.replace_weights(calibrate(self.weights, self._samples, scratch, progress))
+        except OSError as error:
+            raise TsllmError(f"Cannot write {self.recipe.target}: {error}.") from None
+        self._samples = []
+        self.entries = [*self._other_entries, *self._model_entries()]
+        memory = asdict(estimate_footprint(self.weights, self._settings, self._draft))
+        self._manifest = replace(self._manifest, memory=memory)
 
     def is_current(self) -> bool:
         """Whether the target is what this build would write. A local folder may have changed in any way."""
-        return self._manifest.revision is not None and self._target_has("recipe", "revision", "engine")
+        return self._is_pinned and self._target_has("recipe", "revision", "engine")
 
     def is_rebuild(self) -> bool:
         """Whether the target came from this same recipe, so that replacing it loses nobody's choices."""
@@ -153,8 +195,26 @@ class Build:
         def manifest(hashes: Hashes) -> Entry:
             return Entry.of_text(layout.MANIFEST, replace(self._manifest, files=hashes).to_json())
 
+        self.calibrate()
         write_archive(self.recipe.target, self.entries, progress, zipped=self.recipe.zipped, last=manifest)
         return self.recipe.target
+
+
+def _calibration_samples(recipe: Recipe, weights: Weights, tokenizer: Tokenizer, chat: list[int]) -> list[list[int]]:
+    """No samples where the weights are only rounded to their nearest levels, or are not rounded to int4 at all."""
+    if recipe.calibration == "none":
+        return []
+    if weights.quantization != "int4" or weights.stored_quantization or weights.scheme:
+        obstacle = "unquantized weights that --quantize int4 rounds"
+    elif not isinstance(weights, DescribedWeights):
+        obstacle = "models that the native runner takes"
+    else:
+        text = Path(recipe.calibration).expanduser() if recipe.calibration else OWN_TEXT
+        samples = read_samples(text, tokenizer, chat, weights.max_positions)
+        return [[token % weights.vocab_size for token in sample] for sample in samples]  # a tokenizer may have more
+    if recipe.calibration:
+        raise SettingsError(f"--calibration is only for {obstacle}.")
+    return []
 
 
 def _public_name(source: str) -> str:

@@ -25,7 +25,7 @@ from tsllm.text.auto_tokenizer import stored_files
 from tsllm.text.tokenizer import Tokenizer
 
 HANDLERS = ("text", "classifier")
-_NOT_FOR_WORKERS = ("cli", "torchserve", "bench", "doctor", "gateway")
+_NOT_FOR_WORKERS = ("cli", "torchserve", "bench", "doctor", "gateway", "calibration")
 
 
 def handler_entries(handler: str) -> tuple[str, list[Entry]]:
@@ -70,24 +70,30 @@ def engine_entries() -> list[Entry]:
 
 
 def model_entries(
-    checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer, *, merged: bool, code: bool
+    checkpoint: Checkpoint,
+    weights: Weights,
+    tokenizer: Tokenizer,
+    *,
+    merged: bool,
+    code: bool,
+    place: str = layout.MODEL_FOLDER,
 ) -> list[Entry]:
     """The weight files go in as they are, unless something has changed them."""
     folder, texts = checkpoint.folder, stored_files(tokenizer)
     paths = [path for path in checkpoint.small_files(code=code) if path.name not in texts]
-    made = [Entry.of_text(f"{layout.MODEL_FOLDER}/{name}", text) for name, text in texts.items()]
+    made = [Entry.of_text(f"{place}/{name}", text) for name, text in texts.items()]
     if merged or not checkpoint.is_safetensors or weights.quantization != weights.stored_quantization:
         paths.remove(folder / "config.json")
         stored, changes = weights.for_archive()
         if weights.quantization:
             changes["quantization_config"] = quantization_config(weights.quantization)
         made += [
-            _json(f"{layout.MODEL_FOLDER}/config.json", _unmarked(checkpoint.config) | changes),
-            _weights_entry(stored),
+            _json(f"{place}/config.json", _unmarked(checkpoint.config) | changes),
+            _weights_entry(stored, place),
         ]
     else:
         paths += [folder / name for name in dict.fromkeys([checkpoint.weight_file, *checkpoint.shard_names()])]
-    return [Entry.of_file(f"{layout.MODEL_FOLDER}/{path.relative_to(folder)}", path) for path in paths] + made
+    return [Entry.of_file(f"{place}/{path.relative_to(folder)}", path) for path in paths] + made
 
 
 def _unmarked(config: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +102,7 @@ def _unmarked(config: dict[str, Any]) -> dict[str, Any]:
     return kept | ({"text_config": _unmarked(text)} if isinstance(text := kept.get("text_config"), dict) else {})
 
 
-def _weights_entry(weights: list[Weight]) -> Entry:
+def _weights_entry(weights: list[Weight], place: str) -> Entry:
     types = {name: kind for weight in weights for name, kind in weight.types.items()}
     header = encode_header(types)
 
@@ -113,7 +119,7 @@ def _weights_entry(weights: list[Weight]) -> Entry:
             if weight.name + LEVELS_SUFFIX in types:
                 yield array("b", weight.levels).tobytes()
 
-    return Entry(f"{layout.MODEL_FOLDER}/{WEIGHTS}", len(header) + sum(kind.nbytes for kind in types.values()), chunks)
+    return Entry(f"{place}/{WEIGHTS}", len(header) + sum(kind.nbytes for kind in types.values()), chunks)
 
 
 def _json(name: str, value: object) -> Entry:

@@ -24,7 +24,9 @@ class Format(StrEnum):
 
 
 def build(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a model folder, or a llama2.c file.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A hub id, a model folder, or a GGUF or llama2.c file.")
+    ],
     name: options.Name = None,
     version: Annotated[str, typer.Option(help="The model's version in URLs.")] = "1.0",
     store: options.Store = Path("model_store"),
@@ -41,12 +43,14 @@ def build(
     trust_remote_code: options.Trust = False,
     config: options.Config = None,
     assignments: options.Set = None,
+    draft: options.Draft = None,
+    calibration: options.Calibration = None,
 ) -> None:
     """Turn a model into an archive that stock TorchServe serves."""
     gc.set_threshold(200_000)  # half of a small build is imports, which make many objects and no garbage
     from tsllm.archive.builder import Build, Recipe, default_name
 
-    settings = options.read_settings(config, assignments, quantize, trust_remote_code)
+    settings = options.read_settings(config, assignments, quantize, trust_remote_code, draft)
     recipe = Recipe(
         model,
         name or default_name(model),
@@ -59,6 +63,7 @@ def build(
         options.one_adapter(adapter),
         options.split_paths(extra_files),
         output,
+        calibration,
     )
     recipe.check_target(force=force)
     write(Build(recipe))
@@ -75,6 +80,10 @@ def write(job: "Build") -> None:
         return Path(entry.name).name if entry.name.endswith(".safetensors") else "engine, tokenizer and settings"
 
     enforce(job.findings, lambda warning: print(warning, file=sys.stderr))
+    if job.layers_to_calibrate:
+        with Progress(console=Console(stderr=True)) as layers:
+            bar = layers.add_task("Calibrating int4 (--calibration none skips this)", total=job.layers_to_calibrate)
+            job.calibrate(lambda: layers.advance(bar))
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(True), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:
         bars = {
@@ -84,7 +93,7 @@ def write(job: "Build") -> None:
         target = job.write(lambda entry, size: progress.advance(bars[group(entry)], size))
     size = format_size(sum(entry.size for entry in job.entries))
     print(f"Built {target} ({size}, {job.weights.layer_format} weights).", flush=True)
-    if job.weights.quantization == "int4" and not job.weights.stored_quantization:
+    if job.weights.quantization == "int4" and not (job.weights.stored_quantization or job.weights.scheme):
         print(_int4_loss(job), flush=True)
 
 

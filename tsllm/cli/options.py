@@ -23,6 +23,10 @@ Quantize = Annotated[Quantization | None, typer.Option(case_sensitive=False, hel
 Handler = Annotated[str, typer.Option(metavar="NAME|FILE", help="text, classifier, or a file with your own.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the hub model.")]
 Adapter = Annotated[list[str] | None, typer.Option(metavar="HUB_ID|FOLDER", help="A PEFT LoRA adapter to merge in.")]
+Draft = Annotated[str | None, typer.Option(metavar="MODEL", help="A small model that guesses tokens, for speed.")]
+Calibration = Annotated[
+    str | None, typer.Option(metavar="FILE|none", help="The text that int4 is fitted to. Default: tsllm's own.")
+]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the Python files that the model brings.")]
 ExtraFiles = Annotated[
     list[str] | None, typer.Option(metavar="PATH[,PATH]", help="Files or folders for your handler; paths are kept.")
@@ -47,15 +51,23 @@ def one_adapter(given: list[str] | None) -> str | None:
 
 
 def read_settings(
-    config: Path | None, assignments: list[str] | None, quantize: Quantization | None, trust: bool = False
+    config: Path | None,
+    assignments: list[str] | None,
+    quantize: Quantization | None,
+    trust: bool = False,
+    draft: str | None = None,
 ) -> Settings:
     from tsllm.archive.overrides import merged
 
-    return Settings.parse(merged({}, given_settings(config, assignments, quantize, trust)))
+    return Settings.parse(merged({}, given_settings(config, assignments, quantize, trust, draft)))
 
 
 def given_settings(
-    config: Path | None, assignments: list[str] | None, quantize: Quantization | None, trust: bool = False
+    config: Path | None,
+    assignments: list[str] | None,
+    quantize: Quantization | None,
+    trust: bool = False,
+    draft: str | None = None,
 ) -> dict[str, Any]:
     """What the command line sets, even to a default. A key such as handler.style sets one value of that section."""
     given = read_settings_file(config) if config else {}
@@ -64,5 +76,5 @@ def given_settings(
         if not equals:
             raise SettingsError(f"--set takes KEY=VALUE, not {shown(assignment)}.")
         given[key.strip()] = value
-    flags = {"quantization": quantize and quantize.value, "trust_remote_code": trust}
+    flags = {"quantization": quantize and quantize.value, "trust_remote_code": trust, "speculative_model": draft}
     return {canonical(key): value for key, value in given.items()} | {key: on for key, on in flags.items() if on}

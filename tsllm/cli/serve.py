@@ -62,6 +62,8 @@ def serve(
     trust_remote_code: options.Trust = False,
     config: options.Config = None,
     assignments: options.Set = None,
+    draft: options.Draft = None,
+    calibration: options.Calibration = None,
 ) -> None:
     """Build archives where needed, and serve them through a gateway until Ctrl-C."""
     import asyncio
@@ -82,10 +84,15 @@ def serve(
     key, origins = _key(api_key, api_key_file), Origins(allowed_origins or ())
     if not key and not is_loopback(host) and not allow_no_key:
         raise SettingsError(f"Anyone who reaches {host} could use the model. Give --api-key, or else --allow-no-key.")
-    given = options.given_settings(config, assignments, quantize, trust_remote_code)
+    given = options.given_settings(config, assignments, quantize, trust_remote_code, draft)
     settings = Settings.parse(overrides.merged({}, given))
     recipe = Recipe("", name or "", store=store, handler=handler, settings=settings, revision=revision)
-    recipe = replace(recipe, extra_files=options.split_paths(extra_files), adapter=options.one_adapter(adapter))
+    recipe = replace(
+        recipe,
+        extra_files=options.split_paths(extra_files),
+        adapter=options.one_adapter(adapter),
+        calibration=calibration,
+    )
     journal, server_config = (
         Journal(as_json=log_format is LogFormat.json),
         ServerConfig.load(ts_config).on_free_ports(port),
@@ -94,6 +101,7 @@ def serve(
     addresses = {"--port": (host, port)} | server_config.addresses()
     enforce([*check_java(), *check_served(server_config), *check_ports(addresses)], journal.event)
     archives = _archives(models, recipe, force=force)
+    given.pop("speculative_model", None)  # it is in the archives now
     deployment = Deployment(archives, given, replicas)
     enforce(deployment.findings(), journal.event)
 
@@ -133,6 +141,7 @@ def _archives(models: list[str], recipe: "Recipe", *, force: bool) -> "list[Arch
     if any(map(is_archive, models)):
         built_in = {"--handler": recipe.handler != "text", "--extra-files": recipe.extra_files}
         built_in |= {"--revision": recipe.revision, "--adapter": recipe.adapter}
+        built_in |= {"--draft": recipe.settings.speculative_model, "--calibration": recipe.calibration}
         if flag := next((flag for flag, is_given in built_in.items() if is_given), None):
             raise SettingsError(f"{flag} changes what an archive holds. Build it again with that.")
     opened = {model: Archive(model) for model in models if is_archive(model)}

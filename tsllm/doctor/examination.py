@@ -24,6 +24,7 @@ from tsllm.doctor import host, properties
 from tsllm.engine.defaults import Defaults
 from tsllm.errors import TsllmError
 from tsllm.findings import Finding
+from tsllm.loading.draft import open_draft
 from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.selection import fetch_checkpoint
 from tsllm.runners.base import Footprint
@@ -109,7 +110,8 @@ class Examination:
             yield Finding("model", "warning", message, "Run `tsllm build`, and then the doctor on the archive.")
             return
         weights, _, findings = check_model(checkpoint, self._settings, tokenizer)
-        self._size = estimate_footprint(weights, self._settings)
+        draft = open_draft(checkpoint, weights, tokenizer, self._settings)
+        self._size = estimate_footprint(weights, self._settings, draft)
         yield Finding("model", "ok", "The shards are whole and match config.json, and the tokenizer can be read.")
         yield from findings
 

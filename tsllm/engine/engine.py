@@ -8,6 +8,7 @@ from tsllm.errors import RequestError
 from tsllm.runners.base import Runner
 from tsllm.sampling import ngram
 from tsllm.sampling.base import PromptRow, Sampler, SampleRow, bias_for
+from tsllm.sampling.draft_model import Drafter
 from tsllm.sampling.logprobs import Logprob
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Span
@@ -16,8 +17,17 @@ from tsllm.scheduling.sequence import Span
 class Engine:
     """Schedules, runs and samples one step at a time. It belongs to one thread, and is fed by an InputProcessor."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, sampler: Sampler, max_draft_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        sampler: Sampler,
+        max_draft_tokens: int = 0,
+        drafter: Drafter | None = None,
+    ) -> None:
+        """With `max_draft_tokens` it checks guesses: the drafter's, or else n-grams."""
         self.runner = runner
+        self.drafter = drafter
         self.scheduler = scheduler
         self.stats: Stats | None = None
         self._sampler = sampler
@@ -33,7 +43,7 @@ class Engine:
     def abort(self, generation: Generation, error: RequestError | None = None) -> None:
         if generation.finish_reason is None:
             generation.finish("error" if error else "abort", error)
-            self.scheduler.remove(generation)
+            self._remove(generation)
             if self.stats:
                 self.stats.updated([generation])
 
@@ -43,13 +53,14 @@ class Engine:
             if cast(Generation, sequence).finish_reason is None:
                 self.abort(cast(Generation, sequence), error)
             else:
-                self.scheduler.remove(sequence)
+                self._remove(cast(Generation, sequence))
         self.scheduler.pool.clear_cache()
+        if self.drafter:
+            self.drafter.scheduler.pool.clear_cache()
 
     def step(self) -> list[Generation]:
         """Run one step, and return the generations that have new updates. After an exception, call abort_all."""
-        if self._max_draft_tokens:
-            self._draft()
+        drafter = self._draft() if self._max_draft_tokens else None
         spans = self.scheduler.schedule()
         if not spans:
             return []
@@ -77,27 +88,51 @@ class Engine:
         tokens, logprobs = self._sampler.choose(logits, sample_rows, scores)
         for score in scores:
             score.generation.prompt_logprobs.append(logprobs[score.row])
+        guessed = accepted = 0
         for (row, generation, history, _), token in zip(sample_rows, tokens, strict=True):
+            is_guessed = history is not generation.tokens
+            guessed += is_guessed
             # A draft's rows count only while each guess before them has come true.
-            if generation.finish_reason is None and (history is generation.tokens or history == generation.tokens):
+            if generation.finish_reason is None and (not is_guessed or history == generation.tokens):
                 self._accept(generation, token, logprobs.get(row))
+                accepted += is_guessed
+        if drafter:
+            drafter.settle(guessed)
         for generation in updated:
             if generation.max_tokens == 0 and generation.finish_reason is None:
                 generation.finish("length")  # only now, when its prompt has been scored
             if generation.finish_reason:
-                self.scheduler.remove(generation)
+                self._remove(generation)
         if self.stats:
             self.stats.updated(updated)
+            self.stats.draft_tokens += guessed
+            self.stats.accepted_tokens += accepted
         return updated
 
-    def _draft(self) -> None:
-        """Extra rows are nearly free only while a step waits on memory, so the running sequences share a few."""
+    def _remove(self, generation: Generation) -> None:
+        self.scheduler.remove(generation)
+        if self.drafter:
+            self.drafter.forget(generation)
+
+    def _draft(self) -> Drafter | None:
+        """Make guesses, and return the drafter if it must hear how the step went.
+
+        Extra rows are nearly free only while a step waits on memory, so the running sequences share a few.
+        """
         running = cast(list[Generation], self.scheduler.running)
         share = (self._max_draft_tokens + 1) // max(1, len(running)) - 1
-        for generation in running:
+        limits = {}
+        for generation in running if share > 0 else ():
             limit = min(share, generation.max_tokens - generation.num_output_tokens - 1)
             if limit > 0 and generation.num_output_tokens and not generation.constraint:
+                limits[generation] = limit
+        if not self.drafter:
+            for generation, limit in limits.items():
                 generation.draft = ngram.propose(generation.tokens, limit)
+        elif limits and not self.scheduler.waiting and all(generation.gap == 1 for generation in running):
+            self.drafter.propose(running, limits)
+            return self.drafter
+        return None
 
     def _sample_rows(
         self, span: Span, generation: Generation, first_row: int, scores: list[PromptRow]

@@ -60,6 +60,7 @@ class Components:
     limits: StepLimits
     follow: Callable[[], NoReturn] | None = None  # on a rank other than 0: runs the steps that rank 0 sends
     window: int = 0  # of the sliding layers, where they have a cache group of their own
+    draft: "Components | None" = None
 
 
 def kv_format_for(settings: Settings, weights: Weights) -> str:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, cast
 
 from tsllm.checkpoints.parameters import Weights
 from tsllm.loading.components import StepLimits, kv_format_for
+from tsllm.loading.draft import Draft
 from tsllm.loading.memory import model_length
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK, kv_block_bytes
@@ -18,12 +19,13 @@ PROCESS_BYTES = 600_000_000  # a worker's interpreter and libraries
 _ASSUMED_THREADS = 64  # a constant, so that a build's bytes do not depend on the host that makes it
 
 
-def estimate_footprint(weights: Weights, settings: Settings) -> Footprint:
+def estimate_footprint(weights: Weights, settings: Settings, draft: Draft | None = None) -> Footprint:
     """The native runner's own figures. For transformers' modules, every layer counts as full attention."""
     threads, kv_format = settings.num_threads or _ASSUMED_THREADS, kv_format_for(settings, weights)
     if isinstance(weights, DescribedWeights):
         limits = StepLimits.of(settings, threads, has_experts=weights.description.has_experts)
-        return footprint(weights, kv_format, limits.on_threads(threads))
+        size = footprint(weights, kv_format, limits.on_threads(threads))
+        return draft.added_to(size, settings, threads) if draft else size
     weights = cast("HfWeights", weights)
     layers, kv_heads, head_dim = weights.architecture.kv_shape
     block = kv_block_bytes(layers, kv_heads, head_dim, kv_format)

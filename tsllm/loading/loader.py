@@ -12,11 +12,14 @@ from tsllm.engine.defaults import Defaults
 from tsllm.engine.engine import Engine
 from tsllm.engine.input_processor import InputProcessor
 from tsllm.errors import ModelError, shown
+from tsllm.host import bind_to_node
 from tsllm.loading.components import Components
 from tsllm.loading.described import load_described
+from tsllm.loading.draft import open_draft
 from tsllm.loading.memory import MemoryPlan
 from tsllm.loading.selection import open_hf_weights, why_not_native
 from tsllm.models.weights import DescribedWeights
+from tsllm.sampling.draft_model import Drafter
 from tsllm.sampling.params import SamplingParams
 from tsllm.scheduling.blocks import BlockPool
 from tsllm.scheduling.groups import WindowGroup
@@ -53,6 +56,8 @@ class LoadedModel:
 def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | None = 0) -> LoadedModel:
     """Everything that can be refused is refused before the weights are read."""
     started = time.perf_counter()
+    if settings.numa_node is not None:
+        bind_to_node(settings.numa_node)
     needs_cpu = settings.runner in DESCRIBED_RUNNERS and settings.device == "auto"
     gpu = find_gpu("cpu" if needs_cpu else settings.device, assigned_gpu)
     reason = why_not_native(checkpoint, settings, on_gpu=gpu is not None)
@@ -76,7 +81,10 @@ def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | N
     chat_format = ChatFormat.load(checkpoint.folder, tokenizer, settings) if tokenizer else None
     defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config, vocab_size)
 
-    components = load_hf(hf_weights, settings, gpu) if reason else load_described(weights, settings)
+    if reason:
+        components = load_hf(hf_weights, settings, gpu)
+    else:
+        components = load_described(weights, settings, open_draft(checkpoint, weights, tokenizer, settings))
     engine = _engine(components, settings)
     input_processor = InputProcessor(tokenizer, defaults, vocab_size, components.plan.max_model_len)
     if not components.follow:
@@ -93,10 +101,27 @@ def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | N
 
 
 def _engine(components: Components, settings: Settings) -> Engine:
-    plan, limits, paged = components.plan, components.limits, components.name != "sequential"
-    if settings.speculation and not paged:
+    runner, guesses, drafter = components.runner, settings.num_speculative_tokens if settings.speculation else 0, None
+    if guesses and components.name == "sequential":
         logger.warning("Falling back to no speculation: a model's own cache cannot take back a wrong guess.")
-    caching = settings.enable_prefix_caching and paged
+        guesses = 0
+    elif draft := components.draft:
+        drafter = Drafter(
+            draft.runner,
+            _scheduler(draft, settings),
+            draft.sampler,
+            target_vocab_size=runner.vocab_size,
+            max_length=draft.plan.max_model_len,
+        )
+    elif settings.speculation == "draft":
+        logger.warning("Falling back to no speculation: a draft model needs the native runner.")
+        guesses = 0
+    return Engine(runner, _scheduler(components, settings), components.sampler, guesses, drafter)
+
+
+def _scheduler(components: Components, settings: Settings) -> Scheduler:
+    plan, limits = components.plan, components.limits
+    caching = settings.enable_prefix_caching and components.name != "sequential"
     caches, idle, size = plan.caches, plan.idle, plan.footprint
     windows = WindowGroup(caches.window_blocks, components.window, size.window_blocks, idle.window_blocks)
     pool = BlockPool(
@@ -107,12 +132,10 @@ def _engine(components: Components, settings: Settings) -> Engine:
         windows=windows if caches.window_blocks else None,
         states=StateGroup(caches.states, idle.states) if caches.states else None,
     )
-    scheduler = Scheduler(
+    return Scheduler(
         pool,
         max_sequences=limits.sequences,
         max_tokens=limits.tokens,
         max_logits=limits.logits,
         max_tokens_beside_streams=limits.tokens_beside_streams,
     )
-    drafts = settings.num_speculative_tokens if settings.speculation and paged else 0
-    return Engine(components.runner, scheduler, components.sampler, drafts)

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import CONVERTED, Parameter, Slot, with_ties_filled
 from tsllm.checkpoints.parameters import Weights as BaseWeights
+from tsllm.checkpoints.quantization import Weight
 from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, check_tensor, no_place_for
 from tsllm.models.blocks import Matrix, Rows, Vector
 from tsllm.models.registry import describe
@@ -54,6 +56,12 @@ class DescribedWeights(BaseWeights):
 
     def slot(self, parameter: Parameter) -> Slot:
         return self._by_name[parameter.name]
+
+    def replace_weights(self, weights: Iterable[Weight]) -> None:
+        """Put each in the place of the one that has its name."""
+        new = {weight.name: weight for weight in weights}
+        self.slots = [replace(slot, weight=new.get(slot.weight.name, slot.weight)) for slot in self.slots]
+        self._by_name = {name: slot for slot in self.slots for name in slot.names}
 
     def floats(self, vector: Vector) -> np.ndarray:
         stored = self._read(vector.stored) if vector.stored else np.zeros(vector.size, np.float32)

@@ -1,7 +1,10 @@
 """A choice of kernels and the threads that run them."""
 
+import contextlib
 import itertools
 import logging
+from array import array
+from collections.abc import Iterator
 
 from tsllm.errors import SettingsError
 from tsllm.host import usable_threads
@@ -53,6 +56,17 @@ class Runtime:
         if rate == 0:
             raise last_error()
         return rate
+
+    @contextlib.contextmanager
+    def counting_tasks(self, most_jobs: int = 1 << 16) -> Iterator[list[int]]:
+        """A list that afterwards has, for each job that the threads shared meanwhile, its number of tasks."""
+        written, counts = array("i", [-1]) * most_jobs, list[int]()
+        library().tsllm_count_tasks(self.handle, *written.buffer_info())
+        try:
+            yield counts
+        finally:
+            library().tsllm_count_tasks(self.handle, None, 0)
+        counts += (count for count in written if count > 0)
 
     @property
     def scratch_bytes(self) -> int:

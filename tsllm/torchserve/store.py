@@ -1,5 +1,6 @@
 """A private model store. TorchServe's lock is for each name, so a replica is the archive under another name."""
 
+import itertools
 import math
 import shutil
 from collections import Counter
@@ -13,7 +14,7 @@ import yaml
 from tsllm.archive import layout
 from tsllm.archive.reader import Archive
 from tsllm.devices import find_gpu
-from tsllm.host import available_memory, usable_cores, usable_threads
+from tsllm.host import available_memory, count_cores, numa_nodes, usable_cores, usable_threads
 from tsllm.loading.estimate import worker_bytes
 from tsllm.settings import DESCRIBED_RUNNERS, Settings
 
@@ -93,8 +94,10 @@ def divide(archives: Sequence[Archive], replicas: int) -> list[list[dict[str, An
         on_cpu += [(share, settings, archive.manifest.footprint) for share in own]
         # Models share all the cores, since an idle one needs none; only one model's replicas divide them.
         cores = usable_threads() if ranks == 1 else usable_cores() // ranks
-        for number, share in enumerate(own):
-            share["num_threads"] = settings.num_threads or max(1, cores // replicas + (number < cores % replicas))
+        nodes = numa_nodes() if ranks == 1 and settings.numa_node is None else {}
+        for share, (node, threads) in zip(own, places(replicas, cores, nodes), strict=True):
+            share["num_threads"] = settings.num_threads or threads
+            share |= {} if node is None else {"numa_node": node}
 
     tenants = Counter(card for _, _, cards in on_gpu for card in cards)
     for share, settings, cards in on_gpu:
@@ -109,3 +112,20 @@ def divide(archives: Sequence[Archive], replicas: int) -> list[list[dict[str, An
                 size.cache_bytes(1), room * 3 // 4 // len(on_cpu) // settings.tensor_parallel_size
             )
     return shares
+
+
+def places(replicas: int, cores: int, nodes: dict[int, set[int]]) -> list[tuple[int | None, int]]:
+    """Each replica's NUMA node and threads. Fewer replicas than nodes get none, or some nodes would stand idle."""
+
+    def part(total: int, parts: int, number: int) -> int:
+        return max(1, total // parts + (number < total % parts))
+
+    if not 1 < len(nodes) <= replicas:
+        return [(None, part(cores, replicas, number)) for number in range(replicas)]
+    sizes = {node: count_cores(cpus) for node, cpus in nodes.items()}
+    allowed = min(1, cores / sum(sizes.values()))  # under a CPU quota
+    homes = list(itertools.islice(itertools.cycle(nodes), replicas))
+    return [
+        (node, part(int(sizes[node] * allowed), homes.count(node), number // len(nodes)))
+        for number, node in enumerate(homes)
+    ]

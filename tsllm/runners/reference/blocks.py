@@ -16,6 +16,7 @@ from tsllm.models.blocks import (
     Filter,
     LayerInput,
     Mlp,
+    Residual,
     Router,
     ShortConv,
 )
@@ -48,6 +49,17 @@ class Blocks:
         self._tensors, self._linear = tensors, tensors.linear
         self._kv: dict[int, dict[tuple[int, int], torch.Tensor]] = defaultdict(dict)  # by layer, then block and offset
         self._states: dict[tuple[Filter | DeltaRule, int], torch.Tensor] = {}  # by owner and slot
+
+    def add(self, residual: Residual, x: torch.Tensor, step: Step) -> torch.Tensor:
+        """The residual stream after one more residual."""
+        norm = self._tensors.norm
+        outs = [norm(each.post_norm, self.run(each.block, norm(each.norm, x), x, step)) for each in residual.branches]
+        return x + residual.scale * norm(residual.post_norm, torch.stack(outs).sum(0))
+
+    def keep_caches(self, layers: set[int]) -> None:
+        """Forget the keys and values of all other layers."""
+        for layer in self._kv.keys() - layers:
+            del self._kv[layer]
 
     def run(self, block: Block, x: torch.Tensor, residual: torch.Tensor, step: Step) -> torch.Tensor:
         """`x` is the residual stream after the branch's norm."""
@@ -173,7 +185,7 @@ class Blocks:
 
     def _layer_input(self, block: LayerInput, x: torch.Tensor, step: Step) -> torch.Tensor:
         context = self._linear(block.context, step.embeddings) * block.context_scale
-        looked_up = self._tensors.matrix(block.table)[0].narrow(1, block.first_column, block.gate.outputs)[step.tokens]
+        looked_up = self._tensors.look_up(block.table, step.tokens).narrow(1, block.first_column, block.gate.outputs)
         own = (self._tensors.norm(block.context_norm, context) + looked_up * block.table_scale) * block.mix_scale
         return self._linear(block.out, _activated(block.activation, self._linear(block.gate, x), own))
 

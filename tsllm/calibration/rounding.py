@@ -1,0 +1,60 @@
+"""Rounds a matrix to int4 so that its products with the inputs that it has seen change least.
+
+The method is GPTQ's (Frantar et al., 2022): inputs are rounded in turn, and each makes up for the misses of those
+before it. With the inputs' second moments factored as R Rᵀ, R upper triangular, a row's error is |missᵀ R|², which
+has one term for each input. Inputs go in order of their size, but stay in their blocks, so the format is unchanged.
+"""
+
+import os
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tsllm.checkpoints.quantization import BLOCK, pack_nibbles
+from tsllm.native.abi import check, library
+from tsllm.native.runtime import Runtime
+
+_DAMPING = float(os.environ.get("DAMP", 0.01))  # of the typical input's square, added to each
+_TOKENS_PER_INPUT = float(os.environ.get("SHR", 0.1))  # with so many, correlations between inputs count by half
+
+
+class Rounding:
+    """The order and the feedback for matrices that take these inputs, [tokens, width]."""
+
+    def __init__(self, inputs: torch.Tensor) -> None:
+        tokens, width = inputs.shape
+        # After the next norm every token counts alike, whereas some models give a few tokens huge activations.
+        sizes = inputs.norm(dim=1, keepdim=True)
+        inputs = F.pad(
+            inputs / sizes.clamp(min=float(os.environ.get("CL", 3)) * float(sizes.median()) + 1e-20),
+            (0, -width % BLOCK),
+        )
+        squares = inputs.square().sum(0).view(-1, BLOCK)
+        self._blocks = squares.amax(1).argsort(descending=True, stable=True)
+        within = squares[self._blocks].argsort(dim=1, descending=True, stable=True)
+        self._order = (self._blocks[:, None] * BLOCK + within).flatten()
+
+        inputs = inputs[:, self._order.flip(0)]  # which makes Cholesky's lower factor an upper one
+        moments = inputs.T @ inputs
+        moments *= tokens / (tokens + _TOKENS_PER_INPUT * width)
+        moments.diagonal().copy_(squares.flatten()[self._order.flip(0)] + _DAMPING * squares.mean() + 1e-20)
+        factor = torch.linalg.cholesky(moments).flip(0, 1)
+        self._costs = factor.diagonal().square()
+        self._feedback = factor.div_(factor.diagonal().clone())
+
+    def round(self, matrix: torch.Tensor, runtime: Runtime) -> tuple[np.ndarray, np.ndarray]:
+        """The packed indices and the scales of a matrix with a row for each output."""
+        outputs, width = len(matrix), len(self._order)
+        weights = F.pad(matrix, (0, width - matrix.shape[1])).T[self._order].contiguous()
+        misses, indices = torch.empty_like(weights), torch.empty(weights.shape, dtype=torch.uint8)
+        scales = torch.empty(width // BLOCK, outputs, dtype=torch.float16)
+        for number, start in enumerate(range(0, width, BLOCK)):
+            block = slice(start, start + BLOCK)
+            shifts = self._feedback[:start, block].T @ misses[:start]
+            given = weights[block], shifts, self._feedback[block, block].contiguous(), self._costs[block]
+            results = indices[block], scales[number], misses[block]
+            addresses = [*(each.data_ptr() for each in given), outputs, *(each.data_ptr() for each in results)]
+            check(library().tsllm_round_block(runtime.handle, *addresses))
+        values = pack_nibbles(indices[self._order.argsort()].T.contiguous().numpy())
+        return values, scales[self._blocks.argsort()].T.contiguous().numpy()

@@ -1,0 +1,104 @@
+"""A draft model: where it comes from, whether it suits, and what memory it takes."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.hub import fetch_weights
+from tsllm.checkpoints.parameters import Weights
+from tsllm.checkpoints.quantization import stored_quantization
+from tsllm.errors import ModelError, SettingsError, shown
+from tsllm.loading.components import StepLimits, kv_format_for
+from tsllm.loading.selection import fetch_checkpoint, why_not_native
+from tsllm.models.weights import DescribedWeights
+from tsllm.runners.base import CacheSizes, Footprint
+from tsllm.runners.cpu.footprint import footprint
+from tsllm.settings import Settings
+from tsllm.text.auto_tokenizer import load_tokenizer
+from tsllm.text.tokenizer import Tokenizer
+
+DRAFT_FOLDER = "draft"  # within an archive's model folder
+_STATES_PER_SEQUENCE = 3  # its own, and some saved
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A small model that guesses a larger one's tokens. Its weights are not read yet."""
+
+    checkpoint: Checkpoint
+    weights: DescribedWeights
+    tokenizer: Tokenizer | None  # None for an archive's, which was checked when that was built
+
+    def limits(self, settings: Settings, threads: int) -> StepLimits:
+        """Streams wait for each of its steps, and few are guessed for at once."""
+        tokens = StepLimits.of(settings, threads).tokens_beside_streams
+        sequences = min(tokens, settings.max_num_seqs, (settings.num_speculative_tokens + 1) // 2)
+        return StepLimits(sequences, tokens, tokens, sequences)
+
+    def footprint(self, settings: Settings, threads: int) -> Footprint:
+        step = self.limits(settings, threads).on_threads(threads)
+        return footprint(self.weights, kv_format_for(settings, self.weights), step)
+
+    def caches(self, settings: Settings, threads: int, blocks: int) -> CacheSizes:
+        """Its cache groups, beside a model that has so many blocks."""
+        size, sequences = self.footprint(settings, threads), self.limits(settings, threads).sequences
+        states = _STATES_PER_SEQUENCE * sequences if size.state_bytes else 0
+        return CacheSizes(blocks, sequences * size.window_blocks, states)
+
+    def added_to(self, size: Footprint, settings: Settings, threads: int) -> Footprint:
+        """The footprint of both models. Each of the larger one's blocks stands for one of the draft's too."""
+        own = self.footprint(settings, threads)
+        fixed_caches = self.caches(settings, threads, 0).nbytes(own)
+        return replace(
+            size,
+            weight_bytes=size.weight_bytes + own.weight_bytes,
+            working_bytes=size.working_bytes + own.working_bytes + fixed_caches,
+            block_bytes=size.block_bytes + own.block_bytes,
+        )
+
+
+def open_draft(target: Checkpoint, weights: Weights, tokenizer: Tokenizer | None, settings: Settings) -> Draft | None:
+    """The draft that the settings ask for, if any. One that does not suit is refused before it is downloaded."""
+    if settings.speculation != "draft":
+        return None
+    if not isinstance(weights, DescribedWeights):
+        raise SettingsError(f"A draft model needs the native runner, but {why_not_native(target, settings)}.")
+    if not (name := settings.speculative_model):
+        if not (target.folder / DRAFT_FOLDER).is_dir():
+            raise SettingsError("speculation is draft, and there is no draft model. Name one with --draft MODEL.")
+        return _opened(Checkpoint(target.folder / DRAFT_FOLDER, has_final_tokenizer=True), None)
+
+    checkpoint = fetch_checkpoint(name, Settings(), download_weights=False)
+    if reason := why_not_native(checkpoint, Settings()):
+        raise ModelError(f"{name} cannot be a draft, which needs the native runner: {reason}.")
+    own_tokenizer = load_tokenizer(checkpoint) if tokenizer else None
+    if tokenizer and own_tokenizer:
+        _check_vocabulary(name, own_tokenizer, tokenizer)
+    if not Path(name).expanduser().exists():
+        fetch_weights(name, checkpoint)
+    draft = _opened(checkpoint, own_tokenizer)
+    if not tokenizer and draft.weights.vocab_size != weights.vocab_size:
+        raise _other_vocabulary(name, f"it has {draft.weights.vocab_size} tokens, and the model {weights.vocab_size}")
+    return draft
+
+
+def _opened(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Draft:
+    is_quantized = checkpoint.scheme or stored_quantization(checkpoint.config)
+    return Draft(checkpoint, DescribedWeights(checkpoint, None if is_quantized else "int8"), tokenizer)
+
+
+def _check_vocabulary(name: str, draft: Tokenizer, target: Tokenizer) -> None:
+    """Added tokens may differ, as they do between a base model and its tuned ones."""
+    added = {*draft.added_ids.values(), *target.added_ids.values()}
+    theirs, ours = (
+        {i: token for token, i in each.backend.get_vocab().items() if i not in added} for each in (draft, target)
+    )
+    if len(theirs) != len(ours):
+        raise _other_vocabulary(name, f"it has {len(theirs)} ordinary tokens, and the model {len(ours)}")
+    if differing := [i for i, token in ours.items() if theirs.get(i) != token]:
+        i = min(differing)
+        raise _other_vocabulary(name, f"its token {i} is {shown(theirs.get(i))}, and the model's {shown(ours[i])}")
+
+
+def _other_vocabulary(name: str, difference: str) -> ModelError:
+    return ModelError(f"The draft {name} has another vocabulary: {difference}. Take a small model of the same family.")
