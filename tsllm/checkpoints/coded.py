@@ -34,6 +34,7 @@ def coded(
     levels: tuple[int, ...] | None,
     group_size: int = BLOCK,
     has_offsets: bool = False,
+    origin: str | None = None,
 ) -> Coded:
     """`values` are int8 if there are no levels, and else packed indices. `scales` may be floats of any width."""
     rows, columns = shape
@@ -46,7 +47,11 @@ def coded(
     stored = Tensor("U8", (rows, columns // 2), values) if levels else Tensor("I8", shape, values)
     factors = Tensor("F16", (rows, columns // group_size, *[2] * has_offsets), halves)
     codes = Weight("", stored, "int4" if levels else "int8", factors, levels or INT4_LEVELS)
-    return Coded("F32", shape, lambda *span: dequantize(values(*span), scales(*span), columns, codes.levels), codes)
+
+    def floats(start: int, stop: int) -> np.ndarray:
+        return dequantize(values(start, stop), scales(start, stop), columns, codes.levels)
+
+    return Coded("F32", shape, floats, codes, origin=origin)
 
 
 def power_of_two_scales(exponents: np.ndarray) -> np.ndarray:
@@ -76,8 +81,8 @@ def as_matrices(rows: Tensor, count: int, *, flipped: bool = False) -> Tensor:
 
     shape = (count, inputs, outputs) if flipped else (count, outputs, inputs)
     if isinstance(rows, Coded):
-        return Coded(rows.dtype, shape, read, rows.codes, flipped)
-    return Tensor(rows.dtype, shape, read)
+        return Coded(rows.dtype, shape, read, rows.codes, flipped, origin=rows.origin)
+    return Tensor(rows.dtype, shape, read, origin=rows.origin)
 
 
 def joined(parts: Sequence[Tensor], order: np.ndarray | None = None) -> Tensor:
@@ -88,14 +93,14 @@ def joined(parts: Sequence[Tensor], order: np.ndarray | None = None) -> Tensor:
         return floats
     values = _joined([each.tensor for each in codes], order)
     scales = _joined([each.scales for each in codes if each.scales], order)
-    return Coded(floats.dtype, floats.shape, floats.source, replace(codes[0], tensor=values, scales=scales))
+    return _with_codes(floats, replace(codes[0], tensor=values, scales=scales))
 
 
 def with_columns(matrix: Tensor, order: np.ndarray) -> Tensor:
     """Its integers are kept if whole groups move."""
 
     def moved(tensor: Tensor, columns: np.ndarray) -> Tensor:
-        return Tensor(tensor.dtype, tensor.shape, lambda start, stop: tensor.read(start, stop)[:, columns])
+        return Tensor(tensor.dtype, tensor.shape, lambda *span: tensor.read(*span)[:, columns], origin=tensor.origin)
 
     floats = moved(matrix, order)
     if not (isinstance(matrix, Coded) and matrix.codes.scales):
@@ -105,10 +110,16 @@ def with_columns(matrix: Tensor, order: np.ndarray) -> Tensor:
     if not np.array_equal(order, (groups[:, None] * size + np.arange(size)).ravel()):
         return floats
     values, scales = moved(codes.tensor, order[::each] // each), moved(matrix.codes.scales, groups)
-    return Coded(floats.dtype, floats.shape, floats.source, replace(codes, tensor=values, scales=scales))
+    return _with_codes(floats, replace(codes, tensor=values, scales=scales))
+
+
+def _with_codes(floats: Tensor, codes: Weight) -> Coded:
+    return Coded(floats.dtype, floats.shape, floats.source, codes, origin=floats.origin)
 
 
 def _joined(parts: Sequence[Tensor], order: np.ndarray | None) -> Tensor:
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise ValueError(f"rows of the shapes {[list(part.shape) for part in parts]} cannot be joined")
     starts = np.cumsum([0, *(part.num_rows for part in parts)])
     is_mixed = len({part.dtype for part in parts}) > 1
 
@@ -122,5 +133,8 @@ def _joined(parts: Sequence[Tensor], order: np.ndarray | None) -> Tensor:
             pieces.append(reader(int(own.min()), int(own.max()) + 1)[own - own.min()])
         return np.asarray(np.concatenate(pieces)[np.argsort(np.argsort(owners, kind="stable"))])
 
+    if order is not None and len(order) and order.max() >= starts[-1]:
+        raise ValueError(f"a tensor has {starts[-1]} rows, not {order.max() + 1}")
     rows = int(starts[-1]) if order is None else len(order)
-    return Tensor("F32" if is_mixed else parts[0].dtype, (rows, *parts[0].shape[1:]), read)
+    origin = " beside ".join(sorted({part.origin for part in parts if part.origin})) or None
+    return Tensor("F32" if is_mixed else parts[0].dtype, (rows, *parts[0].shape[1:]), read, origin=origin)

@@ -47,6 +47,11 @@ class Checkpoint:
         return read_json(self.folder / "generation_config.json", optional=True)
 
     @property
+    def source_path(self) -> Path:
+        """The folder or the file that it was read from."""
+        return self.folder
+
+    @property
     def scheme(self) -> str | None:
         """The name of the other program's quantization that the weights have, if any. Raises for an unknown one."""
         return published_scheme(self.config)
@@ -78,7 +83,8 @@ class Checkpoint:
         for name in (names := self.shard_names()):
             if not (self.folder / name).exists():
                 raise ModelError(
-                    f"{self.folder} has no {name}. Weights must be safetensors or {_PICKLED}, with every shard present."
+                    f"{self.folder} has no {name}. Weights must be safetensors or {_PICKLED}, "
+                    "with every shard present. For GGUF, name the file."
                 )
         stored = read_tensors([self.folder / name for name in names])
         return decoded(stored, self.config) if self.scheme else stored

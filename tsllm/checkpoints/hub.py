@@ -1,6 +1,6 @@
 """Find a model or an adapter: on disk, or by a download from the Hugging Face hub."""
 
-import fnmatch
+import glob
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +12,7 @@ from tsllm.errors import ModelError, SettingsError, shown
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_GGUF = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(/(?P<file>\w[\w./-]*\.gguf)|:(?P<kind>[\w-]+))")
+_GGUF_ENDING = re.compile(r"(-[0-9]{5}-of-[0-9]{5})?\.gguf$")
 
 
 def find_checkpoint(
@@ -31,11 +32,8 @@ def find_checkpoint(
         vet(checkpoint)
         return checkpoint
     if isinstance(model, str) and (match := _HUB_GGUF.fullmatch(model)):
-        vet(
-            checkpoint := _in_file(
-                _download_gguf(match["id"], match["file"] or f"*[-._]{match['kind']}.gguf", revision)
-            )
-        )
+        checkpoint = _in_file(_download_gguf(match["id"], match["file"], match["kind"], revision))
+        vet(checkpoint)
         return checkpoint
     hub_id = _hub_id(model)
     checkpoint = Checkpoint(_download(hub_id, [*SMALL_FILES, INDEXES[0], *[CODE_FILES] * code], revision))
@@ -53,16 +51,33 @@ def _in_file(path: Path) -> Checkpoint:
     return GgufCheckpoint(path)
 
 
-def _download_gguf(hub_id: str, pattern: str, revision: str | None) -> Path:
-    """The file that matches, or the first of its parts."""
-    stem = re.sub(r"(-[0-9]{5}-of-[0-9]{5})?\.gguf$", "", pattern)
-    folder = _download(hub_id, [f"{stem}.gguf", f"{stem}-?????-of-?????.gguf"], revision)
-    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf") if "mmproj" not in path.name]
-    found = [name for ending in ("", "-00001-of-?????") for name in fnmatch.filter(names, f"{stem}{ending}.gguf")]
+def _download_gguf(hub_id: str, file: str | None, kind: str | None, revision: str | None) -> Path:
+    """The one model that is named, or whose name ends in `kind`. Of a split one, this is the first part."""
+    models: dict[str, list[str]] = {}  # the files of each, by the first
+    for name in sorted(_file_names(hub_id, revision)):
+        if name.endswith(".gguf") and "mmproj" not in name:  # that is a tower
+            models.setdefault(re.sub(r"-[0-9]{5}(?=-of-[0-9]{5}\.gguf$)", "-00001", name), []).append(name)
+    if file:
+        whole = [first for first, names in models.items() if file in names]
+        found = whole or [first for first in models if _GGUF_ENDING.sub(".gguf", first) == file]
+    else:
+        ending = re.compile(rf"(.*[-._/])?{kind}", re.IGNORECASE)
+        found = [first for first in models if ending.fullmatch(_GGUF_ENDING.sub("", first))]
     if len(found) != 1:
-        has = f"several files ({', '.join(sorted(found))})" if found else "no file"
-        raise ModelError(f"{hub_id} has {has} like {pattern}. Name one, as in {hub_id}/FILE.gguf.")
-    return folder / found[0]
+        has = "several GGUF files" if found else "no GGUF file"
+        choices = f" Name one of {', '.join(found or models)}, as in {hub_id}/FILE.gguf." if models else ""
+        raise ModelError(f"{hub_id} has {has} for {shown(file or kind)}.{choices}")
+    return _download(hub_id, [glob.escape(name) for name in models[found[0]]], revision) / found[0]
+
+
+def _file_names(hub_id: str, revision: str | None) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(hub_id, revision=revision)
+    except Exception:  # a download of nothing says what is wrong, or finds the copy that is cached
+        folder = _download(hub_id, [], revision)
+        return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
 
 
 def fetch_weights(hub_id: str, checkpoint: Checkpoint) -> None:
@@ -90,7 +105,9 @@ def _hub_id(model: str | Path) -> str:
 
 def revision_of(checkpoint: Checkpoint) -> str | None:
     """The commit that a downloaded checkpoint came from."""
-    return checkpoint.folder.name if checkpoint.folder.parent.name == "snapshots" else None
+    path = checkpoint.source_path
+    folders = [path] if path.is_dir() else path.parents  # a file may lie in a subfolder of its repository
+    return next((folder.name for folder in folders if folder.parent.name == "snapshots"), None)
 
 
 def _download(hub_id: str, patterns: list[str], revision: str | None) -> Path:

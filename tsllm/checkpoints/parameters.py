@@ -24,7 +24,7 @@ from tsllm.checkpoints.quantization import (
     wanted_quantization,
 )
 from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, as_bfloat16, check_tensor
-from tsllm.errors import ModelError
+from tsllm.errors import ModelError, SettingsError
 
 CONVERTED = "tsllm_converted"  # in config.json: the tensors have the model's own names and shapes
 
@@ -101,8 +101,12 @@ class Weights:
         self._tensors = tensors
         self.slots = [slot for tie in ties for slot in self._slots(tie)]
         if self.scheme:
-            kept = "int4" if any(slot.weight.quantization == "int4" for slot in self.slots) else "int8"
-            self.quantization = wanted_quantization(kept, quantization)
+            self.quantization = "int4" if any(slot.weight.quantization == "int4" for slot in self.slots) else "int8"
+            if quantization not in (None, self.quantization):
+                raise SettingsError(
+                    f"These weights are already quantized with {self.scheme}, and run as {self.quantization}. "
+                    f"Leave out --quantize, or for {quantization} start from the original."
+                )
 
     @property
     def nbytes(self) -> int:
@@ -127,7 +131,11 @@ class Weights:
         return [slot.weight for slot in self.slots], {CONVERTED: True}
 
     def _used_names(self) -> set[str]:
-        return {name for slot in self.slots for name in (*slot.names, *slot.weight.types)}
+        used = {name for slot in self.slots for name in (*slot.names, *slot.weight.types)}
+        # AutoGPTQ gives a bias of zeros to each matrix that has none.
+        spare = {name: self._tensors[name] for name in self._tensors.keys() - used if name.endswith(".bias")}
+        zeros = (name for name, bias in spare.items() if bias.dtype in FLOAT_FORMATS and not bias.read_floats().any())
+        return used.union(zeros) if self.scheme else used
 
     def _slots(self, tie: list[Parameter]) -> list[Slot]:
         """The slots of one tie. As in transformers, it holds only where the tensors are equal."""
@@ -207,4 +215,4 @@ def _as_rows(tensor: Tensor, layout: Layout) -> Tensor:
             held.clear()
         return rows
 
-    return Tensor(tensor.dtype, (layout.count * layout.outputs, layout.inputs), read)
+    return Tensor(tensor.dtype, (layout.count * layout.outputs, layout.inputs), read, origin=tensor.origin)

@@ -3,7 +3,8 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,19 +25,20 @@ from tsllm.checkpoints.quantization import (
     stored_quantization,
     unpack_nibbles,
 )
-from tsllm.checkpoints.tensors import Tensor
+from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor
 from tsllm.errors import ModelError, shown
 
 Options = Mapping[str, Any]
 Parts = dict[str, Tensor]  # a matrix's tensors, by the ends of their names
 
+_WIDTHS = (2, 4, 8)  # of packed integers: the others straddle words
 _COMPRESSED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"),
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
 )
 # For each scheme, the values of its options that can be read. An option that is absent always can.
 _SCHEMES: dict[str, dict[str, tuple[Any, ...]]] = {
-    "gptq": {"bits": (2, 4, 8), "checkpoint_format": ("gptq", "gptq_v2"), "format": ("gptq", "gptq_v2")}
+    "gptq": {"bits": _WIDTHS, "checkpoint_format": ("gptq", "gptq_v2"), "format": ("gptq", "gptq_v2")}
     | {"pack_dtype": ("int32",), "is_marlin_format": (False,)},
     "awq": {"bits": (4,), "version": ("gemm", "GEMM"), "format": ("gemm",), "backend": ("autoawq", "auto")},
     "compressed-tensors": {"format": _COMPRESSED_FORMATS, "transform_config": ({},)},
@@ -62,14 +64,30 @@ def published_scheme(config: Options) -> str | None:
     if not isinstance(name, str) or name not in _SCHEMES:
         known = ", ".join(_SCHEMES)
         raise ModelError(f"The weights are quantized with {shown(name)}, and tsllm reads {known} and GGUF. {advice}")
-    wrong = {key: options[key] for key, known in _SCHEMES[name].items() if options.get(key) not in (None, *known)}
-    if isinstance(sparsity := options.get("sparsity_config"), dict) and sparsity.get("format", "dense") != "dense":
-        wrong["sparsity_config"] = sparsity["format"]
-    for key, value in wrong.items():
+    try:
+        wrong = next(_unreadable_options(options), None)
+    except (AttributeError, TypeError):
+        raise ModelError(f"config.json's quantization_config is not in the form that {name} writes.") from None
+    if wrong:
+        key, value = wrong
         raise ModelError(
             f"The weights are quantized with {name} and {key} {shown(value)}, which tsllm cannot read. {advice}"
         )
     return name
+
+
+def _unreadable_options(options: Options) -> Iterator[tuple[str, Any]]:
+    """Each as its key and value, also where it is for some matrices only."""
+    known = _SCHEMES[options["quant_method"]]
+    groups = list((options.get("config_groups") or {}).values())  # compressed-tensors'
+    for own in (options, *groups, *(options.get("dynamic") or {}).values()):  # the last are GPTQModel's
+        yield from ((key, own[key]) for key in known if own and own.get(key) not in (None, *known[key]))
+    for group in groups:
+        is_packed = (group.get("format") or options.get("format")) == "pack-quantized"
+        if is_packed and (bits := (group.get("weights") or {}).get("num_bits")) not in (None, *_WIDTHS):
+            yield "num_bits", bits
+    if (sparsity := (options.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        yield "sparsity_config", sparsity
 
 
 def decoded(tensors: Mapping[str, Tensor], config: Options) -> dict[str, Tensor]:
@@ -85,7 +103,7 @@ def decoded(tensors: Mapping[str, Tensor], config: Options) -> dict[str, Tensor]
         elif match and any(match[3] + end in tensors for end in ("", "_packed", "_blocks")):
             matrices.setdefault(match[3], {})[match[4]] = tensor
         else:
-            result[name] = tensor
+            result[name] = replace(tensor, origin=FLOAT_FORMATS.get(tensor.dtype))
     read_whole = functools.lru_cache(2)(Tensor.read)  # for a matrix whose rows are its inputs
     for name, parts in matrices.items():
         try:
@@ -94,13 +112,15 @@ def decoded(tensors: Mapping[str, Tensor], config: Options) -> dict[str, Tensor]
             elif "blocks" in parts:
                 result[name] = _mxfp4_experts(parts)
             elif "packed" in parts:
-                result[name] = _packed_floats(parts) if parts["packed"].dtype == "U8" else _packed_integers(parts)
+                is_floats = parts["packed"].dtype == "U8"
+                result[name] = _packed_floats(parts) if is_floats else _packed_integers(parts, options)
             else:
                 result[name] = _scaled(result[name], parts, options)
         except ModelError:
             raise
-        except (KeyError, ValueError, IndexError, ArithmeticError) as error:
-            raise ModelError(f"The tensors of {name} do not fit {options['quant_method']}: {error!r}.") from None
+        except (KeyError, ValueError, IndexError, TypeError, ArithmeticError) as error:
+            reason = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ModelError(f"The tensors of {name} do not fit {options['quant_method']}: {reason}.") from None
     return result
 
 
@@ -118,38 +138,66 @@ def _unpacked(words: np.ndarray, bits: int) -> np.ndarray:
 
 def _affine(shape: tuple[int, int], bits: int, integers: Rows, scales: Rows, zeros: Rows, groups: np.ndarray) -> Tensor:
     """scale * (integer - zero), where `groups` says which scale and zero each input has."""
-    size = int((groups == 0).sum())
-    is_in_order = size % BLOCK == 0 and size and np.array_equal(groups, np.arange(shape[1]) // size)
-    if bits > 4 or not is_in_order or shape[1] % size:
+    # The longest runs of inputs that each lie within one group. A last group that is cut short makes them shorter.
+    size = math.gcd(shape[1], *(np.flatnonzero(np.diff(groups)) + 1).tolist())
+    origin, middle = f"{bits}-bit integers", 1 << bits - 1
+    has_offsets = bool((zeros(0, shape[0]) != middle).any())  # which also shows that the zeros have their shape
+    if bits > 4 or size % BLOCK:
+        if bits <= 4:
+            is_shuffled = (np.diff(groups) < 0).any()
+            origin += " in activation order" if is_shuffled else f" in groups of {(groups == groups[0]).sum()}"
 
         def floats(*span: int) -> np.ndarray:
             return np.asarray((integers(*span).astype(np.float32) - zeros(*span)[:, groups]) * scales(*span)[:, groups])
 
-        return Tensor("F32", shape, floats)
+        return Tensor("F32", shape, floats, origin=origin)
 
     def values(start: int, stop: int) -> np.ndarray:
-        return pack_nibbles(integers(start, stop))
+        return pack_nibbles(integers(start, stop) + (8 - middle))
 
-    def with_offsets(start: int, stop: int) -> np.ndarray:
+    def factors(start: int, stop: int) -> np.ndarray:
         own = scales(start, stop)
-        return np.stack([own, own * (8 - zeros(start, stop).astype(np.float32))], axis=-1)
+        if has_offsets:
+            own = np.stack([own, own * (middle - zeros(start, stop).astype(np.float32))], axis=-1)
+        return own[:, runs]
 
-    has_offsets = bool((zeros(0, shape[0]) != 8).any())
-    factors = with_offsets if has_offsets else scales
-    return coded(shape, values, factors, levels=SIGNED_LEVELS, group_size=size, has_offsets=has_offsets)
+    runs = groups[::size].copy()
+    return coded(shape, values, factors, levels=SIGNED_LEVELS, group_size=size, has_offsets=has_offsets, origin=origin)
 
 
-def _groups(listed: Tensor | None, inputs: int, count: int, size: int = 0) -> np.ndarray:
-    groups = listed.read() if listed else np.arange(inputs) // (size if size > 0 and count > 1 else -(-inputs // count))
-    if groups.shape != (inputs,) or groups.min() < 0 or groups.max() >= count:
+def _groups(listed: Tensor | None, inputs: int, count: int, options: Options) -> np.ndarray:
+    """The group of each input."""
+    if listed is None or ((groups := listed.read()) == -1).all():  # compressed-tensors' mark for no order
+        return np.arange(inputs, dtype=np.int32) // _tile_size(
+            inputs, count, [tile[1] for tile in _stated_tiles(options)]
+        )
+    if groups.dtype.kind != "i" or groups.shape != (inputs,) or groups.min() < 0 or groups.max() >= count:
         raise ValueError("its inputs are not all in a group")
     return groups
+
+
+def _tile_size(length: int, count: int, stated: Iterable[int]) -> int:
+    """How much of a dimension each of `count` scales covers. If the last is cut short, only config.json can tell."""
+    for size in stated:
+        if size > 0 and -(-length // size) == count:
+            return size
+    if length % count:
+        raise ValueError(f"{count} scales do not divide {length} weights")
+    return length // count
+
+
+def _stated_tiles(options: Options) -> list[tuple[int, int]]:
+    """The outputs and inputs that share a scale, in each kind of matrix that config.json describes."""
+    sections = [options, *(group.get("weights") or {} for group in (options.get("config_groups") or {}).values())]
+    blocks = [each.get("weight_block_size") or each.get("block_structure") for each in sections]
+    tiles = [(block[0], block[1]) for block in blocks if isinstance(block, list)]
+    return tiles + [(1, each["group_size"]) for each in sections if each.get("group_size")]
 
 
 def _gptq(parts: Parts, options: Options, read_whole: Callable[[Tensor], np.ndarray]) -> Tensor:
     count, outputs = parts["scales"].shape
     bits = 32 * parts["qzeros"].shape[1] // outputs  # which may differ from one matrix to the next
-    if bits not in (2, 4, 8):
+    if bits not in _WIDTHS:
         raise ValueError(f"it has {bits} bits")
     inputs = parts["qweight"].shape[0] * 32 // bits
     _require(parts["qweight"], "I32", inputs * bits // 32, outputs)
@@ -162,7 +210,7 @@ def _gptq(parts: Parts, options: Options, read_whole: Callable[[Tensor], np.ndar
         lambda start, stop: _unpacked(read_whole(parts["qweight"])[:, start:stop].T, bits),
         lambda start, stop: parts["scales"].read_floats().T[start:stop],
         lambda start, stop: _unpacked(parts["qzeros"].read().view(np.uint32) + ones, bits).T[start:stop],
-        _groups(parts.get("g_idx"), inputs, count, options.get("group_size") or 0),
+        _groups(parts.get("g_idx"), inputs, count, options),
     )
 
 
@@ -181,35 +229,36 @@ def _awq(parts: Parts, options: Options, read_whole: Callable[[Tensor], np.ndarr
         lambda start, stop: columns(read_whole(parts["qweight"]), start, stop),
         lambda start, stop: parts["scales"].read_floats().T[start:stop],
         lambda start, stop: columns(parts["qzeros"].read(), start, stop),
-        _groups(None, inputs, count),
+        _groups(None, inputs, count, options),
     )
 
 
-def _packed_integers(parts: Parts) -> Tensor:
+def _packed_integers(parts: Parts, options: Options) -> Tensor:
     """compressed-tensors adds half their range to values and to zeros."""
     outputs, inputs = map(int, parts["shape"].read())
-    words, count = parts["packed"].shape[1], parts["scale"].shape[-1]
+    words, (rows, count) = parts["packed"].shape[1], (*parts["scale"].shape, 1, 1)[:2]
     bits = next((bits for bits in (4, 8, 2) if -(-inputs * bits // 32) == words), None)
     if not bits:
         raise ValueError("it does not have 2, 4 or 8 bits")
     _require(parts["packed"], "I32", outputs, words)
+    height = _tile_size(outputs, rows, [tile[0] for tile in _stated_tiles(options)])
 
     def scales(start: int, stop: int) -> np.ndarray:
-        return np.broadcast_to(parts["scale"].read_floats(), (outputs, count))[start:stop]
+        return parts["scale"].read_floats().reshape(rows, count)[np.arange(start, stop) // height]
 
     def zeros(start: int, stop: int) -> np.ndarray:
         if "zero_point" not in parts:
             return np.full((stop - start, count), 1 << bits - 1, np.uint8)
         stored = parts["zero_point"].read()
-        unsigned = (
-            _unpacked(stored.T, bits).T if stored.dtype == np.int32 else stored.astype(np.int16) + (1 << bits - 1)
-        )
-        return np.asarray(unsigned[start:stop])
+        is_packed = stored.dtype == np.int32
+        unsigned = _unpacked(stored.T, bits).T[:rows] if is_packed else stored.astype(np.int16) + (1 << bits - 1)
+        return np.asarray(unsigned.reshape(rows, count)[np.arange(start, stop) // height])
 
     def integers(start: int, stop: int) -> np.ndarray:
         return _unpacked(parts["packed"].read(start, stop), bits)[:, :inputs]
 
-    return _affine((outputs, inputs), bits, integers, scales, zeros, _groups(parts.get("g_idx"), inputs, count))
+    groups = _groups(parts.get("g_idx"), inputs, count, options)
+    return _affine((outputs, inputs), bits, integers, scales, zeros, groups)
 
 
 def _packed_floats(parts: Parts) -> Tensor:
@@ -217,17 +266,27 @@ def _packed_floats(parts: Parts) -> Tensor:
     values, scales = parts["packed"], parts["scale"]
     shape = values.shape[0], 2 * values.shape[1]
     if "global_scale" not in parts:
-        _require(scales, "U8", shape[0], shape[1] // BLOCK)
-        return coded(shape, values.read, lambda *span: power_of_two_scales(scales.read(*span)), levels=FP4_LEVELS)
+        return _mxfp4(values, scales)
     _require(scales, "F8_E4M3", shape[0], shape[1] // 16)
+    overall = parts["global_scale"].read_floats().item()
 
     def floats(start: int, stop: int) -> np.ndarray:
-        factors = _floats(scales, start, stop) / (2 * parts["global_scale"].read_floats())
+        factors = _floats(scales, start, stop) / (2 * overall)
         return np.asarray(
             np.array(FP4_LEVELS, np.float32)[unpack_nibbles(values.read(start, stop))] * factors.repeat(16, 1)
         )
 
-    return Tensor("F32", shape, floats)
+    return Tensor("F32", shape, floats, origin="NVFP4")
+
+
+def _mxfp4(values: Tensor, exponents: Tensor) -> Tensor:
+    rows, inputs = values.shape[0], 2 * values.shape[1]
+    _require(exponents, "U8", rows, inputs // BLOCK)
+
+    def scales(start: int, stop: int) -> np.ndarray:
+        return power_of_two_scales(exponents.read(start, stop))
+
+    return coded((rows, inputs), values.read, scales, levels=FP4_LEVELS, origin="MXFP4")
 
 
 def _mxfp4_experts(parts: Parts) -> Tensor:
@@ -236,13 +295,7 @@ def _mxfp4_experts(parts: Parts) -> Tensor:
     stored, exponents = parts["blocks"], as_rows(parts["scales"])
     shape = (count, outputs, blocks * BLOCK // 2)
     values = as_rows(Tensor("U8", shape, lambda start, stop: stored.read(start, stop).reshape(-1, *shape[1:])))
-    rows = coded(
-        (count * outputs, blocks * BLOCK),
-        values.read,
-        lambda start, stop: power_of_two_scales(exponents.read(start, stop)),
-        levels=FP4_LEVELS,
-    )
-    return as_matrices(rows, count, flipped=True)
+    return as_matrices(_mxfp4(values, exponents), count, flipped=True)
 
 
 def _scaled(weight: Tensor, parts: Parts, options: Options) -> Tensor:
@@ -250,30 +303,26 @@ def _scaled(weight: Tensor, parts: Parts, options: Options) -> Tensor:
     if weight.dtype not in ("I8", "F8_E4M3", "F8_E5M2"):
         return weight  # it was calibrated, and saved before it was compressed
     scale = parts.get("scale_inv") or parts["scale"]
+    if scale.dtype == "U8":  # MXFP8's exponents
+        scale = replace(scale, dtype="F8_E8M0")
     grid = (*scale.shape, *[1] * (len(weight.shape) - len(scale.shape)))
-    stated = [[1, *group["weights"]["block_structure"]] for group in _block_groups(options)]
-    tile = next(iter(stated), [1, *(options.get("weight_block_size") or (0, 0))])[-len(grid) :]
-    # A stated size counts where the last tile is cut short, since the shapes alone would then mislead.
-    sizes = [
-        given if given and math.ceil(size / given) == count else math.ceil(size / count)
-        for size, count, given in zip(weight.shape, grid, tile, strict=True)
-    ]
-    groups = _groups(parts.get("g_idx"), weight.shape[-1], grid[-1], sizes[-1])
+    if len(grid) != len(weight.shape):
+        raise ValueError(f"its scales are {list(grid)} and its weights {list(weight.shape)}")
+    heights = [tile[0] for tile in _stated_tiles(options)]
+    sizes = [_tile_size(length, count, heights) for length, count in zip(weight.shape[:-1], grid, strict=False)]
+    groups = _groups(parts.get("g_idx"), weight.shape[-1], grid[-1], options)
+    if "zero_point" in parts:
+        _require(parts["zero_point"], parts["zero_point"].dtype, *scale.shape)
 
     def spread(tensor: Tensor, start: int, stop: int) -> np.ndarray:
-        middle = [np.arange(size) // each for size, each in zip(weight.shape[1:-1], sizes[1:-1], strict=True)]
+        middle = [np.arange(size) // each for size, each in zip(weight.shape[1:-1], sizes[1:], strict=True)]
         return np.asarray(_floats(tensor).reshape(grid)[np.ix_(np.arange(start, stop) // sizes[0], *middle, groups)])
 
     def floats(start: int, stop: int) -> np.ndarray:
         zeros = spread(parts["zero_point"], start, stop) if "zero_point" in parts else 0
         return np.asarray((_floats(weight, start, stop) - zeros) * spread(scale, start, stop))
 
-    return Tensor("F32", weight.shape, floats)
-
-
-def _block_groups(options: Options) -> list[Options]:
-    groups = (options.get("config_groups") or {}).values()
-    return [group for group in groups if isinstance((group.get("weights") or {}).get("block_structure"), list)]
+    return Tensor("F32", weight.shape, floats, origin="8-bit integers" if weight.dtype == "I8" else "FP8")
 
 
 def _floats(tensor: Tensor, start: int = 0, stop: int | None = None) -> np.ndarray:

@@ -7,7 +7,7 @@ nor a load has more than a few megabytes of a file in memory.
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +46,7 @@ class Tensor(TensorType):
     """Its rows come from a file, or are worked out when they are asked for. A scalar is one row."""
 
     source: Callable[[int, int], np.ndarray]
+    origin: str | None = field(default=None, kw_only=True)  # its format in a quantized checkpoint, such as Q6_K
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Rows as stored; bfloat16 comes as its bits."""
@@ -141,7 +142,7 @@ def read_header(path: Path) -> dict[str, Tensor]:
             tensor = tensors[name] = tensor_in_file(path, 8 + length + begin, entry["dtype"], tuple(entry["shape"]))
             if not 0 <= begin <= end <= size - 8 - length:
                 raise ValueError(f"it ends before {name} does")
-            if tensor.is_readable and tensor.nbytes != end - begin:
+            if (tensor.is_readable or tensor.dtype in _BYTE_FLOATS) and tensor.nbytes != end - begin:
                 raise ValueError(f"the size of {name} does not match its shape")
     except ModelError:
         raise

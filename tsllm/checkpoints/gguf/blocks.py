@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 
 from tsllm.checkpoints.coded import FP4_LEVELS, SIGNED_LEVELS, coded, power_of_two_scales
+from tsllm.checkpoints.gguf.header import StoredTensor
 from tsllm.checkpoints.quantization import pack_nibbles
 from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, tensor_in_file
 from tsllm.errors import ModelError
@@ -62,25 +63,28 @@ _KEPT = {
 }
 
 
-def read_tensor(path: Path, stored: Any) -> Tensor:
+def read_tensor(stored: StoredTensor) -> Tensor:
     """A vector, or else all dimensions but the last as rows."""
-    kind, (columns, *others) = stored.tensor_type, map(int, stored.shape)
+    kind, (*others, columns) = stored.kind, stored.shape
     shape = math.prod(others), columns
     if kind.name in FLOAT_FORMATS:
-        return tensor_in_file(path, int(stored.data_offset), kind.name, shape if others else (columns,))
-    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    rows = tensor_in_file(path, int(stored.data_offset), "U8", (shape[0], columns // block_size * block_bytes))
+        floats = tensor_in_file(stored.path, stored.offset, kind.name, shape if others else (columns,))
+        return replace(floats, origin=FLOAT_FORMATS[kind.name])
+    block_bytes = gguf.GGML_QUANT_SIZES[kind][1]
+    rows = tensor_in_file(stored.path, stored.offset, "U8", (shape[0], stored.row_bytes))
     if kept := _KEPT.get(kind.name):
 
         def by_rows(read: Reader, *last: int) -> Callable[[int, int], np.ndarray]:
-            return lambda start, stop: read(rows.read(start, stop).reshape(-1, block_bytes)).reshape(
-                stop - start, -1, *last
-            )
+            def source(start: int, stop: int) -> np.ndarray:
+                blocks = rows.read(start, stop).reshape(-1, block_bytes)
+                return read(blocks).reshape(stop - start, -1, *last)
 
-        scales = by_rows(kept.scales, *[2] * kept.has_offsets)
-        return coded(shape, by_rows(kept.values), scales, levels=kept.levels, has_offsets=kept.has_offsets)
+            return source
+
+        values, scales = by_rows(kept.values), by_rows(kept.scales, *[2] * kept.has_offsets)
+        return coded(shape, values, scales, levels=kept.levels, has_offsets=kept.has_offsets, origin=kind.name)
     try:
         gguf.dequantize(rows.read(0, 1), kind)
     except NotImplementedError:
         raise ModelError(f"{stored.name} is of the type {kind.name}, which the gguf package cannot read.") from None
-    return Tensor("F32", shape, lambda start, stop: gguf.dequantize(rows.read(start, stop), kind))
+    return Tensor("F32", shape, lambda start, stop: gguf.dequantize(rows.read(start, stop), kind), origin=kind.name)

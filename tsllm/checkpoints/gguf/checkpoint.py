@@ -5,15 +5,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-import gguf
-
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.gguf.blocks import read_tensor
 from tsllm.checkpoints.gguf.configs import Source, config_of
+from tsllm.checkpoints.gguf.header import read_header
 from tsllm.checkpoints.gguf.names import renamed
 from tsllm.checkpoints.gguf.vocabulary import write_tokenizer
 from tsllm.checkpoints.tensors import FLOAT_FORMATS
-from tsllm.errors import ModelError
+from tsllm.errors import ModelError, shown
 from tsllm.scratch import folder_for
 
 _PART = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.gguf")
@@ -23,17 +22,19 @@ class GgufCheckpoint(Checkpoint):
     """Its folder is a temporary one with the small files. The weights are read from where they are."""
 
     def __init__(self, path: Path) -> None:
-        readers, folder = {part: _open(part) for part in _parts(path)}, folder_for(self)
-        stored = [(part, tensor) for part, reader in readers.items() for tensor in reader.tensors]
-        self._is_quantized = any(tensor.tensor_type.name not in FLOAT_FORMATS for _, tensor in stored)
+        self._path = path
+        headers, folder = [read_header(part) for part in _parts(path)], folder_for(self)
+        metadata, stored = headers[0][0], [tensor for _, tensors in headers for tensor in tensors]
+        self._is_quantized = any(tensor.kind.name not in FLOAT_FORMATS for tensor in stored)
+        _check(path, metadata, len(stored))
         try:
-            metadata = {key: field.contents() for key, field in next(iter(readers.values())).fields.items()}
             architecture = metadata["general.architecture"]
-            tensors = {tensor.name: read_tensor(part, tensor) for part, tensor in stored}
+            tensors = {tensor.name: read_tensor(tensor) for tensor in stored}
             keys = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
             config = config_of(architecture, Source(keys, tensors))
-            self.tensors = renamed(tensors, config)
+            self.tensors = renamed(tensors, config, keys["block_count"])
             config |= {"eos_token_id": write_tokenizer(metadata, folder), "pad_token_id": None}
+            sampling = _sampling(metadata)
         except ModelError:
             raise
         except KeyError as error:
@@ -41,8 +42,12 @@ class GgufCheckpoint(Checkpoint):
         except Exception as error:  # tokenizers raises nothing narrower
             raise ModelError(f"{path} has values that do not fit together: {error}") from None
         (folder / "config.json").write_text(json.dumps(config, indent=2))
-        (folder / "generation_config.json").write_text(json.dumps(_sampling(metadata)))
+        (folder / "generation_config.json").write_text(json.dumps(sampling))
         super().__init__(folder, has_final_tokenizer=True)
+
+    @property
+    def source_path(self) -> Path:
+        return self._path
 
     @property
     def scheme(self) -> str | None:
@@ -53,21 +58,23 @@ class GgufCheckpoint(Checkpoint):
 
 
 def _parts(path: Path) -> list[Path]:
-    if not (match := _PART.fullmatch(path.name)):
+    if not (match := _PART.fullmatch(path.name)) or not int(match[2]):
         return [path]
     return [path.with_name(f"{match[1]}-{number:05}-of-{match[2]}.gguf") for number in range(1, int(match[2]) + 1)]
 
 
-def _open(path: Path) -> gguf.GGUFReader:
-    try:
-        reader = gguf.GGUFReader(path)
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
-        raise ModelError(f"{path} is not a whole GGUF file of the types that gguf knows: {error}.") from None
-    if reader.byte_order != "I":
-        raise ModelError(f"{path} is for a processor of the other byte order.")
-    return reader
+def _check(path: Path, metadata: dict[str, Any], num_tensors: int) -> None:
+    if (expected := metadata.get("split.tensors.count", num_tensors)) != num_tensors:
+        raise ModelError(
+            f"{path} is part of a model of {expected} tensors, and {num_tensors} were found. "
+            "The parts must lie together under their own names, such as NAME-00001-of-00002.gguf."
+        )
+    if (kind := metadata.get("general.type", "model")) != "model":
+        raise ModelError(f"{path} is a GGUF file of the type {shown(kind)}, not a language model.")
+    if rotated := [key for key in metadata if ".hadamard." in key]:
+        raise ModelError(
+            f"{path} has {shown(rotated[0])}: its weights need their inputs rotated, which tsllm cannot do."
+        )
 
 
 def _sampling(metadata: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tsllm.checkpoints.folder import MAX_LAYERS
 from tsllm.checkpoints.tensors import Tensor
 from tsllm.errors import ModelError, shown
 
@@ -65,6 +66,8 @@ def config_of(architecture: str, source: Source) -> Json:
         )
     if source.keys.get("attention.causal") is False:
         raise ModelError("The GGUF file is of an embedding model, not of a causal language model.")
+    if not 1 <= source.layers <= source.keys["block_count"] <= MAX_LAYERS:
+        raise ModelError(f"The GGUF file's block_count gives it {source.layers} layers, not 1 to {MAX_LAYERS}.")
     heads = max(source.each("attention.head_count"))
     config = {
         "num_hidden_layers": source.layers,
@@ -82,7 +85,7 @@ def config_of(architecture: str, source: Source) -> Json:
     }
     if "feed_forward_length" in source.keys:
         config["intermediate_size"] = source.each("feed_forward_length")[0]
-    if source.has("attn_q.bias"):
+    if source.has("attn_q.bias") or source.has("attn_qkv.bias"):
         config["attention_bias"] = True
     if source.has("ffn_up.bias"):
         config["mlp_bias"] = True
@@ -207,7 +210,7 @@ def _gemma4(s: Source) -> Json:
         "global_head_dim": s.head_dim,
         "num_key_value_heads": kv_heads[sliding],
         "num_global_key_value_heads": kv_heads[full],
-        "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in s.tensors,
+        "attention_k_eq_v": not any(f"blk.{full}.attn_{part}.weight" in s.tensors for part in ("v", "qkv")),
         "num_kv_shared_layers": s.keys.get("attention.shared_kv_layers", 0),
         "use_double_wide_mlp": sizes[-1] != sizes[0],
         "hidden_size_per_layer_input": s.keys.get("embedding_length_per_layer_input", 0),
@@ -235,7 +238,8 @@ def _phi3(s: Source) -> Json:
 def _olmo2(s: Source) -> Json:
     if not s.keys.get("attention.sliding_window"):
         return {"model_type": "olmo2"}
-    ropes = {_FULL: s.rope(), _SLIDING: {"rope_type": "default", "rope_theta": s.rope()["rope_theta"]}}
+    theta = s.keys.get("rope.freq_base_swa", s.rope()["rope_theta"])
+    ropes = {_FULL: s.rope(), _SLIDING: {"rope_type": "default", "rope_theta": theta}}
     kinds = _kinds(s.keys["attention.sliding_window_pattern"], _SLIDING)
     config = {"model_type": "olmo3", "layer_types": kinds, "rope_parameters": ropes}
     return config | s.taken(sliding_window="attention.sliding_window")

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tsllm.checkpoints.coded import as_matrices, joined, with_columns
-from tsllm.checkpoints.tensors import Tensor, tensor_of
+from tsllm.checkpoints.tensors import Tensor, no_place_for, tensor_of
 from tsllm.errors import ModelError, shown
 
 Layer = dict[str, Tensor]  # by GGUF's names, without the layer's number
@@ -88,7 +89,8 @@ _ROTATES_NEIGHBOURS = ("llama", "mistral", "ministral3", "mixtral", "smollm3", "
 _NORMS_PLUS_ONE = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
 
 
-def renamed(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+def renamed(tensors: Mapping[str, Tensor], config: Mapping[str, Any], block_count: int) -> dict[str, Tensor]:
+    """`block_count` includes the layers that predict further tokens, which are left out."""
     layers: list[Layer] = [{} for _ in range(config["num_hidden_layers"])]
     result: dict[str, Tensor] = {}
     family = config["model_type"]
@@ -97,7 +99,9 @@ def renamed(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[st
             tensor = tensor_of(tensor.read_floats() - 1)
         if not (match := re.fullmatch(r"blk\.([0-9]+)\.(.*)", name)):
             result |= {} if name.startswith(_IN_THE_CONFIG) else {_translated(name, _MODEL): tensor}
-        elif int(match[1]) < len(layers):  # those beyond predict further tokens
+        elif int(match[1]) >= block_count:
+            raise no_place_for(name)
+        elif int(match[1]) < len(layers):
             layers[int(match[1])][match[2]] = tensor
     for index, layer in enumerate(layers):
         _restore(layer, config)
@@ -117,6 +121,8 @@ def _restore(layer: Layer, config: Mapping[str, Any]) -> None:
     def change(names: str, how: Callable[[Tensor], Tensor]) -> None:
         layer.update({name: how(tensor) for name, tensor in layer.items() if re.fullmatch(names, name)})
 
+    if "attn_output.weight" in layer and config["model_type"] != "phi3":
+        _split_attention(layer, is_gated=config["model_type"].startswith("qwen3_5"))
     if config["model_type"] in _ROTATES_NEIGHBOURS:
         pairs = config["head_dim"] // 2
         change(r"attn_[qk]\.\w+", lambda tensor: joined([tensor], _transposed(tensor.num_rows // 2 // pairs, pairs, 2)))
@@ -125,7 +131,20 @@ def _restore(layer: Layer, config: Mapping[str, Any]) -> None:
     if "ffn_gate_inp.weight" in layer:
         _fuse_experts(layer, is_gpt_oss=config["model_type"] == "gpt_oss")
     change(r"(ssm_conv1d|shortconv\.conv)\.weight", lambda tensor: tensor_of(tensor.read_floats()[:, None]))
-    change(r"ffn_gate_inp_shexp\.weight", lambda tensor: tensor_of(tensor.read_floats().reshape(1, -1)))
+    change(r"ffn_gate_inp_shexp\.weight", _as_one_row)
+
+
+def _as_one_row(vector: Tensor) -> Tensor:
+    return replace(tensor_of(vector.read_floats().reshape(1, -1)), origin=vector.origin)
+
+
+def _split_attention(layer: Layer, *, is_gated: bool) -> None:
+    """The converter can put the queries, the keys and the values in one matrix."""
+    queries = layer["attn_output.weight"].shape[1] * (2 if is_gated else 1)
+    for ending in ("weight", "bias"):
+        if fused := layer.pop(f"attn_qkv.{ending}", None):
+            parts = np.split(np.arange(fused.num_rows), [queries, (queries + fused.num_rows) // 2])
+            layer |= {f"attn_{name}.{ending}": joined([fused], rows) for name, rows in zip("qkv", parts, strict=True)}
 
 
 def _transposed(outer: int, first: int, second: int, inner: int = 1) -> np.ndarray:

@@ -54,10 +54,8 @@ def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> list[int]:
             tokens[index], types[index] = "▁" * len(tokens[index]), TokenType.NORMAL
     ids = {token: index for index, token in reversed([*enumerate(tokens)])}
     tokenizer = _byte_level(keys, ids) if keys["model"] == "gpt2" else _sentencepiece(keys, ids, types)
-    added = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}  # whether it is special
-    tokenizer.add_tokens(
-        [AddedToken(tokens[i], normalized=False, special=added[kind]) for i, kind in enumerate(types) if kind in added]
-    )
+    is_phi3 = metadata["general.architecture"] == "phi3" and keys["model"] == "llama"
+    tokenizer.add_tokens(_added_tokens(tokens, types, is_phi3=is_phi3))
     config: dict[str, Any] = {
         name: tokens[keys[f"{k}_token_id"]] for k, name in _NAMED.items() if f"{k}_token_id" in keys
     }
@@ -74,6 +72,17 @@ def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> list[int]:
     ends = (*_ENDS, *_MORE_ENDS.get(metadata["general.architecture"], ()))
     stated = [keys[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in keys]
     return sorted({*stated, *(ids[token] for token in ends if token in ids)})
+
+
+def _added_tokens(tokens: list[str], types: list[int], *, is_phi3: bool) -> list[AddedToken]:
+    """The file does not say that Phi-3's markers swallow the white space after them."""
+    is_special = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
+    keep_spaces = ("<unk>", "<s>", "<|endoftext|>")
+    return [
+        AddedToken(token, normalized=False, special=is_special[kind], rstrip=is_phi3 and token not in keep_spaces)
+        for token, kind in zip(tokens, types, strict=False)
+        if kind in is_special
+    ]
 
 
 def _merges(keys: Mapping[str, Any]) -> list[tuple[str, str]]:
