@@ -2,23 +2,22 @@
 
 import argparse
 import itertools
+import tempfile
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 import torch
+from servers import FORMATS, build
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tsllm import LLM
 from tsllm.quality import PROSE, all_logits, compare
 
-_WEIGHTS = ("unquantized", "int8", "int4")
-
 
 def load_gguf_weights(model: Any, path: Path) -> None:
     """Run in float32, they leave out llama.cpp's rounding of activations, which is to its advantage."""
-    import gguf
-
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     for name, parameter in model.named_parameters():
@@ -34,8 +33,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--text", type=Path, default=PROSE)
-    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="needs the gguf package")
-    parser.add_argument("--weights", nargs="+", default=_WEIGHTS, choices=_WEIGHTS)
+    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="of a Llama")
+    parser.add_argument("--weights", nargs="+", default=list(FORMATS), choices=FORMATS)
+    parser.add_argument("--kv-cache-dtypes", nargs="+", default=["auto"])
     parser.add_argument("--runners", nargs="+", default=["auto"])
     args = parser.parse_args()
 
@@ -52,9 +52,16 @@ def main() -> None:
         load_gguf_weights(model, path)
         show(path.name, path.stat().st_size, model(torch.tensor([tokens])).logits[0].numpy())
     del model  # a large one would not fit beside ours
-    for weights, runner in itertools.product(args.weights, args.runners):
-        with LLM(args.model, quantization=None if weights == "unquantized" else weights, runner=runner) as llm:
-            show(f"{weights}, {llm.model.runner_name}", llm.model.plan.footprint.weight_bytes, all_logits(llm, tokens))
+    for path in args.gguf:
+        with LLM(path) as llm:
+            show(f"{path.name} in tsllm", llm.model.plan.footprint.weight_bytes, all_logits(llm, tokens))
+    for weights in args.weights:
+        with tempfile.TemporaryDirectory() as store:
+            archive = build(args.model, Path(store), **FORMATS[weights]).path  # only a build calibrates int4
+            for runner, cache in itertools.product(args.runners, args.kv_cache_dtypes):
+                with LLM(archive, runner=runner, kv_cache_dtype=cache) as llm:
+                    name = f"{weights}, {llm.model.runner_name}, KV cache {cache}"
+                    show(name, llm.model.plan.footprint.weight_bytes, all_logits(llm, tokens))
 
 
 if __name__ == "__main__":

@@ -5,52 +5,90 @@ import contextlib
 import itertools
 import json
 import secrets
+import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from rich.console import Console
-from servers import build, llama_server, tsllm_server
+from servers import FORMATS, build, llama_server, tsllm_server
 
 from tsllm.archive.reader import Archive, is_archive
 from tsllm.bench import report
 from tsllm.bench.client import Timing, run_jobs
-from tsllm.bench.workloads import STANDARD, WORKLOADS, Job
+from tsllm.bench.workloads import STANDARD, WORKLOADS, Job, Workload
+from tsllm.errors import TsllmError
 from tsllm.host import usable_threads
 
 # The GGUF type that each of our formats is compared with.
-_COUNTERPARTS = {"int8": "Q8_0", "int4": "Q4_0", "unquantized": "F16"}
+_COUNTERPARTS = {"int8": "Q8_0", "int4": "Q4_0", "bfloat16": "F16", "unquantized": "F16"}
+_ATTEMPTS = 4  # at a round: ik_llama.cpp fails a request whose reply is not UTF-8
 
 Contestant = Callable[[list[Job], int], list[Timing]]
+Round = dict[str, list[Timing]]  # by contestant
 
 
-def llama_flags(workload: str, gguf_type: str) -> list[str]:
+def llama_flags(workload: Workload, gguf_type: str) -> list[str]:
     """A peer gets the best flags that are known for each workload. tsllm runs its defaults for all."""
-    return ["-np", "16", "-c", "6144"] if workload == "chat" else ["-np", "1", "-c", _context(workload)]
+    return ["-np", "16", "-c", "6144"] if workload == WORKLOADS["chat"] else _one_slot(workload)
 
 
-def ik_flags(workload: str, gguf_type: str) -> list[str]:
-    slots = ["-np", "4", "-c", "2048"] if workload == "chat" else ["-np", "1", "-c", _context(workload)]
+def ik_flags(workload: Workload, gguf_type: str) -> list[str]:
+    slots = ["-np", "4", "-c", "2048"] if workload == WORKLOADS["chat"] else _one_slot(workload)
     cache = [] if gguf_type == "F16" else ["-ctk", "q8_0", "-ctv", "q8_0"]
     return ["-fa", "on", "-rtr", "-cram", "0", *slots, *cache]
 
 
-def _context(workload: str) -> str:
-    return "8192" if workload == "long" else "4096"
+def _one_slot(workload: Workload) -> list[str]:
+    return ["-np", "1", "-c", str(max(4096, workload.prompt_words[1] + 512))]
+
+
+def run_round(contestants: dict[str, Contestant], workload: Workload, peer_requests: int | None) -> Round:
+    attempts = iter(range(1, _ATTEMPTS))
+    while True:
+        jobs = workload.jobs(secrets.randbits(64))
+        try:
+            # Like weights run back to back, so that the machine's load changes least between them.
+            return {
+                label: contestants[label](jobs[: None if _is_ours(label) else peer_requests], workload.clients)
+                for label in sorted(contestants, key=_gguf_type)
+            }
+        except TsllmError as error:
+            if not next(attempts, None):
+                raise
+            print(f"Starting the round again: {error}", file=sys.stderr)
+
+
+def _is_ours(label: str) -> bool:
+    return label.startswith("tsllm ")
+
+
+def _gguf_type(label: str) -> str:
+    weights = label.split()[-1]
+    return _COUNTERPARTS.get(weights, weights)
+
+
+def phases(timings: list[Timing]) -> dict[str, float]:
+    """The median tokens a second of streamed requests, before the first token and after it."""
+    return {
+        "reading": statistics.median(t.prompt_tokens / (t.arrivals[0] - t.sent) for t in timings),
+        "decoding": statistics.median((t.output_tokens - 1) / (t.finished - t.arrivals[0]) for t in timings),
+    }
 
 
 def print_leads(rates: dict[tuple[str, str], float]) -> None:
     """tsllm over the fastest peer with like weights. `rates` are by workload and contestant."""
     for (workload, label), rate in rates.items():
-        if label.startswith("tsllm "):
-            like = _COUNTERPARTS[label.split()[1]]
+        if _is_ours(label):
+            like = _gguf_type(label)
             peers = {peer: each for (name, peer), each in rates.items() if name == workload and peer.endswith(like)}
             if peers:
                 best = max(peers, key=peers.__getitem__)
-                print(f"{workload}: {label} is {rate / peers[best]:.2f} times {best}")
+                print(f"{workload}: {label} is {rate:.1f} / {peers[best]:.1f} = {rate / peers[best]:.2f} times {best}")
 
 
 def run_openvino(python: Path, gguf: Path, jobs: list[Job], clients: int) -> list[Timing]:
@@ -62,8 +100,9 @@ def run_openvino(python: Path, gguf: Path, jobs: list[Job], clients: int) -> lis
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder; or an archive, whose weights --weights must name")
-    parser.add_argument("--weights", nargs="+", default=["int8"], choices=["int8", "int4", "unquantized"])
+    parser.add_argument("--weights", nargs="+", default=["int8"], choices=_COUNTERPARTS)
     parser.add_argument("--runner", help="to force one")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of tsllm's")
     parser.add_argument("--llama-server", type=Path, help="llama.cpp's server")
     parser.add_argument("--ik-server", type=Path, help="ik_llama.cpp's server")
     parser.add_argument("--gguf", type=Path, nargs="+", required=True, help="named like MODEL-Q8_0.gguf")
@@ -71,6 +110,7 @@ def main() -> None:
     parser.add_argument("--ik-flags", help="likewise")
     parser.add_argument("--openvino", type=Path, help="a Python with openvino-genai, which gets the first GGUF file")
     parser.add_argument("--workloads", nargs="+", default=STANDARD, choices=WORKLOADS)
+    parser.add_argument("--long-words", type=int, help="of the long workload's prompt")
     parser.add_argument("--rounds", type=int, nargs="+", default=[3], help="one number, or one for each workload")
     parser.add_argument("--peer-requests", type=int, help="only so many for a peer, whose rate must not depend on it")
     parser.add_argument("--stream", action="store_true")
@@ -84,40 +124,42 @@ def main() -> None:
     }
     results, rates = [], {}
     with tempfile.TemporaryDirectory() as store, contextlib.ExitStack() as stack:
-        ours: dict[str, Contestant] = {}
+        ours = []
         for weights in args.weights:
-            quantization = None if weights == "unquantized" else weights
             if is_archive(args.model):
                 archive = Archive(Path(args.model))
             else:
-                archive = build(args.model, Path(store), quantization=quantization, runner=args.runner)
-            target = stack.enter_context(tsllm_server(f"tsllm {weights}", archive))
-            ours[target.name] = partial(run_jobs, target, stream=args.stream)
+                given = dict(assignment.split("=", 1) for assignment in args.set)
+                archive = build(args.model, Path(store), **FORMATS[weights], runner=args.runner, **given)
+            ours.append(stack.enter_context(tsllm_server(f"tsllm {weights}", archive)))
         for name, count in zip(args.workloads, itertools.cycle(args.rounds)):
+            workload, stream = WORKLOADS[name], args.stream or name == "long"
+            if name == "long" and args.long_words:
+                workload = replace(workload, prompt_words=(args.long_words, args.long_words))
             with contextlib.ExitStack() as peers:
-                contestants = dict(ours)
+                contestants: dict[str, Contestant] = {
+                    each.name: partial(run_jobs, each, stream=stream) for each in ours
+                }
                 for gguf, (peer, (program, given_flags, best_flags)) in itertools.product(args.gguf, programs.items()):
                     if not program:
                         continue
                     gguf_type = gguf.stem.rpartition("-")[2]
                     label = f"{peer} {gguf_type}"
-                    flags = given_flags.split() if given_flags else best_flags(name, gguf_type)
+                    flags = given_flags.split() if given_flags else best_flags(workload, gguf_type)
                     server = llama_server(label, program, gguf, ["-t", str(usable_threads()), *flags])
-                    contestants[label] = partial(run_jobs, peers.enter_context(server), stream=args.stream)
+                    contestants[label] = partial(run_jobs, peers.enter_context(server), stream=stream)
                 if args.openvino:
                     label = f"OpenVINO GenAI {args.gguf[0].stem.rpartition('-')[2]}"
                     contestants[label] = partial(run_openvino, args.openvino, args.gguf[0])
-                rounds: dict[str, list[list[Timing]]] = {label: [] for label in contestants}
-                for _ in range(count):
-                    jobs = WORKLOADS[name].jobs(secrets.randbits(64))
-                    # Like weights run back to back, so that the machine's load changes least between them.
-                    for label in sorted(contestants, key=lambda label: label.endswith(("unquantized", "F16"))):
-                        own = jobs if label in ours else jobs[: args.peer_requests]
-                        rounds[label].append(contestants[label](own, WORKLOADS[name].clients))
-            for label, timings in rounds.items():
-                results.append(report.summarize(label, name, timings))
-                rates[name, label] = results[-1][WORKLOADS[name].headline]
+                rounds = [run_round(contestants, workload, args.peer_requests) for _ in range(count)]
+            for label in contestants:
+                results.append(report.summarize(label, name, [each[label] for each in rounds]))
+                rates[name, label] = results[-1][workload.headline]
                 print(name, label, results[-1]["rounds"], file=sys.stderr, flush=True)
+                if name == "long":
+                    for phase, rate in phases([timing for each in rounds for timing in each[label]]).items():
+                        rates[f"long, {phase}", label] = rate
+                        print(name, label, phase, round(rate, 1), file=sys.stderr, flush=True)
 
     Console(width=120).print(report.table(results))
     print_leads(rates)

@@ -11,13 +11,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tsllm.archive.builder import Build, Recipe
+from tsllm.archive.builder import Build, Recipe, default_name
 from tsllm.archive.reader import Archive
 from tsllm.bench.client import Target
 from tsllm.settings import Settings
 from tsllm.torchserve.config import ServerConfig
 from tsllm.torchserve.process import TorchServe
 from tsllm.torchserve.store import fill_store
+
+# The settings that give each format of weights.
+FORMATS: dict[str, dict[str, Any]] = {
+    "unquantized": {},
+    "bfloat16": {"dtype": "bfloat16"},
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+}
 
 
 def free_port() -> int:
@@ -26,7 +34,7 @@ def free_port() -> int:
 
 
 def build(model: str, store: Path, **settings: Any) -> Archive:
-    name = "-".join(["llm", *map(str, filter(None, settings.values()))])
+    name = "-".join(["llm", *(default_name(str(value)) for value in settings.values() if value)])[:100]
     return Archive(Build(Recipe(model, name, store=store, zipped=False, settings=Settings.parse(settings))).write())
 
 

@@ -140,14 +140,16 @@ def test_an_interrupted_build_leaves_nothing(tmp_path, form, end):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_an_archive_of_format_version_1_verifies_and_serves(tmp_path):
-    """Never make this fixture again: it stands for the archives that users have."""
-    (path := tmp_path / "v1.mar").write_bytes(lzma.decompress((ROOT / "tests/fixtures/format-1.mar.xz").read_bytes()))
+@pytest.mark.parametrize(("version", "ids"), [(1, [0, 199, 0, 26, 0, 180]), (2, [166, 131, 166, 116, 193, 29])])
+def test_an_archive_of_each_format_version_verifies_and_serves(version, ids, tmp_path):
+    """Never make these fixtures again: they stand for the archives that users have. The second has AWQ and a draft."""
+    packed = ROOT / f"tests/fixtures/format-{version}.mar.xz"
+    (path := tmp_path / f"v{version}.mar").write_bytes(lzma.decompress(packed.read_bytes()))
     assert list(damage_in(path)) == []
     assert tsllm_command("inspect", path).returncode == 0
     messages = [{"role": "user", "content": "ab ab"}]
     (output,) = LLM(path).chat(messages, SamplingParams(max_tokens=6, temperature=0))
-    assert output.token_ids == [0, 199, 0, 26, 0, 180]
+    assert output.token_ids == ids
     with serving(tmp_path, path, "--replicas", "2") as gateway:
         reply = gateway.http.post(
             "/v1/chat/completions", json={"messages": messages, "max_tokens": 6, "temperature": 0}

@@ -12,6 +12,7 @@ from support.gguf_samples import sample_tokenizer
 from support.models import edit_json
 from support.packers import RECORDED, awq, compressed, fp8, gptq, publish, write_checkpoint
 from support.published import assert_as_close_as_int8, bits_per_weight, build, logits, stored_floats
+from support.torchserve import tsllm_command
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
 from tsllm.checkpoints.coded import Coded
@@ -172,6 +173,12 @@ def test_an_adapter_widens_only_the_matrices_that_it_changes(tmp_path):
     assert conversion_note(made.weights) == (
         "Widened 2 of the 16 matrices to int8: 2 from awq. Rounded 2 that were not quantized to int8 as well."
     )
+
+
+def test_the_command_says_what_it_widened(tmp_path):
+    folder, _ = published(tmp_path, "llama", "gptq desc_act")
+    result = tsllm_command("build", folder, "--store", tmp_path)
+    assert "Widened 14 of the 16 matrices to int8: 14 from 4-bit integers in activation order." in result.stdout
 
 
 def test_our_own_quantization_has_no_note(tiny):

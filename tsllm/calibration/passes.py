@@ -1,7 +1,6 @@
 """Takes the samples through the model a residual at a time, and decides which matrices deserve eight bits."""
 
 import itertools
-import os
 from array import array
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,9 +17,7 @@ from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.reference.blocks import Blocks, Step
 from tsllm.scheduling.sequence import Sequence, Span
 
-WIDENED_SHARE = float(
-    os.environ.get("WS", 0.03)
-)  # of the layers' weights: with more, a model would outgrow its Q4_K_M file
+WIDENED_SHARE = 0.03  # of the layers' weights: with more, a model would outgrow its Q4_K_M file
 _PROBE_TOKENS = 128  # of each of two sequences, on which each matrix's harm is measured
 
 

@@ -5,8 +5,6 @@ before it. With the inputs' second moments factored as R Rᵀ, R upper triangula
 has one term for each input. Inputs go in order of their size, but stay in their blocks, so the format is unchanged.
 """
 
-import os
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -15,8 +13,9 @@ from tsllm.checkpoints.quantization import BLOCK, pack_nibbles
 from tsllm.native.abi import check, library
 from tsllm.native.runtime import Runtime
 
-_DAMPING = float(os.environ.get("DAMP", 0.01))  # of the typical input's square, added to each
-_TOKENS_PER_INPUT = float(os.environ.get("SHR", 0.1))  # with so many, correlations between inputs count by half
+_DAMPING = 0.01  # of the typical input's square, added to each
+_TOKENS_PER_INPUT = 0.1  # with so many, correlations between inputs count by half
+_LARGEST_TOKEN = 3  # times the median size
 
 
 class Rounding:
@@ -26,10 +25,7 @@ class Rounding:
         tokens, width = inputs.shape
         # After the next norm every token counts alike, whereas some models give a few tokens huge activations.
         sizes = inputs.norm(dim=1, keepdim=True)
-        inputs = F.pad(
-            inputs / sizes.clamp(min=float(os.environ.get("CL", 3)) * float(sizes.median()) + 1e-20),
-            (0, -width % BLOCK),
-        )
+        inputs = F.pad(inputs / sizes.clamp(min=_LARGEST_TOKEN * float(sizes.median()) + 1e-20), (0, -width % BLOCK))
         squares = inputs.square().sum(0).view(-1, BLOCK)
         self._blocks = squares.amax(1).argsort(descending=True, stable=True)
         within = squares[self._blocks].argsort(dim=1, descending=True, stable=True)

@@ -7,7 +7,7 @@ from tsllm.files import read_text
 from tsllm.text.tokenizer import Tokenizer
 
 OWN_TEXT = Path(__file__).with_name("text.txt")  # model-written: prose, chats, code, sums and nine more languages
-LEAST_TOKENS, MOST_TOKENS = 512, 16384
+LEAST_TOKENS, MOST_TOKENS = 512, 8192
 _SEQUENCE_TOKENS = 512
 _PASSAGES, _PASSAGE_CHARACTERS = 128, 2048  # that are taken from a longer text, at even distances
 
