@@ -23,6 +23,7 @@ LONGEST, CACHED_REQUESTS = 640, 8  # the cache holds so many requests of so many
 KINDS = {"whole": 500, "stream": 350, "slow reader": 5, "disconnect": 50, "bad": 90, "costly": 0.2, "unfinished": 5}
 IDLE_CONNECTIONS = 300  # that are open at once, with half a request or none
 PATIENCE_SECONDS = 60  # for any one reply
+PROGRESS_EVERY = 50_000  # requests
 GROWTH_ALLOWED = 1.1  # times a process's memory at half time, plus 10 MB
 
 
@@ -61,6 +62,9 @@ class Soak:
                 getattr(self.family()[victim], action)()
             if number == self.requests // 2:
                 self.measure_memory()
+            if number and number % PROGRESS_EVERY == 0:
+                with contextlib.suppress(IndexError, ValueError, psutil.Error):  # a process is being replaced
+                    print(f"{number} requests, {len(self.faults)} faults, bytes: {self.sizes()}", flush=True)
             chance = random.Random(number)
             kind, started = chance.choices(list(KINDS), list(KINDS.values()))[0], time.monotonic()
             try:
@@ -144,7 +148,10 @@ class Soak:
         return {"gateway": self.gateway, "JVM": jvm, "worker": jvm.children()[0]}
 
     def measure_memory(self) -> None:
-        self.memory.append({name: process.memory_info().rss for name, process in self.family().items()})
+        self.memory.append(self.sizes())
+
+    def sizes(self) -> dict[str, int]:
+        return {name: process.memory_info().rss for name, process in self.family().items()}
 
 
 def main() -> None:

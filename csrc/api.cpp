@@ -90,18 +90,19 @@ double tsllm_read_bandwidth(tsllm_runtime* r, int64_t bytes) {
 }
 
 int32_t tsllm_quantize(tsllm_runtime* r, const void* source, int32_t source_format, int32_t rows, int32_t columns,
-                       int32_t format, void* values, void* scales) {
+                       int32_t format, int32_t group, void* values, void* scales) {
   return guarded([&] {
-    quantize_rows(r->runtime, source, source_format, rows, columns, format, (uint8_t*)values, (Half*)scales);
+    quantize_rows(r->runtime, source, source_format, rows, columns, format, group, (uint8_t*)values, (Half*)scales);
   });
 }
 
 int32_t tsllm_round_block(tsllm_runtime* r, const float* weights, const float* shifts, const float* feedback,
-                          const float* costs, int32_t outputs, uint8_t* indices, void* scales, float* misses) {
+                          const float* costs, int32_t size, int32_t outputs, uint8_t* indices, void* scales,
+                          float* misses) {
   return guarded([&] {
     require(outputs > 0, "a matrix needs at least one output");
     round_block(r->runtime,
-                {weights, shifts, feedback, costs, size_t(outputs), outputs, indices, (Half*)scales, misses});
+                {weights, shifts, feedback, costs, size_t(outputs), size, outputs, indices, (Half*)scales, misses});
   });
 }
 

@@ -51,11 +51,13 @@ struct DeltaTask {
   const void* ahead; // a slice to prefetch, or null
 };
 
-// One block of inputs of some outputs, on its way to four bits. See tsllm_round_block, whose arrays these are parts of.
+constexpr int kMostRounded = 8 * kBlock; // weights that the quantizers give one scale
+
+// One group of inputs of some outputs, on its way to four bits. See tsllm_round_block, whose arrays these are parts of.
 struct RoundingTask {
   const float *weights, *shifts, *feedback, *costs;
   size_t stride; // from one input to the next
-  int outputs;
+  int size, outputs;
   uint8_t* indices;
   Half* scales;
   float* misses;
@@ -94,8 +96,8 @@ struct Kernels {
   void (*delta)(const DeltaTask&);
   void (*write_kv)(const KvHead&, int block, int slot, const float* key, const float* value, int head_dim);
 
-  // `x` is [blocks][kBlock]. Gives each weight's int8 value or int4 index, and each block's scale.
-  void (*quantize)(const float* x, int blocks, int format, int8_t* codes, Half* scales);
+  // `x` is [groups][size]. Gives each weight's int8 value or int4 index, and each group's scale.
+  void (*quantize)(const float* x, int groups, int size, int format, int8_t* codes, Half* scales);
   void (*round_block)(const RoundingTask&);
   void (*widen)(const void* source, int format, int n, float* out);
 

@@ -95,13 +95,15 @@ void read_output(const Kernels& kernels, const Matrix& m, int output, int first_
   }
 }
 
-void quantize_rows(Runtime runtime, const void* source, int source_format, int rows, int columns, int format,
+void quantize_rows(Runtime runtime, const void* source, int source_format, int rows, int columns, int format, int group,
                    uint8_t* values, Half* scales) {
   require(source_format >= TSLLM_F32 && source_format <= TSLLM_BF16, "only float weights can be quantized");
   require(format == TSLLM_INT8 || format == TSLLM_INT4, "weights are quantized to int8 or int4");
   require(rows >= 0 && columns > 0, "a matrix needs at least one column");
   constexpr int kRows = 16; // in a task
   const int blocks = ceil_div(columns, kBlock);
+  require(group > 0 && group <= kMostRounded / kBlock && blocks % group == 0, "a row is not groups of 1 to 8 blocks");
+  const int groups = blocks / group;
   const size_t width = size_t(blocks) * kBlock, per_thread = kRows * width;
   std::vector<float> wide(runtime.pool.threads() * per_thread);
   std::vector<int8_t> all_codes(wide.size());
@@ -118,7 +120,7 @@ void quantize_rows(Runtime runtime, const void* source, int source_format, int r
       bad |= !(std::fabs(x[i]) <= 65504.0f * 100);
     if (bad)
       finite = false;
-    runtime.kernels.quantize(x, int(count) * blocks, format, codes, scales + first * blocks);
+    runtime.kernels.quantize(x, int(count) * groups, group * kBlock, format, codes, scales + first * groups);
     uint8_t* out = values + first * row_bytes(format, columns);
     if (format == TSLLM_INT8)
       std::memcpy(out, codes, count * width);
@@ -130,12 +132,13 @@ void quantize_rows(Runtime runtime, const void* source, int source_format, int r
 }
 
 void round_block(Runtime runtime, const RoundingTask& whole) {
+  require(whole.size > 0 && whole.size <= kMostRounded, "1 to 256 inputs are rounded together");
   constexpr int kOutputs = 64; // in a task
   runtime.pool.run(ceil_div(whole.outputs, kOutputs), [&](int task, int) {
     const int first = task * kOutputs;
     runtime.kernels.round_block({whole.weights + first, whole.shifts + first, whole.feedback, whole.costs, whole.stride,
-                                 std::min(kOutputs, whole.outputs - first), whole.indices + first, whole.scales + first,
-                                 whole.misses + first});
+                                 whole.size, std::min(kOutputs, whole.outputs - first), whole.indices + first,
+                                 whole.scales + first, whole.misses + first});
   });
 }
 

@@ -14,8 +14,8 @@ void write_output(const Kernels&, const Matrix&, int output, int columns, const 
 void read_output(const Kernels&, const Matrix&, int output, int first_column, int columns, float* out);
 
 // See tsllm_quantize.
-void quantize_rows(Runtime, const void* source, int source_format, int rows, int columns, int format, uint8_t* values,
-                   Half* scales);
+void quantize_rows(Runtime, const void* source, int source_format, int rows, int columns, int format, int group,
+                   uint8_t* values, Half* scales);
 
 // See tsllm_round_block.
 void round_block(Runtime, const RoundingTask& whole);

@@ -31,12 +31,13 @@ public:
   const tsllm_stack* matrix(int outputs, int inputs, int count = 1) {
     const int rows = count * outputs;
     const float* wide = vector(size_t(rows) * inputs, 0, 1.5f / std::sqrt(float(inputs))).data;
-    const int blocks = ceil_div(inputs, kBlock), group = format_ == TSLLM_INT4_OFFSET ? blocks : 1;
+    const int blocks = ceil_div(inputs, kBlock), pairs = is_quantized(format_) && blocks % 2 == 0;
+    const int group = format_ == TSLLM_INT4_OFFSET ? blocks : 1 + pairs;
     std::vector<uint8_t> values(rows * row_bytes(format_, inputs));
     std::vector<Half> scales(rows * blocks * scale_count(format_));
     if (is_quantized(format_))
-      quantize_rows(runtime_, wide, TSLLM_F32, rows, inputs, std::min<int>(format_, TSLLM_INT4), values.data(),
-                    scales.data());
+      quantize_rows(runtime_, wide, TSLLM_F32, rows, inputs, std::min<int>(format_, TSLLM_INT4), 1 + pairs,
+                    values.data(), scales.data());
     else if (format_ == TSLLM_F32)
       std::memcpy(values.data(), wide, values.size());
     else

@@ -10,7 +10,8 @@ static Matrix shaped(const Kernels& kernels, const tsllm_stack_config& c) {
   require(c.outputs > 0 && c.outputs <= 1 << 24 && c.inputs > 0 && c.inputs <= 1 << 24,
           "a matrix's sizes are 1 to 2^24");
   const int blocks = ceil_div(c.inputs, kBlock);
-  require(c.group == 1 || (is_4_bit(c.format) && c.group > 1 && blocks % c.group == 0), "a row is not whole groups");
+  require(c.group == 1 || (is_quantized(c.format) && c.group > 1 && blocks % c.group == 0),
+          "a row is not whole groups");
   const int format = c.format == TSLLM_BF16_DOT && !kernels.bf16_dots ? TSLLM_BF16 : c.format;
   const size_t strip_bytes = blocks / c.group * cell_bytes(format, c.group);
   return {nullptr, nullptr, nullptr, strip_bytes, format, ceil_div(c.outputs, kStrip), blocks, c.group};

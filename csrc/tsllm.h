@@ -30,7 +30,7 @@ enum tsllm_format {
 // `count` matrices of [outputs][inputs], whose rows are numbered through.
 typedef struct {
   int32_t format, count, outputs, inputs;
-  int32_t group;        // blocks of 32 inputs that share a scale: 1, or for four bits any divisor of a row's blocks
+  int32_t group;        // blocks of 32 inputs that share a scale: 1, or if quantized any divisor of a row's blocks
   const int8_t* levels; // [16], or NULL for tsllm's own
 } tsllm_stack_config;
 
@@ -132,16 +132,17 @@ TSLLM_API int32_t tsllm_self_check(tsllm_runtime*, int32_t weight_format, int32_
 // Bytes a second that the runtime's threads read from a buffer of this size: the median pass, or 0 on failure.
 TSLLM_API double tsllm_read_bandwidth(tsllm_runtime*, int64_t bytes);
 
-// `source` is [rows][columns] in a float format. With B = ceil(columns / 32), `scales` is [rows][B]
+// `source` is [rows][columns] in a float format. With B = ceil(columns / 32), `scales` is [rows][B / group]
 // float16, and `values` is [rows][B][32] int8 or [rows][B][16] pairs of indices into the int4 levels.
 TSLLM_API int32_t tsllm_quantize(tsllm_runtime*, const void* source, int32_t source_format, int32_t rows,
-                                 int32_t columns, int32_t format, void* values, void* scales);
+                                 int32_t columns, int32_t format, int32_t group, void* values, void* scales);
 
-// Rounds 32 inputs of a matrix to int4, in order. `weights`, `shifts`, `indices` and `misses` are [32][outputs].
+// Rounds `size` inputs of a matrix to int4, in order. `weights`, `shifts`, `indices` and `misses` are [size][outputs].
 // Input j aims at weights[j] + shifts[j] + the sum over i < j of feedback[i][j] * misses[i], where a miss is a weight
 // less its rounding. Each output gets the float16 scale with the least sum of costs[j] * (aim - rounding)^2.
 TSLLM_API int32_t tsllm_round_block(tsllm_runtime*, const float* weights, const float* shifts, const float* feedback,
-                                    const float* costs, int32_t outputs, uint8_t* indices, void* scales, float* misses);
+                                    const float* costs, int32_t size, int32_t outputs, uint8_t* indices, void* scales,
+                                    float* misses);
 
 TSLLM_API tsllm_stack* tsllm_stack_new(tsllm_runtime*, const tsllm_stack_config*);
 TSLLM_API void tsllm_stack_free(tsllm_stack*);

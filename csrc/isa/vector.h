@@ -89,6 +89,22 @@ template <int Distance = kLanes / 2> INLINE Floats max_lanes(Floats x) {
     return max_lanes<Distance / 2>(max(x, exchange<Distance>(x)));
 }
 
+// Lane i of the result is all the lanes of v[i], combined. That takes a third of the steps of doing each by itself.
+template <int Distance = kLanes / 2, class V, class F> INLINE V fold_each(V (&v)[kLanes], F combine) {
+  if constexpr (Distance == 0) {
+    return v[0];
+  } else {
+    Ints is_upper;
+    UNROLLED (i, kLanes)
+      is_upper[i] = i & Distance ? -1 : 0;
+    UNROLLED (i, Distance) {
+      const V a = v[i], b = v[i + Distance];
+      v[i] = combine(is_upper ? b : a, exchange<Distance>(is_upper ? a : b));
+    }
+    return fold_each<Distance / 2>(v, combine);
+  }
+}
+
 // Calls f(Count<n>{}) for a run-time n between 1 and Most.
 template <int N> struct Count {
   static constexpr int value = N;

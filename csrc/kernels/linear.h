@@ -118,50 +118,60 @@ template <int Format> INLINE Weights int_weights(const uint8_t* units, int quad,
   }
 }
 
-template <int Format, int R, int C> __attribute__((noinline)) void int_tile(const Tile& t) {
+template <int Format, int R, int C>
+INLINE void dot_block(const uint8_t* units, const Int8Block* x, Ints table, Prefetcher& ahead, Ints (&dots)[R][C]) {
   constexpr int kQuads = kBlock / 4, kLinesPerQuad = kStrip * value_bytes(Format) / kQuads / kLine;
-  constexpr int kScaleLines = scale_count(Format);
+  UNROLLED (r, R)
+    UNROLLED (c, C) {
+      dots[r][c] = splat(kUnsignedWeights ? x[r].offset : 0);
+    }
+  UNROLLED (quad, kQuads) {
+    UNROLLED (line, kLinesPerQuad)
+      ahead.advance();
+    Weights weights[C];
+    UNROLLED (c, C)
+      weights[c] = int_weights<Format>(units + c * kLanes * 4, quad, table);
+    UNROLLED (r, R) {
+      const Ints input = splat(read<int32_t>(x[r].values + 4 * quad));
+      UNROLLED (c, C)
+        dots[r][c] = dot(dots[r][c], weights[c], input);
+    }
+  }
+}
+
+// Beside its eight dot products, a block takes one multiplication for the inputs' scale, and a group one for the
+// weights'. They compete for the same units.
+template <int Format, int R, int C> __attribute__((noinline)) void int_tile(const Tile& t) {
   const Ints table = is_4_bit(Format) ? level_table(t.levels) : Ints{};
   Floats sums[R][C] = {};
   Prefetcher ahead = t.ahead;
   const uint8_t* next = t.cells;
-  const Half* scales = nullptr;
-  const Int8Block* x = (const Int8Block*)t.input;
-  for (int block = 0, left = 0; block < t.blocks; block++, left--, x += kInt8TileRows) {
-    if (Format == TSLLM_INT8 || left == 0) {
-      scales = (const Half*)next + t.column;
-      next += kStrip * scale_count(Format) * sizeof(Half);
-      left = t.group;
-      UNROLLED (line, kScaleLines)
-        ahead.advance();
-    }
-    const uint8_t* units = next + t.column * 4;
-    next += kStrip * value_bytes(Format);
-    Ints dots[R][C];
-    UNROLLED (r, R)
-      UNROLLED (c, C) {
-        dots[r][c] = splat(kUnsignedWeights ? x[r].offset : 0);
-      }
-    UNROLLED (quad, kQuads) {
-      UNROLLED (line, kLinesPerQuad)
-        ahead.advance();
-      Weights weights[C];
-      UNROLLED (c, C)
-        weights[c] = int_weights<Format>(units + c * kLanes * 4, quad, table);
+  const Int8Block *x = (const Int8Block*)t.input, *end = x + t.blocks * kInt8TileRows;
+  while (x < end) {
+    const Half* scales = (const Half*)next + t.column;
+    next += kStrip * scale_count(Format) * sizeof(Half);
+    UNROLLED (line, scale_count(Format))
+      ahead.advance();
+    Floats parts[R][C] = {};
+    float inputs[R] = {};
+    int left = t.group;
+    NO_UNROLL
+    do {
+      Ints dots[R][C];
+      dot_block<Format>(next + t.column * 4, x, table, ahead, dots);
       UNROLLED (r, R) {
-        const Ints input = splat(read<int32_t>(x[r].values + 4 * quad));
         UNROLLED (c, C)
-          dots[r][c] = dot(dots[r][c], weights[c], input);
+          parts[r][c] = fma(to_floats(dots[r][c]), splat(x[r].scale), parts[r][c]);
+        inputs[r] += x[r].sum;
       }
-    }
+      next += kStrip * value_bytes(Format), x += kInt8TileRows;
+    } while (--left);
     UNROLLED (c, C) {
       const Floats scale = load(scales + c * kLanes);
-      UNROLLED (r, R)
-        sums[r][c] = fma(to_floats(dots[r][c]), scale * x[r].scale, sums[r][c]);
-      if constexpr (Format == TSLLM_INT4_OFFSET) {
-        const Floats offset = load(scales + kStrip + c * kLanes);
-        UNROLLED (r, R)
-          sums[r][c] = fma(offset, splat(x[r].sum), sums[r][c]);
+      UNROLLED (r, R) {
+        sums[r][c] = fma(parts[r][c], scale, sums[r][c]);
+        if constexpr (Format == TSLLM_INT4_OFFSET)
+          sums[r][c] = fma(load(scales + kStrip + c * kLanes), splat(inputs[r]), sums[r][c]);
       }
     }
   }

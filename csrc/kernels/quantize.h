@@ -1,4 +1,4 @@
-// Weights to blocks of int8 or int4. A lane is a block, and nothing is fused, so every instruction
+// Weights to groups of int8 or int4. A lane is a group, and nothing is fused, so every instruction
 // set gives the same bytes.
 #pragma once
 
@@ -31,19 +31,19 @@ INLINE Floats round_to_half(Floats x) {
 }
 
 // Tries scales around the one that just fits the largest weight, and keeps the one with the least error.
-template <int Format> INLINE Floats best_scale(const Floats (&x)[kBlock]) {
+template <int Format> INLINE Floats best_scale(const Floats* x, int size) {
   constexpr int kTrials = Format == TSLLM_INT8 ? 16 : 12;
   constexpr float kFirstReach = Format == TSLLM_INT8 ? 127.4f : 142.0f, kStep = Format == TSLLM_INT8 ? 0.6f : 3.5f;
   Floats extreme = {}, mean_square = {};
-  for (const Floats& w : x) {
-    extreme = abs(w) > abs(extreme) ? w : extreme;
-    mean_square += w * w * (1.0f / kBlock);
+  for (int i = 0; i < size; i++) {
+    extreme = abs(x[i]) > abs(extreme) ? x[i] : extreme;
+    mean_square += x[i] * x[i] * (1.0f / size);
   }
   Floats best = {}, least = splat(kInfinity);
   for (int trial = 0; trial < kTrials; trial++) {
     const Floats inverse = ratio(splat(trial * kStep - kFirstReach), extreme);
-    Floats levels[kBlock], importance[kBlock], cross = {}, squares = {}, error = {};
-    for (int i = 0; i < kBlock; i++) {
+    Floats levels[kMostRounded], importance[kMostRounded], cross = {}, squares = {}, error = {};
+    for (int i = 0; i < size; i++) {
       Ints code;
       levels[i] = nearest_level<Format>(x[i] * inverse, code);
       // At four bits, an error in a large weight costs the model more than one in a small weight.
@@ -52,7 +52,7 @@ template <int Format> INLINE Floats best_scale(const Floats (&x)[kBlock]) {
       squares += importance[i] * levels[i] * levels[i];
     }
     const Floats scale = round_to_half(ratio(cross, squares));
-    for (int i = 0; i < kBlock; i++) {
+    for (int i = 0; i < size; i++) {
       const Floats miss = x[i] - levels[i] * scale;
       error += importance[i] * miss * miss;
     }
@@ -62,48 +62,49 @@ template <int Format> INLINE Floats best_scale(const Floats (&x)[kBlock]) {
   return best;
 }
 
-template <int Format> void quantize_to(const float* source, int blocks, int8_t* codes, Half* scales) {
-  for (int first = 0; first < blocks; first += kLanes) {
-    const int count = min(kLanes, blocks - first);
-    Floats x[kBlock] = {};
-    for (int lane = 0; lane < count; lane++)
-      for (int i = 0; i < kBlock; i++)
-        x[i][lane] = source[(first + lane) * kBlock + i];
-    const Floats scale = best_scale<Format>(x), inverse = ratio(splat(1.0f), scale);
+template <int Format> void quantize_to(const float* source, int groups, int size, int8_t* codes, Half* scales) {
+  for (int first = 0; first < groups; first += kLanes) {
+    const int count = min(kLanes, groups - first);
+    Floats x[kMostRounded];
+    for (int lane = 0; lane < kLanes; lane++)
+      for (int i = 0; i < size; i++)
+        x[i][lane] = lane < count ? source[(first + lane) * size + i] : 0;
+    const Floats scale = best_scale<Format>(x, size), inverse = ratio(splat(1.0f), scale);
     Half halves[kLanes];
     store(halves, scale);
-    Ints code[kBlock];
-    for (int i = 0; i < kBlock; i++)
+    Ints code[kMostRounded];
+    for (int i = 0; i < size; i++)
       nearest_level<Format>(x[i] * inverse, code[i]);
     for (int lane = 0; lane < count; lane++) {
       scales[first + lane] = halves[lane];
-      for (int i = 0; i < kBlock; i++)
-        codes[(first + lane) * kBlock + i] = int8_t(code[i][lane]);
+      for (int i = 0; i < size; i++)
+        codes[(first + lane) * size + i] = int8_t(code[i][lane]);
     }
   }
 }
 
-void quantize(const float* x, int blocks, int format, int8_t* codes, Half* scales) {
+void quantize(const float* x, int groups, int size, int format, int8_t* codes, Half* scales) {
   if (format == TSLLM_INT8)
-    quantize_to<TSLLM_INT8>(x, blocks, codes, scales);
+    quantize_to<TSLLM_INT8>(x, groups, size, codes, scales);
   else
-    quantize_to<TSLLM_INT4>(x, blocks, codes, scales);
+    quantize_to<TSLLM_INT4>(x, groups, size, codes, scales);
 }
 
-// Rounds a block's inputs in order with one scale, and lets each make up for the misses of those before it.
-// Here a lane is an output. Returns what the block's errors cost.
-INLINE Floats round_in_turn(const RoundingTask& t, const Floats (&weights)[kBlock], const Floats (&shifts)[kBlock],
-                            Floats scale, Ints (&codes)[kBlock], Floats (&misses)[kBlock]) {
+// Rounds a group's inputs in order with one scale, and lets each make up for the misses of those before it.
+// Here a lane is an output. Returns what the group's errors cost.
+INLINE Floats round_in_turn(const RoundingTask& t, const Floats* weights, const Floats* shifts, Floats scale,
+                            Ints* codes, Floats* misses) {
+  const int size = t.size;
   const Floats inverse = ratio(splat(1.0f), scale);
-  Floats cost = {}, wanted[kBlock];
-  for (int i = 0; i < kBlock; i++)
+  Floats cost = {}, wanted[kMostRounded];
+  for (int i = 0; i < size; i++)
     wanted[i] = weights[i] + shifts[i];
-  for (int i = 0; i < kBlock; i++) {
+  for (int i = 0; i < size; i++) {
     const Floats rounded = nearest_level<TSLLM_INT4>(wanted[i] * inverse, codes[i]) * scale;
     cost += t.costs[i] * (wanted[i] - rounded) * (wanted[i] - rounded);
     misses[i] = weights[i] - rounded;
-    for (int later = i + 1; later < kBlock; later++)
-      wanted[later] += misses[i] * t.feedback[i * kBlock + later];
+    for (int later = i + 1; later < size; later++)
+      wanted[later] += misses[i] * t.feedback[i * size + later];
   }
   return cost;
 }
@@ -111,11 +112,12 @@ INLINE Floats round_in_turn(const RoundingTask& t, const Floats (&weights)[kBloc
 // Each trial puts the largest weight at another level, on the longer side of the table or on the shorter.
 void round_block(const RoundingTask& t) {
   constexpr int kTrials = 28, kOnLongerSide = 20;
+  const int size = t.size;
   for (int first = 0; first < t.outputs; first += kLanes) {
     const int count = min(kLanes, t.outputs - first);
-    Floats weights[kBlock], shifts[kBlock], misses[kBlock], extreme = {};
-    Ints codes[kBlock];
-    for (int i = 0; i < kBlock; i++) {
+    Floats weights[kMostRounded], shifts[kMostRounded], misses[kMostRounded], extreme = {};
+    Ints codes[kMostRounded];
+    for (int i = 0; i < size; i++) {
       weights[i] = load_some(t.weights + i * t.stride + first, count);
       shifts[i] = load_some(t.shifts + i * t.stride + first, count);
       extreme = abs(weights[i] + shifts[i]) > abs(extreme) ? weights[i] + shifts[i] : extreme;
@@ -132,7 +134,7 @@ void round_block(const RoundingTask& t) {
     Half halves[kLanes];
     store(halves, best);
     __builtin_memcpy(t.scales + first, halves, count * sizeof(Half));
-    for (int i = 0; i < kBlock; i++) {
+    for (int i = 0; i < size; i++) {
       store_some(t.misses + i * t.stride + first, count, misses[i]);
       for (int lane = 0; lane < count; lane++)
         t.indices[i * t.stride + first + lane] = uint8_t(codes[i][lane]);

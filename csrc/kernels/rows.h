@@ -7,39 +7,59 @@ namespace {
 constexpr int kBlockVectors = kBlock / kLanes;
 
 template <int TileRows, class Block> INLINE Block& block_at(const Activations& a, int row, int block) {
-  return ((Block*)a.data)[(size_t(row / TileRows) * a.blocks + block) * TileRows + row % TileRows];
+  return ((Block*)a.data)[(size_t(unsigned(row) / TileRows) * a.blocks + block) * TileRows + unsigned(row) % TileRows];
 }
 
-INLINE void write_block(const Activations& a, int row, int block, const Floats (&x)[kBlockVectors]) {
-  if (kBf16Dots && a.kind == kBf16s) {
-    Bf16Block& out = block_at<kFloatTileRows, Bf16Block>(a, row, block);
-    UNROLLED (i, kBlockVectors) {
-      const Words bits = (Words)x[i];
-      store_narrow(out.values + i * kLanes, (Ints)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+// Up to kLanes blocks are written together, so that a lane can find each one's scale.
+using SomeBlocks = Floats[kLanes][kBlockVectors];
+struct Place {
+  int row, block;
+};
+
+template <class PlaceOf>
+INLINE void write_int8_blocks(const Activations& a, const SomeBlocks& x, int count, PlaceOf place_of) {
+  Floats tops[kLanes];
+  UNROLLED (b, kLanes) {
+    tops[b] = splat(1e-30f);
+    if (b < count)
+      UNROLLED (i, kBlockVectors)
+        tops[b] = max(tops[b], abs(x[b][i]));
+  }
+  const Floats largest = fold_each(tops, [](Floats p, Floats q) { return max(p, q); });
+  float inverses[kLanes], scales[kLanes], sums[kLanes];
+  store(inverses, 127.0f / largest);
+  Int8Block* out[kLanes] = {};
+  Words totals[kLanes] = {};
+  UNROLLED (b, kLanes)
+    if (b < count) {
+      out[b] = &block_at<kInt8TileRows, Int8Block>(a, place_of(b).row, place_of(b).block);
+      UNROLLED (i, kBlockVectors) {
+        const Ints q = nearest(x[b][i] * inverses[b]);
+        store(out[b]->values + i * kLanes, q);
+        totals[b] += (Words)q;
+      }
     }
-    return;
-  }
-  if (a.kind == kFloats) {
-    FloatBlock& out = block_at<kFloatTileRows, FloatBlock>(a, row, block);
+  const Words total = fold_each(totals, [](Words p, Words q) { return p + q; }), offsets = 0 - 128 * total;
+  store(scales, largest * (1.0f / 127));
+  store(sums, load(scales) * to_floats((Ints)total));
+  UNROLLED (b, kLanes)
+    if (b < count)
+      out[b]->scale = scales[b], out[b]->offset = int32_t(offsets[b]), out[b]->sum = sums[b];
+}
+
+template <class PlaceOf>
+INLINE void write_blocks(const Activations a, const SomeBlocks& x, int count, PlaceOf place_of) {
+  if (a.kind == kInt8s)
+    return write_int8_blocks(a, x, count, place_of);
+  for (int b = 0; b < count; b++) {
+    const auto [row, block] = place_of(b);
     UNROLLED (i, kBlockVectors)
-      store(out.values + i * kLanes, x[i]);
-    return;
+      if (const Words bits = (Words)x[b][i]; kBf16Dots && a.kind == kBf16s)
+        store_narrow(block_at<kFloatTileRows, Bf16Block>(a, row, block).values + i * kLanes,
+                     (Ints)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+      else
+        store(block_at<kFloatTileRows, FloatBlock>(a, row, block).values + i * kLanes, x[b][i]);
   }
-  Int8Block& out = block_at<kInt8TileRows, Int8Block>(a, row, block);
-  Floats top = splat(1e-30f);
-  UNROLLED (i, kBlockVectors)
-    top = max(top, abs(x[i]));
-  const float largest = max_lanes(top)[0], inverse = 127 / largest;
-  Words sum = {};
-  UNROLLED (i, kBlockVectors) {
-    const Ints q = nearest(x[i] * inverse);
-    store(out.values + i * kLanes, q);
-    sum += (Words)q;
-  }
-  out.scale = largest * (1.0f / 127);
-  const uint32_t total = sum_lanes(sum)[0];
-  out.offset = int32_t(0 - 128 * total);
-  out.sum = out.scale * float(int32_t(total));
 }
 
 INLINE float inverse_rms(const float* x, int size, float eps) {
@@ -53,29 +73,32 @@ INLINE float inverse_rms(const float* x, int size, float eps) {
 
 void write_row(const Activations& a, int row, const float* x, const float* norm, int size, float eps) {
   const float scale = norm ? inverse_rms(x, size, eps) : 1;
-  for (int block = 0; block < a.blocks; block++) {
-    Floats v[kBlockVectors];
-    UNROLLED (i, kBlockVectors) {
-      const int at = block * kBlock + i * kLanes;
-      v[i] = at < size ? load_some(x + at, size - at) : Floats{};
-      if (norm)
-        v[i] = v[i] * scale * load(norm + at);
-    }
-    write_block(a, row, block, v);
+  for (int first = 0; first < a.blocks; first += kLanes) {
+    const int count = min(kLanes, a.blocks - first);
+    SomeBlocks v;
+    for (int b = 0; b < count; b++)
+      UNROLLED (i, kBlockVectors) {
+        const int at = (first + b) * kBlock + i * kLanes;
+        const Floats value = at < size ? load_some(x + at, size - at) : Floats{};
+        v[b][i] = norm ? value * scale * load(norm + at) : value;
+      }
+    write_blocks(a, v, count, [=](int b) { return Place{row, first + b}; });
   }
 }
 
 void write_gated(const Activations& a, int first_row, int rows, int block, const float* gate, const float* up,
                  const tsllm_activation& activation) {
   const tsllm_activation f = activation;
-  for (int row = 0; row < rows; row++, gate += kBlock, up += kBlock) {
-    Floats v[kBlockVectors];
-    UNROLLED (i, kBlockVectors) {
-      const Floats g = min(splat(f.limit), load(gate + i * kLanes));
-      const Floats u = clamp(load(up + i * kLanes), f.limit) + f.up_offset;
-      v[i] = times_sigmoid(g, g * fma(g * f.cubic, g, splat(f.linear))) * u;
-    }
-    write_block(a, first_row + row, block, v);
+  for (int first = 0; first < rows; first += kLanes) {
+    const int count = min(kLanes, rows - first);
+    SomeBlocks v;
+    for (int b = 0; b < count; b++, gate += kBlock, up += kBlock)
+      UNROLLED (i, kBlockVectors) {
+        const Floats g = min(splat(f.limit), load(gate + i * kLanes));
+        const Floats u = clamp(load(up + i * kLanes), f.limit) + f.up_offset;
+        v[b][i] = times_sigmoid(g, g * fma(g * f.cubic, g, splat(f.linear))) * u;
+      }
+    write_blocks(a, v, count, [=](int b) { return Place{first_row + first + b, block}; });
   }
 }
 

@@ -64,7 +64,7 @@ def test_every_kind_of_block_gains(family, tmp_path, monkeypatch):
         weights.replace_weights(passes.calibrate(weights, samples, scratch, lambda: layers.append(1)))
         fitted = logits_of(weights, ids)
     before, after = (compare(reference_logits(model, ids), each, ids).kl_divergence for each in (plain, fitted))
-    assert after < 0.8 * before and weights.nbytes == size and len(layers) == len(weights.description.layers)
+    assert after < 0.8 * before and weights.nbytes <= size and len(layers) == len(weights.description.layers)
 
 
 @pytest.fixture

@@ -42,7 +42,8 @@ static void check_quantizer(Runtime runtime) {
     const auto bytes = [&](Runtime on) {
       const size_t values = kRows * row_bytes(format, kColumns);
       std::vector<uint8_t> out(values + kRows * kBlocks * sizeof(Half));
-      quantize_rows(on, source.data(), TSLLM_F32, kRows, kColumns, format, out.data(), (Half*)&out[values]);
+      quantize_rows(on, source.data(), TSLLM_F32, kRows, kColumns, format, format == TSLLM_INT8 ? kBlocks : 1,
+                    out.data(), (Half*)&out[values]);
       return out;
     };
     require(bytes(runtime) == bytes(runtime.with(portable_kernels())), "quantized bytes depend on the processor");
@@ -88,8 +89,8 @@ static void check_rounding(Runtime runtime) {
     std::vector<float> out(kSize);
     std::vector<uint8_t> indices(kSize);
     std::vector<Half> scales(kOutputs);
-    round_block(on, {weights.data(), shifts.data(), feedback.data(), costs.data(), kOutputs, kOutputs, indices.data(),
-                     scales.data(), out.data()});
+    round_block(on, {weights.data(), shifts.data(), feedback.data(), costs.data(), kOutputs, kBlock, kOutputs,
+                     indices.data(), scales.data(), out.data()});
     return out;
   };
   const std::vector<float> got = misses(runtime);

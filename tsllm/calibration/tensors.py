@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 import torch
 
-from tsllm.calibration.rounding import Rounding
+from tsllm.calibration.rounding import Rounding, group_for
 from tsllm.checkpoints.parameters import Slot
 from tsllm.checkpoints.quantization import Weight, dequantize, quantized_types
 from tsllm.checkpoints.tensors import Tensor, TensorType
@@ -26,7 +26,7 @@ class Rounded:
         assert slot.layout
         self.slot, self.layout, self._file = slot, slot.layout, file
         self.missing = set(range(slot.layout.count))  # experts
-        self._types = quantized_types(slot.weight.tensor.shape, "int4")
+        self._types = quantized_types(slot.weight.tensor.shape, "int4", group_for(slot.layout.inputs))
         start = file.seek(0, os.SEEK_END)
         self._starts = start, start + self._types[0].nbytes
         file.truncate(self._starts[1] + self._types[1].nbytes)
@@ -104,7 +104,7 @@ class CalibratingTensors(Tensors):
         return rounded.write(expert, *self._last[1].round(original, self._runtime))
 
     def _round_plainly(self, rounded: Rounded, expert: int) -> None:
-        weight, size = rounded.slot.weight, rounded.layout.outputs
+        weight, size = rounded.slot.weight.in_groups_of(group_for(rounded.layout.inputs)), rounded.layout.outputs
         chunks = list(replace(weight, tensor=weight.tensor.part(0, expert * size, size)).rows(self._runtime))
         scales = [scales for _, _, scales in chunks if scales is not None]
         rounded.write(expert, np.concatenate([values for _, values, _ in chunks]), np.concatenate(scales))

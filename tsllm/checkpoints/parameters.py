@@ -19,6 +19,7 @@ from tsllm.checkpoints.quantization import (
     LEVELS_SUFFIX,
     SCALE_SUFFIX,
     Weight,
+    largest_group,
     quantized_types,
     stored_quantization,
     wanted_quantization,
@@ -27,6 +28,7 @@ from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, as_bflo
 from tsllm.errors import ModelError, SettingsError
 
 CONVERTED = "tsllm_converted"  # in config.json: the tensors have the model's own names and shapes
+_MOST_INT8_GROUP = 8  # blocks that share a scale: a tenth faster than one, and weights have few outliers
 
 
 class Precision(Enum):
@@ -162,8 +164,9 @@ class Weights:
             stored, scales = "int8" if tensor.dtype == "I8" else "int4", self._tensors.get(name + SCALE_SUFFIX)
             value_type, scale_type = quantized_types((layout.count * layout.outputs, layout.inputs), stored)
             check_tensor(name, tensor, value_type)
-            if stored == "int4" and scales and scales.shape[1:2] > (0,) and scale_type.shape[1] % scales.shape[1] == 0:
-                scale_type = TensorType("F16", (scale_type.shape[0], scales.shape[1], *[2] * (len(scales.shape) > 2)))
+            if scales and scales.shape[1:2] > (0,) and scale_type.shape[1] % scales.shape[1] == 0:
+                has_offsets = stored == "int4" and len(scales.shape) > 2
+                scale_type = TensorType("F16", (scale_type.shape[0], scales.shape[1], *[2] * has_offsets))
             check_tensor(name + SCALE_SUFFIX, scales, scale_type)
             return Weight(name, tensor, stored, scales, _levels(name, self._tensors.get(name + LEVELS_SUFFIX)))
 
@@ -175,8 +178,10 @@ class Weights:
             return Weight(name, tensor)
         if isinstance(tensor, Coded) and tensor.flipped == layout.flipped:
             return replace(tensor.codes, name=name)
-        quantization = "int8" if parameter.precision is Precision.INT8 else self.quantization
-        return Weight(name, _as_rows(tensor, layout), quantization)
+        if parameter.precision is Precision.INT8 or self.scheme:
+            return Weight(name, _as_rows(tensor, layout), "int8")
+        group = largest_group(layout.inputs, _MOST_INT8_GROUP) if self.quantization == "int8" else 1
+        return Weight(name, _as_rows(tensor, layout), self.quantization, wanted_group=group)
 
 
 def _levels(name: str, stored: Tensor | None) -> tuple[int, ...]:

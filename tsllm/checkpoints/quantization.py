@@ -1,7 +1,7 @@
-"""Weights in blocks of 32 with a float16 scale each, laid out for any device. docs/archive.md gives the format."""
+"""Weights in blocks of 32, with a float16 scale for each group of blocks. docs/archive.md gives the format."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -40,11 +40,16 @@ def wanted_quantization(stored: str | None, asked: str | None) -> str | None:
     return asked or stored
 
 
-def quantized_types(shape: tuple[int, ...], quantization: str) -> tuple[TensorType, TensorType]:
+def largest_group(inputs: int, most: int) -> int:
+    """How many blocks, up to `most`, divide a row evenly."""
+    return next(group for group in range(most, 0, -1) if -(-inputs // BLOCK) % group == 0)
+
+
+def quantized_types(shape: tuple[int, ...], quantization: str, group: int = 1) -> tuple[TensorType, TensorType]:
     """The types of a matrix's values and of its scales."""
     rows, blocks = shape[0], -(-shape[1] // BLOCK)
     values = ("I8", (rows, blocks * BLOCK)) if quantization == "int8" else ("U8", (rows, blocks * BLOCK // 2))
-    return TensorType(*values), TensorType("F16", (rows, blocks))
+    return TensorType(*values), TensorType("F16", (rows, blocks // group))
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class Weight:
     scales: Tensor | None = None  # if it has that already: [rows, groups], or [rows, groups, 2] with offsets
     levels: tuple[int, ...] = INT4_LEVELS  # what each 4-bit index stands for
     rounds_inputs: bool = False  # to bfloat16, which the tensor is too
+    wanted_group: int = 1  # if it has no scales yet
 
     @property
     def format(self) -> str:
@@ -69,9 +75,17 @@ class Weight:
     @property
     def group(self) -> int:
         """How many blocks share a scale."""
-        if self.scales is None or self.quantization != "int4":
-            return 1
-        return self.tensor.shape[1] * 2 // BLOCK // self.scales.shape[1]
+        if self.scales is None:
+            return self.wanted_group
+        return self.tensor.shape[1] * (2 if self.quantization == "int4" else 1) // BLOCK // self.scales.shape[1]
+
+    def in_groups_of(self, group: int) -> "Weight":
+        """With a scale for each so many blocks, which must divide its own group."""
+        if not (scales := self.scales):
+            return replace(self, wanted_group=group)
+        times = self.group // group
+        shape = (scales.shape[0], scales.shape[1] * times, *scales.shape[2:])
+        return replace(self, scales=Tensor(scales.dtype, shape, lambda *span: scales.read(*span).repeat(times, 1)))
 
     @property
     def types(self) -> dict[str, TensorType]:
@@ -80,7 +94,7 @@ class Weight:
             table = {self.name + LEVELS_SUFFIX: TensorType("I8", (16,))} if self.levels != INT4_LEVELS else {}
             return {self.name: self.tensor, self.name + SCALE_SUFFIX: self.scales, **table}
         if self.quantization:
-            values, scales = quantized_types(self.tensor.shape, self.quantization)
+            values, scales = quantized_types(self.tensor.shape, self.quantization, self.group)
             return {self.name: values, self.name + SCALE_SUFFIX: scales}
         return {self.name: self.tensor}
 
@@ -91,20 +105,23 @@ class Weight:
                 yield start, self.tensor.read(start, stop), self.scales.read(start, stop) if self.scales else None
                 continue
             try:
-                values, scales = quantize(runtime or Runtime(), self.tensor, start, stop, self.quantization)
+                values, scales = quantize(runtime or Runtime(), self.tensor, start, stop, self.quantization, self.group)
             except NativeError as error:
                 raise ModelError(f"Cannot quantize {self.name}: {error}.") from None
             yield start, values, scales
 
 
-def quantize(runtime: Runtime, tensor: Tensor, start: int, stop: int, to: str) -> tuple[np.ndarray, np.ndarray]:
+def quantize(
+    runtime: Runtime, tensor: Tensor, start: int, stop: int, to: str, group: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
     """The values and scales of some rows."""
     rows = tensor.read(start, stop)
-    value_type, scale_type = quantized_types(rows.shape, to)
+    value_type, scale_type = quantized_types(rows.shape, to, group)
     values = np.empty(value_type.shape, np.int8 if to == "int8" else np.uint8)
     scales = np.empty(scale_type.shape, np.float16)
     source = rows.ctypes.data, FORMATS[FLOAT_FORMATS[tensor.dtype]], *rows.shape
-    check(library().tsllm_quantize(runtime.handle, *source, FORMATS[to], values.ctypes.data, scales.ctypes.data))
+    results = values.ctypes.data, scales.ctypes.data
+    check(library().tsllm_quantize(runtime.handle, *source, FORMATS[to], group, *results))
     return values, scales
 
 

@@ -1,6 +1,7 @@
 """Divides a model among ranks, by the plan that transformers gives for it."""
 
 import functools
+import math
 import re
 from dataclasses import replace
 from typing import Any
@@ -72,16 +73,16 @@ def _cannot(ranks: int, reason: str) -> SettingsError:
 
 
 def _divides(slot: Slot, axis: int, ranks: int) -> bool:
-    return slot.shape[axis] % (ranks * (BLOCK * slot.weight.group if axis and slot.weight.quantization else 1)) == 0
+    return slot.shape[axis] % (ranks * (BLOCK if axis and slot.weight.quantization else 1)) == 0
 
 
 def _part(slot: Slot, axis: int, rank: int, ranks: int) -> Slot:
     if not _divides(slot, axis, ranks):
-        blocks = (
-            f", and is quantized in blocks of {BLOCK * slot.weight.group}" if axis and slot.weight.quantization else ""
-        )
+        blocks = f", and is quantized in blocks of {BLOCK}" if axis and slot.weight.quantization else ""
         raise _cannot(ranks, f"{slot.names[0]} has the shape {list(slot.shape)}{blocks}")
     size, weight, layout = slot.shape[axis] // ranks, slot.weight, slot.layout
+    if axis and weight.quantization:
+        weight = weight.in_groups_of(math.gcd(weight.group, size // BLOCK))
     tensor, scales = (
         whole and whole.part(axis, rank * whole.shape[axis] // ranks, whole.shape[axis] // ranks)
         for whole in (weight.tensor, weight.scales)
