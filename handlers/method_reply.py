@@ -27,8 +27,8 @@ class MethodReply(Reply):
     """
 
     def __init__(self, scope: RequestScope, wake: Callable[[], None], *, is_relayed: bool) -> None:
-        super().__init__([], bytes, relayed.CONTENT_TYPE)
         self.scope = scope
+        super().__init__([], bytes, relayed.CONTENT_TYPE)
         self.is_deferred = not is_relayed
         self._wake = wake
         self._is_relayed = is_relayed

@@ -85,8 +85,8 @@ def test_a_model_folder(doctor, tmp_path):
     assert "replicas need" in doctor(folder, "--replicas", "3", "--set", "kv_cache_memory_bytes=20TB")["memory"]
     (shard := max(folder.glob("model-*"))).unlink()
     assert shard.name in doctor(folder)["model"]
-    edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
-    assert "awq" in doctor(folder)["model"]
+    edit_json(folder / "config.json", quantization_config={"quant_method": "hqq"})
+    assert "hqq" in doctor(folder)["model"]
 
 
 def test_packages():

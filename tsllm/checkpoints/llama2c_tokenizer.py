@@ -30,9 +30,10 @@ def write_tokenizer(path: Path, size: int, folder: Path) -> None:
 
 def merges_by_score(scores: dict[str, float]) -> list[tuple[str, str]]:
     """SentencePiece joins the adjacent pair whose result scores best. That is BPE, with merges in that order."""
+    # Runs of spaces all score the same, and the leftmost pair wins a tie. So the longest run grows first.
     return [
         (piece[:cut], piece[cut:])
-        for piece in sorted(scores, key=lambda piece: (-scores[piece], len(piece)))
+        for piece in sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
         for cut in range(1, len(piece))
         if piece[:cut] in scores and piece[cut:] in scores
     ]

@@ -110,6 +110,9 @@ def check_json_size(text: str) -> None:
     if text.count("[") + text.count("{") > MAX_CONTAINERS:
         outside = "".join(text.split('"')[::2])
         if outside.count("[") + outside.count("{") > MAX_CONTAINERS:
+            start = outside[:MAX_CONTAINERS]
+            if sum(map(start.count, "[{")) - sum(map(start.count, "]}")) > MAX_DEPTH:
+                raise _too_deep()
             message = f"The JSON body has over {MAX_CONTAINERS} arrays and objects, which is the limit."
             raise RequestError(message, status=413)
 
