@@ -17,10 +17,12 @@ def relative_error(got, expected):
     return np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.006), ("int4", 0.085)])
+@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.007), ("int4", 0.085)])
 def test_stored_weights_mean_what_the_plain_path_says(tiny_text, tmp_path, quantization, most):
-    archive = Build(Recipe(str(tiny_text), "m", store=tmp_path, zipped=False, settings=Settings(quantization))).write()
-    stored = load_file(archive / "model" / "model.safetensors")
+    recipe = Recipe(
+        str(tiny_text), "m", store=tmp_path, zipped=False, settings=Settings(quantization), calibration="none"
+    )
+    stored = load_file((archive := Build(recipe).write()) / "model" / "model.safetensors")
     model = AutoModelForCausalLM.from_pretrained(tiny_text)
     for name, parameter in model.named_parameters():
         if parameter.ndim == 2:

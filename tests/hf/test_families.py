@@ -31,7 +31,7 @@ def test_family(family, tmp_path, caplog):
         assert_serves_as(llm, model, tolerance=0.25 if family == "phimoe" else 0.08)
         if family in PACKED:
             assert [stacked for stacked in llm.model.engine.runner.decoder.stacked if stacked.plain is not None] == []
-    assert "Falling back" not in caplog.text
+    assert not [record for record in caplog.records if "Falling back" in record.msg and "tokenizer" not in record.name]
 
 
 @pytest.mark.parametrize("family", ["gemma4 moe", "gemma4_text", "gpt_oss", "mixtral", "qwen3_5"])

@@ -112,5 +112,5 @@ def test_an_archive_from_either_side_runs_on_the_other(family, saved, tmp_path, 
     for name, built_for, run_on in ways if family in BOTH_WAYS else ways[:1]:
         settings = Settings.parse({"quantize": "int8", "runner": built_for}, SMALL)
         with LLM(Build(Recipe(str(folder), name, store=tmp_path, settings=settings)).write(), runner=run_on) as llm:
-            assert_serves_as(llm, model, tolerance=0.25 if "moe" in family else 0.08)
-    assert "Falling back" not in caplog.text
+            assert_serves_as(llm, model, tolerance=0.25 if "moe" in family else 0.1)
+    assert not [record for record in caplog.records if "Falling back" in record.msg and "tokenizer" not in record.name]

@@ -17,17 +17,20 @@ def logits(source, **settings):
         return all_logits(llm, IDS)
 
 
-def error(got, expected):
-    """The median over positions, since rounding sends some tokens to other experts."""
+def error(source, model, **settings):
+    """The median over several texts, since rounding sends a token to another expert, and that moves all after it."""
+    texts = [random_ids(40, seed) for seed in range(5)]
+    with LLM(source, **SMALL | settings) as llm:
+        got = np.concatenate([all_logits(llm, ids) for ids in texts])
+    expected = np.concatenate([reference_logits(model, ids) for ids in texts])
     return np.median((got - expected).std(-1) / expected.std(-1))
 
 
 def assert_as_close_as_int8(source, model, scratch, **settings):
     """`model` has the dequantized weights. The measure is what our own int8 makes of it."""
     model.save_pretrained(folder := scratch / "dequantized")
-    expected = reference_logits(model, IDS)
-    allowed = 1.25 * error(logits(folder, quantization="int8", **settings), expected)
-    assert error(logits(source, **settings), expected) < allowed < 0.2
+    got, allowed = error(source, model, **settings), 1.25 * error(folder, model, quantization="int8", **settings)
+    assert got < allowed < 0.2, (got, allowed)
 
 
 def build(source, scratch):
