@@ -3,14 +3,13 @@
 import json
 import logging
 import re
-import shutil
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from support.families import LONGROPE, NATIVE, PACKED, SEQUENTIAL, assert_serves_as, save_family
-from support.models import ROOT, random_ids, smol_folder
+from support.models import ROOT, copy_tokenizer, random_ids
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.settings import Settings
@@ -25,13 +24,13 @@ def test_family(family, tmp_path, caplog):
         assert llm.model.runner_name == ("packed" if family in PACKED else "sequential")
         assert_serves_as(llm, model)
 
-    shutil.copy(smol_folder() / "tokenizer.json", tmp_path / "model")
+    copy_tokenizer(tmp_path / "model")
     recipe = Recipe(str(tmp_path / "model"), "m", store=tmp_path, settings=Settings.parse({"quantize": "int8"}, SMALL))
     with LLM(Build(recipe).write()) as llm:
         assert_serves_as(llm, model, tolerance=0.25 if family == "phimoe" else 0.08)
         if family in PACKED:
             assert [stacked for stacked in llm.model.engine.runner.decoder.stacked if stacked.plain is not None] == []
-    assert not [record for record in caplog.records if "Falling back" in record.msg and "tokenizer" not in record.name]
+    assert "Falling back" not in caplog.text
 
 
 @pytest.mark.parametrize("family", ["gemma4 moe", "gemma4_text", "gpt_oss", "mixtral", "qwen3_5"])

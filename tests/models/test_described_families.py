@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support.families import NATIVE, assert_serves_as, save_family
-from support.models import random_ids, smol_folder
+from support.models import copy_tokenizer, random_ids
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.models.multimodal import WRAPPERS
@@ -106,11 +106,11 @@ def test_an_archive_from_either_side_runs_on_the_other(family, saved, tmp_path, 
     """The build's runner decides which code names the tensors. A GPU reads them with transformers' modules."""
     source, model = saved(family)
     shutil.copytree(source, folder := tmp_path / "model")
-    shutil.copy(smol_folder() / "tokenizer.json", folder)
+    copy_tokenizer(folder)
     modules = "sequential" if family.startswith(("lfm2", "qwen3_5")) or family == "gemma4_unified" else "packed"
     ways = [("ours", "native", modules), ("theirs", modules, "native")]
     for name, built_for, run_on in ways if family in BOTH_WAYS else ways[:1]:
         settings = Settings.parse({"quantize": "int8", "runner": built_for}, SMALL)
         with LLM(Build(Recipe(str(folder), name, store=tmp_path, settings=settings)).write(), runner=run_on) as llm:
             assert_serves_as(llm, model, tolerance=0.25 if "moe" in family else 0.1)
-    assert not [record for record in caplog.records if "Falling back" in record.msg and "tokenizer" not in record.name]
+    assert "Falling back" not in caplog.text

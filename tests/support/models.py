@@ -30,6 +30,11 @@ def smol_folder():
     return find_checkpoint(SMOL).folder
 
 
+def copy_tokenizer(folder):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(smol_folder() / name, folder / name)
+
+
 def save_tiny(folder, family="llama", dtype=torch.float32, shard="1GB", tokenizer=False, **options):
     """Returns the float32 model that the files hold exactly."""
     torch.manual_seed(0)
@@ -40,8 +45,7 @@ def save_tiny(folder, family="llama", dtype=torch.float32, shard="1GB", tokenize
             parameter.normal_(1 if "norm" in name else 0, 0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     if tokenizer:
-        for name in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copyfile(smol_folder() / name, folder / name)
+        copy_tokenizer(folder)
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 

@@ -9,6 +9,7 @@ from tsllm.checkpoints.quantization import dequantize
 from tsllm.quality import all_logits
 
 IDS = random_ids(40)
+TEXTS = [random_ids(40, seed) for seed in range(5)]
 SMALL = {"max_model_len": 64, "num_threads": 1}
 
 
@@ -17,19 +18,18 @@ def logits(source, **settings):
         return all_logits(llm, IDS)
 
 
-def error(source, model, **settings):
+def error(source, expected, **settings):
     """The median over several texts, since rounding sends a token to another expert, and that moves all after it."""
-    texts = [random_ids(40, seed) for seed in range(5)]
     with LLM(source, **SMALL | settings) as llm:
-        got = np.concatenate([all_logits(llm, ids) for ids in texts])
-    expected = np.concatenate([reference_logits(model, ids) for ids in texts])
+        got = np.concatenate([all_logits(llm, ids) for ids in TEXTS])
     return np.median((got - expected).std(-1) / expected.std(-1))
 
 
 def assert_as_close_as_int8(source, model, scratch, **settings):
     """`model` has the dequantized weights. The measure is what our own int8 makes of it."""
     model.save_pretrained(folder := scratch / "dequantized")
-    got, allowed = error(source, model, **settings), 1.25 * error(folder, model, quantization="int8", **settings)
+    expected = np.concatenate([reference_logits(model, ids) for ids in TEXTS])
+    got, allowed = error(source, expected, **settings), 1.25 * error(folder, expected, quantization="int8", **settings)
     assert got < allowed < 0.2, (got, allowed)
 
 
