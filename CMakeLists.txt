@@ -31,9 +31,9 @@ add_library(core OBJECT
   csrc/blocks/attention.cpp csrc/blocks/delta_rule.cpp csrc/blocks/experts.cpp csrc/blocks/filter.cpp
   csrc/blocks/layer_input.cpp csrc/blocks/mlp.cpp csrc/blocks/router.cpp csrc/blocks/short_conv.cpp
   csrc/blocks/streams.cpp
-  csrc/dispatch.cpp csrc/kv_cache.cpp csrc/matrix.cpp csrc/model.cpp csrc/pool.cpp csrc/products.cpp
+  csrc/adapters.cpp csrc/dispatch.cpp csrc/kv_cache.cpp csrc/matrix.cpp csrc/model.cpp csrc/pool.cpp csrc/products.cpp
   csrc/sampler.cpp csrc/self_check.cpp csrc/single_ops.cpp csrc/stack.cpp csrc/step.cpp)
-set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)  # most of its time is headers
+set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)  # most of its time is headers
 set(parts core)
 
 macro(add_kernels isa header)

@@ -142,6 +142,10 @@ int32_t tsllm_stack_set_bias(tsllm_stack* s, const float* values, int64_t count)
   return guarded([&] { s->set_bias(values, count); });
 }
 
+int32_t tsllm_stack_set_adapter(tsllm_stack* s, int32_t number, const tsllm_adapter* adapter) {
+  return guarded([&] { s->set_adapter(number, *adapter); });
+}
+
 int32_t tsllm_stack_read_rows(tsllm_stack* s, const int64_t* rows, int32_t count, float* out) {
   return guarded([&] { read_rows(*s, rows, count, out); });
 }

@@ -21,7 +21,9 @@ enum tsllm_block_kind {
   TSLLM_DELTA_RULE,
   TSLLM_LAYER_INPUT,
   TSLLM_KEEP_WANTED,
-  TSLLM_HEAD
+  TSLLM_HEAD,
+  TSLLM_LAYER_NORM,
+  TSLLM_ADD_GIVEN
 };
 
 typedef struct {
@@ -47,13 +49,28 @@ typedef struct {
 // u is the up projection clamped to it. SiLU and the tanh form of GELU are cases of this.
 typedef struct {
   float linear, cubic, limit, up_offset;
+  int32_t exact_gelu; // the normal distribution's Phi(g) replaces the sigmoid
 } tsllm_activation;
 
+// scale * table[token], or the embedding that the step gives; plus a row of each vector.
 typedef struct {
   const tsllm_stack* table;
   int32_t output;
   float scale;
+  tsllm_vector positions, segments; // optional; [any number][hidden]
 } tsllm_embed;
+
+// Adds a later part of the embeddings that the step gives.
+typedef struct {
+  int32_t stream, part;
+} tsllm_add_given;
+
+// In place.
+typedef struct {
+  tsllm_vector weight, bias;
+  float eps;
+  int32_t stream;
+} tsllm_layer_norm;
 
 // Without `key`, it reads what another block has cached. Without `query`, it only caches.
 typedef struct {
@@ -72,12 +89,13 @@ typedef struct {
   // Queries grow by 1 + growth * log(1 + floor(position / growth_period)).
   float growth;
   int32_t growth_period;
+  int32_t looks_ahead; // a query sees up to its horizon, rather than up to itself
 } tsllm_attention;
 
 typedef struct {
   tsllm_wiring wiring;
-  const tsllm_stack *gate, *up, *down;
-  const tsllm_stack* output_gate; // optional: the sigmoid of its one output multiplies the result
+  const tsllm_stack *gate, *up, *down; // without `up`, u is 1
+  const tsllm_stack* output_gate;      // optional: the sigmoid of its one output multiplies the result
   tsllm_activation activation;
 } tsllm_mlp;
 
@@ -141,7 +159,7 @@ typedef struct {
 } tsllm_keep_wanted;
 
 typedef struct {
-  const tsllm_stack* projection;
+  const tsllm_stack* projection; // optional: without it, the result is the hidden states
   tsllm_norm norm;
   int32_t input;
   float scale, softcap;

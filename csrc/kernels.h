@@ -26,6 +26,23 @@ struct LinearTask {
   const uint8_t* next = nullptr;   // the strip to prefetch, if not the one that follows in memory
 };
 
+constexpr int kAdapterRows = 4;
+
+// Rows of a step that meet one adapter's weights together.
+struct AdapterTile {
+  int adapter, count;
+  int rows[kAdapterRows];
+};
+
+// One of an adapter's two products, for up to kAdapterRows rows.
+struct AdapterTask {
+  const tsllm_adapter* adapter;
+  int rows;
+  const float* in[kAdapterRows];
+  float* out[kAdapterRows];
+  float scales[kAdapterRows]; // of the second product
+};
+
 // Queries that share a KV head, over one segment. Query i is head i % group of token i / group.
 struct AttentionTask {
   KvHead kv;
@@ -37,7 +54,8 @@ struct AttentionTask {
   int window;
   float softcap; // 0 for none
   int segment;
-  float* partials; // out: [tokens * group] rows
+  float* partials;     // out: [tokens * group] rows
+  const int* horizons; // the last position that each token sees, or null for its own
 };
 
 // One token's update of a slice of a head's state: [key_dim][kStrip] floats. `key_dim` is a multiple of 16.
@@ -72,6 +90,10 @@ struct Kernels {
   int float_tile_rows, int8_tile_rows;
 
   void (*linear)(const LinearTask&);
+  // out = down * in, where `in` has `blocks` blocks.
+  void (*adapter_down)(const AdapterTask&, int blocks);
+  // out += scale * up * in, for the kStrip outputs of one strip.
+  void (*adapter_up)(const AdapterTask&, int strip);
   // Rewrites a query in place, as the integers that meet a cache of this format.
   void (*pack_query)(float* query, int head_dim, int kv_format);
   void (*attend)(const AttentionTask&);
@@ -79,11 +101,14 @@ struct Kernels {
 
   // `x` has room for whole blocks. `norm`, if given, is an RMS norm's weight, padded likewise.
   void (*write_row)(const Activations&, int row, const float* x, const float* norm, int size, float eps);
-  // `gate` and `up` have kBlock floats in each row.
+  // A row of activations as floats.
+  void (*read_row)(const Activations&, int row, float* out);
+  // `gate` and `up` have kBlock floats in each row. `up` may be null.
   void (*write_gated)(const Activations&, int first_row, int rows, int block, const float* gate, const float* up,
                       const tsllm_activation&);
   // out = scale * norm(x), or scale * x if `norm` is null. `out` may be `x`.
   void (*normalize)(float* out, const float* x, const float* norm, int size, float eps, float scale, bool accumulate);
+  void (*layer_norm)(float* x, const float* weight, const float* bias, int size, float eps);
   // `cos_sin` is [2][pairs].
   void (*rotate)(float* head, int pairs, int distance, const float* cos_sin);
   // x *= f(gate)

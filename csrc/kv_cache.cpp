@@ -79,9 +79,10 @@ void KvCache::plan(const Batch& batch, const Scoring& s) {
       for (int token = 0; token < span.count; token += tokens_per_group_) {
         const int count = std::min(tokens_per_group_, span.count - token), position = span.position + token;
         const int first = first_seen(position, s.window) / kSegment;
-        const int segments = ceil_div(position + count, kSegment) - first;
-        groups_.push_back(
-            {span.first + token, count, position, span.table(s.group), kv_head, first, segments, partial_floats_});
+        const int* horizons = s.looks_ahead ? &batch.horizons[span.first + token] : nullptr;
+        const int segments = (horizons ? horizons[count - 1] : position + count - 1) / kSegment + 1 - first;
+        groups_.push_back({span.first + token, count, position, span.table(s.group), horizons, kv_head, first, segments,
+                           partial_floats_});
         partial_floats_ += size_t(count) * heads_per_kv_ * stride_;
         most_segments_ = std::max(most_segments_, segments);
       }
@@ -129,7 +130,7 @@ void KvCache::attend_segment(const Call& call, const QueryGroup& g, int index, f
   runtime.kernels.attend({head(s.layer, g.kv_head), g.table,
                           call.queries[g.first_row] + g.kv_head * heads_per_kv_ * config.head_dim, call.queries.stride,
                           config.head_dim, heads_per_kv_, g.tokens, g.position, s.window, s.softcap,
-                          g.first_segment + index, partials});
+                          g.first_segment + index, partials, g.horizons});
 }
 
 void KvCache::merge(const QueryGroup& g, int index, float* totals, const float* partials) const {

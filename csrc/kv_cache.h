@@ -12,6 +12,7 @@ struct Scoring {
   int window = 0;
   float softcap = 0;
   const float* sinks = nullptr; // for each head, the score of a key whose value is zero
+  bool looks_ahead = false;     // as far as each row's horizon
 };
 
 // A paged KV cache, and the division of attention over it into tasks.
@@ -35,6 +36,7 @@ private:
   struct QueryGroup {
     int first_row, tokens, position;
     const int32_t* table;
+    const int* horizons; // or null
     int kv_head;
     int first_segment, segments;
     size_t offset; // of its rows among those of all groups, in floats

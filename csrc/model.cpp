@@ -5,13 +5,16 @@ namespace {
 
 // Checks the configuration, and returns the bytes of the streams and the ropes' tables.
 size_t buffer_bytes(const tsllm_model_config& c) {
-  for (const int size : {c.hidden, c.vocab, c.max_rows})
+  for (const int size : {c.hidden, c.vocab, c.outputs, c.max_rows})
     require(size > 0 && size <= 1 << 24, "a model's sizes must be between 1 and 2^24");
   require(c.state_slots >= 0 && c.num_ropes >= 0, "a count cannot be negative");
   size_t bytes = TSLLM_STREAMS * Pages::piece_bytes(c.max_rows * Buffer::stride_for(c.hidden) * sizeof(float));
   for (int i = 0; i < c.num_ropes; i++) {
     const int pairs = c.ropes[i].frequencies.size;
     require(pairs > 0 && pairs <= c.ropes[i].distance && c.ropes[i].distance <= 1 << 14, "a rope's pairs overlap");
+    const auto [axes, size] = c.ropes[i].axes;
+    const auto is_axis = [](float axis) { return axis == 0 || axis == 1 || axis == 2; };
+    require(!axes || (size == pairs && std::all_of(axes, axes + size, is_axis)), "each frequency has one of 3 axes");
     bytes += Pages::piece_bytes(size_t(c.max_rows) * 2 * pairs * sizeof(float));
   }
   return bytes;
@@ -29,6 +32,8 @@ std::unique_ptr<Block> make_block(Context& context, int kind, const void* block)
   case TSLLM_LAYER_INPUT: return make_block(context, *(const tsllm_layer_input*)block);
   case TSLLM_KEEP_WANTED: return make_block(context, *(const tsllm_keep_wanted*)block);
   case TSLLM_HEAD: return make_block(context, *(const tsllm_head*)block);
+  case TSLLM_LAYER_NORM: return make_block(context, *(const tsllm_layer_norm*)block);
+  case TSLLM_ADD_GIVEN: return make_block(context, *(const tsllm_add_given*)block);
   }
   throw std::invalid_argument("no such kind of block");
 }
@@ -36,13 +41,18 @@ std::unique_ptr<Block> make_block(Context& context, int kind, const void* block)
 } // namespace
 
 Model::Model(Runtime runtime, const tsllm_model_config& c)
-    : context_{runtime, c.hidden, c.vocab, c.max_rows, c.state_slots}, pages_(buffer_bytes(c)) {
+    : context_{runtime, c.hidden, c.vocab, c.outputs, c.max_rows, c.state_slots}, pages_(buffer_bytes(c)) {
   const auto take = [&](size_t stride) { return Buffer{pages_.take<float>(c.max_rows * stride), stride}; };
   for (Buffer& stream : context_.streams)
     stream = take(Buffer::stride_for(c.hidden));
   for (const tsllm_rope* rope = c.ropes; rope < c.ropes + c.num_ropes; rope++) {
     const auto [frequencies, pairs] = rope->frequencies;
-    context_.ropes.push_back({{frequencies, frequencies + pairs}, rope->distance, rope->scale, take(2 * pairs)});
+    const float* axes = rope->axes.data;
+    context_.ropes.push_back({{frequencies, frequencies + pairs},
+                              {axes, axes ? axes + pairs : axes},
+                              rope->distance,
+                              rope->scale,
+                              take(2 * pairs)});
   }
 }
 
@@ -68,7 +78,7 @@ void Model::forward(const tsllm_step& step) {
   for (const auto& block : blocks_)
     block->check();
 
-  context_.logits = {step.logits, size_t(round_up(context_.vocab, kStrip))};
+  context_.logits = {step.logits, size_t(round_up(context_.outputs, kStrip))};
   context_.fill_ropes();
   for (size_t i = 0; i < blocks_.size() && batch.size(); i++) {
     context_.runtime.scratch.reset();

@@ -9,21 +9,32 @@ namespace {
 struct Job {
   Job() = default;
   // `strips` are those of all the products that run together.
-  Job(Runtime runtime, const Activations& input, int rows, const Product& product, int strips)
-      : product(product), matrix(product.stack->matrix()), input(input), rows(rows),
-        chunk(shared_chunk_rows(runtime, input, rows, strips)), tasks(ceil_div(rows, chunk) * matrix.strips) {}
+  Job(Input& from, const Product& product, int strips)
+      : product(product), matrix(product.stack->matrix()), input(from.tiled_for(*product.stack)),
+        adaptation(from.batch, product.stack, input), rows(from.rows),
+        chunk(shared_chunk_rows(from.runtime, input, rows, strips)), tasks(ceil_div(rows, chunk) * matrix.strips) {}
 
   void run(const Kernels& kernels, int task) const {
     const int first = task / matrix.strips * chunk, strip = task % matrix.strips;
     const Product& p = product;
-    kernels.linear({&matrix, strip, input, first, std::min(chunk, rows - first),
-                    p.out[p.targets ? 0 : first] + strip * kStrip, p.out.stride, p.accumulate, p.scale,
-                    p.targets ? p.targets + first : nullptr});
+    const LinearTask linear = {&matrix,
+                               strip,
+                               input,
+                               first,
+                               std::min(chunk, rows - first),
+                               p.out[p.targets ? 0 : first] + strip * kStrip,
+                               p.out.stride,
+                               p.accumulate,
+                               p.scale,
+                               p.targets ? p.targets + first : nullptr};
+    kernels.linear(linear);
+    adaptation.add_to(linear);
   }
 
   Product product;
   Matrix matrix;
   Activations input;
+  Adaptation adaptation;
   int rows, chunk, tasks;
 };
 
@@ -59,9 +70,10 @@ void multiply(Input& input, std::initializer_list<Product> products) {
     strips += product.stack ? product.stack->strips() : 0;
   for (const Product& product : products)
     if (product.stack) {
-      jobs[count] = Job(input.runtime, input.tiled_for(*product.stack), input.rows, product, strips);
+      jobs[count] = Job(input, product, strips);
       tasks += jobs[count++].tasks;
     }
+  Adaptation::lower({&jobs[0].adaptation, &jobs[1].adaptation, &jobs[2].adaptation, &jobs[3].adaptation});
   input.runtime.pool.run(tasks, [&](int task, int) {
     const Job* job = jobs;
     for (; task >= job->tasks; job++)
@@ -70,17 +82,19 @@ void multiply(Input& input, std::initializer_list<Product> products) {
   });
 }
 
-void multiply(Runtime runtime, const Activations& input, int rows, const Product& product) {
-  const Job job(runtime, input, rows, product, product.stack->strips());
-  runtime.pool.run(job.tasks, [&](int task, int) { job.run(runtime.kernels, task); });
-}
-
 void run_gated(const Kernels& kernels, const GatedTask& t, const tsllm_activation& activation) {
   static_assert(kStrip == kBlock);
   alignas(kLine) float gate[kMostChunkRows * kStrip], up[kMostChunkRows * kStrip];
-  kernels.linear({&t.gate, t.block, t.input, t.first_input, t.rows, gate, kStrip, false});
-  kernels.linear({&t.up, t.block, t.input, t.first_input, t.rows, up, kStrip, false});
-  kernels.write_gated(t.out, t.first_output, t.rows, t.block, gate, up, activation);
+  const auto project = [&](const Matrix& matrix, const Adaptation* adaptation, float* out) {
+    const LinearTask linear = {&matrix, t.block, t.input, t.first_input, t.rows, out, kStrip, false};
+    kernels.linear(linear);
+    if (adaptation)
+      adaptation->add_to(linear);
+    return out;
+  };
+  project(t.gate, t.adapted_gate, gate);
+  const float* ups = t.up.cells ? project(t.up, t.adapted_up, up) : nullptr;
+  kernels.write_gated(t.out, t.first_output, t.rows, t.block, gate, ups, activation);
 }
 
 } // namespace tsllm

@@ -3,8 +3,7 @@
 
 #include <initializer_list>
 
-#include "stack.h"
-#include "step.h"
+#include "adapters.h"
 
 namespace tsllm {
 
@@ -15,12 +14,17 @@ Activations take_activations(Runtime, const Stack& consumer, int rows);
 // that take one kind of input.
 class Input {
 public:
-  Input(Runtime runtime, Buffer x, int rows, const float* norm = nullptr, float eps = 0)
-      : runtime(runtime), rows(rows), x_(x), norm_(norm), eps_(eps) {}
+  Input(Runtime runtime, const Batch& batch, Buffer x, const float* norm = nullptr, float eps = 0)
+      : runtime(runtime), batch(batch), rows(batch.size()), x_(x), norm_(norm), eps_(eps) {}
+  // Rows that are tiled already, for the one stack that they will meet.
+  Input(Runtime runtime, const Batch& batch, const Activations& tiled) : Input(runtime, batch, Buffer{}) {
+    tiled_[tiled.kind] = tiled;
+  }
 
   const Activations& tiled_for(const Stack&);
 
   const Runtime runtime;
+  const Batch& batch;
   const int rows;
 
 private:
@@ -43,16 +47,16 @@ Product into_scratch(Input&, const Stack*);
 
 // Up to four products of one input, as one job.
 void multiply(Input&, std::initializer_list<Product>);
-void multiply(Runtime, const Activations&, int rows, const Product&);
 
 // One block of a gated MLP's inner activations, for at most kMostChunkRows rows. A strip of the gate and one of
 // the up projection make exactly that block, so the floats between them never leave the first-level cache.
 struct GatedTask {
-  Matrix gate, up;
+  Matrix gate, up; // the latter has no cells in an MLP that has no gating
   Activations input;
   int first_input, rows, block;
   Activations out;
   int first_output;
+  const Adaptation *adapted_gate = nullptr, *adapted_up = nullptr;
 };
 void run_gated(const Kernels&, const GatedTask&, const tsllm_activation&);
 

@@ -48,10 +48,23 @@ public:
         stacks_.emplace_back(runtime_, tsllm_stack_config{format_, count, outputs, inputs, group, nullptr});
     stack.set_rows(0, rows, values.data(), scales.empty() ? nullptr : scales.data());
     stack.set_bias(vector(rows, 0, 0.1f).data, rows);
+    if (count == 1)
+      stack.set_adapter(1, adapter(outputs, inputs));
     return &stack;
   }
 
 private:
+  tsllm_adapter adapter(int outputs, int inputs) {
+    constexpr int kRank = 5;
+    const auto weights = [&](int size) {
+      const tsllm_vector made = vector(size_t(kRank) * round_up(size, kBlock), 0, 0.1f);
+      for (int i = 0; (format_ == TSLLM_F16 || format_ == TSLLM_BF16) && i < made.size; i++)
+        truncate(made.data[i], (uint8_t*)made.data + 2 * i);
+      return made.data;
+    };
+    return {weights(inputs), weights(outputs), format_ <= TSLLM_BF16 ? format_ : TSLLM_F32, kRank, 0.5f};
+  }
+
   void truncate(float value, uint8_t* to) const {
     uint32_t bits;
     value *= format_ == TSLLM_F16 ? 0x1p-112f : 1; // to float16's exponent bias
@@ -71,17 +84,35 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestMo
   const int h = t.hidden, inner = t.intermediate, q = t.heads * t.head_dim, kv = t.kv_heads * t.head_dim;
   const auto wiring = [&] { return tsllm_wiring{w.norm(h), 0, 0, true, 0.7f}; };
   const auto add = [&](int kind, const auto& block) { model.add(kind, &block); };
-  const tsllm_activation silu = {1, 0, INFINITY, 0}, clamped = {1.6f, 0.07f, 1.5f, 1};
+  const tsllm_activation silu = {1, 0, INFINITY, 0, false}, clamped = {1.6f, 0.07f, 1.5f, 1, false};
+  const tsllm_activation gelu = {0, 0, INFINITY, 0, true};
   const tsllm_stack* table = w.matrix(t.vocab, h);
-  add(TSLLM_EMBED, tsllm_embed{table, 0, 8});
+  add(TSLLM_EMBED, tsllm_embed{table, 0, 8, w.vector(t.tokens * h, 0, 0.1f), w.vector(h, 0, 0.1f)});
   add(TSLLM_ADD, tsllm_wiring{w.norm(h), 0, 1, false, 1});
   for (int layer = 0; layer < 2; layer++)
-    add(TSLLM_ATTENTION,
-        tsllm_attention{wiring(), w.matrix(q, h), w.matrix(kv, h), w.matrix(h, q), layer ? nullptr : w.matrix(kv, h),
-                        layer ? w.matrix(q, h) : nullptr, w.norm(t.head_dim), w.norm(kv), w.norm(t.head_dim),
-                        w.vector(t.heads, 0, 1), &cache, layer, 0, layer ? 0 : t.window, 0,
-                        1 / std::sqrt(float(t.head_dim)), layer * 5.0f, 0.1f, 8});
+    add(TSLLM_ATTENTION, tsllm_attention{wiring(),
+                                         w.matrix(q, h),
+                                         w.matrix(kv, h),
+                                         w.matrix(h, q),
+                                         layer ? nullptr : w.matrix(kv, h),
+                                         layer ? w.matrix(q, h) : nullptr,
+                                         w.norm(t.head_dim),
+                                         w.norm(kv),
+                                         w.norm(t.head_dim),
+                                         w.vector(t.heads, 0, 1),
+                                         &cache,
+                                         layer,
+                                         0,
+                                         layer ? 0 : t.window,
+                                         0,
+                                         1 / std::sqrt(float(t.head_dim)),
+                                         layer * 5.0f,
+                                         0.1f,
+                                         8,
+                                         layer});
   add(TSLLM_MLP, tsllm_mlp{wiring(), w.matrix(inner, h), w.matrix(inner, h), w.matrix(h, inner), w.matrix(1, h), silu});
+  add(TSLLM_MLP, tsllm_mlp{wiring(), w.matrix(inner, h), nullptr, w.matrix(h, inner), nullptr, gelu});
+  add(TSLLM_LAYER_NORM, tsllm_layer_norm{w.vector(h, 1, 0.3f), w.vector(h, 0, 0.1f), 1e-5f, 0});
   // Every expert is chosen, because rounding could settle a near tie either way.
   const tsllm_router router = {w.matrix(2, h), {}, {}, w.vector(2, 1, 0.2f), 2, false, true, 1, 1};
   add(TSLLM_EXPERTS,
@@ -115,8 +146,8 @@ std::vector<float> test_logits(Runtime runtime, const TestModel& t, int chunk) {
   const int blocks = ceil_div(t.tokens, kKvBlock), stride = round_up(t.vocab, kStrip);
   RandomWeights weights(runtime, t.weight_format);
   tsllm_cache cache(runtime, {2, t.heads, t.kv_heads, t.head_dim, t.kv_format, blocks});
-  const tsllm_rope rope = {weights.vector(t.head_dim / 2, 0.5f, 0.5f), t.head_dim / 2, 1};
-  Model model(runtime, {&rope, 1, t.hidden, t.vocab, chunk, 1});
+  const tsllm_rope rope = {weights.vector(t.head_dim / 2, 0.5f, 0.5f), t.head_dim / 2, 1, {}};
+  Model model(runtime, {&rope, 1, t.hidden, t.vocab, chunk, 1, t.vocab});
   add_blocks(model, weights, cache, t);
 
   Random random(2);
@@ -126,10 +157,10 @@ std::vector<float> test_logits(Runtime runtime, const TestModel& t, int chunk) {
   std::vector<float> logits(size_t(t.tokens) * stride);
   for (int position = 0; position < t.tokens; position += chunk) {
     const int count = std::min(chunk, t.tokens - position);
-    const tsllm_span span = {position, count, count, 0, blocks, position ? 0 : -1, 1};
+    const tsllm_span span = {position, count, count, 0, blocks, position ? 0 : -1, 1, 1};
     const tsllm_store store = {count, 0};
     model.forward({&span, &tokens[position], table.data(), &store, &logits[size_t(position) * stride], 1, count, blocks,
-                   1, count});
+                   1, count, 0, nullptr});
   }
   return logits;
 }

@@ -1,5 +1,7 @@
 #include "step.h"
 
+#include <algorithm>
+
 namespace tsllm {
 
 void Batch::read(const tsllm_step& step) {
@@ -16,11 +18,41 @@ void Batch::read(const tsllm_step& step) {
     require(s.stores >= 0 && s.stores <= step.num_stores - stores, "a span reaches past the step's stores");
     const int num_tables = s.table_size ? (step.num_table_entries - s.table) / s.table_size : 0;
     spans.push_back({first, s.tokens, s.position, s.logits, step.tables + s.table, s.table_size, num_tables, s.state,
-                     step.stores + stores, s.stores});
+                     step.stores + stores, s.stores, s.adapter});
     stores += s.stores;
-    for (int offset = 0; offset < s.tokens; offset++)
-      rows.push_back({step.tokens ? step.tokens[first + offset] : 0, s.position + offset, i});
+    for (int offset = 0, least = 0; offset < s.tokens; offset++) {
+      const int at = s.position + offset;
+      const tsllm_detail detail =
+          step.details ? step.details[first + offset] : tsllm_detail{nullptr, {at, at, at}, at, 0};
+      require(detail.horizon >= std::max(at, least) && detail.horizon < s.position + s.tokens,
+              "a horizon is outside its span");
+      least = detail.horizon;
+      rows.push_back({step.tokens ? step.tokens[first + offset] : 0, at, i, detail});
+    }
   }
+  embedding_parts = step.embedding_parts;
+  index_rows();
+}
+
+void Batch::index_rows() {
+  horizons.clear();
+  for (const Row& row : rows)
+    horizons.push_back(row.detail.horizon);
+
+  std::vector<const Span*> adapted;
+  for (const Span& span : spans)
+    if (span.adapter)
+      adapted.push_back(&span);
+  std::stable_sort(adapted.begin(), adapted.end(),
+                   [](const Span* a, const Span* b) { return a->adapter < b->adapter; });
+  std::vector<AdapterTile>& tiles = adapter_tiles;
+  tiles.clear();
+  for (const Span* span : adapted)
+    for (int row = span->first; row < span->first + span->count; row++) {
+      if (tiles.empty() || tiles.back().adapter != span->adapter || tiles.back().count == kAdapterRows)
+        tiles.push_back({span->adapter, 0, {}});
+      tiles.back().rows[tiles.back().count++] = row;
+    }
 }
 
 void Batch::keep_wanted() {
@@ -35,6 +67,7 @@ void Batch::keep_wanted() {
     kept += span.count;
   }
   rows.resize(kept);
+  index_rows();
 }
 
 } // namespace tsllm

@@ -31,12 +31,14 @@ struct Span {
   int state;
   const tsllm_store* stores;
   int num_stores;
+  int adapter;
 
   const int32_t* table(int group) const { return tables + size_t(group) * table_size; }
 };
 
 struct Row {
   int token, position, span;
+  tsllm_detail detail;
 };
 
 // A step's spans and rows.
@@ -50,6 +52,12 @@ struct Batch {
 
   std::vector<Span> spans;
   std::vector<Row> rows;
+  std::vector<int> horizons;              // the rows', side by side for the kernels
+  std::vector<AdapterTile> adapter_tiles; // the rows that have an adapter, in order of that
+  int embedding_parts = 0;
+
+private:
+  void index_rows();
 };
 
 } // namespace tsllm

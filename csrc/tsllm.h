@@ -14,7 +14,7 @@ extern "C" {
 
 #define TSLLM_API __attribute__((visibility("default")))
 
-enum { TSLLM_ABI_VERSION = 4, TSLLM_KV_BLOCK = 16 };
+enum { TSLLM_ABI_VERSION = 5, TSLLM_KV_BLOCK = 16 };
 
 enum tsllm_format {
   TSLLM_F32,
@@ -38,8 +38,18 @@ typedef struct {
 typedef struct {
   tsllm_vector frequencies;
   int32_t distance;
-  float scale; // multiplies cos and sin
+  float scale;       // multiplies cos and sin
+  tsllm_vector axes; // optional: which of a token's three positions turns each frequency
 } tsllm_rope;
+
+// A low-rank change to one matrix: it adds scale * up * down * x. The weights are not copied.
+typedef struct {
+  const void* down; // [rank][inputs rounded up to 32]
+  const void* up;   // [outputs / 32, rounded up][rank][32]
+  int32_t format;   // TSLLM_F32, TSLLM_F16 or TSLLM_BF16
+  int32_t rank;
+  float scale;
+} tsllm_adapter;
 
 typedef struct {
   const tsllm_rope* ropes;
@@ -47,6 +57,7 @@ typedef struct {
   int32_t hidden, vocab;
   int32_t max_rows;    // tokens in one step
   int32_t state_slots; // how many states each recurrent block has room for
+  int32_t outputs;     // of the head
 } tsllm_model_config;
 
 // Keys and values of some layers that have one shape and share their block ids.
@@ -70,15 +81,26 @@ typedef struct {
   int32_t table_size; // of each; entries behind a window are not read
   int32_t state;      // the slot that holds the state before the first token, or -1 for an empty state
   int32_t stores;     // how many of the step's stores are this span's, in order of their tokens
+  int32_t adapter;    // from 1; 0 for none
 } tsllm_span;
+
+// How a token departs from one of plain text, as those of an image or of an encoder do.
+typedef struct {
+  const float* embedding; // [embedding_parts][hidden] in place of the table's row, or NULL
+  int32_t axes[3];        // its positions, for a rope that has axes
+  int32_t horizon;        // the last position that it sees where attention looks ahead; it never falls within a span
+  int32_t segment;        // 1 in the second text of a pair
+} tsllm_detail;
 
 typedef struct {
   const tsllm_span* spans;
   const int32_t* tokens; // the spans' tokens, end to end
   const int32_t* tables;
   const tsllm_store* stores;
-  float* logits; // out: [logit rows][vocab rounded up to 32]
+  float* logits; // out: [logit rows][outputs rounded up to 32]
   int32_t num_spans, num_tokens, num_table_entries, num_stores, max_logit_rows;
+  int32_t embedding_parts;
+  const tsllm_detail* details; // one for each token, or NULL if all are plain
 } tsllm_step;
 
 // One token to choose. The result depends on these fields alone.
@@ -151,6 +173,8 @@ TSLLM_API void tsllm_stack_free(tsllm_stack*);
 TSLLM_API int32_t tsllm_stack_set_rows(tsllm_stack*, int64_t first_row, int32_t rows, const void* values,
                                        const void* scales);
 TSLLM_API int32_t tsllm_stack_set_bias(tsllm_stack*, const float* values, int64_t count);
+// For the spans of this adapter, in a stack of one matrix.
+TSLLM_API int32_t tsllm_stack_set_adapter(tsllm_stack*, int32_t number, const tsllm_adapter*);
 
 TSLLM_API tsllm_cache* tsllm_cache_new(tsllm_runtime*, const tsllm_cache_config*);
 TSLLM_API void tsllm_cache_free(tsllm_cache*);

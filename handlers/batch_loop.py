@@ -139,4 +139,12 @@ def _call(fields: dict[str, Any], properties: dict[str, Any]) -> Call:
         content_type = next(parts, {}).get("content-type", "")
     waited = re.fullmatch(r"[0-9]{1,6}\.[0-9]{1,6}", headers.get(relayed.WAITED_HEADER, ""))
     arrived = time.monotonic() - (float(waited[0]) if waited else 0)
-    return Call(fields, headers.get("url_path", ""), content_type, grpc, arrived, is_relayed=bool(waited))
+    return Call(
+        fields,
+        headers.get("url_path", ""),
+        content_type,
+        grpc,
+        arrived,
+        bool(waited),
+        headers.get(relayed.MODEL_HEADER, ""),
+    )

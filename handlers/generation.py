@@ -18,10 +18,11 @@ from tsllm.handlers.request_context import context_for
 from tsllm.handlers.rows import Row
 from tsllm.protocols.body import Call, check_json_size, read_body
 from tsllm.protocols.envelopes import as_infer_response, is_grpc_infer
+from tsllm.protocols.pooling_service import service_for
 from tsllm.protocols.reply import JSON, Reply
 from tsllm.protocols.routes import ROUTES, route_name
 from tsllm.protocols.served import Served
-from tsllm.protocols.service import Service, TextService
+from tsllm.protocols.service import Service
 from tsllm.sampling.params import SamplingParams
 
 _current_context: contextvars.ContextVar[Context | None] = contextvars.ContextVar("current_context", default=None)
@@ -83,7 +84,7 @@ class GenerationHandler(LLMHandler):
         return loop.call(data, context, lambda rows: loop.send_frames(loop.wait_for_news(loop.admit(rows))))
 
     def make_service(self, served: Served) -> Service:
-        service = TextService(served)
+        service = service_for(served)
         service.card["forward_headers"] = True
         return service
 

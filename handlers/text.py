@@ -1,12 +1,13 @@
 """The default handler: text generation."""
 
 from tsllm.handlers.base import LLMHandler
+from tsllm.protocols.pooling_service import service_for
 from tsllm.protocols.served import Served
-from tsllm.protocols.service import Service, TextService
+from tsllm.protocols.service import Service
 
 
 class TextHandler(LLMHandler):
     """Answers plain text with its continuation, and speaks OpenAI and KServe."""
 
     def make_service(self, served: Served) -> Service:
-        return TextService(served)
+        return service_for(served)

@@ -27,13 +27,16 @@ def read_text(path: Path, error_type: type[TsllmError] = ModelError) -> str:
         raise error_type(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
 
 
+def read_json_value(path: Path) -> Any:
+    try:
+        return json.loads(read_bytes(path))
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}.") from None
+
+
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
-    try:
-        value = json.loads(read_bytes(path))
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
+    if not isinstance(value := read_json_value(path), dict):
         raise ModelError(f"{path} must hold a JSON object.")
     return value

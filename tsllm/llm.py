@@ -44,7 +44,7 @@ class LLM(TextGenerator):
         self.close()
 
     def _run(self, generations: list[Generation]) -> None:
-        self._step(generations, lambda: all(generation.finish_reason for generation in generations))
+        self._step(generations, lambda: all(generation.finish_reason for generation in reversed(generations)))
 
     def _follow(self, generation: Generation) -> Iterator[Update]:
         """The lock is free between tokens, so the loop that reads them may make calls of its own."""

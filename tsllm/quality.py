@@ -48,6 +48,7 @@ def compare(reference: Iterable[np.ndarray], other: Iterable[np.ndarray], tokens
 
 def quantization_loss(original: Checkpoint, archive: Path, *, trust_remote_code: bool = False) -> Loss:
     settings: dict[str, Any] = {"trust_remote_code": trust_remote_code, "device": "cpu", "tensor_parallel_size": 1}
+    settings["limit_mm_per_prompt"] = 0
     with LLM(original, **settings) as llm:
         tokens = llm.model.input_processor.encode(PROSE.read_text("utf-8"))[
             : min(_BUILD_TOKENS, llm.model.input_processor.max_model_len)

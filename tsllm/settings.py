@@ -15,6 +15,8 @@ _ALIASES = {"quantize": "quantization"}  # the flag's spelling
 
 FLAG_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 MAX_HANDLER_CHARACTERS = 1_000_000
+MAX_LORAS = 1024
+MAX_IMAGES = 256  # the most that limit_mm_per_prompt may allow
 DESCRIBED_RUNNERS = ("native", "reference")  # which run a description, and only on a CPU
 TOOL_CALL_PARSERS = (  # described in text/dialects.py
     *("command", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "gemma4", "glm45", "glm47", "granite"),
@@ -73,12 +75,18 @@ def _fraction(value: Any) -> float:
     return float(value)
 
 
-def _labels(value: Any) -> list[str]:
+def _texts(value: Any) -> list[str]:
     if isinstance(value, str):
-        value = [label.strip().strip("'\"") for label in value.strip().removeprefix("[").removesuffix("]").split(",")]
+        listed = value.strip()
+        listed = listed[1:-1] if listed.startswith("[") and listed.endswith("]") else listed
+        return [text.strip().strip("'\"") for text in listed.split(",")]
     if not isinstance(value, list | tuple):
         raise TypeError(value)
-    labels = [str(label) if type(label) is int else _text(label) for label in value]
+    return [str(text) if type(text) is int else _text(text) for text in value]
+
+
+def _labels(value: Any) -> list[str]:
+    labels = [_text(label) for label in _texts(value)]
     if not 2 <= len(set(labels)) == len(labels) <= 256:
         raise ValueError(value)
     return labels
@@ -104,6 +112,26 @@ def _json_mapping(value: Any) -> dict[str, Any]:
         if (size := size + len(piece)) > MAX_HANDLER_CHARACTERS:
             raise ValueError(value)
     return mapping
+
+
+def _loras(value: Any) -> dict[str, str]:
+    loras = {str(name): _text(os.fspath(place)) for name, place in _mapping(value).items()}
+    if not all(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name) for name in loras):
+        raise ValueError(value)
+    return loras
+
+
+def _image_limit(value: Any) -> int:
+    """vLLM's form is a mapping by kind of input."""
+    is_mapping = isinstance(value, Mapping) or (isinstance(value, str) and ":" in value)
+    return _within(_mapping(value)["image"] if is_mapping else value, 0, MAX_IMAGES)
+
+
+def _hosts(value: Any) -> list[str]:
+    hosts = [host.lower() for host in _texts(value) if host]
+    if not all(re.fullmatch(r"([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?", host) for host in hosts):
+        raise ValueError(value)
+    return hosts
 
 
 @dataclass(frozen=True)
@@ -144,6 +172,14 @@ class Settings:
         None, "a hub id or the path of a model", lambda value: _text(os.fspath(value))
     )
     numa_node: int | None = _integer(None, 0, 1023)
+    task: str = _choice("auto", "auto", "generate", "embed", "rerank")
+    lora_modules: dict[str, str] | None = _setting(
+        None, "a mapping from names, of letters, digits and '_.-', to adapters' folders or hub ids", _loras
+    )
+    limit_mm_per_prompt: int = _setting(8, f"a number of images from 0 to {MAX_IMAGES}", _image_limit)
+    allowed_media_domains: list[str] | None = _setting(None, "a list of hosts, each with or without a port", _hosts)
+    mm_processor_kwargs: dict[str, Any] | None = _setting(None, "a mapping of the processor's options", _json_mapping)
+    image_cache_bytes: int | None = _size()
 
     @classmethod
     def parse(cls, *sources: Mapping[str, Any]) -> "Settings":

@@ -18,8 +18,9 @@ public:
         value_(optional_stack(a.value, kv_width_, c.hidden)), gate_(optional_stack(a.gate, query_width_, c.hidden)),
         out_(optional_stack(a.out, c.hidden, query_width_)), query_norm_(head_norm(a.query_norm, query_width_)),
         key_norm_(head_norm(a.key_norm, kv_width_)), value_norm_(head_norm(a.value_norm, kv_width_)),
-        sinks_(a.sinks, cache_.config.heads), scoring_{a.layer, a.group, a.window, a.softcap, sinks_.data()},
-        scale_(a.scale), growth_(a.growth), growth_period_(a.growth_period) {
+        sinks_(a.sinks, cache_.config.heads),
+        scoring_{a.layer, a.group, a.window, a.softcap, sinks_.data(), bool(a.looks_ahead)}, scale_(a.scale),
+        growth_(a.growth), growth_period_(a.growth_period) {
     require(bool(query_) == bool(out_), "attention has both queries and an output, or neither");
     require(a.rope >= -1 && a.rope < int(c.ropes.size()), "no such rope");
     rope_ = a.rope < 0 ? nullptr : &c.ropes[a.rope];

@@ -12,6 +12,7 @@ namespace tsllm {
 
 struct Rope {
   std::vector<float> frequencies;
+  std::vector<float> axes; // empty if it has none
   int distance;
   float scale;
   Buffer cos_sin; // of the step's rows
@@ -22,7 +23,7 @@ struct Rope {
 // A model's sizes, and the step in progress.
 struct Context {
   Runtime runtime;
-  int hidden, vocab, max_rows, state_slots;
+  int hidden, vocab, outputs, max_rows, state_slots;
   Buffer streams[TSLLM_STREAMS] = {};
   std::vector<Rope> ropes = {};
   Batch batch = {};
@@ -37,7 +38,9 @@ struct Context {
     for_each_row(runtime.pool, batch.size(), [&](int row) {
       for (const Rope& rope : ropes)
         for (int i = 0; i < rope.pairs(); i++) {
-          const float angle = float(batch.rows[row].position) * rope.frequencies[i];
+          const Row& own = batch.rows[row];
+          const float angle =
+              float(rope.axes.empty() ? own.position : own.detail.axes[int(rope.axes[i])]) * rope.frequencies[i];
           rope.cos_sin[row][i] = std::cos(angle) * rope.scale;
           rope.cos_sin[row][rope.pairs() + i] = std::sin(angle) * rope.scale;
         }
@@ -78,6 +81,8 @@ std::unique_ptr<Block> make_block(Context&, const tsllm_delta_rule&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_layer_input&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_keep_wanted&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_head&);
+std::unique_ptr<Block> make_block(Context&, const tsllm_layer_norm&);
+std::unique_ptr<Block> make_block(Context&, const tsllm_add_given&);
 
 constexpr int kAnySize = -1;
 
@@ -119,7 +124,7 @@ struct Norm {
   void apply(const Kernels& kernels, float* out, const float* x, float scale = 1, bool accumulate = false) const {
     kernels.normalize(out, x, weight.data(), size, eps, scale, accumulate);
   }
-  Input input(const Context& c, Buffer x) const { return {c.runtime, x, c.batch.size(), weight.data(), eps}; }
+  Input input(const Context& c, Buffer x) const { return {c.runtime, c.batch, x, weight.data(), eps}; }
 
   Vector weight;
   int size;
@@ -135,7 +140,7 @@ struct Wiring {
   Product output(const Stack& last) const { return {&last, to, accumulate, scale}; }
   // A block's last product, from rows of floats.
   void finish(const Context& c, const Stack& last, Buffer x) const {
-    Input inner(c.runtime, x, c.batch.size());
+    Input inner(c.runtime, c.batch, x);
     multiply(inner, {output(last)});
   }
 

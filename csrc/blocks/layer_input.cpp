@@ -17,7 +17,7 @@ public:
   }
 
   void run() override {
-    Input input = wiring_.input(context_), source(runtime_, source_, rows());
+    Input input = wiring_.input(context_), source(runtime_, context_.batch, source_);
     const Product gate = into_scratch(input, &gate_);
     const Buffer own = take(size_), looked_up = take(size_);
     multiply(input, {gate});
@@ -31,7 +31,8 @@ public:
         kernels_.write_gated(inner, row, 1, block, gate.out[row] + block * kBlock, own[row] + block * kBlock,
                              activation_);
     });
-    multiply(runtime_, inner, rows(), wiring_.output(out_));
+    Input gated(runtime_, context_.batch, inner);
+    multiply(gated, {wiring_.output(out_)});
   }
 
 private:

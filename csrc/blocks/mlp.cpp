@@ -7,23 +7,30 @@ class Mlp : public Block {
 public:
   Mlp(Context& c, const tsllm_mlp& m)
       : Block(c), wiring_(c, m.wiring), gate_(required_stack(m.gate, kAnySize, c.hidden)),
-        up_(required_stack(m.up, gate_.outputs, c.hidden)), down_(required_stack(m.down, c.hidden, gate_.outputs)),
+        up_(optional_stack(m.up, gate_.outputs, c.hidden)), down_(required_stack(m.down, c.hidden, gate_.outputs)),
         output_gate_(optional_stack(m.output_gate, 1, c.hidden)), activation_(m.activation) {
-    require(gate_.input_kind() == up_.input_kind(), "a gate and its up projection are both quantized, or neither");
+    require(!up_ || gate_.input_kind() == up_->input_kind(),
+            "a gate and its up projection are both quantized, or neither");
   }
 
   void run() override {
     Input input = wiring_.input(context_);
     const Activations x = input.tiled_for(gate_), inner = take_activations(runtime_, down_, rows());
     const int blocks = inner.blocks, chunk = shared_chunk_rows(runtime_, x, rows(), blocks);
+    const Adaptation adapted_gate(context_.batch, &gate_, x), adapted_up(context_.batch, up_, x);
+    Adaptation::lower({&adapted_gate, &adapted_up});
+    const Matrix up = up_ ? up_->matrix() : Matrix{};
     runtime_.pool.run(ceil_div(rows(), chunk) * blocks, [&](int task, int) {
       const int first = task / blocks * chunk, count = std::min(chunk, rows() - first);
-      run_gated(kernels_, {gate_.matrix(), up_.matrix(), x, first, count, task % blocks, inner, first}, activation_);
+      run_gated(kernels_,
+                {gate_.matrix(), up, x, first, count, task % blocks, inner, first, &adapted_gate, &adapted_up},
+                activation_);
     });
     Product down = wiring_.output(down_);
     if (output_gate_)
       down.targets = gated_targets(input);
-    multiply(runtime_, inner, rows(), down);
+    Input gated(runtime_, context_.batch, inner);
+    multiply(gated, {down});
   }
 
 private:
@@ -37,7 +44,9 @@ private:
   }
 
   Wiring wiring_;
-  const Stack &gate_, &up_, &down_;
+  const Stack& gate_;
+  const Stack* up_;
+  const Stack& down_;
   const Stack* output_gate_;
   tsllm_activation activation_;
 };

@@ -123,10 +123,10 @@ template <int R> struct Queries {
       : partials(task.partials + first * (task.kv.width + kPartialExtra)) {
     int token = first / task.group, head = first % task.group;
     for (int r = 0; r < R; r++) {
-      const int end = task.position + token + 1 - task.segment * kSegment;
+      const int position = task.position + token, start = task.segment * kSegment;
       query[r] = task.queries + token * task.token_stride + head * task.head_dim;
-      begins[r] = task.window ? max(0, end - task.window) : 0;
-      ends[r] = min(kSegment, end);
+      begins[r] = task.window ? max(0, position + 1 - task.window - start) : 0;
+      ends[r] = min(kSegment, (task.horizons ? task.horizons[token] : position) + 1 - start);
       if (++head == task.group)
         head = 0, token++;
     }
@@ -159,6 +159,8 @@ template <class T, int R> __attribute__((noinline)) void attend_tile(const Atten
   int dimension = 0;
   for (; dimension + kKeysAtOnce <= width; dimension += kKeysAtOnce)
     sum_values<T, R, kAttentionVectors>(pieces, begin, end, width, dimension, scores, partials);
+  for (; kAttentionVectors > 2 && dimension + 2 * kLanes <= width; dimension += 2 * kLanes)
+    sum_values<T, R, 2>(pieces, begin, end, width, dimension, scores, partials);
   for (; dimension < width; dimension += kLanes)
     sum_values<T, R, 1>(pieces, begin, end, width, dimension, scores, partials);
 }

@@ -23,6 +23,18 @@ INLINE Floats exp(Floats x) {
 // x * sigmoid(steep)
 INLINE Floats times_sigmoid(Floats x, Floats steep) { return x / (1.0f + exp(-steep)); }
 
+// x * Phi(x), by formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7 of Phi.
+INLINE Floats exact_gelu(Floats x) {
+  const Floats t = 1.0f / fma(abs(x), splat(0.2316419f), splat(1.0f));
+  Floats p = splat(0.5307027145f);
+  p = fma(p, t, splat(-0.7265760135f));
+  p = fma(p, t, splat(0.7107068705f));
+  p = fma(p, t, splat(-0.142248368f));
+  p = fma(p, t, splat(0.127414796f));
+  const Floats tail = p * t * exp(x * x * -0.5f);
+  return fma(-abs(x), tail, max(x, Floats{}));
+}
+
 void soft_cap(float* x, int size, float cap) {
   for (int i = 0; i < size; i += kLanes) {
     const Floats e = exp(load(x + i) * (2 / cap));

@@ -244,6 +244,8 @@ template <class T, int R> __attribute__((noinline)) void attend_int_tile(const A
   int dimension = 0;
   for (; dimension + kKeysAtOnce <= width; dimension += kKeysAtOnce)
     sum_int_values<T, R, C>(pieces, begin, end, width, dimension, weights, weight_scales, tile.partials);
+  for (; C > 2 && dimension + 2 * kLanes <= width; dimension += 2 * kLanes)
+    sum_int_values<T, R, 2>(pieces, begin, end, width, dimension, weights, weight_scales, tile.partials);
   for (; dimension < width; dimension += kLanes)
     sum_int_values<T, R, 1>(pieces, begin, end, width, dimension, weights, weight_scales, tile.partials);
 }

@@ -86,20 +86,60 @@ void write_row(const Activations& a, int row, const float* x, const float* norm,
   }
 }
 
-void write_gated(const Activations& a, int first_row, int rows, int block, const float* gate, const float* up,
-                 const tsllm_activation& activation) {
-  const tsllm_activation f = activation;
+void read_row(const Activations& a, int row, float* out) {
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  for (int block = 0; block < a.blocks; block++)
+    UNROLLED (i, kBlockVectors) {
+      Floats x;
+      if (a.kind == kInt8s) {
+        const Int8Block& from = block_at<kInt8TileRows, Int8Block>(a, row, block);
+        x = to_floats(__builtin_convertvector(read<Bytes>(from.values + i * kLanes), Ints)) * from.scale;
+      } else if (a.kind == kBf16s) {
+        x = load((const Bf16*)block_at<kFloatTileRows, Bf16Block>(a, row, block).values + i * kLanes);
+      } else {
+        x = load(block_at<kFloatTileRows, FloatBlock>(a, row, block).values + i * kLanes);
+      }
+      store(out + block * kBlock + i * kLanes, x);
+    }
+}
+
+// `activated` gives the vector at an offset into rows of kBlock floats.
+template <class F> INLINE void write_activated(const Activations& a, int first_row, int rows, int block, F activated) {
   for (int first = 0; first < rows; first += kLanes) {
     const int count = min(kLanes, rows - first);
     SomeBlocks v;
-    for (int b = 0; b < count; b++, gate += kBlock, up += kBlock)
-      UNROLLED (i, kBlockVectors) {
-        const Floats g = min(splat(f.limit), load(gate + i * kLanes));
-        const Floats u = clamp(load(up + i * kLanes), f.limit) + f.up_offset;
-        v[b][i] = times_sigmoid(g, g * fma(g * f.cubic, g, splat(f.linear))) * u;
-      }
+    for (int b = 0; b < count; b++)
+      UNROLLED (i, kBlockVectors)
+        v[b][i] = activated((first + b) * kBlock + i * kLanes);
     write_blocks(a, v, count, [=](int b) { return Place{first_row + first + b, block}; });
   }
+}
+
+void write_gated(const Activations& a, int first_row, int rows, int block, const float* gate, const float* up,
+                 const tsllm_activation& activation) {
+  const tsllm_activation f = activation;
+  const auto times_up = [=](Floats y, int at) { return up ? y * (clamp(load(up + at), f.limit) + f.up_offset) : y; };
+  if (f.exact_gelu)
+    return write_activated(a, first_row, rows, block,
+                           [=](int at) { return times_up(exact_gelu(load(gate + at)), at); });
+  write_activated(a, first_row, rows, block, [=](int at) {
+    const Floats g = min(splat(f.limit), load(gate + at));
+    return times_up(times_sigmoid(g, g * fma(g * f.cubic, g, splat(f.linear))), at);
+  });
+}
+
+void layer_norm(float* x, const float* weight, const float* bias, int size, float eps) {
+  Floats sum = {}, squares = {};
+  for (int i = 0; i < size; i += kLanes)
+    sum += load_some(x + i, size - i);
+  const float mean = sum_lanes(sum)[0] / size;
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats centred = load_some(x + i, size - i, mean) - mean;
+    squares = fma(centred, centred, squares);
+  }
+  const float scale = 1 / __builtin_sqrtf(sum_lanes(squares)[0] / size + eps);
+  for (int i = 0; i < size; i += kLanes)
+    store_some(x + i, size - i, fma((load_some(x + i, size - i) - mean) * scale, load(weight + i), load(bias + i)));
 }
 
 void normalize(float* out, const float* x, const float* norm, int size, float eps, float scale, bool accumulate) {

@@ -121,11 +121,11 @@ static void check_soft_cap_and_sink(Runtime runtime, int format, double allowed)
   const std::vector<float> x = noise(random, kTokens * kSize); // the queries, the keys and the values
   KvCache cache(runtime, {1, 1, 1, kSize, format, 2});
   const int32_t table[] = {1, 0};
-  const tsllm_span span = {0, kTokens, 0, 0, 2, -1, 0};
+  const tsllm_span span = {0, kTokens, 0, 0, 2, -1, 0, 0};
   const tsllm_heads heads = {x.data(), kSize, 0};
   const float sink = 0.7f, scale = 3, cap = 2;
   std::vector<float> out(x.size());
-  cache_and_attend(cache, {&span, nullptr, table, nullptr, nullptr, 1, kTokens, 2, 0, 0},
+  cache_and_attend(cache, {&span, nullptr, table, nullptr, nullptr, 1, kTokens, 2, 0, 0, 0, nullptr},
                    {heads, heads, heads, &sink, out.data(), 0, 0, scale, cap});
   for (int query = 0; query < kTokens; query++) {
     double total = std::exp(sink), sum = 0;

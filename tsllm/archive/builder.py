@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tsllm
 from tsllm.archive import contents, layout
@@ -22,9 +22,11 @@ from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub import fetch_weights, find_adapter, revision_of
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
+from tsllm.checkpoints.tasks import task_of
 from tsllm.engine.defaults import Defaults
 from tsllm.errors import ModelError, SettingsError, TsllmError
 from tsllm.findings import Finding
+from tsllm.loading.additions import Additions, sentence_model
 from tsllm.loading.draft import DRAFT_FOLDER, open_draft
 from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.memory import model_length
@@ -73,15 +75,27 @@ class Recipe:
             raise TsllmError(f"{self.target} is a folder but not an archive, so --force leaves it alone.")
 
 
+class CheckedModel(NamedTuple):
+    weights: Weights  # unread
+    additions: Additions
+    known_prompt: dict[str, Any]
+    findings: list[Finding]
+
+
 def check_model(
     checkpoint: Checkpoint, settings: Settings, tokenizer: Tokenizer, adapter: Adapter | None = None
-) -> tuple[Weights, dict[str, Any], list[Finding]]:
-    """Raises for whatever would stop a load. Returns the weights, unread, the known prompt, and warnings."""
+) -> CheckedModel:
+    """Raises for whatever would stop a load."""
     weights = open_weights(checkpoint, settings, adapter)
     model_length(settings, weights.max_positions)
     chat = ChatFormat.load(checkpoint.folder, tokenizer, settings)
     defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size)
-    return weights, known_prompt(tokenizer, chat.template), [*chat.findings(), *defaults.findings()]
+    additions = Additions.open(checkpoint, weights, tokenizer, settings)
+    if weights.task == "generate":
+        findings = [*chat.findings(), *defaults.findings()]
+    else:
+        findings, _ = [], sentence_model(checkpoint, weights)
+    return CheckedModel(weights, additions, known_prompt(tokenizer, chat.template), findings + additions.warnings)
 
 
 class Build:
@@ -92,6 +106,8 @@ class Build:
         if is_archive(recipe.model):
             raise ModelError(f"{recipe.model} is an archive already. Give a hub id or a model folder.")
         module, handler_files = contents.handler_entries(recipe.handler)
+        if recipe.name in (recipe.settings.lora_modules or ()):
+            raise SettingsError(f"The model and one of its adapters are both named {recipe.name}.")
         own_files = [*handler_files, *extra_entries(recipe.extra_files)]
         settings = recipe.settings
         if settings.chat_template:  # a path means nothing on the serving host
@@ -102,22 +118,29 @@ class Build:
         self.recipe = recipe
         adapter = find_adapter(recipe.adapter) if recipe.adapter else None
         self.checkpoint = fetch_checkpoint(recipe.model, settings, recipe.revision, download_weights=False)
+        module = _suited_handler(module, recipe.handler, task_of(self.checkpoint, settings))
         tokenizer = load_tokenizer(self.checkpoint, trust_remote_code=settings.trust_remote_code)
         if not Path(recipe.model).expanduser().exists():
             fetch_weights(recipe.model, self.checkpoint)
         if adapter:
             adapter.add_biases_to(self.checkpoint)
-        self.weights, prompt, self.findings = check_model(self.checkpoint, settings, tokenizer, adapter)
+        self.weights, self._additions, prompt, self.findings = check_model(
+            self.checkpoint, settings, tokenizer, adapter
+        )
         draft = self._draft = open_draft(self.checkpoint, self.weights, tokenizer, settings)
         draft_source = settings.speculative_model and _public_name(settings.speculative_model)
         draft_revision = draft and revision_of(draft.checkpoint)
-        settings = self._settings = replace(settings, speculative_model=None)  # it travels in the archive
+        settings = self._settings = replace(
+            settings, speculative_model=None, lora_modules=None
+        )  # they travel in the archive
         self._tokenizer, self._samples = tokenizer, _calibration_samples(recipe, self.weights, tokenizer, prompt["ids"])
         for entry in handler_files:
             self.findings += check_handler(b"".join(entry.chunks()))
 
         engine, config = contents.engine_entries(), self.checkpoint.config
-        inputs = [*own_files, *(Entry.of_file(path.name, path) for path in (adapter.files if adapter else ()))]
+        loras = contents.lora_entries(self._additions.loras)
+        requirements = [*layout.REQUIREMENTS, *(layout.IMAGE_REQUIREMENTS if self._additions.vision else ())]
+        inputs = [*own_files, *loras, *(Entry.of_file(path.name, path) for path in (adapter.files if adapter else ()))]
         source = _public_name(recipe.model)
         choices = source, module, recipe.version, settings.changed(), [entry.name for entry in inputs]
         later_choices = (draft_source, recipe.calibration and self._samples) if draft or recipe.calibration else ()
@@ -131,20 +154,29 @@ class Build:
             weights=self.weights.layer_format,
             handler=module,
             settings=settings.changed(),
-            requirements=list(layout.REQUIREMENTS),
+            requirements=requirements,
             known_prompt=prompt,
-            memory=asdict(estimate_footprint(self.weights, settings, draft)),
+            memory=self._memory(),
             recipe=_fingerprint((*choices, *later_choices), inputs),
             engine=_fingerprint(draft_revision, engine),
             files={},
+            task=self.weights.task,
         )
-        self._other_entries = [*contents.metadata_entries(recipe.name, recipe.version, settings), *own_files, *engine]
+        metadata = contents.metadata_entries(recipe.name, recipe.version, settings, requirements)
+        self._other_entries = [*metadata, *own_files, *engine, *loras]
         self.entries = [*self._other_entries, *self._model_entries()]
         self._is_pinned = self._manifest.revision is not None and (not draft or draft_revision is not None)
 
+    def _memory(self) -> dict[str, int]:
+        size = estimate_footprint(self.weights, self._settings, self._draft)
+        return asdict(self._additions.added_to(size, self.weights, self._settings))
+
     def _model_entries(self) -> list[Entry]:
+        tower = self._additions.vision.tower.weights if self._additions.vision else []
         merged, code = bool(self.recipe.adapter), self._settings.trust_remote_code
-        entries = contents.model_entries(self.checkpoint, self.weights, self._tokenizer, merged=merged, code=code)
+        entries = contents.model_entries(
+            self.checkpoint, self.weights, self._tokenizer, merged=merged, code=code, tower=tower
+        )
         if draft := self._draft:
             tokenizer, place = draft.tokenizer or self._tokenizer, f"{layout.MODEL_FOLDER}/{DRAFT_FOLDER}"
             entries += contents.model_entries(
@@ -173,8 +205,7 @@ class Build:
             raise TsllmError(f"Cannot write {self.recipe.target}: {error}.") from None
         self._samples = []
         self.entries = [*self._other_entries, *self._model_entries()]
-        memory = asdict(estimate_footprint(self.weights, self._settings, self._draft))
-        self._manifest = replace(self._manifest, memory=memory)
+        self._manifest = replace(self._manifest, memory=self._memory())
 
     def is_current(self) -> bool:
         """Whether the target is what this build would write. A local folder may have changed in any way."""
@@ -200,14 +231,22 @@ class Build:
         return self.recipe.target
 
 
+def _suited_handler(module: str, asked: str, task: str) -> str:
+    """The default handler follows the model's task."""
+    if asked == ("embedding" if task == "generate" else "classifier"):
+        wanted = "embed" if task == "generate" else "generate"
+        raise SettingsError(f"--handler {asked} is not for a model whose task is {task}. Add --set task={wanted}.")
+    return contents.handler_entries("embedding")[0] if asked == "text" and task != "generate" else module
+
+
 def _calibration_samples(recipe: Recipe, weights: Weights, tokenizer: Tokenizer, chat: list[int]) -> list[list[int]]:
     """No samples where the weights are only rounded to their nearest levels, or are not rounded to int4 at all."""
     if recipe.calibration == "none":
         return []
     if weights.quantization != "int4" or weights.stored_quantization or weights.scheme:
         obstacle = "unquantized weights that --quantize int4 rounds"
-    elif not isinstance(weights, DescribedWeights):
-        obstacle = "models that the native runner takes"
+    elif not isinstance(weights, DescribedWeights) or weights.task != "generate":
+        obstacle = "generating models that the native runner takes"
     else:
         text = Path(recipe.calibration).expanduser() if recipe.calibration else OWN_TEXT
         samples = read_samples(text, tokenizer, chat, weights.max_positions)

@@ -3,7 +3,7 @@
 import ast
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,14 @@ from tsllm.checkpoints.quantization import LEVELS_SUFFIX, Weight, quantization_c
 from tsllm.checkpoints.tensors import encode_header
 from tsllm.errors import SettingsError, shown
 from tsllm.files import read_text
+from tsllm.loading.loras import LORA_FOLDER, Lora
 from tsllm.native.abi import LIBRARY, library_path
 from tsllm.native.runtime import Runtime
 from tsllm.settings import Settings
 from tsllm.text.auto_tokenizer import stored_files
 from tsllm.text.tokenizer import Tokenizer
 
-HANDLERS = ("text", "classifier")
+HANDLERS = ("text", "classifier", "embedding")
 _NOT_FOR_WORKERS = ("cli", "torchserve", "bench", "doctor", "gateway", "calibration")
 
 
@@ -47,13 +48,15 @@ def handler_entries(handler: str) -> tuple[str, list[Entry]]:
     return Path(layout.USER_HANDLER).stem, [Entry.of_text(layout.USER_HANDLER, source)]
 
 
-def metadata_entries(name: str, version: str, settings: Settings) -> list[Entry]:
+def metadata_entries(
+    name: str, version: str, settings: Settings, requirements: Sequence[str] = layout.REQUIREMENTS
+) -> list[Entry]:
     model = {"modelName": name, "modelVersion": version, "handler": layout.ENTRY, "configFile": layout.MODEL_YAML}
     model["requirementsFile"] = layout.REQUIREMENTS_FILE
     return [
         _json(layout.TORCHSERVE_MANIFEST, {"runtime": "python", "archiverVersion": "0.12.0", "model": model}),
         Entry.of_text(layout.MODEL_YAML, yaml.safe_dump(layout.model_yaml(settings), sort_keys=False)),
-        Entry.of_text(layout.REQUIREMENTS_FILE, "\n".join(layout.REQUIREMENTS) + "\n"),
+        Entry.of_text(layout.REQUIREMENTS_FILE, "\n".join(requirements) + "\n"),
     ]
 
 
@@ -77,8 +80,9 @@ def model_entries(
     merged: bool,
     code: bool,
     place: str = layout.MODEL_FOLDER,
+    tower: Sequence[Weight] = (),
 ) -> list[Entry]:
-    """The weight files go in as they are, unless something has changed them."""
+    """The weight files go in as they are, unless something has changed them. A vision `tower` is never quantized."""
     folder, texts = checkpoint.folder, stored_files(tokenizer)
     paths = [path for path in checkpoint.small_files(code=code) if path.name not in texts]
     made = [Entry.of_text(f"{place}/{name}", text) for name, text in texts.items()]
@@ -89,11 +93,16 @@ def model_entries(
             changes["quantization_config"] = quantization_config(weights.quantization)
         made += [
             _json(f"{place}/config.json", _unmarked(checkpoint.config) | changes),
-            _weights_entry(stored, place),
+            _weights_entry([*stored, *tower], place),
         ]
     else:
         paths += [folder / name for name in dict.fromkeys([checkpoint.weight_file, *checkpoint.shard_names()])]
     return [Entry.of_file(f"{place}/{path.relative_to(folder)}", path) for path in paths] + made
+
+
+def lora_entries(loras: Sequence[Lora]) -> list[Entry]:
+    place = f"{layout.MODEL_FOLDER}/{LORA_FOLDER}"
+    return [Entry.of_file(f"{place}/{lora.name}/{path.name}", path) for lora in loras for path in lora.adapter.files]
 
 
 def _unmarked(config: dict[str, Any]) -> dict[str, Any]:

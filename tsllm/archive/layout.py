@@ -31,6 +31,7 @@ REQUIREMENTS = (
     "torch>=2.11",
     "transformers>=5.17,<6",
 )
+IMAGE_REQUIREMENTS = ("pillow>=10.1",)
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _VERSION = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9})?")

@@ -33,6 +33,7 @@ class Manifest:
     recipe: str  # fingerprints, by which `tsllm serve` knows whether to build again
     engine: str
     files: dict[str, dict[str, Any]]  # by name: size and sha256
+    task: str = "generate"
 
     @property
     def footprint(self) -> Footprint:
@@ -60,7 +61,7 @@ class Manifest:
                 )
             if values.pop(_SEAL) != _digest(values):
                 raise ValueError("it does not match its own hash")
-            manifest = cls(**{field.name: values[field.name] for field in fields(cls)})
+            manifest = cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
             numbers = [*vars(manifest.footprint).values(), *(entry["size"] for entry in manifest.files.values())]
             if not all(type(number) is int and number >= 0 for number in numbers) or not manifest.footprint.cache_bytes(
                 1

@@ -17,6 +17,7 @@ from tsllm.archive.manifest import Manifest
 from tsllm.archive.stock import stock_manifest
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError
+from tsllm.loading.loras import LORA_FOLDER
 from tsllm.loading.selection import fetch_checkpoint
 from tsllm.scratch import scratch_folder
 from tsllm.settings import KEYS, Settings
@@ -136,6 +137,13 @@ class Archive:
                 )
             with self.checkpoint(weights=False) as checkpoint:
                 self.manifest = stock_manifest(checkpoint, self.settings, self.handler_file)
+
+    @property
+    def lora_names(self) -> list[str]:
+        """Its own adapters, and those of its settings."""
+        place = f"{layout.MODEL_FOLDER}/{LORA_FOLDER}/"
+        stored = [name.removeprefix(place).partition("/")[0] for name in self.files.sizes if name.startswith(place)]
+        return list(dict.fromkeys([*sorted(stored), *(Settings.parse(self.settings).lora_modules or ())]))
 
     def served_as(self, name: str, given: Mapping[str, Any]) -> "Archive":
         """The same files under another name and settings. TorchServe's own keys follow those settings."""

@@ -34,4 +34,5 @@ def stock_manifest(checkpoint: Checkpoint, stored: Mapping[str, Any], handler: s
         recipe="",
         engine="",
         files={},
+        task=weights.task,
     )

@@ -72,7 +72,8 @@ def calibrate(
         replace(each.slot.weight, quantization="int8") if each in widened else each.weight()
         for each in tensors.rounded.values()
     ]
-    if (embedding := weights.slot(model.embedding.weight)) is not weights.slot(model.head.weight):
+    embedding = weights.slot(model.embedding.weight)
+    if model.head and embedding is not weights.slot(model.head.weight):
         changed.append(replace(embedding.weight, quantization="int4"))  # unlike the head, it decides no token directly
     return changed
 

@@ -27,6 +27,9 @@ SMALL_FILES = (
     *VOCABULARY_FILES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("preprocessor_config.json", "processor_config.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *(f"[0-9]_*/{name}" for name in ("config.json", WEIGHTS, _PICKLED)),  # the modules that modules.json lists
     *("LICENSE*", "NOTICE*"),
 )
 

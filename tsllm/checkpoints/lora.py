@@ -1,9 +1,10 @@
-"""A PEFT LoRA adapter, merged into a model's tensors as their rows are read."""
+"""A PEFT LoRA adapter: merged into a model's tensors as their rows are read, or kept beside them."""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -28,9 +29,29 @@ _BIAS_SWITCHES = {
 _UNMERGEABLE = ("alora_invocation_tokens", "layer_replication", "target_parameters", "trainable_token_indices")
 _UNMERGEABLE_VARIANTS = ("use_qalora", "arrow_config", "use_bdlora")
 _KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # of init_lora_weights
+MAX_RANK = 512  # of an adapter that is not merged
+_OTHER_BASE = "Give the original model that the adapter was trained on."
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """A change to one matrix: scale * up * down."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0]
+
+
+Changes = Mapping[str, LowRank]  # by the name of a weight
 
 
 class Adapter:
+    """Making one reads its configuration and its header."""
+
     def __init__(self, folder: Path) -> None:
         files = [folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()]
         if not files or not (folder / ADAPTER_CONFIG).is_file():
@@ -38,17 +59,55 @@ class Adapter:
         self.files = [folder / ADAPTER_CONFIG, files[0]]
         config = self._config = read_json(folder / ADAPTER_CONFIG)
         if config.get("peft_type") != "LORA":
-            raise ModelError(f"The adapter is of type {shown(config.get('peft_type'))}, and only LORA can be merged.")
+            raise ModelError(f"The adapter is of type {shown(config.get('peft_type'))}, and only LORA is supported.")
         refused = [key for key in (*_UNMERGEABLE, *_UNMERGEABLE_VARIANTS) if config.get(key)]
         if config.get("init_lora_weights", True) not in _KEEPS_THE_BASE:
             refused.append("init_lora_weights")
         if refused:
             raise ModelError(
-                f"An adapter with {refused[0]} set to {shown(config[refused[0]])} cannot be merged here. "
+                f"An adapter with {refused[0]} set to {shown(config[refused[0]])} cannot be merged here, or served. "
                 "Merge it with PEFT's merge_and_unload(), and build from the result."
             )
         stored = read_tensors(files[:1]).items()
         self._tensors = {_WRAPPERS.sub("", key): tensor for key, tensor in stored if ".original_module." not in key}
+        # PEFT stores the frozen weights of an embedding or a head beside its changes to them.
+        self._frozen = {_WRAPPERS.sub("", key) for key, _ in stored if ".base_layer." in key}
+
+    @property
+    def base_name(self) -> str:
+        """The hub id or the path that its base model was loaded from, if that is recorded."""
+        return str(self._config.get("base_model_name_or_path") or "")
+
+    def changes_to(self, matrices: Mapping[str, tuple[int, int]], own_name: Callable[[str], str | None]) -> Changes:
+        """What it does to a model whose single matrices have these outputs and inputs. Raises if it does more."""
+        factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in self._tensors.items():
+            name = own_name(key)
+            if name is None:
+                raise _only_merged(f"It changes {key}, which is outside the language model")
+            match = _PART.fullmatch(name)
+            if not match and key in self._frozen and matrices.get(name, tensor.shape) == tensor.shape:
+                continue
+            if not match or match[3] or match[2] not in ("A", "B"):
+                raise _only_merged(f"It holds {key}, which is more than a low-rank change to a linear layer")
+            if tensor.dtype not in FLOAT_FORMATS:
+                raise ModelError(f"The adapter's {key} is {tensor.dtype}, not F32, F16 or BF16.")
+            factors[match[1]][match[2]] = tensor
+        if not factors:
+            raise ModelError(f"{self.files[1]} holds no weights.")
+        return {f"{module}.weight": self._low_rank(module, parts, matrices) for module, parts in factors.items()}
+
+    def _low_rank(self, module: str, parts: dict[str, Tensor], matrices: Mapping[str, tuple[int, int]]) -> LowRank:
+        (down, up), name = _factors(module, parts.get("A"), parts.get("B")), f"{module}.weight"
+        if name not in matrices and ".experts." in name:
+            raise _only_merged(f"It changes {name}, which is an expert's")
+        if name not in matrices:
+            raise _not_in_base(name)
+        if matrices[name] != (up.shape[0], down.shape[1]):
+            raise _other_shape(name, (up.shape[0], down.shape[1]), str(list(matrices[name])))
+        if not 0 < down.shape[0] <= MAX_RANK:
+            raise _only_merged(f"Its rank is {down.shape[0]}, and the limit is {MAX_RANK}")
+        return LowRank(down, up, self._scale(module, down))
 
     def add_biases_to(self, checkpoint: Checkpoint) -> None:
         """With lora_bias, give a model the biases that it lacks, as zeros, if its configuration can have them."""
@@ -90,9 +149,8 @@ class Adapter:
 
     def _merge(self, module: str, base: Mapping[str, Tensor], parts: dict[str, Tensor]) -> Tensor:
         prefix = "embedding_" if "embedding_A" in parts else ""
-        a, b, magnitude = parts.get(f"{prefix}A"), parts.get(f"{prefix}B"), parts.get("magnitude_vector")
-        if not a or not b or len(a.shape) != 2 or b.shape[1:] != a.shape[:1]:
-            raise ModelError(f"The adapter has no matching lora_A and lora_B for {module}.")
+        a, b = _factors(module, parts.get(f"{prefix}A"), parts.get(f"{prefix}B"))
+        magnitude = parts.get("magnitude_vector")
         # Embeddings and GPT-2's Conv1D have a row for each input. The config's flag is for all modules at
         # once, so it decides only where the shape cannot.
         shape, name = (b.shape[0], a.shape[1]), f"{module}.weight"
@@ -129,11 +187,27 @@ class Adapter:
             raise ModelError(f"{ADAPTER_CONFIG} has a lora_alpha or alpha_pattern that is unusable: {error}.") from None
 
 
+def _factors(module: str, a: Tensor | None, b: Tensor | None) -> tuple[Tensor, Tensor]:
+    if not a or not b or len(a.shape) != 2 or b.shape[1:] != a.shape[:1]:
+        raise ModelError(f"The adapter has no matching lora_A and lora_B for {module}.")
+    return a, b
+
+
 def _target(base: Mapping[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:
-    advice = "Give the original model that the adapter was trained on."
     if name not in base:
-        raise ModelError(f"The adapter changes {name}, which this model does not have. {advice}")
+        raise _not_in_base(name)
     if base[name].shape != shape or base[name].dtype not in FLOAT_FORMATS:
-        found = f"{base[name].dtype} {list(base[name].shape)}"
-        raise ModelError(f"The adapter is for a {name} of shape {list(shape)}, and this model's is {found}. {advice}")
+        raise _other_shape(name, shape, f"{base[name].dtype} {list(base[name].shape)}")
     return base[name]
+
+
+def _not_in_base(name: str) -> ModelError:
+    return ModelError(f"The adapter changes {name}, which this model does not have. {_OTHER_BASE}")
+
+
+def _other_shape(name: str, shape: tuple[int, ...], found: str) -> ModelError:
+    return ModelError(f"The adapter is for a {name} of shape {list(shape)}, and this model's is {found}. {_OTHER_BASE}")
+
+
+def _only_merged(reason: str) -> ModelError:
+    return ModelError(f"{reason}. Such an adapter cannot be served beside others; merge it in with --adapter.")

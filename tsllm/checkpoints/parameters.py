@@ -86,6 +86,7 @@ class Weights:
 
     vocab_size: int
     max_positions: int
+    task = "generate"
 
     def __init__(
         self,
@@ -127,6 +128,10 @@ class Weights:
         if self.in_bfloat16:
             return "bfloat16"
         return self.quantization or (formats.pop() if len(formats) == 1 else "float32")
+
+    def adapted_name(self, published: str) -> str | None:
+        """The name here of what an adapter changes, or None if that is in a part that does not run."""
+        return published
 
     def for_archive(self) -> tuple[list[Weight], dict[str, Any]]:
         """The weights, and what config.json must say of them."""

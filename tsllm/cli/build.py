@@ -45,12 +45,13 @@ def build(
     assignments: options.Set = None,
     draft: options.Draft = None,
     calibration: options.Calibration = None,
+    lora: options.Lora = None,
 ) -> None:
     """Turn a model into an archive that stock TorchServe serves."""
     gc.set_threshold(200_000)  # half of a small build is imports, which make many objects and no garbage
     from tsllm.archive.builder import Build, Recipe, default_name
 
-    settings = options.read_settings(config, assignments, quantize, trust_remote_code, draft)
+    settings = options.read_settings(config, assignments, quantize, trust_remote_code, draft, lora)
     recipe = Recipe(
         model,
         name or default_name(model),
@@ -106,6 +107,8 @@ def _int4_loss(job: "Build") -> str:
 
     if job.weights.nbytes > _MOST_MEASURED_BYTES:
         return "int4 loses some quality, less in a model of this size than in a small one. It was not measured here."
+    if job.weights.task != "generate":
+        return "int4 changes vectors and scores noticeably. Compare it with int8 on your own texts."
     if job.recipe.adapter:
         return "int4 loses quality, most in small models. It is not measured with an adapter."
     try:

@@ -29,7 +29,8 @@ def chat(
     """Talk to a running server. Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D leaves."""
     server = _Server(url, api_key)
     with server.request("models") as response:
-        model = model or json.load(response)["data"][0]["id"]
+        cards = json.load(response)["data"]
+        model = model or next((card for card in cards if card.get("task", "generate") == "generate"), cards[0])["id"]
     sampling = {"temperature": temperature, "max_tokens": max_tokens}
     body = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
     body |= {key: value for key, value in sampling.items() if value is not None}

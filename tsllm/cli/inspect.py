@@ -28,6 +28,7 @@ def inspect(path: ArchivePath, as_json: options.Json = False) -> None:
     length, needed = model_length(settings, size.max_positions), full_length_bytes(size, settings)
     if as_json:
         summary = {"name": archive.name, "version": archive.version, "max_model_len": length, "worker_bytes": needed}
+        summary["loras"] = archive.lora_names
         print(json.dumps(summary | asdict(manifest), indent=2, default=str))
         return
     cache = f"KV cache {format_size(size.block_bytes // size.block_size)} a token"
@@ -41,6 +42,7 @@ def inspect(path: ArchivePath, as_json: options.Json = False) -> None:
         "Model": f"{archive.name} {archive.version}: {manifest.architecture}, {manifest.weights} weights",
         "Source": f"{manifest.source}{f' at {manifest.revision}' if manifest.revision else ''}",
         "Adapter": manifest.adapter,
+        "LoRA": ", ".join(archive.lora_names),
         "Handler": manifest.handler,
         "Format": "torch-model-archiver's, which runs on the installed tsllm" if archive.is_stock else made,
         "Files": f"{len(archive.files.sizes)}, {format_size(sum(archive.files.sizes.values()))}",

@@ -20,9 +20,18 @@ Name = Annotated[str | None, typer.Option(help="The model's name in URLs. Defaul
 Store = Annotated[Path, typer.Option(help="The folder for archives; made if it is missing.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an archive of the same name.")]
 Quantize = Annotated[Quantization | None, typer.Option(case_sensitive=False, help="Default: the checkpoint's weights.")]
-Handler = Annotated[str, typer.Option(metavar="NAME|FILE", help="text, classifier, or a file with your own.")]
+Handler = Annotated[
+    str,
+    typer.Option(
+        metavar="NAME|FILE", help="text, embedding, classifier, or a file with your own. Default: by the model."
+    ),
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the hub model.")]
 Adapter = Annotated[list[str] | None, typer.Option(metavar="HUB_ID|FOLDER", help="A PEFT LoRA adapter to merge in.")]
+Lora = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=ADAPTER", help="A LoRA adapter that a request's model chooses. Repeatable."),
+]
 Draft = Annotated[str | None, typer.Option(metavar="MODEL", help="A small model that guesses tokens, for speed.")]
 Calibration = Annotated[
     str | None, typer.Option(metavar="FILE|none", help="The text that int4 is fitted to. Default: tsllm's own.")
@@ -50,16 +59,29 @@ def one_adapter(given: list[str] | None) -> str | None:
     return given[0] if given else None
 
 
+def _named(loras: list[str]) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for lora in loras:
+        name, _, place = lora.partition("=")
+        if not (name and place):
+            raise SettingsError(f"--lora takes NAME=ADAPTER, not {shown(lora)}.")
+        if name in named:
+            raise SettingsError(f"--lora names {shown(name)} twice.")
+        named[name] = place
+    return named
+
+
 def read_settings(
     config: Path | None,
     assignments: list[str] | None,
     quantize: Quantization | None,
     trust: bool = False,
     draft: str | None = None,
+    loras: list[str] | None = None,
 ) -> Settings:
     from tsllm.archive.overrides import merged
 
-    return Settings.parse(merged({}, given_settings(config, assignments, quantize, trust, draft)))
+    return Settings.parse(merged({}, given_settings(config, assignments, quantize, trust, draft, loras)))
 
 
 def given_settings(
@@ -68,6 +90,7 @@ def given_settings(
     quantize: Quantization | None,
     trust: bool = False,
     draft: str | None = None,
+    loras: list[str] | None = None,
 ) -> dict[str, Any]:
     """What the command line sets, even to a default. A key such as handler.style sets one value of that section."""
     given = read_settings_file(config) if config else {}
@@ -77,4 +100,8 @@ def given_settings(
             raise SettingsError(f"--set takes KEY=VALUE, not {shown(assignment)}.")
         given[key.strip()] = value
     flags = {"quantization": quantize and quantize.value, "trust_remote_code": trust, "speculative_model": draft}
+    if loras:
+        given["lora_modules"] = (
+            Settings.parse({"lora_modules": given.get("lora_modules")}).lora_modules or {}
+        ) | _named(loras)
     return {canonical(key): value for key, value in given.items()} | {key: on for key, on in flags.items() if on}

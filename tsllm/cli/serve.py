@@ -64,6 +64,7 @@ def serve(
     assignments: options.Set = None,
     draft: options.Draft = None,
     calibration: options.Calibration = None,
+    lora: options.Lora = None,
 ) -> None:
     """Build archives where needed, and serve them through a gateway until Ctrl-C."""
     import asyncio
@@ -84,8 +85,8 @@ def serve(
     key, origins = _key(api_key, api_key_file), Origins(allowed_origins or ())
     if not key and not is_loopback(host) and not allow_no_key:
         raise SettingsError(f"Anyone who reaches {host} could use the model. Give --api-key, or else --allow-no-key.")
-    given = options.given_settings(config, assignments, quantize, trust_remote_code, draft)
-    settings = Settings.parse(overrides.merged({}, given))
+    given = options.given_settings(config, assignments, quantize, trust_remote_code, draft, lora)
+    settings = replace(Settings.parse(overrides.merged({}, given)), lora_modules=None)  # laid over, and not built in
     recipe = Recipe("", name or "", store=store, handler=handler, settings=settings, revision=revision)
     recipe = replace(
         recipe,
@@ -114,7 +115,7 @@ def serve(
         else:
             journal.flush()
             with contextlib.suppress(OSError):
-                print(_invitation(url, archives, has_key=bool(key)), flush=True)
+                print(_invitation(url, deployment.archives, has_key=bool(key)), flush=True)
 
     with contextlib.suppress(KeyboardInterrupt), scratch_folder() as folder:
         deployment.fill(folder)
@@ -163,12 +164,18 @@ def _archives(models: list[str], recipe: "Recipe", *, force: bool) -> "list[Arch
 
 def _invitation(url: str, archives: "list[Archive]", *, has_key: bool) -> str:
     header = ' -H "Authorization: Bearer $TSLLM_API_KEY"' * has_key
+    bodies = dict.fromkeys(("generate", "embed"), "Once upon a time") | {
+        "rerank": '{"query": "cat", "documents": ["dog", "kitten"]}'
+    }
     calls = "".join(
-        f"  curl {shlex.quote(f'{url}/predictions/{a.name}')}{header} -d 'Once upon a time'\n" for a in archives
+        f"  curl {shlex.quote(f'{url}/predictions/{a.name}')}{header} -d '{bodies[a.manifest.task]}'\n"
+        for a in archives
     )
+    names = " or ".join(name for archive in archives for name in (archive.name, *archive.lora_names))
+    chats = any(archive.manifest.task == "generate" for archive in archives)
     return (
-        f"\nReady. Open {url} to chat, or try:\n\n{calls}\n"
-        f"OpenAI clients take the base URL {url}/v1 and the model {' or '.join(a.name for a in archives)}.\n"
-        f"Anthropic clients take the base URL {url}.\n"
-        "Ctrl-C stops the server."
+        f"\nReady. {f'Open {url} to chat, or try' if chats else 'Try'}:\n\n{calls}\n"
+        f"OpenAI clients take the base URL {url}/v1 and the model {names}.\n"
+        + f"Anthropic clients take the base URL {url}.\n" * chats
+        + "Ctrl-C stops the server."
     )

@@ -109,9 +109,9 @@ class Examination:
             message = "The configuration can be run. The weights are not downloaded, so they and memory are unchecked."
             yield Finding("model", "warning", message, "Run `tsllm build`, and then the doctor on the archive.")
             return
-        weights, _, findings = check_model(checkpoint, self._settings, tokenizer)
+        weights, additions, _, findings = check_model(checkpoint, self._settings, tokenizer)
         draft = open_draft(checkpoint, weights, tokenizer, self._settings)
-        self._size = estimate_footprint(weights, self._settings, draft)
+        self._size = additions.added_to(estimate_footprint(weights, self._settings, draft), weights, self._settings)
         yield Finding("model", "ok", "The shards are whole and match config.json, and the tokenizer can be read.")
         yield from findings
 

@@ -55,6 +55,7 @@ class Generation(Sequence):
         self.thinking: MarkedSpan | None = None  # in which stop strings do not count
         self.error: RequestError | None = None
         self.listener: Callable[[Update], None] | None = None  # told of each update, on the engine's thread
+        self.wakes_reader = True  # when it ends; of many that end in order, only the last need do so
         self.spend_token: Callable[[], None] | None = None  # raises RequestError once the request may have no more
         # For Stats.
         self.arrived = self.last_token_time = time.monotonic()

@@ -9,6 +9,7 @@ from tsllm.engine.defaults import Defaults
 from tsllm.engine.generation import Constraint, Generation
 from tsllm.errors import RequestError, shown
 from tsllm.sampling.params import SamplingParams
+from tsllm.scheduling.sequence import Insert
 from tsllm.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -19,6 +20,16 @@ _TEXT_BYTES, _TEXT_BYTES_PER_POSITION = 1 << 20, 8  # the limit is the larger
 _TEXT_TOKENS = 1 << 18  # or the context's length
 
 
+_PURPOSES = {"generate": "generates text", "embed": "embeds texts", "rerank": "reranks documents"}
+
+
+class ImagePrompt(list[int]):
+    """Token ids, some of which stand for images. A copy or a slice is plain ids again."""
+
+    inserts: tuple[Insert, ...] = ()
+    whole_runs: tuple[range, ...] = ()
+
+
 @dataclass(frozen=True)
 class InputProcessor:
     """Tokenizes and validates requests. It touches no engine state, so any thread may use it."""
@@ -27,6 +38,8 @@ class InputProcessor:
     defaults: Defaults
     vocab_size: int
     max_model_len: int
+    task: str = "generate"
+    loras: tuple[str, ...] = ()  # the adapters' names, in the order of their numbers
 
     def prepare(
         self,
@@ -37,6 +50,7 @@ class InputProcessor:
         constraint: Constraint | None = None,
     ) -> Generation:
         """A max_tokens that overflows the context is refused, while a default is cut to fit."""
+        self.require_task("generate")
         ids = self.encode(prompt) if isinstance(prompt, str) else list(prompt)
         if not ids or prompt == "":
             raise RequestError("The prompt is empty.", "prompt")
@@ -54,7 +68,23 @@ class InputProcessor:
         stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.defaults.eos_token_ids)
         generation = Generation(ids, self.defaults.fill(params), max_tokens, stop_ids, self.tokenizer, constraint)
         generation.suppressed_ids = self.defaults.suppressed_ids
+        if isinstance(prompt, ImagePrompt):
+            generation.inserts, generation.whole_runs = prompt.inserts, prompt.whole_runs
         return generation
+
+    def require_task(self, task: str) -> None:
+        if task != self.task:
+            message = f"This model {_PURPOSES[self.task]}, and the request is for one that {_PURPOSES[task]}."
+            raise RequestError(message, "model", code="wrong_kind_of_model")
+
+    def adapter_number(self, name: str | None) -> int:
+        """0 for None, which is the base model."""
+        if name is not None and name not in self.loras:
+            has = f"Its adapters are {', '.join(self.loras)}." if self.loras else "It has none."
+            raise RequestError(
+                f"This model has no adapter {shown(name)}. {has}", "model", status=404, code="model_not_found"
+            )
+        return 0 if name is None else self.loras.index(name) + 1
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         tokenizer = self.require_tokenizer()

@@ -44,7 +44,7 @@ class Stats:
             new = generation.num_output_tokens - generation.num_counted_tokens
             if generation.num_counted_tokens and new:
                 self.between_tokens.observe(now - generation.last_token_time)
-            elif new or generation.finish_reason == "length":  # which is how a prompt that is only scored ends
+            elif new or generation.finish_reason in ("length", "stop"):  # a prompt that is only scored or pooled
                 generation.first_token_time = now
                 self.first_token.observe(now - generation.arrived)
                 if generation.counts_prompt:

@@ -125,7 +125,8 @@ class EngineThread:
             finally:
                 self._step_started = None
             failures = 0
-            if any((each.finish_reason and not each.listener) or each in self._awaited for each in updated):
+            has_ended = any(each.finish_reason and each.wakes_reader and not each.listener for each in updated)
+            if has_ended or not self._awaited.isdisjoint(updated):
                 with self._changed:
                     self._awaited.difference_update(updated)
                 self.news.set()

@@ -31,11 +31,17 @@ _MOST_FORWARDED_BYTES = 6000  # TorchServe takes 8,192 in all
 class Model:
     def __init__(self, stored: StoredModel, max_waiting: int) -> None:
         self.name, self.version = stored.name, stored.version
+        self.loras = stored.loras
         self.balancer = Balancer(stored.replicas, stored.slots, max_waiting, stored.version)
         self.card: dict[str, Any] = {"id": self.name, "object": "model"}  # until the handler has given its own
 
+    @property
+    def cards(self) -> dict[str, dict[str, Any]]:
+        """Its own and its adapters', by name."""
+        return {self.name: self.card} | {name: self.card | {"id": name, "parent": self.name} for name in self.loras}
+
     def switch_to(self, stored: StoredModel, card: dict[str, Any]) -> list[Replica]:
-        self.version, self.card = stored.version, card
+        self.version, self.loras, self.card = stored.version, stored.loras, card
         return self.balancer.replace(stored.replicas, stored.slots, stored.version)
 
 
@@ -71,15 +77,17 @@ class Backend:
         for model in self.models.values():
             model.balancer.set_ready(replicas)
 
-    def find(self, name: object, version: str | None = None) -> Model:
-        """A request need not name the only model."""
-        if name in (None, "") and len(self.models) == 1:
-            return next(iter(self.models.values()))
-        served = ", ".join(self.models)
+    def find(self, name: object, version: str | None = None, task: str | None = None) -> Model:
+        """The model that has this name, or such an adapter. A request need not name the only one for its task."""
+        models = list(self.models.values())
         if name in (None, ""):
-            raise RequestError(f"The request must name its model: {served}.", "model")
-        model = self.models.get(name) if isinstance(name, str) else None
+            suited = [model for model in models if len(models) == 1 or model.card.get("task", "generate") == task]
+            if len(suited) != 1:
+                raise RequestError(f"The request must name its model: {', '.join(self.models)}.", "model")
+            return suited[0]
+        model = next((model for model in models if name == model.name or name in model.loras), None)
         if model is None:
+            served = ", ".join(name for model in models for name in model.cards)
             message = f"There is no model {shown(name)}. This server has {served}."
             raise RequestError(message, "model", status=404, code="model_not_found")
         if version not in (None, model.version):
@@ -107,6 +115,8 @@ class Backend:
     ) -> web.StreamResponse:
         sent = _own_headers(request) if model.card.get("forward_headers") else {}
         sent |= {"Content-Type": content_type} if content_type else {}
+        if (name := request.get("named")) in model.loras:
+            sent[relayed.MODEL_HEADER], prompt = name, name + prompt  # an adapter has a prefix cache of its own
         try:
             async with model.balancer.slot(prompt) as replica:
                 sent[relayed.WAITED_HEADER] = f"{time.monotonic() - request['arrived']:.4f}"

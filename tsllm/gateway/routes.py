@@ -70,31 +70,41 @@ class Routes:
 
     async def _models(self, request: web.Request) -> web.Response:
         """OpenAI's list and KServe v1's share this path, and so the reply."""
-        models = self._backend.models
-        return web.json_response(
-            {"object": "list", "data": [model.card for model in models.values()], "models": [*models]}
-        )
+        cards = {name: card for model in self._backend.models.values() for name, card in model.cards.items()}
+        return web.json_response({"object": "list", "data": [*cards.values()], "models": [*cards]})
 
     async def _model(self, request: web.Request) -> web.Response:
         model = self._named(request)
         ready = model.balancer.ready and not self._is_draining()
-        return web.json_response(model.card | {"name": model.name, "ready": ready}, status=200 if ready else 503)
+        name = request["named"]
+        return web.json_response(model.cards[name] | {"name": name, "ready": ready}, status=200 if ready else 503)
 
     async def _server_metadata(self, request: web.Request) -> web.Response:
         return web.json_response({"name": "tsllm", "version": tsllm.__version__, "extensions": []})
 
     async def _model_metadata(self, request: web.Request) -> web.Response:
         model, texts = self._named(request), {"datatype": "BYTES", "shape": [-1]}
+        output = {
+            "datatype": model.card.get("output_type", "BYTES"),
+            "shape": [-1] * (1 + (model.card.get("task") == "embed")),
+        }
         tensors = {
             "inputs": [{"name": "text_input", **texts}],
-            "outputs": [{"name": model.card.get("output_name"), **texts}],
+            "outputs": [{"name": model.card.get("output_name"), **output}],
         }
-        return web.json_response({"name": model.name, "versions": [model.version], "platform": "tsllm", **tensors})
+        return web.json_response(
+            {"name": request["named"], "versions": [model.version], "platform": "tsllm", **tensors}
+        )
 
     async def _by_path(self, request: web.Request) -> web.StreamResponse:
         model, route = self._named(request), request.match_info.get("route", "")
         is_own = model.card.get("forward_headers") and all(map(_STEP.fullmatch, route.split("/"))) and len(route) < 1000
-        if not is_own and route not in ("", "v1/models", f"v1/models/{model.name}", *ROUTES):
+        if not is_own and route not in (
+            "",
+            "v1/models",
+            *(f"v1/models/{name}" for name in (model.name, *model.loras)),
+            *ROUTES,
+        ):
             raise RequestError(f"There is no route {shown(route)} under a model. Try v1/chat/completions.", status=404)
         model.balancer.check_room()
         body = await self.bodies.read(request)
@@ -110,14 +120,14 @@ class Routes:
             check_json_size(body.decode("latin-1"))
             raise RequestError('The body must be a JSON object such as {"model": "...", "messages": [...]}.')
         named = request.query.get("model_name") or request.query.get("model") or (value or {}).get("model")
-        model = self._backend.find(named)
-        request["model"] = model.name
+        model = self._backend.find(named, task=ROUTES[route].task if route else None)
+        request["model"], request["named"] = model.name, named
         prompt, value = _prompt(value, body), None  # a waiting request holds no more than its bytes
         return await self._backend.forward(request, model, route, body, _content_type(request), prompt)
 
     def _named(self, request: web.Request) -> Model:
         model = self._backend.find(request.match_info["name"], request.match_info.get("version"))
-        request["model"] = model.name
+        request["model"], request["named"] = model.name, request.match_info["name"]
         return model
 
 

@@ -2,12 +2,12 @@
 
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from tsllm.checkpoints.parameters import Weights
 from tsllm.errors import SettingsError
-from tsllm.loading.memory import MemoryPlan
+from tsllm.loading.memory import MemoryPlan, model_length
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.base import Runner
 from tsllm.runners.cpu.footprint import StepSize
@@ -32,6 +32,7 @@ class StepLimits:
     tokens: int
     tokens_beside_streams: int
     logits: int
+    overshoot: int = 0  # further tokens, by which a step may finish a run that must not be parted
 
     @classmethod
     def of(cls, settings: Settings, threads: int | None, *, has_experts: bool = False) -> "StepLimits":
@@ -44,8 +45,20 @@ class StepLimits:
         logits = min(tokens, max(settings.max_num_seqs, _LEAST_LOGIT_ROWS))
         return cls(settings.max_num_seqs, tokens, settings.max_num_batched_tokens or usual, logits)
 
+    @classmethod
+    def for_model(cls, weights: Weights, settings: Settings, threads: int | None) -> "StepLimits":
+        description = weights.description if isinstance(weights, DescribedWeights) else None
+        limits = cls.of(settings, threads, has_experts=bool(description and description.has_experts))
+        pools, length = weights.task != "generate", model_length(settings, weights.max_positions)
+        overshoot = min(description.longest_run, length) if description else length * pools
+        if pools:  # nothing streams, and any token's hidden state may be wanted
+            return replace(
+                limits, tokens_beside_streams=limits.tokens, logits=limits.tokens + overshoot, overshoot=overshoot
+            )
+        return replace(limits, overshoot=overshoot)
+
     def on_threads(self, threads: int) -> StepSize:
-        return StepSize(self.tokens, self.logits, self.sequences, threads)
+        return StepSize(self.tokens + self.overshoot, self.logits, self.sequences, threads)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Loads a described model for the native runner, or for its plain twin."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from tsllm.checkpoints.lora import Changes
 from tsllm.host import available_memory
+from tsllm.loading.additions import Additions
 from tsllm.loading.components import Components, StepLimits, kv_format_for
 from tsllm.loading.draft import Draft
 from tsllm.loading.memory import MemoryPlan, log_plan, plan_memory
@@ -16,29 +19,33 @@ from tsllm.sampling.native_sampler import NativeSampler
 from tsllm.settings import Settings
 
 
-def load_described(weights: DescribedWeights, settings: Settings, draft: Draft | None = None) -> Components:
+def load_described(
+    weights: DescribedWeights, settings: Settings, draft: Draft | None, additions: Additions
+) -> Components:
     plain, description = settings.runner == "reference", weights.description
     kv_format = "float32" if plain else kv_format_for(settings, weights)
     formats = weights.formats | (draft.weights.formats if draft else set())
     runtime = Runtime.checked(settings.instruction_set, settings.num_threads, formats, kv_format)
-    limits = StepLimits.of(settings, runtime.threads, has_experts=description.has_experts)
+    limits = StepLimits.for_model(weights, settings, runtime.threads)
     size = footprint(weights, kv_format, limits.on_threads(runtime.threads))
     if plain:
         layouts = [matrix.layout for matrix in description.parts(Matrix)]
         size = replace(size, weight_bytes=sum(4 * each.count * each.outputs * each.inputs for each in layouts))
     if draft:
         size = draft.added_to(size, settings, runtime.threads)
-    plan = plan_memory(size, settings, available_memory())
+    plan = plan_memory(additions.added_to(size, weights, settings), settings, available_memory())
     log_plan(plan, settings)
 
     runner: Runner
     if plain:
         from tsllm.runners.reference.runner import ReferenceRunner  # torch takes seconds to import
 
-        runner, how = ReferenceRunner(weights, runtime), "plain torch"
+        runner, how = ReferenceRunner(weights, runtime, additions.changes), "plain torch"
     else:
-        runner = _cpu_runner(weights, runtime, kv_format, plan.caches, limits)
+        runner = _cpu_runner(weights, runtime, kv_format, plan.caches, limits, additions.changes)
         how = f"{runtime.instruction_set} kernels, {runtime.threads} threads"
+    if additions.vision:
+        additions.vision.tower.load("cpu", "float32", runtime.threads)
     detail = f"{how}, {weights.layer_format} weights, {kv_format} KV cache{', a draft model' if draft else ''}"
     name = "reference" if plain else "native"
     drafting = _load_draft(draft, settings, runtime, plan) if draft else None
@@ -56,8 +63,19 @@ def _load_draft(draft: Draft, settings: Settings, runtime: Runtime, target: Memo
 
 
 def _cpu_runner(
-    weights: DescribedWeights, runtime: Runtime, kv_format: str, caches: CacheSizes, limits: StepLimits
+    weights: DescribedWeights,
+    runtime: Runtime,
+    kv_format: str,
+    caches: CacheSizes,
+    limits: StepLimits,
+    adapters: Sequence[Changes] = (),
 ) -> CpuRunner:
     return CpuRunner(
-        weights, runtime, kv_format=kv_format, caches=caches, max_tokens=limits.tokens, max_logits=limits.logits
+        weights,
+        runtime,
+        kv_format=kv_format,
+        caches=caches,
+        max_tokens=limits.tokens + limits.overshoot,
+        max_logits=limits.logits,
+        adapters=adapters,
     )

@@ -23,19 +23,21 @@ def estimate_footprint(weights: Weights, settings: Settings, draft: Draft | None
     """The native runner's own figures. For transformers' modules, every layer counts as full attention."""
     threads, kv_format = settings.num_threads or _ASSUMED_THREADS, kv_format_for(settings, weights)
     if isinstance(weights, DescribedWeights):
-        limits = StepLimits.of(settings, threads, has_experts=weights.description.has_experts)
+        limits = StepLimits.for_model(weights, settings, threads)
         size = footprint(weights, kv_format, limits.on_threads(threads))
         return draft.added_to(size, settings, threads) if draft else size
     weights = cast("HfWeights", weights)
     layers, kv_heads, head_dim = weights.architecture.kv_shape
-    block = kv_block_bytes(layers, kv_heads, head_dim, kv_format)
-    working = hf_working_bytes(weights, StepLimits.of(settings, threads), threads)
+    block = kv_block_bytes(layers, kv_heads, head_dim, kv_format) if weights.task == "generate" else 1
+    working = hf_working_bytes(weights, StepLimits.for_model(weights, settings, threads), threads)
     return Footprint(weights.nbytes, working, block, KV_BLOCK, weights.max_positions)
 
 
 def hf_working_bytes(weights: "HfWeights", limits: StepLimits, threads: int) -> int:
     """A step on transformers' modules, with the native attention and sampler."""
     step = limits.on_threads(threads)
+    if weights.task != "generate":
+        return weights.working_bytes(step.tokens, 0)
     native = attention_bytes(1, weights.architecture.kv_shape[2], threads) + sampler_bytes(weights.vocab_size, step)
     return weights.working_bytes(limits.tokens, limits.logits) + native
 

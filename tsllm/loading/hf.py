@@ -11,6 +11,7 @@ import torch
 from tsllm.devices import Gpu
 from tsllm.errors import ModelError, SettingsError, UnsuitedError
 from tsllm.host import available_memory, usable_cores, usable_threads
+from tsllm.loading.additions import Additions
 from tsllm.loading.components import Components, StepLimits, kv_format_for
 from tsllm.loading.estimate import hf_working_bytes
 from tsllm.loading.memory import MemoryPlan, gpu_budget, log_plan, model_length, plan_gpu_memory, plan_memory
@@ -20,9 +21,11 @@ from tsllm.runners.base import Footprint, Runner
 from tsllm.runners.hf.choice import Candidate, choose, own_slots
 from tsllm.runners.hf.load_check import NUM_BLOCKS, LoadCheck
 from tsllm.runners.hf.modeling.decoder import Decoder, Placement
+from tsllm.runners.hf.modeling.hooks import AdapterHooks, take_given_embeddings
 from tsllm.runners.hf.modeling.parameters import HfWeights
 from tsllm.runners.hf.packed.graphs import CudaRecorder, GraphRunner, Recorder
 from tsllm.runners.hf.packed.runner import PackedRunner
+from tsllm.runners.hf.pooling import PoolingRunner
 from tsllm.runners.hf.ranks import Leader, Ranks, follow
 from tsllm.sampling.base import Sampler
 from tsllm.sampling.native_sampler import NativeSampler
@@ -35,7 +38,7 @@ logger = logging.getLogger(__name__)
 _MOST_TAKING_TURNS = 16  # more sequences would hold more state and give no more tokens
 
 
-def load_hf(weights: HfWeights, settings: Settings, gpu: Gpu | None) -> Components:
+def load_hf(weights: HfWeights, settings: Settings, gpu: Gpu | None, additions: Additions) -> Components:
     architecture, size = weights.architecture, settings.tensor_parallel_size
     slots = own_slots(weights, settings, int(os.environ.get("RANK", 0)))
     ranks = Ranks(size, gpu.index if gpu else None) if size > 1 else None
@@ -46,12 +49,14 @@ def load_hf(weights: HfWeights, settings: Settings, gpu: Gpu | None) -> Componen
 
     # The cache's shape shows only when the model runs, but weights that do not fit are refused now.
     needs = Footprint(sum(map(placement.bytes_for, slots)), 0, 1, KV_BLOCK, architecture.max_positions)
+    needs = additions.added_to(needs, weights, settings)
+    added_working = needs.working_bytes
     if gpu:
         available = gpu_budget(gpu, settings, needs.weight_bytes)
         torch.cuda.set_per_process_memory_fraction(settings.gpu_memory_utilization, gpu.index)
     else:
         available = ranks.least(available_memory() // size) if ranks else available_memory()
-        needs = replace(needs, working_bytes=hf_working_bytes(weights, limits, placement.threads))
+        needs = replace(needs, working_bytes=added_working + hf_working_bytes(weights, limits, placement.threads))
         plan_memory(needs, replace(settings, kv_cache_memory_bytes=None), available)
 
     decoder = Decoder(architecture, slots, placement)
@@ -62,13 +67,20 @@ def load_hf(weights: HfWeights, settings: Settings, gpu: Gpu | None) -> Componen
     elif architecture.rope_switch:
         needs = replace(needs, max_positions=architecture.rope_switch)
         length = min(length, architecture.rope_switch)
-    working = _peak_bytes(decoder, candidate, limits, length) if gpu else needs.working_bytes
+    working = added_working + _peak_bytes(decoder, candidate, limits, length) if gpu else needs.working_bytes
     working += limits.sequences * candidate.sequence_bytes
     needs = replace(needs, block_bytes=candidate.block_bytes, working_bytes=working)
     needs = neediest(needs, ranks) if ranks else needs
     plan = (plan_gpu_memory if gpu else plan_memory)(needs, settings, ranks.least(available) if ranks else available)
     log_plan(plan, settings)
 
+    if additions.loras:
+        AdapterHooks(decoder, additions.changes)
+    if additions.vision:
+        take_given_embeddings(decoder)
+        additions.vision.tower.load(
+            str(placement.device), str(placement.dtype).removeprefix("torch."), placement.threads
+        )
     runner = candidate.make(plan.num_blocks + NUM_BLOCKS)  # spares, for padding and for a small pool's check
     detail = candidate.detail
     # A rank whose capture failed would leave the others waiting, so graphs are for one rank only.
@@ -84,6 +96,22 @@ def load_hf(weights: HfWeights, settings: Settings, gpu: Gpu | None) -> Componen
             candidate.name, detail, runner, sampler, plan, limits, functools.partial(follow, runner.run, ranks)
         )
     return Components(candidate.name, detail, Leader(runner, ranks) if ranks else runner, sampler, plan, limits)
+
+
+def load_hf_pooling(weights: HfWeights, settings: Settings, gpu: Gpu | None) -> Components:
+    """An embedder or a reranker. It keeps no cache, so its blocks only count tokens."""
+    placement = _placement(weights, settings, gpu, "float32")
+    limits = StepLimits.for_model(weights, settings, None if gpu else placement.threads)
+    working = hf_working_bytes(weights, limits, placement.threads)
+    needs = Footprint(sum(map(placement.bytes_for, weights.slots)), working, 1, KV_BLOCK, weights.max_positions)
+    if gpu:
+        plan = plan_gpu_memory(needs, settings, gpu_budget(gpu, settings, needs.weight_bytes))
+    else:
+        plan = plan_memory(needs, settings, available_memory())
+    runner = PoolingRunner(Decoder(weights.architecture, weights.slots, placement))
+    where = gpu.name if gpu else f"{placement.threads} threads"
+    detail = f"{weights.architecture.name} in padded batches, {where}, {weights.layer_format} weights"
+    return Components("padded", detail, runner, TorchSampler(), plan, limits)
 
 
 def neediest(own: Footprint, ranks: Ranks) -> Footprint:

@@ -1,23 +1,29 @@
-"""From a checkpoint and settings to an engine that has generated its first token."""
+"""From a checkpoint and settings to an engine that has served its first request."""
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.devices import find_gpu
+from tsllm.checkpoints.parameters import Weights
+from tsllm.checkpoints.sentences import SentenceModel
+from tsllm.devices import Gpu, find_gpu
 from tsllm.engine.defaults import Defaults
+from tsllm.engine.embedder import Embedder
 from tsllm.engine.engine import Engine
 from tsllm.engine.input_processor import InputProcessor
-from tsllm.errors import ModelError, shown
+from tsllm.engine.pooling import PoolingEngine
+from tsllm.errors import ModelError, RequestError, shown
+from tsllm.findings import enforce
 from tsllm.host import bind_to_node
+from tsllm.loading.additions import Additions, sentence_model
 from tsllm.loading.components import Components
 from tsllm.loading.described import load_described
 from tsllm.loading.draft import open_draft
 from tsllm.loading.memory import MemoryPlan
-from tsllm.loading.selection import open_hf_weights, why_not_native
+from tsllm.loading.selection import open_described_weights, open_hf_weights, why_not_native
 from tsllm.models.weights import DescribedWeights
 from tsllm.sampling.draft_model import Drafter
 from tsllm.sampling.params import SamplingParams
@@ -27,9 +33,14 @@ from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.states import StateGroup
 from tsllm.settings import DESCRIBED_RUNNERS, Settings
 from tsllm.text.auto_tokenizer import load_tokenizer
-from tsllm.text.chat_format import ChatFormat
+from tsllm.text.chat_format import ChatFormat, ChatPrompt
 from tsllm.text.chat_template import ChatTemplate
-from tsllm.text.tokenizer import has_tokenizer
+from tsllm.text.images import ImageMarkup, ImagePart
+from tsllm.text.tokenizer import Tokenizer, has_tokenizer
+from tsllm.vision.encoder import ImageEncoder
+
+if TYPE_CHECKING:
+    from tsllm.runners.hf.modeling.parameters import HfWeights
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +53,28 @@ class LoadedModel:
     plan: MemoryPlan
     runner_name: str
     follow: Callable[[], NoReturn] | None  # on a rank other than 0, which must call this and leave the engine alone
+    embedder: Embedder | None = None  # of a model that embeds or reranks
+    image_encoder: ImageEncoder | None = None
+    why_blind: str = ""  # without an image_encoder
+
+    def require_embedder(self, task: str) -> Embedder:
+        self.input_processor.require_task(task)
+        assert self.embedder
+        return self.embedder
+
+    def check_images(self, images: Sequence[ImagePart]) -> None:
+        """Before a conversation is rendered."""
+        if images and not self.image_encoder:
+            message = f"{images[0].param} is an image, and this model takes only text: {self.why_blind}."
+            raise RequestError(message, images[0].param, code="images_not_supported")
+        if self.image_encoder:
+            self.image_encoder.check_count(len(images))
+
+    def encode_chat(self, prompt: ChatPrompt, *, only_ids: bool = False) -> list[int]:
+        """The ids of a rendered conversation. They carry its images' embeddings, unless `only_ids`."""
+        if prompt.images and self.image_encoder:
+            return self.image_encoder.prompt(prompt.text, prompt.images, only_ids=only_ids)
+        return self.input_processor.encode(prompt.text, add_special_tokens=False)
 
     @property
     def chat_template(self) -> ChatTemplate | None:
@@ -60,44 +93,99 @@ def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | N
         bind_to_node(settings.numa_node)
     needs_cpu = settings.runner in DESCRIBED_RUNNERS and settings.device == "auto"
     gpu = find_gpu("cpu" if needs_cpu else settings.device, assigned_gpu)
-    reason = why_not_native(checkpoint, settings, on_gpu=gpu is not None)
-    if not gpu and (settings.dtype == "float16" or (settings.dtype == "bfloat16" and reason)):
-        logger.warning("dtype is %s, which this runner has only on a GPU: it computes in float32", settings.dtype)
-    if reason:
-        from tsllm.loading.hf import load_hf
-
-        logger.info("Not the native runner: %s", reason)
-        stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-        hf_weights = open_hf_weights(checkpoint, settings, gpu.dtype(settings.dtype, stored) if gpu else "float32")
-        vocab_size = hf_weights.vocab_size
-    else:
-        weights = DescribedWeights(checkpoint, settings.quantization, in_bfloat16=settings.dtype == "bfloat16")
-        vocab_size = weights.vocab_size
-        if unknown := weights.description.unknown_keys:
-            logger.warning("runner is %s, which ignores these keys of config.json: %s", settings.runner, shown(unknown))
-    tokenizer = None
-    if has_tokenizer(checkpoint.folder):
+    weights = _open_weights(checkpoint, settings, gpu)
+    pools, tokenizer = weights.task != "generate", None
+    if has_tokenizer(checkpoint.folder) or pools:
         tokenizer = load_tokenizer(checkpoint, trust_remote_code=settings.trust_remote_code)
     chat_format = ChatFormat.load(checkpoint.folder, tokenizer, settings) if tokenizer else None
-    defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config, vocab_size)
+    defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size)
+    additions = Additions.open(checkpoint, weights, tokenizer, settings)
+    enforce(additions.warnings)
+    sentences = sentence_model(checkpoint, weights) if pools else None
 
-    if reason:
-        components = load_hf(hf_weights, settings, gpu)
+    components = _load_runner(checkpoint, weights, tokenizer, settings, gpu, additions)
+    names = tuple(lora.name for lora in additions.loras)
+    inputs = InputProcessor(tokenizer, defaults, weights.vocab_size, components.plan.max_model_len, weights.task, names)
+    embedder = image_encoder = None
+    if sentences:
+        engine, embedder = _pooling_parts(weights, components, inputs, sentences, settings)
     else:
-        components = load_described(weights, settings, open_draft(checkpoint, weights, tokenizer, settings))
-    engine = _engine(components, settings)
-    input_processor = InputProcessor(tokenizer, defaults, vocab_size, components.plan.max_model_len)
-    if not components.follow:
-        warm_up = input_processor.prepare([0], SamplingParams(max_tokens=1, temperature=0))
-        engine.add(warm_up)
-        engine.step()
-        if warm_up.error:
-            raise ModelError("The warm-up token's logits are not finite: the weights hold NaN or infinity.")
+        engine = _engine(components, settings)
+    if not (components.follow or pools):
+        _warm_up(engine, inputs)
+    if (vision := additions.vision) and chat_format:
+        longest_run = components.limits.overshoot
+        image_encoder = ImageEncoder(vision.processor, vision.tower, vision.sight, longest_run, inputs, settings)
+        chat_format.image_markup = ImageMarkup.probe(chat_format.template, vision.processor.marker, image_encoder.token)
     logger.info(
         "%s runner ready in %.1f s: %s, up to %d tokens a step",
         *(components.name.capitalize(), time.perf_counter() - started, components.detail, components.limits.tokens),
     )
-    return LoadedModel(engine, input_processor, chat_format, components.plan, components.name, components.follow)
+    parts = engine, inputs, chat_format, components.plan, components.name, components.follow
+    return LoadedModel(*parts, embedder, image_encoder, additions.why_blind)
+
+
+def _open_weights(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None) -> Weights:
+    reason = why_not_native(checkpoint, settings, on_gpu=gpu is not None)
+    if not gpu and (settings.dtype == "float16" or (settings.dtype == "bfloat16" and reason)):
+        logger.warning("dtype is %s, which this runner has only on a GPU: it computes in float32", settings.dtype)
+    if reason:
+        logger.info("Not the native runner: %s", reason)
+        stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+        return open_hf_weights(checkpoint, settings, gpu.dtype(settings.dtype, stored) if gpu else "float32")
+    weights = open_described_weights(checkpoint, settings, in_bfloat16=settings.dtype == "bfloat16")
+    if unknown := weights.description.unknown_keys:
+        logger.warning("runner is %s, which ignores these keys of config.json: %s", settings.runner, shown(unknown))
+    return weights
+
+
+def _load_runner(
+    checkpoint: Checkpoint,
+    weights: Weights,
+    tokenizer: Tokenizer | None,
+    settings: Settings,
+    gpu: Gpu | None,
+    additions: Additions,
+) -> Components:
+    if isinstance(weights, DescribedWeights):
+        return load_described(weights, settings, open_draft(checkpoint, weights, tokenizer, settings), additions)
+    from tsllm.loading.hf import load_hf, load_hf_pooling
+
+    weights = cast("HfWeights", weights)
+    return (
+        load_hf(weights, settings, gpu, additions)
+        if weights.task == "generate"
+        else load_hf_pooling(weights, settings, gpu)
+    )
+
+
+def _warm_up(engine: Engine, inputs: InputProcessor) -> None:
+    generation = inputs.prepare([0], SamplingParams(max_tokens=1, temperature=0))
+    engine.add(generation)
+    engine.step()
+    if generation.error:
+        raise ModelError("The warm-up token's logits are not finite: the weights hold NaN or infinity.")
+
+
+def _pooling_parts(
+    weights: Weights, components: Components, inputs: InputProcessor, sentences: SentenceModel, settings: Settings
+) -> tuple[Engine, Embedder]:
+    """Only a decoder that is pooled by its last token has a use for the prefix cache."""
+    description = weights.description if isinstance(weights, DescribedWeights) else None
+    is_whole = description is None or description.is_encoder
+    has_segments = description is None or bool(description.segments and description.segments.size > description.hidden)
+    scheduler = _scheduler(components, settings, caching=not is_whole and sentences.modes == ("lasttoken",))
+    engine = PoolingEngine(components.runner, scheduler, components.sampler)
+    embedder = Embedder(inputs, sentences, is_whole=is_whole, has_segments=has_segments)
+    (warm_up,) = embedder.pairs("a", ["a"], True) if weights.task == "rerank" else embedder.texts(["a"], "", True)
+    engine.add(warm_up)
+    try:
+        while engine.busy:
+            engine.step()
+        embedder.width = len(warm_up.vector())
+    except Exception as error:  # transformers' code too
+        raise ModelError(f"The model fails on a plain text: {error}") from error
+    return engine, embedder
 
 
 def _engine(components: Components, settings: Settings) -> Engine:
@@ -119,9 +207,9 @@ def _engine(components: Components, settings: Settings) -> Engine:
     return Engine(runner, _scheduler(components, settings), components.sampler, guesses, drafter)
 
 
-def _scheduler(components: Components, settings: Settings) -> Scheduler:
+def _scheduler(components: Components, settings: Settings, *, caching: bool = True) -> Scheduler:
     plan, limits = components.plan, components.limits
-    caching = settings.enable_prefix_caching and components.name != "sequential"
+    caching = caching and settings.enable_prefix_caching and components.name != "sequential"
     caches, idle, size = plan.caches, plan.idle, plan.footprint
     windows = WindowGroup(caches.window_blocks, components.window, size.window_blocks, idle.window_blocks)
     pool = BlockPool(

@@ -8,7 +8,9 @@ from tsllm.checkpoints.hub import find_checkpoint
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.schemes import published_scheme
-from tsllm.errors import SettingsError, UnsuitedError, shown
+from tsllm.checkpoints.sentences import length_limit
+from tsllm.checkpoints.tasks import count_labels, task_of
+from tsllm.errors import ModelError, SettingsError, UnsuitedError, shown
 from tsllm.models.registry import describe
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import NativeError, library
@@ -29,7 +31,9 @@ def why_not_native(checkpoint: Checkpoint, settings: Settings, *, on_gpu: bool =
 
 def _obstacle(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> str | None:
     try:
-        description = describe(checkpoint.config, trust_remote_code=settings.trust_remote_code)
+        description = describe(
+            checkpoint.config, trust_remote_code=settings.trust_remote_code, task=task_of(checkpoint, settings)
+        )
         library()
     except UnsuitedError as error:
         return str(error)
@@ -65,11 +69,20 @@ def fetch_checkpoint(
 def open_weights(checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None) -> Weights:
     """The weights for a build. Either kind writes an archive that every runner of that model reads."""
     if not why_not_native(checkpoint, settings):
-        return DescribedWeights(checkpoint, settings.quantization, adapter)
+        return open_described_weights(checkpoint, settings, adapter)
     from tsllm.runners.hf.choice import own_slots
 
     weights = open_hf_weights(checkpoint, settings, "float32", adapter)
     own_slots(weights, settings, 0)
+    return weights
+
+
+def open_described_weights(
+    checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None, *, in_bfloat16: bool = False
+) -> DescribedWeights:
+    task = _checked_task(checkpoint, settings)
+    weights = DescribedWeights(checkpoint, settings.quantization, adapter, in_bfloat16=in_bfloat16, task=task)
+    _limit_length(weights, checkpoint, settings)
     return weights
 
 
@@ -78,10 +91,29 @@ def open_hf_weights(
 ) -> "HfWeights":
     from tsllm.runners.hf.modeling.parameters import HfWeights
 
-    return HfWeights(_architecture(checkpoint, settings, dtype), checkpoint, settings.quantization, adapter)
+    weights = HfWeights(_architecture(checkpoint, settings, dtype), checkpoint, settings.quantization, adapter)
+    _limit_length(weights, checkpoint, settings)
+    return weights
+
+
+def _limit_length(weights: Weights, checkpoint: Checkpoint, settings: Settings) -> None:
+    """An embedder is often meant for fewer tokens than it has positions. max_model_len may ask for them all."""
+    if weights.task != "generate" and not settings.max_model_len:
+        weights.max_positions = min(weights.max_positions, length_limit(checkpoint) or weights.max_positions)
+
+
+def _checked_task(checkpoint: Checkpoint, settings: Settings) -> str:
+    task = task_of(checkpoint, settings)
+    if task == "rerank" and (count := count_labels(checkpoint)) != 1:
+        raise ModelError(f"A reranker is a sequence classifier with one label, and this model has {shown(count)}.")
+    if task != "generate" and (settings.speculation or settings.tensor_parallel_size > 1):
+        raise SettingsError(f"This model's task is {task}, to which speculation and tensor_parallel_size do not apply.")
+    return task
 
 
 def _architecture(checkpoint: Checkpoint, settings: Settings, dtype: str) -> "Architecture":
     from tsllm.runners.hf.modeling.architecture import Architecture  # torch and transformers take seconds to import
 
-    return Architecture(checkpoint, trust_remote_code=settings.trust_remote_code, dtype=dtype)
+    return Architecture(
+        checkpoint, trust_remote_code=settings.trust_remote_code, dtype=dtype, task=_checked_task(checkpoint, settings)
+    )

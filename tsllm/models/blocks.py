@@ -60,6 +60,15 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class LayerNorm:
+    """weight * (x - mean) / deviation + bias"""
+
+    weight: Vector
+    bias: Vector
+    eps: float
+
+
+@dataclass(frozen=True)
 class Activation:
     """g * sigmoid(g * (linear + cubic * g^2)) * (u + up_offset). g is capped at `limit`, and u clamped to it."""
 
@@ -67,15 +76,17 @@ class Activation:
     cubic: float = 0.0
     limit: float = math.inf
     up_offset: float = 0.0
+    exact_gelu: bool = False  # the normal distribution's Phi(g) replaces the sigmoid
 
 
 SILU = Activation()
+GELU = Activation(exact_gelu=True)
 GELU_TANH = Activation(2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal attention with grouped queries."""
+    """Attention with grouped queries. It is causal, unless it looks ahead."""
 
     cache: int  # the layer whose keys and values it reads: its own, unless it has no `key`
     heads: int
@@ -96,6 +107,7 @@ class Attention:
     softcap: float = 0.0
     growth: float = 0.0  # queries grow by 1 + growth * log(1 + position // growth_period)
     growth_period: int = 1
+    looks_ahead: bool = False  # to the end of a whole run: an image, or an encoder's text
 
 
 @dataclass(frozen=True)
@@ -103,7 +115,7 @@ class Mlp:
     """down(activation(gate(x), up(x)))"""
 
     gate: Matrix
-    up: Matrix
+    up: Matrix | None  # None in an MLP without gating
     down: Matrix
     activation: Activation
     output_gate: Matrix | None = None  # the sigmoid of its one output multiplies the result
@@ -211,11 +223,12 @@ class Branch:
 
 @dataclass(frozen=True)
 class Residual:
-    """x + scale * post_norm(the sum of the branches)"""
+    """sum_norm(x + scale * post_norm(the sum of the branches))"""
 
     branches: tuple[Branch, ...]
     post_norm: Norm | None = None
     scale: float = 1.0
+    sum_norm: LayerNorm | None = None
 
 
 @dataclass(frozen=True)
@@ -224,3 +237,12 @@ class Layer:
 
     residuals: tuple[Residual, ...]
     scale: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A small layer that meets one vector of a text, after the runner."""
+
+    weight: Vector  # [outputs, inputs]
+    bias: Vector | None = None
+    tanh: bool = False

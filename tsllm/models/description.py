@@ -1,11 +1,23 @@
 """A whole model as data."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import TypeVar
 
 from tsllm.checkpoints.parameters import Parameter
-from tsllm.models.blocks import Attention, Block, Experts, Layer, Matrix, Norm
+from tsllm.models.blocks import (
+    Attention,
+    Block,
+    Branch,
+    Dense,
+    Experts,
+    Layer,
+    LayerNorm,
+    Matrix,
+    Norm,
+    Residual,
+    Vector,
+)
 from tsllm.models.rope import Rope
 
 Part = TypeVar("Part")
@@ -17,13 +29,23 @@ class Description:
 
     embedding: Matrix
     layers: tuple[Layer, ...]
-    final_norm: Norm
-    head: Matrix
+    final_norm: Norm | None
+    head: Matrix | None  # without one, a runner gives hidden states in place of logits
     tied: bool  # the head is the embedding, unless the checkpoint has one that differs
     max_positions: int
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float = 0.0
+
+    # Encoders add a row of two more tables to a token's embedding, and then normalise it.
+    positions: Vector | None = None
+    first_position: int = 0  # the row of the first token
+    segments: Vector | None = None
+    embedding_norm: LayerNorm | None = None
+    is_encoder: bool = False  # each text is one whole run
+    longest_run: int = 0  # of tokens that see each other
+    scorer: tuple[Dense, ...] = ()  # from a pair's first hidden state, or a decoder's last, to its relevance
+    image_layers: int = 0  # so many of the first layers are followed by a further part of each image's embeddings
 
     # How checkpoints name things. The parameters have the names that transformers' modules give them.
     name: str = ""  # of the architecture
@@ -39,6 +61,10 @@ class Description:
     @property
     def hidden(self) -> int:
         return self.embedding.layout.inputs
+
+    @property
+    def outputs(self) -> int:
+        return self.vocab if self.head else self.hidden
 
     @property
     def blocks(self) -> list[Block]:
@@ -65,8 +91,20 @@ class Description:
         """Every distinct part of this kind, in the order that a step comes to them."""
         return list(dict.fromkeys(_find(self, kind)))
 
+    def with_attention(self, change: Callable[[Attention], Attention]) -> "Description":
+        def branch(old: Branch) -> Branch:
+            return replace(old, block=change(old.block)) if isinstance(old.block, Attention) else old
+
+        def residual(old: Residual) -> Residual:
+            return replace(old, branches=tuple(map(branch, old.branches)))
+
+        layers = (replace(layer, residuals=tuple(map(residual, layer.residuals))) for layer in self.layers)
+        return replace(self, layers=tuple(layers))
+
     def ties(self) -> list[list[Parameter]]:
         """The parameters, each in a list with any that share its tensor."""
+        if not self.head:
+            return [[parameter] for parameter in self.parts(Parameter)]
         embedding, head = self.embedding.weight, self.head.weight
         alone = [[parameter] for parameter in self.parts(Parameter) if parameter not in (embedding, head)]
         return [[embedding, head], *alone] if self.tied else [[embedding], *alone, [head]]

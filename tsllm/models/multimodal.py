@@ -1,11 +1,15 @@
 """Checkpoints that wrap a decoder together with towers for images or sound. Only the decoder is described."""
 
+import bisect
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from tsllm.errors import UnsuitedError
+from tsllm.models.blocks import Attention
+from tsllm.models.config import checked_size
 from tsllm.models.description import Description
 
 # A nested configuration may leave out whatever equals its class's default, as LLaVA's does.
@@ -15,6 +19,47 @@ _NESTED_DEFAULTS = {
     "mistral": _LLAMA_7B | {"intermediate_size": 14336},
 }
 _ABOUT_TOWERS = re.compile(r".*(vision|image|video|perceiver|pixel_shuffle|resampler).*")
+
+
+@dataclass(frozen=True)
+class Sight:
+    """How a family's images enter its decoder, beyond their embeddings taking the place of some tokens'."""
+
+    looks_ahead: Literal["never", "always", "if_asked"] = "never"  # within an image; the last in sliding layers only
+    longest_run: int = 0  # the most tokens of an image that looks ahead, where config.json is silent
+    sections: tuple[int, ...] = ()  # the default mrope_section: how many frequencies follow time, rows and columns
+    interleaved: bool = False  # the three take turns, rather than each having a run of frequencies
+    deep: bool = False  # some layers of the tower feed the decoder's first layers too
+    pads: bool = False  # an image's tokens count as padding in tables other than the embedding
+
+    @property
+    def is_plain(self) -> bool:
+        return self == Sight()
+
+    def added_to(self, decoder: Description, config: Mapping[str, Any], text: Mapping[str, Any]) -> Description:
+        is_asked = self.looks_ahead == "if_asked" and text.get("use_bidirectional_attention") == "vision"
+        options = text.get("rope_scaling") or text.get("rope_parameters") or {}
+
+        def change(block: Attention) -> Attention:
+            block = replace(block, looks_ahead=self.looks_ahead == "always" or (is_asked and block.window > 0))
+            if not (self.sections and block.rope):
+                return block
+            axes = self._axes(options.get("mrope_section") or self.sections, len(block.rope.frequencies))
+            return replace(block, rope=replace(block.rope, axes=axes))
+
+        deep = (config.get("vision_config") or {}).get("deepstack_visual_indexes", range(3)) if self.deep else ()
+        run = checked_size("mm_tokens_per_image", config.get("mm_tokens_per_image", self.longest_run), 0, 1 << 16)
+        return replace(
+            decoder.with_attention(change),
+            image_layers=min(len(deep), len(decoder.layers)),
+            longest_run=run * (is_asked or self.looks_ahead == "always"),
+        )
+
+    def _axes(self, sections: Sequence[int], pairs: int) -> tuple[int, ...]:
+        if self.interleaved:
+            return tuple(i % 3 if i % 3 and i < 3 * sections[i % 3] else 0 for i in range(pairs))
+        ends = list(itertools.accumulate(sections))
+        return tuple(bisect.bisect_right(ends, i) % 3 for i in range(pairs))
 
 
 @dataclass(frozen=True)
@@ -49,7 +94,8 @@ class Wrapper:
             raise UnsuitedError("its decoder scales or caps its logits, which the model around it does not")
         tied = bool(config.get("tie_word_embeddings", self.tied))
         tied = tied or (self.tied_by_text and decoder.tied)
-        return replace(decoder, tied=tied)
+        sight = SIGHTS.get(config["model_type"], Sight())
+        return sight.added_to(replace(decoder, tied=tied), config, self.text_config(config))
 
 
 WRAPPERS = {
@@ -70,4 +116,14 @@ WRAPPERS = {
     "qwen3_vl": Wrapper("Qwen3VLForConditionalGeneration", "qwen3_vl_text"),
     "qwen3_vl_moe": Wrapper("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe_text"),
     "smolvlm": Wrapper("SmolVLMForConditionalGeneration", "llama", any_decoder=True, prefix="model.text_model."),
+}
+
+# The wrappers whose images are supported.
+SIGHTS = {
+    **dict.fromkeys(("idefics3", "smolvlm", "llava"), Sight()),
+    "gemma3": Sight(looks_ahead="always", longest_run=256),
+    "gemma4": Sight(looks_ahead="if_asked", longest_run=1120, pads=True),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Sight(sections=(16, 24, 24))),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), Sight(sections=(24, 20, 20), interleaved=True, deep=True)),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), Sight(sections=(11, 11, 10), interleaved=True)),
 }

@@ -28,6 +28,7 @@ class Rope:
     scale: float  # multiplies cos and sin
     max_positions: int  # how far these frequencies hold
     switches: bool  # whether longer sequences have other frequencies
+    axes: tuple[int, ...] = ()  # for each frequency, which of an image token's time, row and column turns it
 
 
 def rope_options(config: Config) -> dict[str, Any]:

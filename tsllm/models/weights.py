@@ -20,7 +20,7 @@ from tsllm.models.registry import describe
 logger = logging.getLogger(__name__)
 
 # Where checkpoints have put a decoder.
-_DECODER = re.compile(r"(model\.)?((language|text)_model\.)?(model\.)?(?P<rest>.*)", re.DOTALL)
+_DECODER = re.compile(r"(model\.|bert\.|roberta\.)?((language|text)_model\.)?(model\.)?(?P<rest>.*)", re.DOTALL)
 # The matrices of one expert that make up its part of a stacked parameter.
 _PER_EXPERT = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
@@ -35,18 +35,22 @@ class DescribedWeights(BaseWeights):
         adapter: Adapter | None = None,
         *,
         in_bfloat16: bool = False,
+        task: str = "generate",
     ) -> None:
-        description = self.description = describe(checkpoint.config)
-        self.vocab_size, self.max_positions = description.vocab, description.max_positions
+        description = self.description = describe(checkpoint.config, task=task)
+        self.vocab_size, self.max_positions, self.task = description.vocab, description.max_positions, task
         ties = description.ties()
         parameters = [parameter for tie in ties for parameter in tie]
-        self._roots = {each.name.removeprefix(description.prefix).partition(".")[0] for each in parameters}
+        self._prefixes = {  # by the first part of the rest of a name
+            each.name.removeprefix(description.prefix).partition(".")[0]: description.prefix
+            * each.name.startswith(description.prefix)
+            for each in parameters
+        }
 
         tensors = {self._own_name(name) or name: tensor for name, tensor in checkpoint.tensors.items()}
         tensors = with_ties_filled(tensors, ties)
         if adapter:
-            towers = description.prefix != "model."
-            tensors = adapter.merged_into(tensors, lambda name: self._own_name(name) or (None if towers else name))
+            tensors = adapter.merged_into(tensors, self.adapted_name)
         for parameter in parameters:
             if len(parameter.shape) == 3 and parameter.layout and not checkpoint.config.get(CONVERTED):
                 _stack_experts(parameter, tensors)
@@ -56,6 +60,10 @@ class DescribedWeights(BaseWeights):
 
     def slot(self, parameter: Parameter) -> Slot:
         return self._by_name[parameter.name]
+
+    def adapted_name(self, published: str) -> str | None:
+        has_other_parts = self.description.prefix != "model."
+        return self._own_name(published) or (None if has_other_parts else published)
 
     def replace_weights(self, weights: Iterable[Weight]) -> None:
         """Put each in the place of the one that has its name."""
@@ -79,11 +87,11 @@ class DescribedWeights(BaseWeights):
         match = _DECODER.fullmatch(published)
         assert match
         name = match["rest"]
-        if name.partition(".")[0] not in self._roots:
+        if (prefix := self._prefixes.get(name.partition(".")[0])) is None:
             return None
         for old, new in self.description.renames:
             name = name.replace(old, new)
-        return name if name.startswith("lm_head.") else self.description.prefix + name
+        return prefix + name
 
     def _check_leftovers(self) -> None:
         """Towers and other whole modules may be left over, but no part of the decoder."""

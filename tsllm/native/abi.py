@@ -6,14 +6,14 @@ import platform
 import struct
 import weakref
 from collections.abc import Callable
-from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
 import tsllm
 from tsllm.errors import TsllmError
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 KV_BLOCK = 16
 STRIP = 32  # rows of logits are padded to this
 LIBRARY = "native/libtsllm.so"  # within the package
@@ -34,12 +34,16 @@ class NativeError(TsllmError):
 class ModelConfig(ctypes.Structure):
     _fields_ = (
         ("ropes", c_void_p),
-        *((name, c_int32) for name in ("num_ropes", "hidden", "vocab", "max_rows", "state_slots")),
+        *((name, c_int32) for name in ("num_ropes", "hidden", "vocab", "max_rows", "state_slots", "outputs")),
     )
 
 
 class StackConfig(ctypes.Structure):
     _fields_ = (*((name, c_int32) for name in ("format", "count", "outputs", "inputs", "group")), ("levels", c_char_p))
+
+
+class Adapter(ctypes.Structure):
+    _fields_ = (("down", c_void_p), ("up", c_void_p), ("format", c_int32), ("rank", c_int32), ("scale", c_float))
 
 
 class CacheConfig(ctypes.Structure):
@@ -50,6 +54,8 @@ class Step(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("spans", "tokens", "tables", "stores", "logits")),
         *((name, c_int32) for name in ("num_spans", "num_tokens", "num_table_entries", "num_stores", "max_logit_rows")),
+        ("embedding_parts", c_int32),
+        ("details", c_void_p),
     )
 
 
@@ -74,6 +80,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "stack_free": (None, c_void_p),
     "stack_set_rows": (_STATUS, c_void_p, c_int64, c_int32, c_void_p, c_void_p),
     "stack_set_bias": (_STATUS, c_void_p, c_void_p, c_int64),
+    "stack_set_adapter": (_STATUS, c_void_p, c_int32, POINTER(Adapter)),
     "stack_read_rows": (_STATUS, c_void_p, c_void_p, c_int32, c_void_p),
     "stack_multiply": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32, c_void_p, c_void_p),
     "cache_new": (c_void_p, c_void_p, POINTER(CacheConfig)),

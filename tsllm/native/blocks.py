@@ -14,9 +14,9 @@ def _structure(name: str, *groups: tuple[Any, str]) -> Any:
 Vector = _structure("Vector", (ctypes.POINTER(c_float), "data"), (c_int32, "size"))
 Norm = _structure("Norm", (Vector, "weight"), (c_float, "eps"))
 Wiring = _structure("Wiring", (Norm, "norm"), (c_int32, "input output accumulate"), (c_float, "scale"))
-Activation = _structure("Activation", (c_float, "linear cubic limit up_offset"))
+Activation = _structure("Activation", (c_float, "linear cubic limit up_offset"), (c_int32, "exact_gelu"))
 Filter = _structure("Filter", (Vector, "taps bias"), (c_int32, "width"))
-Rope = _structure("Rope", (Vector, "frequencies"), (c_int32, "distance"), (c_float, "scale"))
+Rope = _structure("Rope", (Vector, "frequencies"), (c_int32, "distance"), (c_float, "scale"), (Vector, "axes"))
 Router = _structure(
     "Router",
     (c_void_p, "projection"),
@@ -25,7 +25,11 @@ Router = _structure(
     (c_int32, "top_k sigmoid normalize groups top_groups"),
 )
 
-Embed = _structure("Embed", (c_void_p, "table"), (c_int32, "output"), (c_float, "scale"))
+Embed = _structure(
+    "Embed", (c_void_p, "table"), (c_int32, "output"), (c_float, "scale"), (Vector, "positions segments")
+)
+AddGiven = _structure("AddGiven", (c_int32, "stream part"))
+LayerNorm = _structure("LayerNorm", (Vector, "weight bias"), (c_float, "eps"), (c_int32, "stream"))
 Attention = _structure(
     "Attention",
     (Wiring, "wiring"),
@@ -35,7 +39,7 @@ Attention = _structure(
     (c_void_p, "cache"),
     (c_int32, "layer group window rope"),
     (c_float, "scale softcap growth"),
-    (c_int32, "growth_period"),
+    (c_int32, "growth_period looks_ahead"),
 )
 Mlp = _structure("Mlp", (Wiring, "wiring"), (c_void_p, "gate up down output_gate"), (Activation, "activation"))
 Experts = _structure(
@@ -63,4 +67,18 @@ LayerInput = _structure(
 KeepWanted = _structure("KeepWanted", (c_int32, "streams"))
 Head = _structure("Head", (c_void_p, "projection"), (Norm, "norm"), (c_int32, "input"), (c_float, "scale softcap"))
 
-KINDS = (Embed, Wiring, Attention, Mlp, Experts, ShortConv, DeltaRule, LayerInput, KeepWanted, Head)  # tsllm_block_kind
+# In the order of tsllm_block_kind.
+KINDS = (
+    Embed,
+    Wiring,
+    Attention,
+    Mlp,
+    Experts,
+    ShortConv,
+    DeltaRule,
+    LayerInput,
+    KeepWanted,
+    Head,
+    LayerNorm,
+    AddGiven,
+)

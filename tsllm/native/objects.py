@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tsllm.native import blocks
-from tsllm.native.abi import FORMATS, CacheConfig, ModelConfig, StackConfig, Step, check, library, owned
+from tsllm.native.abi import FORMATS, Adapter, CacheConfig, ModelConfig, StackConfig, Step, check, library, owned
 from tsllm.native.runtime import Runtime
 
 
@@ -39,6 +39,11 @@ class Stack:
     def set_bias(self, values: np.ndarray) -> None:
         check(library().tsllm_stack_set_bias(self.handle, values.ctypes.data, len(values)))
 
+    def set_adapter(self, number: int, down: np.ndarray, up: np.ndarray, weight_format: str, scale: float) -> None:
+        """The arrays are laid out as tsllm_adapter says. They are not copied, and the caller keeps them alive."""
+        adapter = Adapter(down.ctypes.data, up.ctypes.data, FORMATS[weight_format], len(down), scale)
+        check(library().tsllm_stack_set_adapter(self.handle, number, adapter))
+
 
 class KvCache:
     """The paged keys and values of some layers. `shape` is their heads, KV heads and head size."""
@@ -52,10 +57,12 @@ class KvCache:
 class Model:
     """A list of blocks. Whoever adds them keeps their stacks and caches alive."""
 
-    def __init__(self, runtime: Runtime, ropes: list[Any], hidden: int, vocab: int, max_rows: int, states: int) -> None:
+    def __init__(
+        self, runtime: Runtime, ropes: list[Any], hidden: int, vocab: int, max_rows: int, states: int, outputs: int
+    ) -> None:
         self.runtime, lib = runtime, library()
         table = (blocks.Rope * len(ropes))(*ropes)
-        config = ModelConfig(ctypes.addressof(table), len(ropes), hidden, vocab, max_rows, states)
+        config = ModelConfig(ctypes.addressof(table), len(ropes), hidden, vocab, max_rows, states, outputs)
         self.handle = owned(self, lib.tsllm_model_new(runtime.handle, config), lib.tsllm_model_free)
 
     def add(self, block: ctypes.Structure) -> None:

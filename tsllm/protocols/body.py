@@ -34,6 +34,8 @@ class Call:
     grpc: bool = False
     arrived: float = field(default_factory=time.monotonic)  # at the gateway, if there is one
     is_relayed: bool = False  # by a gateway
+    model: str = ""  # the name that the gateway routed it by
+    own_keys: tuple[str, ...] = ()  # further ones by which an untyped body is known as JSON
 
 
 def read_body(call: Call) -> str | dict[str, Any]:
@@ -60,7 +62,7 @@ def read_body(call: Call) -> str | dict[str, Any]:
             if _STARTS_AS_JSON.match(body):
                 raise
         else:
-            if value.keys() & {"prompt", "messages", "instances", "inputs", "content"}:
+            if value.keys() & {"prompt", "messages", "instances", "inputs", "content", *call.own_keys}:
                 return _json_object(value)
     return body
 

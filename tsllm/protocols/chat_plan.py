@@ -32,7 +32,6 @@ def start_turns(served: Served, request: ChatRequest, default_max_tokens: int | 
         message = f'{UNKNOWN_DIALECT} So tool_choice must be "required", "none" or one function. {NAME_THE_DIALECT}'
         raise RequestError(message, "tool_choice", code="unknown_tool_dialect")
     prompt = render(served, request)
-    ids = served.input_processor.encode(prompt.text, add_special_tokens=False)
     rules = _rules(served, request, plan, prompt)
     syntax = (dialect.calls or (BARE_JSON if rules.calls else None)) if request.tools else None
     make_parser, markup = _parser(served, request, prompt, rules, syntax)
@@ -45,7 +44,7 @@ def start_turns(served: Served, request: ChatRequest, default_max_tokens: int | 
         params = _without_calls(served, params, syntax)
     is_constrained = bool(rules.format or rules.calls) or rules.thinking_budget is not None
     choices = served.choices(
-        served.truncated(ids, request, params.max_tokens),
+        served.truncated(served.model.encode_chat(prompt), request, params.max_tokens),
         params,
         request,
         default_max_tokens=default_max_tokens,

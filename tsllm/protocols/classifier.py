@@ -26,6 +26,7 @@ class ClassifierService(Service):
 
     def __init__(self, served: Served) -> None:
         super().__init__(served)
+        served.input_processor.require_task("generate")
         self._labels = served.settings.labels or []
         self._template = served.settings.prompt_template or DEFAULT_TEMPLATE
         # A policy that cannot fit is tokenized once, not again with each of a thousand contents.
@@ -79,6 +80,7 @@ class ClassifierService(Service):
                 prompt_logprobs_from=start,
             )
             choices[stem] = Choice(self.served.input_processor.prepare(stem, params))
+            choices[stem].generation.adapter = self.served.adapter
 
         def result() -> Json:
             return self._verdict([_logprob(choices[tokens[:-1]], tokens[-1]) for tokens in sequences])

@@ -1,11 +1,13 @@
 """OpenAI's messages and tools to a prompt."""
 
 from tsllm.errors import RequestError, shown
-from tsllm.protocols.schemas import ChatMessage, Conversation
+from tsllm.protocols.fields import Json, required
+from tsllm.protocols.schemas import ChatMessage, ContentPart, Conversation
 from tsllm.protocols.served import Served
 from tsllm.text.chat_format import ChatPrompt
 from tsllm.text.chat_template import Message
 from tsllm.text.fitting import with_instruction, with_object_arguments
+from tsllm.text.images import ImagePart, with_placeholders
 
 # The renderer's own arguments, which a request must not replace.
 _RESERVED = frozenset(
@@ -20,7 +22,10 @@ def render(served: Served, request: Conversation) -> ChatPrompt:
         raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
     if request.continue_final_message and request.add_generation_prompt:
         raise RequestError("continue_final_message and add_generation_prompt exclude each other.")
-    messages = served.hooks.messages([_message(message, f"messages.{i}") for i, message in enumerate(request.messages)])
+    images: list[ImagePart] = []
+    messages = [_message(message, images, f"messages.{i}") for i, message in enumerate(request.messages)]
+    served.model.check_images(images)
+    messages = served.hooks.messages(messages)
     if instruction := _VERBOSITY.get(request.verbosity):
         messages = with_instruction(messages, instruction)
     return served.chat_format.prompt(
@@ -30,28 +35,46 @@ def render(served: Served, request: Conversation) -> ChatPrompt:
         add_generation_prompt=request.add_generation_prompt is not False and not request.continue_final_message,
         continue_final_message=request.continue_final_message,
         variables=request.chat_template_kwargs,
+        images=images,
     )
 
 
 def prompt_ids(served: Served, request: Conversation) -> list[int]:
-    return served.input_processor.encode(render(served, request).text, add_special_tokens=False)
+    return served.model.encode_chat(render(served, request), only_ids=True)
 
 
-def only_text(kind: str, param: str) -> RequestError:
-    return RequestError(f"{param} has a part of type {shown(kind)} with no text; only text is supported.", param)
+def unsupported_part(kind: str, param: str) -> RequestError:
+    return RequestError(
+        f"{param} has a part of type {shown(kind)} with no text; only text and images are supported.", param
+    )
 
 
-def _message(message: ChatMessage, param: str) -> Message:
+def image_part(url: object) -> Json:
+    return {"type": "image_url", "image_url": url}
+
+
+def plain_parts(content: list[ContentPart], param: str) -> list[Json]:
+    """The parts of either of OpenAI's APIs, as text and image parts of a chat."""
+    parts = []
+    for index, part in enumerate(content):
+        if part.type in ("image_url", "input_image"):
+            url = part.image_url.get("url") if isinstance(part.image_url, dict) else part.image_url
+            parts.append(image_part(required(url, f"{param}.{index}.image_url")))
+        elif (text := part.refusal if part.type == "refusal" else part.text) is not None:
+            parts.append({"type": "text", "text": text})
+        else:
+            raise unsupported_part(part.type, param)
+    return parts
+
+
+def _message(message: ChatMessage, images: list[ImagePart], param: str) -> Message:
     if message.content is None and message.role != "assistant":
         raise RequestError(f"{param}.content is required.", f"{param}.content")
     if message.function_call is not None:
         raise RequestError(f"{param}.function_call is not supported. Use tool_calls.", f"{param}.function_call")
     content = message.content or message.refusal or ""
     if not isinstance(content, str):
-        texts = [{"text": part.text, "refusal": part.refusal}.get(part.type) for part in content]
-        if None in texts:
-            raise only_text(content[texts.index(None)].type, f"{param}.content")
-        content = "\n".join(text for text in texts if text is not None)
+        content = with_placeholders(plain_parts(content, f"{param}.content"), images, f"{param}.content")
     optional = {
         "name": message.name,
         "tool_call_id": message.tool_call_id,

@@ -5,6 +5,8 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from tsllm.errors import RequestError, shown
 from tsllm.protocols.body import Call
 from tsllm.protocols.errors import KSERVE_V2, error_object
@@ -20,7 +22,7 @@ _SPELLINGS |= {"topP": "top_p", "topK": "top_k", "stopSequences": "stop"}
 _SPELLINGS |= {"return_full_text": "echo", "truncate": "truncate_prompt_tokens", "min_new_tokens": "min_tokens"}
 _TRANSPORT_PARAMETERS = ("content_type", "binary_data_output", "headers")
 _TGI_FLAGS = ("stream", "details")
-_TEXT_INPUTS = ("text_input", "prompt", "content", "text")
+_TEXT_INPUTS = ("text_input", "prompt", "content", "text", "documents", "input")
 
 
 class BatchItem(NamedTuple):
@@ -33,6 +35,7 @@ class BatchItem(NamedTuple):
 class Predictor(Protocol):
     served: Served
     output_name: str
+    output_type: str
 
     def job(self, item: Any, options: Json) -> BatchItem: ...
 
@@ -132,6 +135,10 @@ def _infer(predictor: Predictor, body: Json, *, encoded: bool) -> Reply:
     options |= {key: data[0] if len(data) == 1 and key != "stop" else data for key, data in tensors.items()}
 
     def wrap(results: list[Any]) -> Json:
+        if predictor.output_type == "FP32":
+            numbers = np.array(results)
+            tensor = {"shape": numbers.shape, "datatype": "FP32", "data": numbers.ravel().tolist()}
+            return _infer_response(predictor.served, body.get("id"), predictor.output_name, [], tensor)
         # gRPC's clients get each element as JSON anyway.
         data = [r if encoded or isinstance(r, str) else to_json(r).decode() for r in results]
         return _infer_response(predictor.served, body.get("id"), predictor.output_name, data)
@@ -157,10 +164,11 @@ def _tensor(tensor: Any, encoded: bool) -> tuple[str, list[Any]]:
     return tensor["name"], data
 
 
-def _infer_response(served: Served, request_id: Any, name: str, data: list[Any]) -> Json:
+def _infer_response(served: Served, request_id: Any, name: str, data: list[Any], tensor: Json | None = None) -> Json:
+    """`data` is texts. `tensor` replaces them with one of another type."""
     return {
         "id": request_id if isinstance(request_id, str) and request_id else uuid.uuid4().hex,
         "model_name": served.name,
         "model_version": served.version,
-        "outputs": [{"name": name, "shape": [len(data)], "datatype": "BYTES", "data": data}],
+        "outputs": [{"name": name, "shape": [len(data)], "datatype": "BYTES", "data": data} | (tensor or {})],
     }

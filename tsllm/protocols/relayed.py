@@ -8,6 +8,7 @@ import json
 from typing import NamedTuple
 
 WAITED_HEADER = "x-tsllm-waited"  # seconds since the request reached the gateway; it also says that there is one
+MODEL_HEADER = "x-tsllm-model"  # the model or the adapter that the request was routed by
 CONTENT_TYPE = "application/x-tsllm-reply"
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tsllm.protocols import tokenization
 from tsllm.protocols.chat import chat
 from tsllm.protocols.completions import complete
+from tsllm.protocols.embeddings import create_embeddings, rerank
 from tsllm.protocols.errors import ANTHROPIC, KSERVE_V2, OPENAI, RESPONSES, ErrorForm
 from tsllm.protocols.fields import Json
 from tsllm.protocols.messages import count_tokens, create_message
@@ -18,6 +19,7 @@ class Route(NamedTuple):
     open: Callable[[Served, Json], Reply]
     errors: ErrorForm = OPENAI
     method: str = "POST"  # a GET has no body
+    task: str | None = "generate"  # of the models that have it; None for all
 
 
 ROUTES = {
@@ -26,9 +28,13 @@ ROUTES = {
     "v1/responses": Route(create_response, RESPONSES),
     "v1/messages": Route(create_message, ANTHROPIC),
     "v1/messages/count_tokens": Route(count_tokens, ANTHROPIC),
-    **dict.fromkeys(("v1/tokenize", "tokenize"), Route(tokenization.tokenize)),
-    **dict.fromkeys(("v1/detokenize", "detokenize"), Route(tokenization.detokenize)),
-    **dict.fromkeys(("v1/tokenizer_info", "tokenizer_info"), Route(tokenization.tokenizer_info, method="GET")),
+    "v1/embeddings": Route(create_embeddings, task="embed"),
+    **dict.fromkeys(("v1/rerank", "v2/rerank", "rerank"), Route(rerank, task="rerank")),
+    **dict.fromkeys(("v1/tokenize", "tokenize"), Route(tokenization.tokenize, task=None)),
+    **dict.fromkeys(("v1/detokenize", "detokenize"), Route(tokenization.detokenize, task=None)),
+    **dict.fromkeys(
+        ("v1/tokenizer_info", "tokenizer_info"), Route(tokenization.tokenizer_info, method="GET", task=None)
+    ),
 }
 
 # Under a model's URL on stock TorchServe: how many other requests its worker has. `tsllm swap` waits for none.

@@ -102,6 +102,7 @@ class ContentPart(OpenObject):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | dict[str, Any] | None = None
 
 
 class ChatMessage(OpenObject):

@@ -1,5 +1,6 @@
 """A loaded model as the protocols see it."""
 
+import copy
 import functools
 import hashlib
 import time
@@ -8,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tsllm.engine.generation import Constraint
-from tsllm.engine.input_processor import Prompt
+from tsllm.engine.input_processor import ImagePrompt, Prompt
 from tsllm.errors import RequestError
 from tsllm.protocols.hooks import Hooks
 from tsllm.protocols.limits import check_prompt_tokens
@@ -31,16 +32,24 @@ class Served:
 
     def __init__(self, model: "LoadedModel", settings: Settings, name: str, version: str, hooks: Hooks) -> None:
         assert model.chat_format, "serving needs a tokenizer"
+        self.model = model
         self.input_processor = model.input_processor
         self.tokenizer = model.input_processor.require_tokenizer()
         self.chat_format = model.chat_format
-        self.grammars = GrammarCompiler(model.input_processor)
+        if not model.embedder:
+            self.grammars = GrammarCompiler(model.input_processor)
         self.settings = settings
         self.name = name
+        self.adapter = 0  # the number of the one that `name` stands for
         self.version = version
         self.hooks = hooks
         self.created = int(time.time())
         self.added_tokens_in = functools.lru_cache(16)(self._added_tokens_in)
+
+    def with_adapter(self, name: str) -> "Served":
+        served = copy.copy(self)
+        served.name, served.adapter = name, self.input_processor.adapter_number(name)
+        return served
 
     def encode_prompt(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(prompt, str):
@@ -68,7 +77,11 @@ class Served:
             raise RequestError("truncate_prompt_tokens must be -1 or above 0.", "truncate_prompt_tokens")
         if count == -1:
             count = max(1, self.input_processor.max_model_len - (1 if max_tokens is None else max_tokens))
-        return prompt[-count:] if count else prompt
+        if not count or count >= len(prompt):
+            return prompt
+        if isinstance(prompt, ImagePrompt):
+            raise RequestError("truncate_prompt_tokens would cut a prompt with images.", "truncate_prompt_tokens")
+        return prompt[-count:]
 
     def choices(
         self,
@@ -93,7 +106,7 @@ class Served:
                 prompt, own, default_max_tokens=default_max_tokens, constraint=constraint() if constraint else None
             )
             generation.counts_prompt = index == 0
-            generation.priority, generation.cache_salt = request.priority, salt
+            generation.priority, generation.cache_salt, generation.adapter = request.priority, salt, self.adapter
             choices.append(Choice(generation, self.hooks.reply))
         return choices
 

@@ -1,9 +1,11 @@
 """Routes a request to its protocol."""
 
+import copy
 from abc import ABC, abstractmethod
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
-from tsllm.errors import RequestError, shown
+from tsllm.errors import RequestError, SettingsError, shown
 from tsllm.protocols import tgi
 from tsllm.protocols.body import Call, read_body
 from tsllm.protocols.chat import ChatWriter, chat, chat_writers
@@ -22,26 +24,59 @@ class Service(ABC):
     """The table of routes, and at the model's own URL whatever a subclass predicts. Safe to share between threads."""
 
     output_name: str  # of the tensor in a KServe v2 reply
+    output_type = "BYTES"
+    own_keys: tuple[str, ...] = ()  # of its JSON, which a body without a content type is known by
 
     def __init__(self, served: Served) -> None:
-        self.served = served
+        self.served, inputs = served, served.input_processor
+        if served.name in inputs.loras:
+            raise SettingsError(f"The model and one of its adapters are both named {served.name}.")
         self.card: Json = {"id": served.name, "object": "model", "created": served.created, "owned_by": "tsllm"}
-        self.card |= {"max_model_len": served.input_processor.max_model_len, "output_name": self.output_name}
+        self.card |= {
+            "max_model_len": inputs.max_model_len,
+            "output_name": self.output_name,
+            "output_type": self.output_type,
+        }
+        self.card |= {
+            "task": inputs.task,
+            "max_images": served.settings.limit_mm_per_prompt * bool(served.model.image_encoder),
+        }
 
     def open(self, call: Call) -> Reply:
         """Check a request and prepare its generations, or raise RequestError."""
         route, served = route_name(call.route), self.served
-        if route in ("v1/models", f"v1/models/{served.name}"):
-            return Reply.of({"object": "list", "data": [self.card]} if route == "v1/models" else self.card)
+        if route.startswith("v1/models"):
+            cards = [
+                self.card,
+                *(self.card | {"id": name, "parent": served.name} for name in served.input_processor.loras),
+            ]
+            by_route = {f"v1/models/{card['id']}": card for card in cards} | {
+                "v1/models": {"object": "list", "data": cards}
+            }
+            if route in by_route:
+                return Reply.of(by_route[route])
         if route and route not in ROUTES:
-            routes = ", ".join(name for name in ("v1/models", *ROUTES) if name.startswith("v1/"))
+            own = (name for name, each in ROUTES.items() if each.task in (None, served.input_processor.task))
+            routes = ", ".join(name for name in ("v1/models", *own) if name.startswith("v1/"))
             raise RequestError(f"There is no route {shown(route)}. The routes are {routes}.", status=404)
-        body = {} if route and ROUTES[route].method == "GET" else read_body(call)
+        if route and (task := ROUTES[route].task):
+            served.input_processor.require_task(task)
+        body = {} if route and ROUTES[route].method == "GET" else read_body(replace(call, own_keys=self.own_keys))
+        chosen = self._for_model(call.model, None if isinstance(body, str) else body.get("model"))
         if isinstance(body, str):
-            return self.predict_text(body)
+            return chosen.predict_text(body)
         if route:
-            return ROUTES[route].open(served, body)
-        return open_envelope(self, body, call) or self.predict_json(body)
+            return ROUTES[route].open(chosen.served, body)
+        return open_envelope(chosen, body, call) or chosen.predict_json(body)
+
+    def _for_model(self, *names: Any) -> Self:
+        """The service of the adapter that a request names. A model without adapters answers to any name."""
+        name = next((name for name in names if name not in (None, "", self.served.name)), None)
+        if name is None or not self.served.input_processor.loras:
+            return self
+        chosen = copy.copy(self)
+        chosen.served = self.served.with_adapter(name)
+        return chosen
 
     @abstractmethod
     def predict_text(self, text: str) -> Reply: ...

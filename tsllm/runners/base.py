@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from tsllm.scheduling.sequence import Span
 
 Logits = Any  # [rows, vocab_size]: float32 in numpy for the native sampler, and otherwise a torch tensor
+# A model without a head gives hidden states in their place, always in numpy.
 
 
 @dataclass(frozen=True)

@@ -156,8 +156,14 @@ class BlockPool:
         return max(0, position + 1 - self.windows.window) // self.block_size
 
     def _tokens(self, sequence: Sequence, index: int) -> bytes:
-        tokens = sequence.tokens[index * self.block_size : (index + 1) * self.block_size].tobytes()
-        return tokens if index else tokens + sequence.cache_salt
+        """What names a block under the one before it: all that shapes its keys and values, and starts within it."""
+        start, end = index * self.block_size, (index + 1) * self.block_size
+        tokens = sequence.tokens[start:end].tobytes()
+        if index and not sequence.inserts:
+            return tokens
+        inserts = [(insert.start, insert.key) for insert in sequence.inserts if start <= insert.start < end]
+        others = inserts if index else (sequence.cache_salt, sequence.adapter, inserts)
+        return tokens + repr(others).encode() if others else tokens
 
     def _known_prefixes(self, sequence: Sequence) -> list[Prefix]:
         """The nodes that the tree has for the tokens that the sequence may skip."""

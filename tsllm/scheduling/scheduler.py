@@ -2,6 +2,7 @@
 
 Chunked prefill is a gap larger than the budget, a prefix hit a gap that starts smaller, preemption a
 gap that opens again, and speculation a gap stretched by guesses. shares.py has the exceptions to "oldest first".
+A step overshoots its budget rather than end inside a run of tokens that see each other.
 """
 
 import itertools
@@ -64,7 +65,7 @@ class Scheduler:
         streaming = overtaken or any(sequence.gap == 1 for sequence in self.running)
         tokens, logits = self._max_tokens_beside_streams if streaming else self._max_tokens, self._max_logits
         preemptions = self.num_preemptions
-        while tokens and logits:
+        while tokens > 0 and logits > 0:
             # After a preemption, a newcomer would only be the next to go.
             is_closed = overtaken or self.num_preemptions > preemptions
             if len(spans) == len(self.running) and (is_closed or not self._admit(self._next_to_start())):
@@ -115,6 +116,8 @@ class Scheduler:
     def _plan(self, sequence: Sequence, max_tokens: int, max_logits: int, behind: int) -> Span | None:
         start, known = self.pool.resume(sequence), len(sequence.tokens)
         end = min(known, start + max_tokens, sequence.logits_from + max_logits)
+        if sequence.whole_runs:
+            end = next((run.stop for run in sequence.whole_runs if run.start < end < run.stop), end)
         if not self.pool.grow(sequence, end):
             return None
         tokens, num_logits = sequence.tokens[start:end], max(0, end - sequence.logits_from)

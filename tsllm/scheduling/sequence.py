@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tsllm.scheduling.prefixes import Prefix
 
@@ -20,6 +20,16 @@ class RecurrentState:
     latest: Prefix | None = None  # of its last save within the reply
 
 
+class Insert(NamedTuple):
+    """A run of tokens whose embeddings are given, as an image's are."""
+
+    start: int
+    end: int
+    key: bytes  # the same only for the same embeddings
+    embeddings: Any  # float32, [tokens, parts, hidden]
+    columns: int = 0  # of its grid, in a model whose positions follow that
+
+
 class Sequence:
     """Known tokens, of which the first `num_computed_tokens` have their keys and values in `blocks`."""
 
@@ -30,6 +40,10 @@ class Sequence:
         self.request = object()  # the same for the sequences of one request, which has one share between them
         self.priority = 0  # the lowest goes first
         self.cache_salt = b""  # only sequences with the same one share cached blocks
+        self.adapter = 0  # its number, from 1; 0 for the base model
+        self.inserts: tuple[Insert, ...] = ()  # in order
+        self.whole_runs: tuple[range, ...] = ()  # of tokens that may see each other, so that no step may part them
+        self.second_text = 0  # where that of an encoder's pair starts; 0 if the model does not tell them apart
         self.draft = array("i")  # guesses at the next tokens, for the next step to check
         self.num_computed_tokens = 0
         self.num_cached_tokens: int | None = None  # found in the prefix cache when first scheduled

@@ -15,6 +15,7 @@ from tsllm.text.detection import find_dialect
 from tsllm.text.dialects import CALLS
 from tsllm.text.effort import Effort, EffortSwitches
 from tsllm.text.fitting import fit, text_of, with_object_arguments
+from tsllm.text.images import ImageMarkup, ImagePart
 from tsllm.text.tokenizer import Tokenizer
 from tsllm.text.traits import Prober, Tool, Traits, sentinel, sentinels_in
 
@@ -29,6 +30,7 @@ class ChatPrompt(NamedTuple):
     text: str  # with its special tokens: encode it without adding any
     is_thinking: bool  # it ends inside the model's thinking
     may_think: bool  # the model may open its thinking next
+    images: tuple[ImagePart, ...] = ()  # in the order of their markers in the text
 
 
 class ChatFormat:
@@ -38,6 +40,7 @@ class ChatFormat:
         prober = Prober(template)
         self.template = template
         self.traits = prober.traits
+        self.image_markup: ImageMarkup | None = None  # given to a model that sees
         self.switches = EffortSwitches(prober)
         shipped = tokenizer.config.get("response_template")
         self.dialect = find_dialect(prober, tokenizer.added_ids, tool_call_parser, shipped)
@@ -67,22 +70,31 @@ class ChatFormat:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
+        images: Sequence[ImagePart] = (),
     ) -> ChatPrompt:
-        """`variables` go to the template, and win over those that `effort` sets."""
+        """`variables` go to the template, and win over those that `effort` sets. `images` have placeholders."""
         switched = self.switches.variables(effort) if effort else {}
-        text = self._render(
+        text, order = self._render(
             [_with_object_arguments(message) for message in messages],
             list(tools),
+            len(images),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             variables=switched | dict(variables or {}),
         )
+        continued = text_of(messages[-1]) if continue_final_message else None
+        prompt = self._with_thinking(text, effort, continued, add_generation_prompt=add_generation_prompt)
+        return prompt._replace(images=tuple(images[number] for number in order))
+
+    def _with_thinking(
+        self, text: str, effort: Effort | None, continued: str | None, *, add_generation_prompt: bool
+    ) -> ChatPrompt:
         thinking = self.dialect.thinking
         opener, end = thinking.open.strip(), text[-200:].rstrip()
         is_thinking = end.endswith(opener)
-        if continue_final_message:
-            last = text_of(messages[-1])
-            return ChatPrompt(text, is_thinking or last.rfind(opener) > last.rfind(thinking.close), may_think=False)
+        if continued is not None:
+            is_open = continued.rfind(opener) > continued.rfind(thinking.close)
+            return ChatPrompt(text, is_thinking or is_open, may_think=False)
         is_past = end.endswith((thinking.close, thinking.answer or thinking.close))
         may_think = self.dialect.thinks and not is_thinking and not is_past
         if effort != "none":
@@ -94,13 +106,18 @@ class ChatFormat:
             is_thinking = False
         return ChatPrompt(text, is_thinking, may_think=False)
 
-    def _render(self, messages: list[Message], tools: list[Tool], **options: Any) -> str:
+    def _render(
+        self, messages: list[Message], tools: list[Tool], num_images: int, **options: Any
+    ) -> tuple[str, list[int]]:
         """A template may still refuse or drop what no probe foresaw. Then it is given plainer and plainer forms."""
         syntax = self.dialect.calls or CALLS["hermes"]
 
-        def render(conversation: list[Message], offered: list[Tool], traits: Traits) -> str:
+        def render(conversation: list[Message], offered: list[Tool], traits: Traits) -> tuple[str, list[int]]:
             fitted, shown = fit(conversation, offered, traits, syntax)
-            return self.template.render(fitted, tools=shown or None, **options)
+            order: list[int] = []
+            if num_images and self.image_markup:
+                fitted, order = self.image_markup.shown(fitted, num_images)
+            return self.template.render(fitted, tools=shown or None, **options), order
 
         roles = " ".join(str(message.get("role")) for message in messages)
         is_plain = _PLAIN_ROLES.fullmatch(roles) and not (tools or any(m.get("tool_calls") for m in messages))
@@ -108,10 +125,10 @@ class ChatFormat:
         failures = []
         for offered, traits in _attempts(tools, self.traits):
             try:
-                text = render(messages, offered, traits)
+                text, order = render(messages, offered, traits)
                 if shadow:
-                    _check_whole(shadow, render(shadow, offered, traits), tools, text)
-                return text
+                    _check_whole(shadow, render(shadow, offered, traits)[0], tools, text)
+                return text, order
             except RequestError as error:
                 failures.append(error)
         raise failures[0]

@@ -68,15 +68,19 @@ class Tokenizer:
         return {token for token, token_id in tokens if token_id in self.special_ids and token in joined}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"The text has half of a surrogate pair at character {error.start}.") from None
-        # The batch form lets go of the GIL.
-        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        (ids,) = self.encode_all([text], add_special_tokens=add_special_tokens)
         if add_special_tokens and len(ids) > 1 and ids[0] == ids[1] == self._added_bos:
             del ids[0]  # the text brought its own
         return ids
+
+    def encode_all(self, texts: list[str], *, add_special_tokens: bool = False) -> list[list[int]]:
+        try:
+            for text in texts:
+                text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The text has half of a surrogate pair at character {error.start}.") from None
+        # The batch form lets go of the GIL.
+        return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         """The text of a whole sequence, without any space that encoding put in front."""

@@ -1,6 +1,7 @@
 """The archives that `tsllm serve` serves, with the names and settings laid over them, and their private store."""
 
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ from tsllm.archive import overrides
 from tsllm.archive.checks import check_memory, check_model_files, check_packages, check_threads
 from tsllm.archive.reader import Archive
 from tsllm.devices import has_driver
-from tsllm.errors import TsllmError
+from tsllm.errors import SettingsError, TsllmError
 from tsllm.findings import Finding, enforce
 from tsllm.settings import Settings
+from tsllm.torchserve.loras import model_for_loras, with_loras
 from tsllm.torchserve.store import StoredModel, divide, fill_store, remove_from_store, store_one
 
 
@@ -23,8 +25,11 @@ class Deployment:
     """`given` wins over the environment, and that over each archive's own settings."""
 
     def __init__(self, archives: Sequence[Archive], given: Mapping[str, Any], replicas: int) -> None:
-        self._given, self._replicas = given, replicas
+        self._given, self._replicas = dict(given), replicas
+        self._loras = Settings.parse({"lora_modules": self._given.pop("lora_modules", None)}).lora_modules
+        self._adapted = model_for_loras(archives) if self._loras else None
         self.archives = [self._overridden(archive, archive.name) for archive in archives]
+        _check_names(self.archives)
         self.models: list[StoredModel] = []
 
     @property
@@ -47,7 +52,8 @@ class Deployment:
         if tight := [finding for finding in findings if finding.check == "memory" and finding.level != "ok"]:
             raise NoRoomError(f"{tight[0].message} {tight[0].fix}")
         enforce(findings, lambda warning: None)
-        shares = divide([*self.archives[:index], archive, *self.archives[index + 1 :]], self._replicas)[index]
+        _check_names(together := [*self.archives[:index], archive, *self.archives[index + 1 :]])
+        shares = divide(together, self._replicas)[index]
         unpacked = self.folder / f"unpacked-{index}-{number}"
         try:
             return archive, store_one(self.folder, archive, shares, unpacked, prefix=f"n{number}-")
@@ -59,7 +65,8 @@ class Deployment:
         remove_from_store(self.folder, model)
 
     def _overridden(self, archive: Archive, name: str) -> Archive:
-        return archive.served_as(name, overrides.from_environment(name, in_worker=False) | dict(self._given))
+        served = archive.served_as(name, overrides.from_environment(name, in_worker=False) | self._given)
+        return with_loras(served, self._loras) if self._loras and name == self._adapted else served
 
     def _findings(self, archive: Archive) -> Iterator[Finding]:
         """The worker checks the rest, and on a GPU the memory too."""
@@ -69,3 +76,9 @@ class Deployment:
         if settings.device == "cpu" or (settings.device == "auto" and not has_driver()):
             yield from check_memory(archive.manifest.footprint, settings, self._replicas)
             yield from check_threads(settings, self._replicas) if self._replicas > 1 else ()
+
+
+def _check_names(archives: Sequence[Archive]) -> None:
+    names = [name for archive in archives for name in (archive.name, *archive.lora_names)]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise SettingsError(f"Each model and adapter needs a name of its own, and two are named {twice[0]}.")

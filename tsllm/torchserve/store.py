@@ -26,6 +26,7 @@ class StoredModel:
     replicas: list[str]  # the names that TorchServe knows
     slots: int  # requests that each takes at once
     unpacked: Path  # its files, unless they are served where they are
+    loras: tuple[str, ...] = ()
 
 
 def fill_store(folder: Path, archives: Sequence[Archive], replicas: int = 1) -> list[StoredModel]:
@@ -49,7 +50,7 @@ def store_one(
         own = archive.yaml | share | {"served_model_name": archive.name, "maxRetryTimeoutInSec": 0}
         own["batchSize"] = slots + 1  # so that the watchdog's call never waits for a request to end
         (replica / archive.yaml_file).write_text(yaml.safe_dump(own, sort_keys=False))
-    return StoredModel(archive.name, archive.version, names, slots, unpacked)
+    return StoredModel(archive.name, archive.version, names, slots, unpacked, tuple(archive.lora_names))
 
 
 def remove_from_store(folder: Path, model: StoredModel) -> None:

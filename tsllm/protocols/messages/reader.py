@@ -3,7 +3,7 @@
 import json
 
 from tsllm.errors import RequestError, shown
-from tsllm.protocols.conversation import only_text
+from tsllm.protocols.conversation import image_part, unsupported_part
 from tsllm.protocols.fields import Json, required, unsupported
 from tsllm.protocols.messages.schemas import ContentBlock, InputMessage, MessagesRequest, Tool, ToolChoice
 from tsllm.protocols.messages.signature import hidden_in
@@ -78,8 +78,8 @@ class _ConversationReader:
         system = request.system
         if not isinstance(system, str):
             system = [block for block in system if not (block.text or "").startswith(_BILLING_HEADER)]
-        text = self._text(system, "system")
-        messages: list[Json] = [{"role": "system", "content": text}] if text else []
+        parts = self._parts(system, "system")
+        messages: list[Json] = [{"role": "system", "content": parts}] if any(p.get("text", True) for p in parts) else []
         for index, message in enumerate(request.messages):
             messages += self._turn(message, f"messages.{index}.content")
         return messages
@@ -95,18 +95,26 @@ class _ConversationReader:
                 name = required(block.name, f"{param}.{index}.name")
                 calls.append({"id": block.id, "function": {"name": name, "arguments": block.input}})
             elif block.type == "tool_result" and message.role == "user":
-                text = "Error: " * block.is_error + self._text(block.content, f"{param}.{index}.content")
-                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
+                parts = self._parts(block.content, f"{param}.{index}.content")
+                if block.is_error:
+                    first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
+                    parts.insert(0, {"type": "text", "text": f"Error: {first}"})
+                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": parts})
             else:
                 others.append(block)
         if results and not others:
             return results
-        turn: Json = {"role": message.role, "content": self._text(others, param)}
+        turn: Json = {"role": message.role, "content": self._parts(others, param)}
         turn |= {"reasoning_content": "\n".join(thoughts)} | ({"tool_calls": calls} if calls else {})
         return [*results, turn]
 
-    def _text(self, content: str | list[ContentBlock], param: str) -> str:
-        return content if isinstance(content, str) else "\n".join(self._block_text(block, param) for block in content)
+    def _parts(self, content: str | list[ContentBlock], param: str) -> list[Json]:
+        if isinstance(content, str):
+            return [{"type": "text", "text": content}]
+        return [
+            _image(block, param) if block.type == "image" else {"type": "text", "text": self._block_text(block, param)}
+            for block in content
+        ]
 
     def _block_text(self, block: ContentBlock, param: str) -> str:
         if block.type == "text" and block.text is not None:
@@ -120,4 +128,13 @@ class _ConversationReader:
         if block.type == "tool_removal" and isinstance(name, str):
             self.loaded_tools.discard(name)
             return f"The tool {name} is no longer available."
-        raise only_text(block.type, param)
+        raise unsupported_part(block.type, param)
+
+
+def _image(block: ContentBlock, param: str) -> Json:
+    source = block.source if isinstance(block.source, dict) else {}
+    if source.get("type") == "base64" and isinstance(source.get("data"), str):
+        return image_part(f"data:;base64,{source['data']}")
+    if source.get("type") == "url" and isinstance(source.get("url"), str):
+        return image_part(source["url"])
+    raise RequestError(f"{param} has an image whose source is neither base64 data nor a URL.", param)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tsllm.errors import RequestError, shown
-from tsllm.protocols.conversation import only_text
+from tsllm.protocols.conversation import plain_parts
 from tsllm.protocols.fields import Json, parse, required, unsupported
 from tsllm.protocols.responses.schemas import Item, ResponsesRequest, Tool, ToolChoice
 from tsllm.protocols.schemas import ContentPart
@@ -107,13 +107,14 @@ def _add_item(messages: list[Json], item: Item, param: str) -> None:
         return messages[-1]
 
     if item.type == "message":
-        role, text = required(item.role, f"{param}.role"), _text(item.content, f"{param}.content")
+        role, parts = required(item.role, f"{param}.role"), _parts(item.content, f"{param}.content")
         if role != "assistant":
-            messages.append({"role": role, "content": text})
+            messages.append({"role": role, "content": parts})
         else:  # also after the calls, since nothing may come between those and their results
-            assistant().setdefault("content", []).append({"type": "text", "text": text})
+            assistant().setdefault("content", []).extend(parts)
     elif item.type == "reasoning":
-        if thought := _text(item.content or item.summary, f"{param}.content"):
+        parts = _parts(item.content or item.summary, f"{param}.content")
+        if thought := "\n".join(part.get("text", "") for part in parts):
             assistant().setdefault("thoughts", []).append(thought)
     elif item.type in ("function_call", "custom_tool_call"):
         name = _flat_name(required(item.name, f"{param}.name"), item.namespace)
@@ -122,19 +123,16 @@ def _add_item(messages: list[Json], item: Item, param: str) -> None:
         assistant().setdefault("tool_calls", []).append(call)
     elif item.type in ("function_call_output", "custom_tool_call_output"):
         messages.append(
-            {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output, f"{param}.output")}
+            {"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output, f"{param}.output")}
         )
     else:
         reason = _STATELESS if item.type == "item_reference" else "This server runs no hosted tools."
         raise RequestError(f"{param} has the type {shown(item.type)}, which is not supported. {reason}", param)
 
 
-def _text(content: str | list[ContentPart] | None, param: str) -> str:
-    if isinstance(content, str):
-        return content
-    texts = []
-    for part in required(content, param):
-        if (text := part.refusal if part.type == "refusal" else part.text) is None:
-            raise only_text(part.type, param)
-        texts.append(text)
-    return "\n".join(texts)
+def _parts(content: str | list[ContentPart] | None, param: str) -> list[Json]:
+    return (
+        [{"type": "text", "text": content}]
+        if isinstance(content, str)
+        else plain_parts(required(content, param), param)
+    )

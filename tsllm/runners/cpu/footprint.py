@@ -34,7 +34,7 @@ def kv_layers(description: Description) -> dict[tuple[bool, tuple[int, int, int]
     for block in description.attentions:
         if block.key:
             layers[block.window > 0, (block.heads, block.kv_heads, block.head_dim)].append(block.cache)
-    return layers
+    return {kind: list(dict.fromkeys(numbers)) for kind, numbers in layers.items()}
 
 
 def footprint(weights: DescribedWeights, kv_format: str, step: StepSize) -> Footprint:
@@ -43,14 +43,14 @@ def footprint(weights: DescribedWeights, kv_format: str, step: StepSize) -> Foot
         block_bytes[slides] += kv_block_bytes(len(layers), kv_heads, head_dim, kv_format)
     streams = _STREAMS * _rows(step.tokens, description.hidden)
     ropes = sum(2 * len(rope.frequencies) for rope in description.ropes) * step.tokens
-    logits = step.logits * round_up(description.vocab, STRIP)
+    logits = step.logits * round_up(description.outputs, STRIP)
     scratch = scratch_bytes(description, step, quantized=bool(weights.quantization))
     return Footprint(
         weight_bytes=weights.nbytes,
-        working_bytes=4 * (streams + ropes + logits) + scratch + sampler_bytes(description.vocab, step),
+        working_bytes=4 * (streams + ropes + logits) + scratch + sampler_bytes(description.outputs, step),
         block_bytes=block_bytes[False],
         block_size=KV_BLOCK,
-        max_positions=description.max_positions,
+        max_positions=weights.max_positions,
         window_block_bytes=block_bytes[True],
         window_blocks=-(-(description.window + step.tokens) // KV_BLOCK) + 1 if description.window else 0,
         state_bytes=4 * sum(map(_state_floats, description.blocks)),

@@ -1,17 +1,20 @@
 """Turns a description into the flat list of blocks that the native core runs."""
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import is_dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from tsllm.checkpoints.lora import Changes
 from tsllm.models.blocks import (
     Attention,
     Block,
     Branch,
     DeltaRule,
     LayerInput,
+    LayerNorm,
     Matrix,
     Norm,
     Residual,
@@ -23,6 +26,7 @@ from tsllm.native import blocks as native
 from tsllm.native.objects import KvCache, Model
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import CacheSizes
+from tsllm.runners.cpu.adapters import load_adapter
 from tsllm.runners.cpu.footprint import kv_layers
 from tsllm.runners.cpu.stacks import load_stacks
 from tsllm.runners.cpu.step import FULL_GROUP, WINDOW_GROUP
@@ -35,25 +39,51 @@ class Program:
     """A native model, with the stacks and caches that it points to."""
 
     def __init__(
-        self, weights: DescribedWeights, runtime: Runtime, kv_format: str, sizes: CacheSizes, max_tokens: int
+        self,
+        weights: DescribedWeights,
+        runtime: Runtime,
+        kv_format: str,
+        sizes: CacheSizes,
+        max_tokens: int,
+        adapters: Sequence[Changes] = (),
     ) -> None:
         self._weights, description = weights, weights.description
         self._ropes = description.ropes
         self._stacks = load_stacks(weights, runtime)
-        self._places: dict[
-            int, tuple[KvCache, int, int]
-        ] = {}  # by caching layer: its cache, its number there, its group
+        self._adapters = [load_adapter(i, each, weights, self._stacks) for i, each in enumerate(adapters, 1)]
+        # By caching layer: its cache, its number there, and its group.
+        self._places: dict[int, tuple[KvCache, int, int]] = {}
         for (slides, shape), layers in kv_layers(description).items():
             cache = KvCache(runtime, len(layers), shape, kv_format, sizes.window_blocks if slides else sizes.blocks)
             group = WINDOW_GROUP if slides else FULL_GROUP
             self._places |= {layer: (cache, number, group) for number, layer in enumerate(layers)}
-        ropes = [native.Rope(_vector(np.array(rope.frequencies)), rope.distance, rope.scale) for rope in self._ropes]
-        self.model = Model(runtime, ropes, description.hidden, description.vocab, max_tokens, sizes.states)
+        ropes = [
+            native.Rope(_vector(np.array(rope.frequencies)), rope.distance, rope.scale, _vector(np.array(rope.axes)))
+            for rope in self._ropes
+        ]
+        self.model = Model(
+            runtime, ropes, description.hidden, description.vocab, max_tokens, sizes.states, description.outputs
+        )
         self._add_all()
+
+    def _add_embedding(self) -> None:
+        description = self._weights.description
+        embed = native.Embed(self._convert(description.embedding), _RESIDUAL, description.embedding_scale)
+        if description.positions:
+            skipped = description.first_position * description.hidden
+            embed.positions = _vector(self._weights.floats(description.positions)[skipped:])
+        if description.segments:
+            embed.segments = self._convert(description.segments)
+        self.model.add(embed)
+        self._add_layer_norm(description.embedding_norm)
+
+    def _add_layer_norm(self, norm: LayerNorm | None) -> None:
+        if norm:
+            self.model.add(self._structure(norm, {"stream": _RESIDUAL}))
 
     def _add_all(self) -> None:
         description, add = self._weights.description, self.model.add
-        add(native.Embed(self._convert(description.embedding), _RESIDUAL, description.embedding_scale))
+        self._add_embedding()
         kept = 1 << _RESIDUAL
         if any(isinstance(block, LayerInput) for block in description.blocks):
             add(self._wiring(None, _RESIDUAL, _EMBEDDING))
@@ -62,15 +92,18 @@ class Program:
         # Once the last block that remembers has seen them, tokens that want no logits have no further use.
         residuals = [residual for layer in description.layers for residual in layer.residuals]
         last = [each for each in residuals if any(_remembers(branch.block) for branch in each.branches)][-1]
-        for layer in description.layers:
+        for number, layer in enumerate(description.layers, 1):
             for residual in layer.residuals:
                 if residual is last:
                     self._add_last_to_remember(residual, native.KeepWanted(kept))
                 else:
                     self._add_residual(residual)
+                self._add_layer_norm(residual.sum_norm)
+            if number <= description.image_layers:
+                add(native.AddGiven(_RESIDUAL, number))
             if layer.scale and (scale := float(self._weights.floats(layer.scale)[0])) != 1:
                 add(self._wiring(None, _RESIDUAL, _RESIDUAL, scale=scale))
-        head, norm = self._convert(description.head), self._convert(description.final_norm)
+        head, norm = self._convert(description.head), self._convert(description.final_norm) or native.Norm()
         add(native.Head(head, norm, _RESIDUAL, description.logit_scale, description.logit_softcap))
 
     def _add_last_to_remember(self, residual: Residual, keep_wanted: ctypes.Structure) -> None:
@@ -137,5 +170,7 @@ def _remembers(block: Block) -> bool:
 
 
 def _vector(values: np.ndarray) -> Any:
+    if not len(values):
+        return native.Vector()
     copy = (ctypes.c_float * len(values)).from_buffer_copy(values.astype(np.float32).data)
     return native.Vector(copy, len(values))  # which keeps the copy alive

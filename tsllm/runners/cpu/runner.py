@@ -1,7 +1,10 @@
 """Runs a described model on the CPU, with one call into C++ for each step."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from tsllm.checkpoints.lora import Changes
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import STRIP, round_up
 from tsllm.native.runtime import Runtime
@@ -23,14 +26,20 @@ class CpuRunner:
         caches: CacheSizes,
         max_tokens: int,
         max_logits: int,
+        adapters: Sequence[Changes] = (),
     ) -> None:
         self.vocab_size = weights.vocab_size
         self.runtime = runtime
-        self._program = Program(weights, runtime, kv_format, caches, max_tokens)
-        self._logits = np.empty((max_logits, round_up(self.vocab_size, STRIP)), np.float32)
+        self._program = Program(weights, runtime, kv_format, caches, max_tokens, adapters)
+        self._hidden, self._outputs = weights.description.hidden, weights.description.outputs
+        self._logits = np.empty((max_logits, round_up(self._outputs, STRIP)), np.float32)
         self._logits_address = self._logits.ctypes.data
 
     def run(self, spans: list[Span]) -> np.ndarray:
-        step = NativeStep(spans, self._logits_address, len(self._logits))
+        step, logits = NativeStep(spans, self._logits_address, len(self._logits)), self._logits
+        if step.num_logits > len(logits):  # a prompt is scored through an image, which no step may part
+            logits = np.empty((step.num_logits, logits.shape[1]), np.float32)
+            step = NativeStep(spans, logits.ctypes.data, len(logits))
+        step.add_details(spans, self._hidden)
         self._program.model.forward(step.fields)
-        return self._logits[: step.num_logits, : self.vocab_size]
+        return logits[: step.num_logits, : self._outputs]

@@ -2,7 +2,10 @@
 
 from array import array
 
+import numpy as np
+
 from tsllm.native.abi import Step
+from tsllm.runners.details import given_embeddings, is_plain, token_details
 from tsllm.scheduling.sequence import Span
 
 FULL_GROUP, WINDOW_GROUP = 0, 1  # the order of a span's block tables
@@ -16,7 +19,7 @@ class NativeStep:
         self.num_logits = 0
         for sequence, position, own_tokens, num_logits, state, own_stores in spans:
             table = len(tables), len(sequence.blocks)
-            packed.extend((position, len(own_tokens), num_logits, *table, state, len(own_stores)))
+            packed.extend((position, len(own_tokens), num_logits, *table, state, len(own_stores), sequence.adapter))
             tokens += own_tokens
             tables += sequence.blocks
             tables += sequence.window_blocks
@@ -27,3 +30,14 @@ class NativeStep:
         self.fields = Step(
             *addresses, logits_address, len(spans), len(tokens), len(tables), len(stores) // 2, max_logits
         )
+
+    def add_details(self, spans: list[Span], hidden: int) -> None:
+        if is_plain(spans):
+            return
+        details = self._details = token_details(spans)
+        self.fields.details = details.ctypes.data
+        for rows, given in given_embeddings(spans):
+            parts = self.fields.embedding_parts = self.fields.embedding_parts or given.shape[1]
+            if given.shape[1:] != (parts, hidden) or given.dtype != np.float32 or not given.flags.c_contiguous:
+                raise ValueError(f"given embeddings are {given.dtype} {given.shape}, in a model of width {hidden}")
+            details["embedding"][rows] = given.ctypes.data + given.strides[0] * np.arange(len(given))

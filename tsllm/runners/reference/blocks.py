@@ -1,5 +1,6 @@
 """What each kind of block computes. Inputs and results are [tokens, width]."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from tsllm.models.blocks import (
 )
 from tsllm.models.rope import Rope
 from tsllm.native.abi import KV_BLOCK
+from tsllm.runners.details import token_details
 from tsllm.runners.reference.tensors import Tensors
 from tsllm.scheduling.sequence import Span
 
@@ -37,6 +39,10 @@ class Step:
     @property
     def positions(self) -> torch.Tensor:
         return torch.cat([span.position + torch.arange(len(span.tokens)) for span in self.spans])
+
+    @functools.cached_property
+    def details(self) -> dict[str, torch.Tensor]:
+        return {name: torch.from_numpy(token_details(self.spans)[name].copy()) for name in ("axes", "horizon")}
 
     def split(self, rows: torch.Tensor) -> Iterator[tuple[Span, torch.Tensor]]:
         return zip(self.spans, rows.split([len(span.tokens) for span in self.spans]), strict=True)
@@ -54,7 +60,8 @@ class Blocks:
         """The residual stream after one more residual."""
         norm = self._tensors.norm
         outs = [norm(each.post_norm, self.run(each.block, norm(each.norm, x), x, step)) for each in residual.branches]
-        return x + residual.scale * norm(residual.post_norm, torch.stack(outs).sum(0))
+        total = x + residual.scale * norm(residual.post_norm, torch.stack(outs).sum(0))
+        return self._tensors.layer_norm(residual.sum_norm, total)
 
     def keep_caches(self, layers: set[int]) -> None:
         """Forget the keys and values of all other layers."""
@@ -92,35 +99,39 @@ class Blocks:
             return rows.unflatten(-1, (-1, block.head_dim))
 
         if block.key:
-            keys = _rotated(block.rope, heads(norm(block.key_norm, self._linear(block.key, x))), positions)
+            keys = _rotated(block.rope, heads(norm(block.key_norm, self._linear(block.key, x))), step)
             values = heads(norm(block.value_norm, self._linear(block.value or block.key, x)))
             for span, rows in step.split(torch.stack([keys, values], 1)):
                 cache.update(zip(places(span, range(span.position, span.position + len(rows))), rows, strict=True))
 
-        queries = _rotated(block.rope, heads(norm(block.query_norm, self._linear(block.query, x))), positions)
+        queries = _rotated(block.rope, heads(norm(block.query_norm, self._linear(block.query, x))), step)
         growth = 1 + block.growth * torch.log1p((positions // block.growth_period).float())
         attended = []
-        for span, own in step.split(queries * block.scale * growth[:, None, None]):
+        horizons = step.details["horizon"] if block.looks_ahead else positions
+        for span, rows in step.split(torch.arange(len(x))):
+            own = queries[rows] * block.scale * growth[rows, None, None]
             seen = range(max(0, span.position + 1 - block.window) if block.window else 0, span.position + len(own))
             cached = torch.stack([cache[place] for place in places(span, seen)])
             keys, values = cached.repeat_interleave(block.heads // block.kv_heads, 2).unbind(1)
-            ages = span.position + torch.arange(len(own))[:, None] - torch.tensor(seen)
-            weights = self._attention_weights(block, torch.einsum("qhd,khd->hqk", own, keys), ages)
+            ages = positions[rows, None] - torch.tensor(seen)
+            hidden = (horizons[rows, None] < torch.tensor(seen)) | (ages >= (block.window or torch.inf))
+            weights = self._attention_weights(block, torch.einsum("qhd,khd->hqk", own, keys), hidden)
             attended.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
         out = torch.cat(attended)
         return self._linear(block.out, out * self._linear(block.gate, x).sigmoid() if block.gate else out)
 
-    def _attention_weights(self, block: Attention, scores: torch.Tensor, ages: torch.Tensor) -> torch.Tensor:
+    def _attention_weights(self, block: Attention, scores: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         if block.softcap:
             scores = block.softcap * torch.tanh(scores / block.softcap)
-        scores = scores.masked_fill((ages < 0) | (ages >= (block.window or torch.inf)), -torch.inf)
+        scores = scores.masked_fill(hidden, -torch.inf)
         if not block.sinks:
             return scores.softmax(-1)
-        sinks = self._tensors.vector(block.sinks)[:, None, None].expand(-1, len(ages), 1)
+        sinks = self._tensors.vector(block.sinks)[:, None, None].expand(-1, len(hidden), 1)
         return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
     def _gated(self, block: Mlp | Experts, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
-        inner = _activated(block.activation, self._linear(block.gate, x, expert), self._linear(block.up, x, expert))
+        up = self._linear(block.up, x, expert) if block.up else torch.ones(1)
+        inner = _activated(block.activation, self._linear(block.gate, x, expert), up)
         return self._linear(block.down, inner, expert)
 
     def _experts(self, block: Experts, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
@@ -192,13 +203,15 @@ class Blocks:
 
 def _activated(f: Activation, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit)
-    return gate * torch.sigmoid(gate * (f.linear + f.cubic * gate * gate)) * (up + f.up_offset)
+    activated = F.gelu(gate) if f.exact_gelu else gate * torch.sigmoid(gate * (f.linear + f.cubic * gate * gate))
+    return activated * (up + f.up_offset)
 
 
-def _rotated(rope: Rope | None, heads: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+def _rotated(rope: Rope | None, heads: torch.Tensor, step: Step) -> torch.Tensor:
     if rope is None:
         return heads
-    angles = (positions[:, None] * torch.tensor(rope.frequencies))[:, None]
+    positions = step.details["axes"][:, rope.axes] if rope.axes else step.positions[:, None]
+    angles = (positions * torch.tensor(rope.frequencies))[:, None]
     cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
     low, high = slice(len(rope.frequencies)), slice(rope.distance, rope.distance + len(rope.frequencies))
     out = heads.clone()

@@ -1,14 +1,16 @@
 """A described model's weights as float32 tensors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from tsllm.checkpoints.lora import Changes
 from tsllm.checkpoints.parameters import Slot
 from tsllm.checkpoints.quantization import dequantize
-from tsllm.models.blocks import Matrix, Norm, Vector
+from tsllm.models.blocks import LayerNorm, Matrix, Norm, Vector
 from tsllm.models.weights import DescribedWeights, select_rows
 from tsllm.native.runtime import Runtime
 
@@ -44,12 +46,20 @@ class Tensors(ABC):
         normed = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + norm.eps)
         return (normed * self.vector(norm.weight)).flatten(-2)
 
+    def layer_norm(self, norm: LayerNorm | None, x: torch.Tensor) -> torch.Tensor:
+        return F.layer_norm(x, x.shape[-1:], self.vector(norm.weight), self.vector(norm.bias), norm.eps) if norm else x
+
 
 class LoadedTensors(Tensors):
-    """Holds all the matrices in memory."""
+    """Holds all the matrices in memory. `row_adapters` has the number of each row's adapter."""
 
-    def __init__(self, weights: DescribedWeights, runtime: Runtime | None) -> None:
+    def __init__(self, weights: DescribedWeights, runtime: Runtime | None, adapters: Sequence[Changes] = ()) -> None:
         super().__init__(weights)
+        self.row_adapters = torch.zeros(0)
+        self._adapters = [
+            {name: (each.down.read_floats(), each.up.read_floats() * each.scale) for name, each in changes.items()}
+            for changes in adapters
+        ]
         self._matrices: dict[Matrix, torch.Tensor] = {}
         last, rows = None, np.empty(0)  # a fused tensor's parts mostly come one after the other
         for matrix in weights.description.parts(Matrix):
@@ -61,6 +71,15 @@ class LoadedTensors(Tensors):
 
     def matrix(self, matrix: Matrix, expert: int = 0) -> torch.Tensor:
         return self._matrices[matrix][expert]
+
+    def linear(self, matrix: Matrix, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
+        out = super().linear(matrix, x, expert)
+        for number, changes in enumerate(self._adapters, 1):
+            if matrix.weight.name in changes:
+                (down, up), rows = changes[matrix.weight.name], self.row_adapters == number
+                own_up = select_rows(matrix.rows, 0, up)[1]
+                out[rows] += x[rows] @ torch.from_numpy(down).T @ torch.from_numpy(own_up).T
+        return out
 
 
 def _widened(slot: Slot, runtime: Runtime | None) -> np.ndarray:

@@ -18,6 +18,11 @@ from tsllm.errors import ModelError, shown
 _OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration|MultimodalLM)[A-Z]")
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _PROJECTOR = re.compile(r"(model\.)?(multi_modal_projector|connector|embed_vision|embed_audio)")
+_AUTO_CLASSES = {  # by task, each with its table of classes' names
+    "generate": ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"),
+    "embed": ("AutoModel", "MODEL_MAPPING_NAMES"),
+    "rerank": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES"),
+}
 _LARGEST_BUFFER = 1 << 26  # in numbers
 _UNLIMITED_POSITIONS = 1 << 17  # for models that name no limit
 
@@ -25,21 +30,33 @@ _UNLIMITED_POSITIONS = 1 << 17  # for models that name no limit
 class Architecture:
     """`model` has its parameters on the meta device, and has lost its vision and audio towers."""
 
-    def __init__(self, checkpoint: Checkpoint, *, trust_remote_code: bool, dtype: str = "float32") -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, *, trust_remote_code: bool, dtype: str = "float32", task: str = "generate"
+    ) -> None:
+        self.task = task
         self.dtype: torch.dtype = getattr(torch, dtype)
         options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
-        _check_code(checkpoint.config, trusted=trust_remote_code)
-        with _explained():
+        _check_code(checkpoint.config, *_AUTO_CLASSES[task], trusted=trust_remote_code)
+        with explained():
             config = AutoConfig.from_pretrained(checkpoint.folder, **options)
-            factory = _factory(config, trusted=trust_remote_code)
+            factory = (
+                _factory(config, trusted=trust_remote_code) if task == "generate" else _pooling_factory(config, task)
+            )
             options |= {"dtype": self.dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
-            with _weightless():
+            with weightless():
                 self.model: Any = factory.from_config(config, **options).eval()
             self.text_config = self.model.config.get_text_config()
             self.vocab_size: int = self.text_config.vocab_size
             self.max_positions, self.rope_switch = _lengths(self.text_config)
         self.name = type(self.model).__name__
         self.dropped = _drop_towers(self.model)
+        if task == "embed" and hasattr(self.model, "pooler"):  # which many checkpoints lack, and no embedder uses
+            self.model.pooler = None
+            self.dropped.append("pooler")
+        if isinstance(padding := getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", None), int):
+            self.max_positions -= (padding + 1) * (
+                task != "generate"
+            )  # as in RoBERTa, positions are counted from there
 
     @property
     def kv_shape(self) -> tuple[int, int, int]:
@@ -59,7 +76,7 @@ class Architecture:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     try:
         yield
     except ModelError:
@@ -72,18 +89,18 @@ def _explained() -> Iterator[None]:
         ) from None
 
 
-def _check_code(config: dict[str, Any], *, trusted: bool) -> None:
+def _check_code(config: dict[str, Any], auto_class: str, names_table: str, *, trusted: bool) -> None:
     """Many models still carry the code that they needed before transformers had a class of the same name."""
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto
 
     family, own = str(config.get("model_type")), config.get("auto_map")
-    reference = str(own.get("AutoModelForCausalLM", "")) if isinstance(own, dict) else ""
+    reference = str(own.get(auto_class, "")) if isinstance(own, dict) else ""
     if reference and trusted:
         if "--" in reference:
             raise ModelError(
                 f"The model's code is in another repository ({shown(reference)}). Copy it beside config.json."
             )
-    elif reference and reference.rpartition(".")[2] != MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family):
+    elif reference and reference.rpartition(".")[2] != getattr(modeling_auto, names_table).get(family):
         raise ModelError(
             f"This model brings code of its own ({shown(reference)}), which would run with your rights. "
             "Read it, then pass --trust-remote-code (trust_remote_code=True)."
@@ -105,11 +122,21 @@ def _factory(config: Any, *, trusted: bool) -> Any:
             return AutoModelForCausalLM
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return AutoModelForImageTextToText
-    raise ModelError(f"The architecture {shown(name)} is not a causal language model, which is what tsllm serves.")
+    raise ModelError(
+        f"The architecture {shown(name)} is not a causal language model, an embedder or a reranker with one label, "
+        "which are what tsllm serves."
+    )
+
+
+def _pooling_factory(config: Any, task: str) -> Any:
+    is_half = task == "embed" and (
+        getattr(config, "is_encoder_decoder", False) or config.model_type in ("t5", "mt5", "umt5")
+    )
+    return getattr(transformers, "AutoModelForTextEncoding" if is_half else _AUTO_CLASSES[task][0])
 
 
 @contextlib.contextmanager
-def _weightless() -> Iterator[None]:
+def weightless() -> Iterator[None]:
     """Parameters go to the meta device as they are made. Buffers, such as RoPE's, keep their values."""
     thread = threading.get_ident()
 

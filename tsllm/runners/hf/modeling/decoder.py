@@ -19,6 +19,7 @@ from tsllm.runners.hf.modeling.architecture import Architecture
 from tsllm.runners.hf.modeling.shortcuts import is_experts, shortcut_for
 from tsllm.runners.hf.modeling.stacks import NativeStack, Stack, TorchStack
 from tsllm.runners.hf.modeling.stand_in import StackedWeight, StandIn
+from tsllm.scheduling.sequence import Span
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Decoder:
         self.architecture, self.placement = architecture, placement
         self.model, self.device, self.vocab_size = architecture.model, placement.device, architecture.vocab_size
         self.is_quantized = any(slot.weight.quantization for slot in slots)
+        self.spans: list[Span] = []  # what the next forward holds, for hooks
         self.stacked: list[StackedWeight] = []
         self._keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
         with torch.inference_mode():

@@ -18,7 +18,9 @@ from tsllm.runners.hf.modeling.names import model_named
 logger = logging.getLogger(__name__)
 
 _EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
-_NEVER_QUANTIZED = re.compile(r"router|\.gate\.weight|position|\.wpe\.")
+_NEVER_QUANTIZED = re.compile(
+    r"router|\.gate\.weight|position|\.wpe\.|token_type|relative|pooler|^(classifier|score)\."
+)
 
 
 class HfWeights(Weights):
@@ -31,7 +33,7 @@ class HfWeights(Weights):
         quantization: str | None,
         adapter: Adapter | None = None,
     ) -> None:
-        self.architecture, self._model = architecture, architecture.model
+        self.architecture, self._model, self.task = architecture, architecture.model, architecture.task
         self.vocab_size, self.max_positions = architecture.vocab_size, architecture.max_positions
         self._blanks = self._model.state_dict(keep_vars=True)
         ties: dict[int, list[Parameter]] = defaultdict(list)
@@ -41,12 +43,14 @@ class HfWeights(Weights):
         tensors = model_named(self._model, checkpoint.tensors, converted=bool(checkpoint.config.get(CONVERTED)))
         tensors = with_ties_filled(tensors, ties.values())
         if adapter:
-            dropped = tuple(architecture.dropped)
-            tensors = adapter.merged_into(tensors, lambda name: None if name.startswith(dropped) else name)
+            tensors = adapter.merged_into(tensors, self.adapted_name)
         # A buffer that the model has filled itself need not be stored.
         needed = [tie for tie in ties.values() if tie[0].name in tensors or self._blanks[tie[0].name].is_meta]
         super().__init__(needed, tensors, checkpoint, quantization)
         self._check_leftovers()
+
+    def adapted_name(self, published: str) -> str | None:
+        return None if published.startswith(tuple(self.architecture.dropped)) else published
 
     def working_bytes(self, tokens: int, logits: int) -> int:
         """An estimate for a step on the CPU: a few copies of the widest activations, and the logits."""

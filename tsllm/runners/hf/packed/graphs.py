@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 
+from tsllm.runners.details import given_embeddings
 from tsllm.runners.hf.packed.batch import Batch, decoding_buffer_size
 from tsllm.runners.hf.packed.runner import PackedRunner
 from tsllm.scheduling.sequence import Sequence, Span
@@ -68,7 +69,8 @@ class GraphRunner:
             self._replays = {rows: record(self._work(self._write([], rows))) for rows in reversed(self._buckets)}
 
     def run(self, spans: list[Span]) -> torch.Tensor:
-        if len(spans) > self._buckets[-1] or any(len(span.tokens) != 1 or not span.num_logits for span in spans):
+        has_hooks = any(span.sequence.adapter for span in spans) or given_embeddings(spans)  # which a replay skips
+        if len(spans) > self._buckets[-1] or has_hooks or any(len(s.tokens) != 1 or not s.num_logits for s in spans):
             return self._runner.run(spans)
         rows = self._buckets[bisect.bisect_left(self._buckets, len(spans))]
         with self._runner.decoder.running():

@@ -31,6 +31,7 @@ class PackedRunner:
             return self._attention(batch, next(calls), *tensors, s_aux)[None]
 
         options = {"position_ids": batch.positions[None], "use_cache": False, "tsllm_attend": attend}
+        self.decoder.spans = batch.spans
         logits, _ = self.decoder(batch.tokens, batch.keep, **options)
         if (count := next(calls)) != self._num_layers:
             raise RuntimeError(f"The model called attention {count} times, and {self._num_layers} times at load.")

@@ -72,6 +72,7 @@ class SequentialRunner:
         options = {"use_cache": self.feeding is not Feeding.UNCACHED, **state.cache}
         if self._positions:
             options["position_ids"] = torch.arange(state.length, end, device=device)[None]
+        self._decoder.spans = [Span(sequence, state.length, sequence.tokens[state.length : end], num_logits)]
         ids = torch.tensor(sequence.tokens[state.length : end].tolist(), device=device)
         logits, output = self._decoder(ids, torch.arange(count - max(1, num_logits), count, device=device), **options)
         if options["use_cache"]:

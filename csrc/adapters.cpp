@@ -1,0 +1,60 @@
+#include "adapters.h"
+
+namespace tsllm {
+
+Adaptation::Adaptation(const Batch& batch, const Stack* stack, const Activations& input) {
+  if (!stack || !stack->largest_rank() || batch.adapter_tiles.empty())
+    return;
+  tiles_ = &batch.adapter_tiles;
+  stack_ = stack;
+  input_ = input;
+  const size_t rank = round_up(stack->largest_rank(), kLine / sizeof(float));
+  lowered_ = {stack->runtime.scratch.take<float>(batch.size() * rank), rank};
+}
+
+void Adaptation::lower(std::initializer_list<const Adaptation*> all) {
+  const auto found = std::find_if(all.begin(), all.end(), [](const Adaptation* each) { return each->stack_; });
+  if (found == all.end())
+    return;
+  const Runtime runtime = (*found)->stack_->runtime;
+  const std::vector<AdapterTile>& tiles = *(*found)->tiles_;
+  const int blocks = (*found)->input_.blocks;
+  const Buffer widened = Buffer::take(runtime.scratch, kAdapterRows * runtime.pool.threads(), blocks * kBlock);
+  runtime.pool.run(int(tiles.size()), [&](int index, int thread) {
+    const AdapterTile& tile = tiles[index];
+    const void* held = nullptr; // the activations that this thread has widened
+    for (const Adaptation* each : all) {
+      AdapterTask task = {each->stack_ ? each->stack_->adapter(tile.adapter) : nullptr, tile.count, {}, {}, {}};
+      if (!task.adapter)
+        continue;
+      for (int r = 0; r < tile.count; r++) {
+        float* x = widened[thread * kAdapterRows + r];
+        if (held != each->input_.data)
+          runtime.kernels.read_row(each->input_, tile.rows[r], x);
+        task.in[r] = x;
+        task.out[r] = each->lowered_[tile.rows[r]];
+      }
+      held = each->input_.data;
+      runtime.kernels.adapter_down(task, blocks);
+    }
+  });
+}
+
+void Adaptation::add_to(const LinearTask& done) const {
+  if (!stack_)
+    return;
+  for (const AdapterTile& tile : *tiles_) {
+    AdapterTask task = {stack_->adapter(tile.adapter), 0, {}, {}, {}};
+    for (int r = 0; task.adapter && r < tile.count; r++)
+      if (const int row = tile.rows[r] - done.first_row; row >= 0 && row < done.rows) {
+        const Target target = done.targets ? done.targets[row] : Target{row, done.scale};
+        task.in[task.rows] = lowered_[tile.rows[r]];
+        task.out[task.rows] = done.out + target.row * done.out_stride;
+        task.scales[task.rows++] = target.scale * task.adapter->scale;
+      }
+    if (task.rows)
+      stack_->runtime.kernels.adapter_up(task, done.strip);
+  }
+}
+
+} // namespace tsllm

@@ -1,0 +1,31 @@
+// What a step's adapters add to one product.
+#pragma once
+
+#include <initializer_list>
+
+#include "stack.h"
+#include "step.h"
+
+namespace tsllm {
+
+// The first of an adapter's products is a job of its own, since every output needs all of its result. The second
+// follows the matrix's own product strip by strip, while those outputs are in the cache.
+class Adaptation {
+public:
+  Adaptation() = default;
+  // Does nothing, here or later, unless both the stack and some row have an adapter.
+  Adaptation(const Batch&, const Stack*, const Activations& input);
+
+  // The first products of several, as one job.
+  static void lower(std::initializer_list<const Adaptation*>);
+  // The second, for the rows and the strip of a task that has just been run.
+  void add_to(const LinearTask&) const;
+
+private:
+  const std::vector<AdapterTile>* tiles_ = nullptr;
+  const Stack* stack_ = nullptr;
+  Activations input_ = {};
+  Buffer lowered_ = {};
+};
+
+} // namespace tsllm

@@ -1,0 +1,13 @@
+"""The handler of embedders and rerankers."""
+
+from tsllm.handlers.base import LLMHandler
+from tsllm.protocols.pooling_service import service_for
+from tsllm.protocols.served import Served
+from tsllm.protocols.service import Service
+
+
+class EmbeddingHandler(LLMHandler):
+    """Answers texts with vectors, or documents with their order. `edit_prompt` sees each text, or the query."""
+
+    def make_service(self, served: Served) -> Service:
+        return service_for(served)

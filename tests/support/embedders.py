@@ -1,0 +1,60 @@
+"""Tiny random embedders and rerankers, and the real ones."""
+
+import json
+import shutil
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+
+from tsllm.checkpoints.hub import find_checkpoint
+
+MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
+MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+SIZES = {"hidden_size": 40, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {"vocab_size": 30522, "max_position_embeddings": 600}
+DECODER = {"num_key_value_heads": 2, "head_dim": 10, "pad_token_id": 0}
+OPTIONS = {
+    "bert": {},
+    "camembert": {},
+    "roberta": {"type_vocab_size": 1},
+    "xlm-roberta": {"type_vocab_size": 1, "hidden_act": "gelu_new"},
+    "qwen3": DECODER,
+    "mistral": DECODER | {"sliding_window": 24},
+    "distilbert": {"hidden_dim": 50},
+    "electra": {"embedding_size": 24},
+    "mpnet": {},
+    "modernbert": {"pad_token_id": 0, "local_attention": 16},
+    "gemma3_text": DECODER | {"use_bidirectional_attention": True, "sliding_window": 24},
+}
+NATIVE = list(OPTIONS)[:6]
+
+QUERY = "How many people live in Berlin?"
+TEXTS = [
+    "Berlin has a population of 3,520,031 registered inhabitants in an area of 891.82 square kilometers.",
+    "Berlin is well known for its museums.",
+    "  Ünïcode, CAPITALS and\ttabs: 日本語 🙂 ",
+    "a",
+    "New York City is famous for the Metropolitan Museum of Art. " * 18,
+    "In 2014, the city state Berlin had 37,368 live births, a record number since 1991.",
+]
+
+
+def save_embedder(folder, family, *, scores=False, **changes):
+    """With BERT's tokenizer, which gives token types only to models that have two."""
+    config = AutoConfig.for_model(family, **SIZES | OPTIONS[family] | ({"num_labels": 1} if scores else {}) | changes)
+    torch.manual_seed(0)
+    model = (AutoModelForSequenceClassification if scores else AutoModel).from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1 if "norm.weight" in name.lower() else 0, 0.2)
+    model.save_pretrained(folder)
+    shutil.copyfile(find_checkpoint(MINILM).folder / "tokenizer.json", folder / "tokenizer.json")
+    names = [
+        "input_ids",
+        "attention_mask",
+        *["token_type_ids"] * (getattr(config, "type_vocab_size", 0) > 1 and "roberta" not in family),
+    ]
+    tokenizer = {"tokenizer_class": "BertTokenizer", "model_max_length": 560, "model_input_names": names}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    return folder

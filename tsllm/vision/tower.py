@@ -1,0 +1,81 @@
+"""A model's vision tower and its projector, as transformers' modules."""
+
+import inspect
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from tsllm.checkpoints.bridge import to_torch
+from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.parameters import CONVERTED
+from tsllm.checkpoints.quantization import Weight
+from tsllm.checkpoints.tensors import TensorType, check_tensor
+from tsllm.errors import UnsuitedError
+from tsllm.runners.hf.modeling.architecture import explained, weightless
+from tsllm.runners.hf.modeling.names import model_named
+
+_OF_THE_TOWER = re.compile(r"(^|\.)(vision_model|vision_tower|visual|connector|multi_modal_projector|embed_vision)\.")
+
+
+class Tower:
+    """Making one reads the files' headers, and `load` the weights. It takes one call at a time."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        stored = {name: tensor for name, tensor in checkpoint.tensors.items() if _OF_THE_TOWER.search(name)}
+        if not stored:
+            raise UnsuitedError("its weights have no vision tower")
+        with explained(), weightless():
+            config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            self._model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
+        tensors = model_named(self._model, stored, converted=bool(checkpoint.config.get(CONVERTED)))
+        self.weights: list[Weight] = []  # under the modules' own names
+        for name, blank in self._model.state_dict().items():
+            if _OF_THE_TOWER.search(name) and ((tensor := tensors.get(name)) or blank.is_meta):
+                check_tensor(name, tensor, TensorType(tensor.dtype if tensor else "", tuple(blank.shape)))
+                self.weights.append(Weight(name, tensors[name]))
+        self.token_id: int = config.image_token_id
+        self.padding_id: int = config.get_text_config().pad_token_id or 0
+        self._merged = getattr(config.vision_config, "spatial_merge_size", 1)
+        self._device, self._dtype, self._threads = torch.device("cpu"), torch.float32, 1
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(math.prod(weight.tensor.shape) for weight in self.weights)
+
+    def load(self, device: str, dtype: str, threads: int) -> None:
+        self._device, self._dtype, self._threads = torch.device(device), getattr(torch, dtype), threads
+        values = {weight.name: to_torch(weight.tensor) for weight in self.weights}
+        for name, value in values.items():
+            values[name] = value.to(self._dtype) if value.is_floating_point() else value
+        self._model.load_state_dict(values, strict=False, assign=True)
+        owner = self._model.base_model
+        for name, module in list(owner.named_children()):
+            setattr(owner, name, module.to(self._device) if _OF_THE_TOWER.search(f"{name}.") else None)
+
+    def columns(self, inputs: Mapping[str, Any]) -> int:
+        """The width in tokens of an image whose tokens have positions on a grid, or 0."""
+        return int(inputs["image_grid_thw"][0, 2]) // self._merged if "image_grid_thw" in inputs else 0
+
+    def embed(self, inputs: Mapping[str, Any]) -> np.ndarray:
+        """[tokens, parts, hidden]: each token's embedding, then what is added after each of the first layers."""
+        method = self._model.base_model.get_image_features
+        wanted = {
+            name: value.to(self._device, self._dtype if value.is_floating_point() else None)
+            for name, value in inputs.items()
+            if name in inspect.signature(method).parameters
+        }
+        torch.set_num_threads(self._threads)
+        with torch.inference_mode():
+            output = method(**wanted, return_dict=True)
+            parts = [_as_rows(part) for part in (output.pooler_output, *(output.get("deepstack_features") or ()))]
+            return np.ascontiguousarray(torch.stack(parts, 1).float().cpu().numpy())
+
+
+def _as_rows(features: Any) -> torch.Tensor:
+    whole = features if torch.is_tensor(features) else torch.cat(list(features))
+    return whole.flatten(0, -2)
