@@ -42,6 +42,7 @@ std::unique_ptr<Block> make_block(Context& context, int kind, const void* block)
 
 Model::Model(Runtime runtime, const tsllm_model_config& c)
     : context_{runtime, c.hidden, c.vocab, c.outputs, c.max_rows, c.state_slots}, pages_(buffer_bytes(c)) {
+  context_.batch.refines_ends = c.refines_ends;
   const auto take = [&](size_t stride) { return Buffer{pages_.take<float>(c.max_rows * stride), stride}; };
   for (Buffer& stream : context_.streams)
     stream = take(Buffer::stride_for(c.hidden));

@@ -11,7 +11,7 @@ struct Job {
   // `strips` are those of all the products that run together.
   Job(Input& from, const Product& product, int strips)
       : product(product), matrix(product.stack->matrix()), input(from.tiled_for(*product.stack)),
-        adaptation(from.batch, product.stack, input), rows(from.rows),
+        adaptation(from.batch, product.stack, input), remainders(from.remainders), rows(from.rows),
         chunk(shared_chunk_rows(from.runtime, input, rows, strips)), tasks(ceil_div(rows, chunk) * matrix.strips) {}
 
   void run(const Kernels& kernels, int task) const {
@@ -28,6 +28,7 @@ struct Job {
                                p.scale,
                                p.targets ? p.targets + first : nullptr};
     kernels.linear(linear);
+    remainders.add_to(kernels, linear);
     adaptation.add_to(linear);
   }
 
@@ -35,6 +36,7 @@ struct Job {
   Matrix matrix;
   Activations input;
   Adaptation adaptation;
+  Remainders remainders;
   int rows, chunk, tasks;
 };
 
@@ -53,8 +55,43 @@ const Activations& Input::tiled_for(const Stack& stack) {
     tiled = take_activations(runtime, stack, rows);
     for_each_row(runtime.pool, rows,
                  [&](int row) { runtime.kernels.write_row(tiled, row, x_[row], norm_, stack.inputs, eps_); });
+    if (tiled.kind == kInt8s && !norm_ && !batch.refined_rows.empty())
+      keep_remainders(stack, tiled);
   }
   return tiled;
+}
+
+void Input::keep_remainders(const Stack& stack, const Activations& rounded) {
+  const int count = int(batch.refined_rows.size());
+  remainders = {&batch.refined_rows, take_activations(runtime, stack, count)};
+  const Buffer lost = Buffer::take(runtime.scratch, count, stack.inputs);
+  for_each_row(runtime.pool, count, [&](int index) {
+    const int row = batch.refined_rows[index];
+    runtime.kernels.read_row(rounded, row, lost[index]);
+    for (int i = 0; i < stack.inputs; i++)
+      lost[index][i] = x_[row][i] - lost[index][i];
+    runtime.kernels.write_row(remainders.tiled, index, lost[index], nullptr, stack.inputs, 0);
+  });
+}
+
+void Remainders::add_to(const Kernels& kernels, const LinearTask& done) const {
+  if (!rows || done.input.kind != kInt8s)
+    return;
+  const auto index_of = [&](int row) { return int(std::lower_bound(rows->begin(), rows->end(), row) - rows->begin()); };
+  const int begin = index_of(done.first_row), end = index_of(done.first_row + done.rows), tile = kernels.int8_tile_rows;
+  if (begin == end)
+    return;
+  const int first = begin / tile * tile;
+  alignas(kLine) float products[(kMostChunkRows + kStrip) * kStrip];
+  Matrix unbiased = *done.matrix;
+  unbiased.bias = nullptr;
+  kernels.linear({&unbiased, done.strip, tiled, first, end - first, products, kStrip, false});
+  for (int index = begin; index < end; index++) {
+    const int row = (*rows)[index] - done.first_row;
+    const Target target = done.targets ? done.targets[row] : Target{row, done.scale};
+    float* out = done.out + target.row * done.out_stride;
+    kernels.normalize(out, products + (index - first) * kStrip, nullptr, kStrip, 0, target.scale, true);
+  }
 }
 
 Product into_scratch(Input& input, const Stack* stack) {
@@ -88,6 +125,7 @@ void run_gated(const Kernels& kernels, const GatedTask& t, const tsllm_activatio
   const auto project = [&](const Matrix& matrix, const Adaptation* adaptation, float* out) {
     const LinearTask linear = {&matrix, t.block, t.input, t.first_input, t.rows, out, kStrip, false};
     kernels.linear(linear);
+    t.remainders.add_to(kernels, linear);
     if (adaptation)
       adaptation->add_to(linear);
     return out;

@@ -10,6 +10,16 @@ namespace tsllm {
 // Room in the scratch memory for what a stack multiplies.
 Activations take_activations(Runtime, const Stack& consumer, int rows);
 
+// What rounding to int8 took from a few rows, itself rounded. An encoder's special tokens have channels twenty times
+// the size of the others, which take most of their blocks' range, and every token attends to them.
+struct Remainders {
+  const std::vector<int>* rows = nullptr; // null if there are none
+  Activations tiled = {};
+
+  // For the rows and the strip of a task that has just been run.
+  void add_to(const Kernels&, const LinearTask&) const;
+};
+
 // Rows of floats on their way into products. They are normalised and tiled once for all the stacks
 // that take one kind of input.
 class Input {
@@ -23,11 +33,14 @@ public:
 
   const Activations& tiled_for(const Stack&);
 
+  Remainders remainders; // once it is tiled as int8
   const Runtime runtime;
   const Batch& batch;
   const int rows;
 
 private:
+  void keep_remainders(const Stack&, const Activations& rounded);
+
   Buffer x_;
   const float* norm_;
   float eps_;
@@ -57,6 +70,7 @@ struct GatedTask {
   Activations out;
   int first_output;
   const Adaptation *adapted_gate = nullptr, *adapted_up = nullptr;
+  Remainders remainders = {};
 };
 void run_gated(const Kernels&, const GatedTask&, const tsllm_activation&);
 

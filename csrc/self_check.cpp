@@ -147,7 +147,7 @@ std::vector<float> test_logits(Runtime runtime, const TestModel& t, int chunk) {
   RandomWeights weights(runtime, t.weight_format);
   tsllm_cache cache(runtime, {2, t.heads, t.kv_heads, t.head_dim, t.kv_format, blocks});
   const tsllm_rope rope = {weights.vector(t.head_dim / 2, 0.5f, 0.5f), t.head_dim / 2, 1, {}};
-  Model model(runtime, {&rope, 1, t.hidden, t.vocab, chunk, 1, t.vocab});
+  Model model(runtime, {&rope, 1, t.hidden, t.vocab, chunk, 1, t.vocab, false});
   add_blocks(model, weights, cache, t);
 
   Random random(2);

@@ -39,6 +39,11 @@ void Batch::index_rows() {
   for (const Row& row : rows)
     horizons.push_back(row.detail.horizon);
 
+  refined_rows.clear();
+  for (const Span& span : spans)
+    for (int end = 0; refines_ends && end < std::min(2, span.count); end++)
+      refined_rows.push_back(span.first + end * (span.count - 1));
+
   std::vector<const Span*> adapted;
   for (const Span& span : spans)
     if (span.adapter)

@@ -54,7 +54,9 @@ struct Batch {
   std::vector<Row> rows;
   std::vector<int> horizons;              // the rows', side by side for the kernels
   std::vector<AdapterTile> adapter_tiles; // the rows that have an adapter, in order of that
+  std::vector<int> refined_rows;          // in order
   int embedding_parts = 0;
+  bool refines_ends = false;
 
 private:
   void index_rows();

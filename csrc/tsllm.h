@@ -55,9 +55,10 @@ typedef struct {
   const tsllm_rope* ropes;
   int32_t num_ropes;
   int32_t hidden, vocab;
-  int32_t max_rows;    // tokens in one step
-  int32_t state_slots; // how many states each recurrent block has room for
-  int32_t outputs;     // of the head
+  int32_t max_rows;     // tokens in one step
+  int32_t state_slots;  // how many states each recurrent block has room for
+  int32_t outputs;      // of the head
+  int32_t refines_ends; // a span's first and last rows meet quantized weights with twice the bits
 } tsllm_model_config;
 
 // Keys and values of some layers that have one shape and share their block ids.

@@ -23,7 +23,8 @@ public:
     runtime_.pool.run(ceil_div(rows(), chunk) * blocks, [&](int task, int) {
       const int first = task / blocks * chunk, count = std::min(chunk, rows() - first);
       run_gated(kernels_,
-                {gate_.matrix(), up, x, first, count, task % blocks, inner, first, &adapted_gate, &adapted_up},
+                {gate_.matrix(), up, x, first, count, task % blocks, inner, first, &adapted_gate, &adapted_up,
+                 input.remainders},
                 activation_);
     });
     Product down = wiring_.output(down_);

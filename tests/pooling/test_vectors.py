@@ -39,7 +39,7 @@ def in_order(ranked):
 
 @pytest.mark.parametrize("name", [MINILM, E5])
 def test_real_embedders_give_the_vectors_of_sentence_transformers(name, tmp_path):
-    texts = [*TEXTS, LONG, ""]
+    texts = [*TEXTS, LONG, "", "cat", "ok.", "42", "?"]  # the shortest lose most to int8
     expected = SentenceTransformer(name, device="cpu").encode(texts)
     with LLM(name) as llm:
         assert llm.model.runner_name == "native"

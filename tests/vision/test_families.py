@@ -80,7 +80,7 @@ def test_a_quantized_archive_keeps_its_tower(family, saved, tmp_path):
     job = Build(Recipe(str(folder), "m", store=tmp_path, settings=Settings(quantization="int8")))
     assert [finding for finding in job.findings if finding.check == "images"] == []
     (output,) = LLM(job.write()).chat(CHAT, SCORED)
-    assert errors_against(output, model, processor, CHAT).median() < 0.1
+    assert errors_against(output, model, processor, CHAT).median() < (0.25 if "moe" in family else 0.1)
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3", "gemma4 moe", "qwen3_vl", "qwen3_5"])

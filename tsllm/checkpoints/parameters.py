@@ -35,6 +35,7 @@ class Precision(Enum):
     """What quantizing a model does to one of its matrices."""
 
     LOW = auto()  # it takes the format that was asked for
+    FINE = auto()  # the same, with a scale for every block: an encoder's weights do have outliers
     INT8 = auto()  # four bits would cost far more than they save: the head, for one, decides every token directly
     EXACT = auto()  # it is small and decides much, as a router does, and stays as it is
 
@@ -185,7 +186,8 @@ class Weights:
             return replace(tensor.codes, name=name)
         if parameter.precision is Precision.INT8 or self.scheme:
             return Weight(name, _as_rows(tensor, layout), "int8")
-        group = largest_group(layout.inputs, _MOST_INT8_GROUP) if self.quantization == "int8" else 1
+        is_coarse = self.quantization == "int8" and parameter.precision is Precision.LOW
+        group = largest_group(layout.inputs, _MOST_INT8_GROUP) if is_coarse else 1
         return Weight(name, _as_rows(tensor, layout), self.quantization, wanted_group=group)
 
 

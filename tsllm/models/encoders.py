@@ -56,16 +56,17 @@ def _layer(b: Builder, name: str) -> Layer:
     if b.heads * b.head_dim != b.hidden:
         raise ValueError(f"{b.heads} heads do not divide a hidden_size of {b.hidden}")
     size = b.config.size("intermediate_size")
-    query, key, value, out = (
+    query, key, out = (
         b.linear(f"{name}.attention.{part}", b.hidden, b.hidden, bias=True)
-        for part in ("self.query", "self.key", "self.value", "output.dense")
+        for part in ("self.query", "self.key", "output.dense")
     )
+    value = b.linear(f"{name}.attention.self.value", b.hidden, b.hidden, bias=True, precision=Precision.FINE)
     # A step holds whole texts, so no layer's keys are needed after it, and all layers use one place for theirs.
     attention = Attention(0, b.heads, b.heads, b.head_dim, query, key, value, out, b.head_dim**-0.5, None)
     mlp = Mlp(
-        gate=b.linear(f"{name}.intermediate.dense", size, b.hidden, bias=True),
+        gate=b.linear(f"{name}.intermediate.dense", size, b.hidden, bias=True, precision=Precision.FINE),
         up=None,
-        down=b.linear(f"{name}.output.dense", b.hidden, size, bias=True),
+        down=b.linear(f"{name}.output.dense", b.hidden, size, bias=True, precision=Precision.FINE),
         activation=GELU if b.config.get("hidden_act") == "gelu" else b.activation(),
     )
 

@@ -35,6 +35,7 @@ class ModelConfig(ctypes.Structure):
     _fields_ = (
         ("ropes", c_void_p),
         *((name, c_int32) for name in ("num_ropes", "hidden", "vocab", "max_rows", "state_slots", "outputs")),
+        ("refines_ends", c_int32),
     )
 
 

@@ -57,12 +57,11 @@ class KvCache:
 class Model:
     """A list of blocks. Whoever adds them keeps their stacks and caches alive."""
 
-    def __init__(
-        self, runtime: Runtime, ropes: list[Any], hidden: int, vocab: int, max_rows: int, states: int, outputs: int
-    ) -> None:
+    def __init__(self, runtime: Runtime, ropes: list[Any], **sizes: int) -> None:
+        """`sizes` are the other fields of tsllm_model_config."""
         self.runtime, lib = runtime, library()
         table = (blocks.Rope * len(ropes))(*ropes)
-        config = ModelConfig(ctypes.addressof(table), len(ropes), hidden, vocab, max_rows, states, outputs)
+        config = ModelConfig(ctypes.addressof(table), len(ropes), **sizes)
         self.handle = owned(self, lib.tsllm_model_new(runtime.handle, config), lib.tsllm_model_free)
 
     def add(self, block: ctypes.Structure) -> None:

@@ -61,8 +61,9 @@ class Program:
             native.Rope(_vector(np.array(rope.frequencies)), rope.distance, rope.scale, _vector(np.array(rope.axes)))
             for rope in self._ropes
         ]
+        widths = {"hidden": description.hidden, "vocab": description.vocab, "outputs": description.outputs}
         self.model = Model(
-            runtime, ropes, description.hidden, description.vocab, max_tokens, sizes.states, description.outputs
+            runtime, ropes, **widths, max_rows=max_tokens, state_slots=sizes.states, refines_ends=description.is_encoder
         )
         self._add_all()
 
