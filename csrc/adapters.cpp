@@ -43,14 +43,16 @@ void Adaptation::lower(std::initializer_list<const Adaptation*> all) {
 void Adaptation::add_to(const LinearTask& done) const {
   if (!stack_)
     return;
+  AdapterTask task = {};
   for (const AdapterTile& tile : *tiles_) {
-    AdapterTask task = {stack_->adapter(tile.adapter), 0, {}, {}, {}};
+    task.adapter = stack_->adapter(tile.adapter);
+    task.rows = 0;
     for (int r = 0; task.adapter && r < tile.count; r++)
       if (const int row = tile.rows[r] - done.first_row; row >= 0 && row < done.rows) {
         const Target target = done.targets ? done.targets[row] : Target{row, done.scale};
         task.in[task.rows] = lowered_[tile.rows[r]];
         task.out[task.rows] = done.out + target.row * done.out_stride;
-        task.scales[task.rows++] = target.scale * task.adapter->scale;
+        task.scales[task.rows++] = target.scale;
       }
     if (task.rows)
       stack_->runtime.kernels.adapter_up(task, done.strip);

@@ -90,7 +90,7 @@ struct Kernels {
   int float_tile_rows, int8_tile_rows;
 
   void (*linear)(const LinearTask&);
-  // out = down * in, where `in` has `blocks` blocks.
+  // out = scales * (down * in), where `in` has `blocks` blocks.
   void (*adapter_down)(const AdapterTask&, int blocks);
   // out += scale * up * in, for the kStrip outputs of one strip.
   void (*adapter_up)(const AdapterTask&, int strip);

@@ -56,13 +56,15 @@ public:
 private:
   tsllm_adapter adapter(int outputs, int inputs) {
     constexpr int kRank = 5;
-    const auto weights = [&](int size) {
+    const int format = is_quantized(format_) ? TSLLM_INT8 : std::min<int>(format_, TSLLM_BF16);
+    const auto weights = [&](int size) { // narrowed in place; as int8, any bytes will do
       const tsllm_vector made = vector(size_t(kRank) * round_up(size, kBlock), 0, 0.1f);
-      for (int i = 0; (format_ == TSLLM_F16 || format_ == TSLLM_BF16) && i < made.size; i++)
+      for (int i = 0; (format == TSLLM_F16 || format == TSLLM_BF16) && i < made.size; i++)
         truncate(made.data[i], (uint8_t*)made.data + 2 * i);
       return made.data;
     };
-    return {weights(inputs), weights(outputs), format_ <= TSLLM_BF16 ? format_ : TSLLM_F32, kRank, 0.5f};
+    const float scale = format == TSLLM_INT8 ? 3e-7f : 0.5f;
+    return {weights(inputs), weights(outputs), vector(kRank, scale, scale / 2).data, format, kRank};
   }
 
   void truncate(float value, uint8_t* to) const {

@@ -54,8 +54,9 @@ void Stack::set_bias(const float* values, int64_t size) {
 void Stack::set_adapter(int number, const tsllm_adapter& a) {
   require(count == 1, "only a stack of one matrix takes an adapter");
   require(number > 0 && number <= 1 << 16, "an adapter's number is 1 to 2^16");
-  require(a.down && a.up && a.rank > 0 && a.rank <= 1 << 12, "an adapter has two matrices, of rank 1 to 4096");
-  require(a.format >= TSLLM_F32 && a.format <= TSLLM_BF16, "an adapter's weights are floats");
+  require(a.down && a.up && a.scales && a.rank > 0 && a.rank <= 1 << 12,
+          "an adapter has two matrices, of rank 1 to 4096");
+  require(a.format >= TSLLM_F32 && a.format <= TSLLM_INT8, "an adapter's weights are floats or int8");
   adapters_.resize(std::max(adapters_.size(), size_t(number) + 1));
   adapters_[number] = a;
   largest_rank_ = std::max(largest_rank_, a.rank);

@@ -42,13 +42,13 @@ typedef struct {
   tsllm_vector axes; // optional: which of a token's three positions turns each frequency
 } tsllm_rope;
 
-// A low-rank change to one matrix: it adds scale * up * down * x. The weights are not copied.
+// A low-rank change to one matrix: it adds up * (scales * (down * x)). The weights are not copied.
 typedef struct {
-  const void* down; // [rank][inputs rounded up to 32]
-  const void* up;   // [outputs / 32, rounded up][rank][32]
-  int32_t format;   // TSLLM_F32, TSLLM_F16 or TSLLM_BF16
+  const void* down;    // [rank][inputs rounded up to 32]
+  const void* up;      // [outputs / 32, rounded up][rank][32]
+  const float* scales; // [rank]
+  int32_t format;      // TSLLM_F32, TSLLM_F16, TSLLM_BF16 or TSLLM_INT8
   int32_t rank;
-  float scale;
 } tsllm_adapter;
 
 typedef struct {

@@ -14,12 +14,20 @@ INLINE Floats load(const Bf16* p) {
   return (Floats)(__builtin_convertvector(read<Narrow>(p), Words) << 16);
 }
 
+INLINE Floats load(const int8_t* p) {
+  Ints wide;
+  UNROLLED (i, kLanes) // as a conversion of vectors, GCC would not see that this is one instruction
+    wide[i] = p[i];
+  return to_floats(wide);
+}
+
 // Calls f with the weights, as pointers of their type, and with the number of rows as a constant.
 template <class F> INLINE void with_weights(const AdapterTask& task, const void* weights, F f) {
   with_count<kAdapterRows>(task.rows, [&](auto rows) {
     switch (task.adapter->format) {
     case TSLLM_F32: return f((const float*)weights, rows);
     case TSLLM_F16: return f((const Half*)weights, rows);
+    case TSLLM_INT8: return f((const int8_t*)weights, rows);
     default: return f((const Bf16*)weights, rows);
     }
   });
@@ -50,7 +58,7 @@ __attribute__((noinline)) void down_tile(const AdapterTask& task, const T* down,
     store(folded, fold_each(sums, [](Floats a, Floats b) { return a + b; }));
     UNROLLED (r, R)
       for (int c = 0; c < min(C, rank - first); c++)
-        task.out[r][first + c] = folded[r * C + c];
+        task.out[r][first + c] = folded[r * C + c] * task.adapter->scales[first + c];
   }
 }
 

@@ -86,21 +86,25 @@ void write_row(const Activations& a, int row, const float* x, const float* norm,
   }
 }
 
-void read_row(const Activations& a, int row, float* out) {
-  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
-  for (int block = 0; block < a.blocks; block++)
-    UNROLLED (i, kBlockVectors) {
-      Floats x;
-      if (a.kind == kInt8s) {
-        const Int8Block& from = block_at<kInt8TileRows, Int8Block>(a, row, block);
-        x = to_floats(__builtin_convertvector(read<Bytes>(from.values + i * kLanes), Ints)) * from.scale;
-      } else if (a.kind == kBf16s) {
-        x = load((const Bf16*)block_at<kFloatTileRows, Bf16Block>(a, row, block).values + i * kLanes);
-      } else {
-        x = load(block_at<kFloatTileRows, FloatBlock>(a, row, block).values + i * kLanes);
-      }
-      store(out + block * kBlock + i * kLanes, x);
-    }
+void read_row(const Activations& tiled, int row, float* out) {
+  const Activations a = tiled;
+  const auto each_vector = [&](auto read_vector) {
+    for (int block = 0; block < a.blocks; block++)
+      UNROLLED (i, kBlockVectors)
+        store(out + block * kBlock + i * kLanes, read_vector(block, i * kLanes));
+  };
+  if (a.kind == kInt8s)
+    each_vector([&](int block, int at) {
+      const Int8Block& from = block_at<kInt8TileRows, Int8Block>(a, row, block);
+      return load(from.values + at) * from.scale;
+    });
+  else if (a.kind == kBf16s)
+    each_vector([&](int block, int at) {
+      return load((const Bf16*)block_at<kFloatTileRows, Bf16Block>(a, row, block).values + at);
+    });
+  else
+    each_vector(
+        [&](int block, int at) { return load(block_at<kFloatTileRows, FloatBlock>(a, row, block).values + at); });
 }
 
 // `activated` gives the vector at an offset into rows of kBlock floats.

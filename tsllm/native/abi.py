@@ -6,7 +6,7 @@ import platform
 import struct
 import weakref
 from collections.abc import Callable
-from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ class StackConfig(ctypes.Structure):
 
 
 class Adapter(ctypes.Structure):
-    _fields_ = (("down", c_void_p), ("up", c_void_p), ("format", c_int32), ("rank", c_int32), ("scale", c_float))
+    _fields_ = (*((name, c_void_p) for name in ("down", "up", "scales")), ("format", c_int32), ("rank", c_int32))
 
 
 class CacheConfig(ctypes.Structure):

@@ -39,9 +39,11 @@ class Stack:
     def set_bias(self, values: np.ndarray) -> None:
         check(library().tsllm_stack_set_bias(self.handle, values.ctypes.data, len(values)))
 
-    def set_adapter(self, number: int, down: np.ndarray, up: np.ndarray, weight_format: str, scale: float) -> None:
+    def set_adapter(
+        self, number: int, down: np.ndarray, up: np.ndarray, scales: np.ndarray, weight_format: str
+    ) -> None:
         """The arrays are laid out as tsllm_adapter says. They are not copied, and the caller keeps them alive."""
-        adapter = Adapter(down.ctypes.data, up.ctypes.data, FORMATS[weight_format], len(down), scale)
+        adapter = Adapter(down.ctypes.data, up.ctypes.data, scales.ctypes.data, FORMATS[weight_format], len(down))
         check(library().tsllm_stack_set_adapter(self.handle, number, adapter))
 
 

@@ -1,12 +1,10 @@
 """Lays adapters out for the native kernels."""
 
-import math
-
 import numpy as np
 
 from tsllm.checkpoints.lora import Changes
 from tsllm.checkpoints.parameters import Weights
-from tsllm.checkpoints.tensors import FLOAT_FORMATS, narrowed
+from tsllm.checkpoints.tensors import FLOAT_FORMATS, TensorType, narrowed
 from tsllm.models.blocks import Matrix
 from tsllm.models.weights import select_rows
 from tsllm.native.abi import STRIP, round_up
@@ -15,46 +13,64 @@ from tsllm.native.objects import Stack
 _LINE = 64  # bytes
 
 
-def _dtype(changes: Changes, base: Weights) -> str:
-    """Beside rounded weights, float32 would double what a step reads of an adapter and add no accuracy."""
-    stored = {factor.dtype for change in changes.values() for factor in (change.down, change.up)}
-    if len(stored) == 1 and "F32" not in stored:
-        return stored.pop()
-    return "F16" if base.quantization or base.in_bfloat16 else "F32"
-
-
 def adapter_bytes(changes: Changes, base: Weights) -> int:
-    sizes = (
-        each.rank * (round_up(each.down.shape[1], STRIP) + round_up(each.up.shape[0], STRIP))
+    widths = (
+        (each.rank, round_up(each.down.shape[1], STRIP) + round_up(each.up.shape[0], STRIP))
         for each in changes.values()
     )
-    return sum(sizes) * (4 if _dtype(changes, base) == "F32" else 2)
+    return TensorType(_dtype(changes, base), (sum(rank * width for rank, width in widths),)).nbytes
 
 
 def load_adapter(number: int, changes: Changes, base: Weights, stacks: dict[Matrix, Stack]) -> np.ndarray:
     """Returns the memory that the stacks now point into: one piece, in the order that a step reads it."""
     dtype = _dtype(changes, base)
-    downs: dict[str, int] = {}  # the parts of a fused matrix share theirs
+    downs: dict[str, tuple[int, np.ndarray]] = {}  # the parts of a fused matrix share theirs
     pieces: list[np.ndarray] = []
     uses = []
     for matrix, stack in stacks.items():
-        if change := changes.get(name := matrix.weight.name):
-            if name not in downs:
-                downs[name] = len(pieces)
-                pieces.append(narrowed(_padded(change.down.read_floats()), dtype))
-            up = _padded(select_rows(matrix.rows, 0, change.up.read_floats())[1].T)
-            uses.append((stack, downs[name], len(pieces), change.scale))
-            pieces.append(narrowed(up.reshape(change.rank, -1, STRIP).swapaxes(0, 1), dtype))
+        if not (change := changes.get(name := matrix.weight.name)):
+            continue
+        if name not in downs:
+            down, down_scales = _rounded(change.down.read_floats(), dtype)
+            downs[name] = len(pieces), down_scales
+            pieces.append(down)
+        down_index, down_scales = downs[name]
+        up, up_scales = _rounded(select_rows(matrix.rows, 0, change.up.read_floats())[1].T, dtype)
+        uses.append((stack, down_index, len(pieces)))
+        scales = (down_scales * up_scales * change.scale).astype(np.float32)
+        pieces += [scales, up.reshape(change.rank, -1, STRIP).swapaxes(0, 1)]
 
-    memory = np.empty(sum(piece.size for piece in pieces) + _LINE, pieces[0].dtype)
-    at = -memory.ctypes.data % _LINE // memory.itemsize
-    for index, piece in enumerate(pieces):
-        pieces[index] = memory[at : (at := at + math.prod(piece.shape))].reshape(piece.shape)
-        pieces[index][:] = piece
-    for stack, down, up_index, scale in uses:
-        stack.set_adapter(number, pieces[down], pieces[up_index], FLOAT_FORMATS[dtype], scale)
+    memory, placed = _end_to_end(pieces)
+    for stack, down_index, at in uses:
+        stack.set_adapter(number, placed[down_index], placed[at + 1], placed[at], FLOAT_FORMATS.get(dtype, "int8"))
     return memory
 
 
-def _padded(rows: np.ndarray) -> np.ndarray:
-    return np.pad(rows, ((0, 0), (0, -rows.shape[1] % STRIP)))
+def _dtype(changes: Changes, base: Weights) -> str:
+    """A step reads all of each adapter in it, so one is held no finer than the base, whose rounding would hide it."""
+    if base.quantization:
+        return "I8"
+    stored = {factor.dtype for change in changes.values() for factor in (change.down, change.up)}
+    if len(stored) == 1 and "F32" not in stored:
+        return stored.pop()
+    return "F16" if base.in_bfloat16 else "F32"
+
+
+def _rounded(rows: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
+    """A factor with a row for each rank, padded to whole strips, and what multiplies each row."""
+    rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % STRIP)))
+    if dtype != "I8":
+        return narrowed(rows, dtype), np.ones(len(rows))
+    scales = np.maximum(np.abs(rows).max(1), 1e-15) / 127
+    return np.rint(rows / scales[:, None]).astype(np.int8), scales
+
+
+def _end_to_end(pieces: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Copies that each start a cache line, and the memory that they lie in."""
+    memory = np.empty(sum(round_up(piece.nbytes, _LINE) for piece in pieces) + _LINE, np.uint8)
+    at, placed = -memory.ctypes.data % _LINE, []
+    for piece in pieces:
+        placed.append(memory[at : at + piece.nbytes].view(piece.dtype).reshape(piece.shape))
+        placed[-1][:] = piece
+        at += round_up(piece.nbytes, _LINE)
+    return memory, placed
