@@ -37,7 +37,7 @@ async function call(path, key, options = {}) {
 export async function listModels(key) {
   const body = await (await call("v1/models", key)).json().catch(() => null);
   if (!Array.isArray(body?.data)) throw new Problem("Something other than tsllm answered. Reload the page.");
-  return body.data.map(({ id }) => id);
+  return body.data.filter(({ task = "generate" }) => task === "generate");
 }
 
 export async function* chatChunks(body, key, signal) {

@@ -1,6 +1,7 @@
 // The chat page: its state, and what each control does. Nothing that was typed is lost, not even to a reload.
 
 import { Problem, chatChunks, listModels } from "./api.js";
+import { pictureView, readPicture, withPictures } from "./pictures.js";
 import { messageView } from "./render.js";
 import { CHECKED, mark, read } from "./settings.js";
 
@@ -8,7 +9,8 @@ const $ = (id) => document.getElementById(id);
 const KEPT = ["prompt", "system", "temperature", "max_tokens"];
 const DRAW_MILLISECONDS = 60;
 
-let state = { messages: [], cleared: null, model: "", fields: {} };
+let state = { messages: [], cleared: null, model: "", fields: {}, pictures: [] }; // the last are not sent yet
+let cards = []; // of the models that chat
 let running = null; // the AbortController of the reply that is being written
 
 // A tab keeps its own chat, and a new tab starts from the last one saved. The key stays with its tab.
@@ -46,6 +48,36 @@ function draw() {
   $("send").setAttribute("aria-disabled", Boolean(running));
   $("stop").hidden = !running;
   $("undo").hidden = !state.cleared;
+  drawPictures();
+}
+
+const mostPictures = () => cards.find(({ id }) => id === $("model").value)?.max_images ?? 0;
+
+function drawPictures() {
+  $("attach").hidden = !mostPictures();
+  const buttons = state.pictures.map((url, index) => {
+    const button = document.createElement("button");
+    button.append(pictureView(url, index), "Remove");
+    button.onclick = () => (state.pictures.splice(index, 1), drawPictures(), save(), $("prompt").focus());
+    return button;
+  });
+  $("pictures").replaceChildren(...buttons);
+}
+
+async function attach(files) {
+  try {
+    for (const file of files) {
+      if (!mostPictures()) throw new Problem("This model takes no pictures.");
+      if (state.pictures.length >= mostPictures()) throw new Problem(`This model takes up to ${mostPictures()} pictures.`);
+      const url = await readPicture(file);
+      state.pictures.push(url);
+    }
+    if (!running) say("");
+  } catch (error) {
+    report(error);
+  }
+  drawPictures();
+  save();
 }
 
 function keepingTheEndInSight(change, always = false) {
@@ -58,6 +90,7 @@ function keepingTheEndInSight(change, always = false) {
 function takeBack(messages) {
   const [question] = messages.splice(-2);
   $("prompt").value = [question.content, $("prompt").value].filter(Boolean).join("\n\n");
+  state.pictures.unshift(...(question.pictures ?? []));
 }
 
 function showSetting(name, problem) {
@@ -68,7 +101,7 @@ function showSetting(name, problem) {
 
 function report(error, retry) {
   if (error.code === "key") return showSetting("key", error.message);
-  if (error.code === "context_length_exceeded") return reportFullContext();
+  if (["context_length_exceeded", "too_many_images"].includes(error.code)) return reportFullContext();
   const message = error instanceof Problem ? error.message : "The server's reply could not be read. Try again.";
   say(message, { isError: true, action: retry && { label: "Try again", run: retry } });
 }
@@ -88,8 +121,10 @@ function reportFullContext() {
 async function findModels() {
   const { value: key, problem } = read("key");
   if (problem) throw new Problem(problem, "key");
-  const models = await listModels(key);
-  $("model").replaceChildren(...models.map((id) => new Option(id, id, false, id === state.model)));
+  cards = await listModels(key);
+  $("model").replaceChildren(...cards.map(({ id }) => new Option(id, id, false, id === state.model)));
+  drawPictures();
+  if (!cards.length) throw new Problem("This server has no model that chats. Its models embed or rerank.");
 }
 
 async function connect() {
@@ -104,7 +139,7 @@ async function connect() {
 async function write(reply, history, { key, ...options }, signal) {
   if (!$("model").value) await findModels();
   const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
-  const sent = history.filter((message) => !message.isForgotten).map(({ role, content }) => ({ role, content }));
+  const sent = history.filter((message) => !message.isForgotten).map(withPictures);
   const body = { model: $("model").value, messages: [...system, ...sent], ...options };
   body.stream_options = { include_usage: true, continuous_usage_stats: true };
   const started = performance.now();
@@ -132,13 +167,13 @@ async function write(reply, history, { key, ...options }, signal) {
 async function send() {
   $("prompt").focus();
   const text = $("prompt").value, options = {};
-  if (running || !text.trim()) return;
+  if (running || !(text.trim() || state.pictures.length)) return;
   for (const name of CHECKED) {
     const { value, problem } = read(name);
     if (problem) return showSetting(name, problem), $(name).focus();
     options[name] = value;
   }
-  const { messages } = state, history = [...messages, { role: "user", content: text }];
+  const { messages } = state, history = [...messages, { role: "user", content: text, pictures: state.pictures.splice(0) }];
   const reply = { role: "assistant", content: "", thinking: "", note: "Interrupted." };
   const { signal } = (running = new AbortController());
   messages.push(history.at(-1), reply);
@@ -182,7 +217,12 @@ $("prompt").onkeydown = (event) => {
 $("stop").onclick = () => (running?.abort(), $("prompt").focus());
 $("clear").onclick = () => swap([], state.messages.length ? "New chat. Undo brings the last one back." : "");
 $("undo").onclick = () => swap(state.cleared, "");
-$("model").onchange = () => ((state.model = $("model").value), save());
+$("model").onchange = () => ((state.model = $("model").value), drawPictures(), save());
+$("attach").onclick = () => $("file").click();
+$("file").onchange = () => (attach([...$("file").files]), ($("file").value = ""));
+$("prompt").onpaste = ({ clipboardData }) => void (clipboardData.types.includes("text/plain") || attach([...clipboardData.files]));
+addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+addEventListener("drop", (event) => event.dataTransfer.files.length && (event.preventDefault(), attach([...event.dataTransfer.files])));
 $("key").onchange = connect;
 for (const name of ["temperature", "max_tokens"]) {
   $(name).onchange = () => read(name).problem || running || say("");

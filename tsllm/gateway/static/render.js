@@ -1,5 +1,7 @@
 // Draws messages. A user's text goes in as text. A model's is Markdown with HTML and images off, sanitised as well.
 
+import { pictureView } from "./pictures.js";
+
 const markdown = window.markdownit({ html: false, breaks: true }).disable("image");
 
 function element(tag, className, textContent = "") {
@@ -39,9 +41,10 @@ function formatted(text) {
   return view;
 }
 
-export function messageView({ role, content, thinking = "", note = "", isForgotten = false }, isWriting = false) {
+export function messageView({ role, content, pictures = [], thinking = "", note = "", isForgotten = false }, isWriting = false) {
   const view = role === "user" ? element("div", "user", content) : element("div", "turn");
   view.classList.toggle("forgotten", isForgotten);
+  view.prepend(...pictures.map(pictureView));
   if (role === "user") return view;
   const waiting = content || thinking ? "" : "Waiting for the model…";
   view.append(element("div", "thinking", thinking), formatted(content), element("div", "note", isWriting ? waiting : note));

@@ -1,0 +1,48 @@
+import pytest
+
+from support.embedders import MARCO, MINILM
+from support.gateway import serving
+from support.loras import save_lora
+from support.models import SMOL
+from support.seers import save_seer
+from support.torchserve import torchserve, tsllm_command
+
+
+@pytest.fixture(scope="package")
+def store(tmp_path_factory):
+    """`seer` is a tiny model that sees, with the adapter `built` in it. The folder `later` has another."""
+    folder = tmp_path_factory.mktemp("application")
+    model, _ = save_seer(folder / "seer-files", "gemma3")
+    for seed, name in enumerate(("built", "later")):
+        save_lora(folder / name, model, seed, target_modules=r".*language_model.*_proj", spread=0.3)
+    for name, *arguments in (
+        ("embed", MINILM),
+        ("rerank", MARCO, "--quantize", "int8"),
+        ("llm", SMOL),
+        ("seer", folder / "seer-files", "--lora", f"built={folder / 'built'}"),
+    ):
+        built = tsllm_command("build", *arguments, "--name", name, "--store", folder)
+        assert built.returncode == 0, built.stderr
+    return folder
+
+
+@pytest.fixture(scope="package")
+def stock(store):
+    with torchserve(store) as server:
+        for name in ("embed", "rerank", "seer"):
+            assert server.register(f"{name}.mar").status_code == 200, server.log
+        yield server
+
+
+@pytest.fixture(scope="package")
+def gateway(store, tmp_path_factory):
+    archives = [store / f"{name}.mar" for name in ("embed", "rerank", "llm")]
+    with serving(tmp_path_factory.mktemp("gateway"), *archives) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def seeing(store, tmp_path_factory):
+    arguments = store / "embed.mar", store / "seer.mar", "--lora", f"later={store / 'later'}"
+    with serving(tmp_path_factory.mktemp("seeing"), *arguments) as running:
+        yield running

@@ -1,0 +1,254 @@
+"""Images as people send them, and the limits on them."""
+
+import base64
+import contextlib
+import http.server
+import io
+import json
+import struct
+import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from support.replies import answer
+from support.seers import asking, data_url, encoded, noise, save_seer
+from tsllm import LLM, SamplingParams
+from tsllm.errors import RequestError
+from tsllm.protocols.body import Call
+from tsllm.protocols.hooks import Hooks
+from tsllm.protocols.served import Served
+from tsllm.protocols.service import TextService
+from tsllm.text.images import ImagePart
+from tsllm.vision import urls
+from tsllm.vision.pictures import Picture
+
+# Red on the left and blue on the right.
+FLAG = Image.fromarray(np.repeat(np.array([[[200, 30, 30], [30, 30, 200]]], np.uint8), 32, 1).repeat(32, 0))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    save_seer(made := tmp_path_factory.mktemp("seer"), "qwen2_vl")
+    return made
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return LLM(folder, limit_mm_per_prompt={"image": 3})
+
+
+def service(llm):
+    return TextService(Served(llm.model, llm.settings, "llm", "1.0", Hooks()))
+
+
+def shown(source, hosts=()):
+    return np.asarray(Picture(ImagePart(source, "here"), hosts).pixels()).astype(int)
+
+
+def chat_with(*urls, **options):
+    content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"messages": [{"role": "user", "content": content}], "max_tokens": 1, **options}
+
+
+def png_that_claims(width, height):
+    data = bytearray(encoded(noise(2, 2)))
+    data[16:24] = struct.pack(">II", width, height)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    return bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("mode", "form"),
+    [
+        ("RGB", "JPEG"),
+        ("CMYK", "JPEG"),
+        ("RGB", "WEBP"),
+        ("RGBA", "WEBP"),
+        ("RGBA", "PNG"),
+        ("P", "GIF"),
+        ("RGB", "BMP"),
+    ],
+)
+def test_each_format_reads_as_a_viewer_shows_it(mode, form):
+    image = FLAG.quantize() if mode == "P" else FLAG.convert(mode)
+    assert np.abs(shown(data_url(encoded(image, form))) - np.asarray(FLAG)).mean() < 4
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    ("orientation", "stored"), [(6, "ROTATE_90"), (8, "ROTATE_270"), (3, "ROTATE_180"), (2, "FLIP_LEFT_RIGHT")]
+)
+def test_a_photo_is_turned_upright(orientation, stored, form):
+    (exif := Image.Exif())[0x0112] = orientation
+    data = encoded(FLAG.transpose(Image.Transpose[stored]), form, exif=exif)
+    for source in (data, Image.open(io.BytesIO(data))):
+        assert np.abs(shown(source) - np.asarray(FLAG)).mean() < 4
+
+
+def test_transparency_is_white_and_sixteen_bits_are_scaled():
+    assert shown(encoded(Image.new("RGBA", (2, 2), (0, 0, 0, 0))))[0, 0].tolist() == [255] * 3
+    assert shown(encoded(Image.new("LA", (2, 2), (0, 128))))[0, 0].tolist() == [127] * 3
+    assert shown(encoded(Image.new("P", (2, 2), 0), transparency=0))[0, 0].tolist() == [255] * 3
+    assert shown(encoded(Image.fromarray(np.full((2, 2), 0x8080, np.uint16))))[0, 0].tolist() == [128] * 3
+
+
+def test_a_colour_profile_is_applied_and_a_damaged_one_passed_over():
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"****").replace(b"bXYZ", b"rXYZ").replace(b"****", b"bXYZ")
+    assert np.abs(shown(encoded(FLAG, icc_profile=swapped)) - np.asarray(FLAG)[..., ::-1]).max() <= 2
+    np.testing.assert_array_equal(shown(encoded(FLAG, icc_profile=b"junk")), FLAG)
+
+
+def test_base64_as_clients_write_it(tmp_path):
+    data = encoded(noise(9, 9))
+    plain = base64.b64encode(data).decode()
+    (tmp_path / "a.png").write_bytes(data)
+    spellings = (
+        plain.rstrip("="),
+        base64.encodebytes(data).decode(),
+        base64.urlsafe_b64encode(data).decode(),
+        plain.replace("+", "%2B"),
+    )
+    for source in (*(f"DATA:image/jpeg;charset=x;base64,{text}" for text in spellings), tmp_path / "a.png"):
+        np.testing.assert_array_equal(shown(source), noise(9, 9))
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        (data_url(png_that_claims(9000, 9000)), "has 9000 x 9000 pixels, and the limit is 67108864"),
+        (data_url(png_that_claims(40_000, 1)), "32768 on a side"),
+        (data_url(png_that_claims(30_000, 30_000)), "over the limit of 67108864 pixels"),
+        (data_url(b"<svg/>"), "is not a JPEG, PNG, WEBP, GIF, BMP file"),
+        (data_url(encoded(FLAG, "TIFF")), "is not a JPEG"),
+        ("data:image/png,abc", "is not a data URL of the form"),
+        ("data:image/png;base64,é", "is not a data URL of the form"),
+        ("file:///picture.png", "neither a data URL nor one of http"),
+        ("picture.png", "neither a data URL nor one of http"),
+        (7, "is 7, not a URL"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_image_is_refused_before_any_is_decoded(url, message, llm, monkeypatch):
+    monkeypatch.delattr(Picture, "pixels")
+    with pytest.raises(RequestError, match=rf"The image in messages\.0\.content\.1 .*{message}") as caught:
+        answer(llm, service(llm), chat_with(data_url(FLAG), url), "v1/chat/completions")
+    assert caught.value.status == 400
+
+
+def test_other_limits_are_met_before_the_tower_runs(llm, folder):
+    before, short = llm.model.image_encoder.num_encoded, LLM(folder, max_model_len=60)
+    for model, body, message in (
+        (llm, chat_with(*[data_url(FLAG)] * 4), "has 4 images, and this server's limit_mm_per_prompt is 3"),
+        (llm, chat_with(data_url(encoded(noise(60, 60))[:-900])), "cannot be used: .*truncated"),
+        (llm, chat_with(data_url(noise(900, 2))), "cannot be used: .*aspect ratio"),
+        (short, chat_with(data_url(noise(64, 64))), "maximum context length is 60"),
+    ):
+        with pytest.raises(RequestError, match=message):
+            answer(model, service(model), body, "v1/chat/completions")
+    counted = json.loads(
+        answer(llm, service(llm), {"messages": chat_with(data_url(noise(32, 24)))["messages"]}, "tokenize")
+    )
+    assert counted["tokens"].count(3) == 12
+    assert (llm.model.image_encoder.num_encoded, short.model.image_encoder.num_encoded) == (before, 0)
+    with pytest.raises(RequestError, match="over the limit of 20 MiB"):
+        shown(bytes(urls.MAX_IMAGE_BYTES + 1))
+    with pytest.raises(RequestError, match="would cut a prompt with images"):
+        answer(llm, service(llm), chat_with(data_url(FLAG), truncate_prompt_tokens=9), "v1/chat/completions")
+
+
+def test_a_users_text_that_spells_an_image_stays_text(llm):
+    prompt = llm.encode_chat([asking("Is <image> a tag? \ufffc7\ufffc", noise(32, 24))])
+    assert prompt.count(3) == 12 == sum(insert.end - insert.start for insert in prompt.inserts)
+
+
+def test_the_images_of_tools_results_keep_to_their_results(llm):
+    def result(name, image):
+        source = {"type": "base64", "data": data_url(image).partition(",")[2]}
+        return {"type": "tool_result", "tool_use_id": name, "content": [{"type": "image", "source": source}]}
+
+    calls = [{"type": "tool_use", "id": name, "name": "look", "input": {}} for name in "ab"]
+    messages = [
+        {"role": "user", "content": "Look twice."},
+        {"role": "assistant", "content": calls},
+        {"role": "user", "content": [result("b", noise(32, 24)), result("a", noise(16, 16))]},
+    ]
+    (generation,) = (
+        service(llm)
+        .open(Call({"body": {"messages": messages, "max_tokens": 1}}, "v1/messages", "application/json"))
+        .generations
+    )
+    assert [insert.end - insert.start for insert in generation.inserts] == [4, 12]
+    assert [generation.tokens[insert.start - 1] for insert in generation.inserts] == [8, 8]  # <|vision_start|>
+
+
+def test_text_and_known_images_are_served_while_the_tower_runs(llm, monkeypatch):
+    tower, started, may_end = llm.model.image_encoder._tower, threading.Event(), threading.Event()
+    known, params = [asking(FLAG)], SamplingParams(max_tokens=4, ignore_eos=True)
+    llm.encode_chat(known)
+    monkeypatch.setattr(
+        tower, "embed", lambda inputs, embed=tower.embed: (started.set(), may_end.wait(30), embed(inputs))[2]
+    )
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(llm.chat, [asking(noise(30, 30, 5))], params)
+        assert started.wait(30)
+        assert [len(each.token_ids) for each in llm.chat([known, [asking("Hi")]], params)] == [4, 4]
+        assert not slow.done()
+        may_end.set()
+        assert len(slow.result()[0].token_ids) == 4
+
+
+@contextlib.contextmanager
+def picture_host():
+    """Gives its host and the paths that it was asked for."""
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            kind, _, rest = self.path[1:].partition("/")
+            self.send_response({"to": 302, "missing": 404}.get(kind, 200))
+            self.send_header("Location", f"http://{rest}")
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                while kind == "endless":
+                    self.wfile.write(bytes(1 << 20))
+                self.wfile.write(encoded(FLAG))
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}", asked
+        server.shutdown()
+
+
+def test_only_listed_hosts_are_fetched_from(llm, folder, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with picture_host() as (listed, _), picture_host() as (other, asked):
+        for url in (f"http://{listed}/a.png", f"http://{listed}/to/{listed}/a.png"):
+            np.testing.assert_array_equal(shown(url, [listed]), FLAG)
+        allowing = LLM(folder, allowed_media_domains=listed)
+        assert (
+            json.loads(answer(allowing, service(allowing), chat_with(f"http://{listed}/a.png"), "v1/chat/completions"))[
+                "usage"
+            ]["prompt_tokens"]
+            > 32
+        )
+        for url, message in (
+            (f"http://{other}/a.png", "not in this server's allowed_media_domains"),
+            (f"http://{listed}@{other}/a.png", "not in this server's allowed_media_domains"),
+            (f"http://{listed}/to/{other}/a.png", "not in this server's allowed_media_domains"),
+            (f"http://{listed}/missing", "status 404"),
+            (f"http://{listed}/endless", "over the limit of 20 MiB"),
+        ):
+            with pytest.raises(RequestError, match=message):
+                shown(url, [listed, "127.0.0.1"])
+        with pytest.raises(RequestError, match="Send it as a data URL"):
+            answer(llm, service(llm), chat_with(f"http://{other}/a.png"), "v1/chat/completions")
+        assert asked == []
