@@ -55,22 +55,24 @@ const Activations& Input::tiled_for(const Stack& stack) {
     tiled = take_activations(runtime, stack, rows);
     for_each_row(runtime.pool, rows,
                  [&](int row) { runtime.kernels.write_row(tiled, row, x_[row], norm_, stack.inputs, eps_); });
-    if (tiled.kind == kInt8s && !norm_ && !batch.refined_rows.empty())
-      keep_remainders(stack, tiled);
+    if (const int count = int(batch.refined_rows.size()); count && tiled.kind == kInt8s && !norm_) {
+      const Buffer exact = Buffer::take(runtime.scratch, count, stack.inputs);
+      for (int index = 0; index < count; index++)
+        std::copy_n(x_[batch.refined_rows[index]], stack.inputs, exact[index]);
+      remainders = {batch, stack, tiled, exact};
+    }
   }
   return tiled;
 }
 
-void Input::keep_remainders(const Stack& stack, const Activations& rounded) {
-  const int count = int(batch.refined_rows.size());
-  remainders = {&batch.refined_rows, take_activations(runtime, stack, count)};
-  const Buffer lost = Buffer::take(runtime.scratch, count, stack.inputs);
-  for_each_row(runtime.pool, count, [&](int index) {
-    const int row = batch.refined_rows[index];
-    runtime.kernels.read_row(rounded, row, lost[index]);
-    for (int i = 0; i < stack.inputs; i++)
-      lost[index][i] = x_[row][i] - lost[index][i];
-    runtime.kernels.write_row(remainders.tiled, index, lost[index], nullptr, stack.inputs, 0);
+Remainders::Remainders(const Batch& batch, const Stack& consumer, const Activations& rounded, Buffer exact)
+    : rows(&batch.refined_rows), tiled(take_activations(consumer.runtime, consumer, int(rows->size()))) {
+  const Runtime runtime = consumer.runtime;
+  const Buffer widened = Buffer::take(runtime.scratch, int(rows->size()), consumer.inputs);
+  for_each_row(runtime.pool, int(rows->size()), [&](int index) {
+    runtime.kernels.read_row(rounded, (*rows)[index], widened[index]);
+    runtime.kernels.normalize(exact[index], widened[index], nullptr, consumer.inputs, 0, -1, true);
+    runtime.kernels.write_row(tiled, index, exact[index], nullptr, consumer.inputs, 0);
   });
 }
 
@@ -133,6 +135,11 @@ void run_gated(const Kernels& kernels, const GatedTask& t, const tsllm_activatio
   project(t.gate, t.adapted_gate, gate);
   const float* ups = t.up.cells ? project(t.up, t.adapted_up, up) : nullptr;
   kernels.write_gated(t.out, t.first_output, t.rows, t.block, gate, ups, activation);
+  for (int index = 0; t.exact_out.data && index < int(t.remainders.rows->size()); index++)
+    if (const int row = (*t.remainders.rows)[index] - t.first_input; row >= 0 && row < t.rows) {
+      const Activations one_block = {t.exact_out[index] + t.block * kBlock, 1, kFloats};
+      kernels.write_gated(one_block, 0, 1, 0, gate + row * kStrip, ups ? ups + row * kStrip : nullptr, activation);
+    }
 }
 
 } // namespace tsllm

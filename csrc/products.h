@@ -13,11 +13,15 @@ Activations take_activations(Runtime, const Stack& consumer, int rows);
 // What rounding to int8 took from a few rows, itself rounded. An encoder's special tokens have channels twenty times
 // the size of the others, which take most of their blocks' range, and every token attends to them.
 struct Remainders {
-  const std::vector<int>* rows = nullptr; // null if there are none
-  Activations tiled = {};
+  Remainders() = default;
+  // `exact` has a row for each of the batch's refined rows, and is overwritten.
+  Remainders(const Batch&, const Stack& consumer, const Activations& rounded, Buffer exact);
 
   // For the rows and the strip of a task that has just been run.
   void add_to(const Kernels&, const LinearTask&) const;
+
+  const std::vector<int>* rows = nullptr; // null if there are none
+  Activations tiled = {};
 };
 
 // Rows of floats on their way into products. They are normalised and tiled once for all the stacks
@@ -39,8 +43,6 @@ public:
   const int rows;
 
 private:
-  void keep_remainders(const Stack&, const Activations& rounded);
-
   Buffer x_;
   const float* norm_;
   float eps_;
@@ -71,6 +73,7 @@ struct GatedTask {
   int first_output;
   const Adaptation *adapted_gate = nullptr, *adapted_up = nullptr;
   Remainders remainders = {};
+  Buffer exact_out = {}; // optional: gets the result unrounded for each of the remainders' rows
 };
 void run_gated(const Kernels&, const GatedTask&, const tsllm_activation&);
 

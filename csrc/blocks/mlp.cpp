@@ -20,17 +20,22 @@ public:
     const Adaptation adapted_gate(context_.batch, &gate_, x), adapted_up(context_.batch, up_, x);
     Adaptation::lower({&adapted_gate, &adapted_up});
     const Matrix up = up_ ? up_->matrix() : Matrix{};
+    const bool is_refined = input.remainders.rows && inner.kind == kInt8s;
+    const Buffer exact =
+        is_refined ? Buffer::take(runtime_.scratch, int(input.remainders.rows->size()), down_.inputs) : Buffer{};
     runtime_.pool.run(ceil_div(rows(), chunk) * blocks, [&](int task, int) {
       const int first = task / blocks * chunk, count = std::min(chunk, rows() - first);
       run_gated(kernels_,
                 {gate_.matrix(), up, x, first, count, task % blocks, inner, first, &adapted_gate, &adapted_up,
-                 input.remainders},
+                 input.remainders, exact},
                 activation_);
     });
     Product down = wiring_.output(down_);
     if (output_gate_)
       down.targets = gated_targets(input);
     Input gated(runtime_, context_.batch, inner);
+    if (is_refined)
+      gated.remainders = {context_.batch, down_, inner, exact};
     multiply(gated, {down});
   }
 

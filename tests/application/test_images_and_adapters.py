@@ -14,10 +14,10 @@ from support.torchserve import tsllm_command
 from tsllm import LLM, SamplingParams
 
 IMAGE = noise(70, 40)
-GREEDY = {"temperature": 0, "extra_body": {"logit_bias": {str(i): -100 for i in (*range(16), *range(110, 300))}}}
-PARAMS = SamplingParams(
-    max_tokens=12, temperature=0, logit_bias=dict.fromkeys(map(int, GREEDY["extra_body"]["logit_bias"]), -100)
-)
+# Only printable characters, and few of them twice.
+BIAS = dict.fromkeys((*range(16), *range(110, 300)), -100)
+GREEDY = {"temperature": 0, "extra_body": {"logit_bias": BIAS, "repetition_penalty": 2}}
+PARAMS = SamplingParams(max_tokens=12, temperature=0, logit_bias=BIAS, repetition_penalty=2)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, Filter, LayerInput, Mlp, ShortConv
+from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, Filter, LayerInput, Matrix, Mlp, ShortConv
 from tsllm.models.description import Description
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK, STRIP, kv_block_bytes, round_up
@@ -71,6 +71,9 @@ def attention_bytes(heads_per_kv: int, head_dim: int, threads: int) -> int:
 def scratch_bytes(description: Description, step: StepSize, *, quantized: bool) -> int:
     """An upper bound on the temporary results of the largest block."""
     inputs = 3 * _rows(step.tokens, description.hidden)  # tiled as floats and as integers, and for a router's own norm
+    if description.is_encoder and quantized:  # the remainders of each text's first and last rows
+        widest = max(matrix.layout.inputs for matrix in description.parts(Matrix))
+        inputs += _rows(2 * step.sequences, *[widest, description.hidden] * 3)
     return 4 * (inputs + max(_scratch_floats(block, step, quantized) for block in description.blocks))
 
 
