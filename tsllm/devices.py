@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tsllm.errors import SettingsError, TsllmError
+from tsllm.fallbacks import fall_back
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,12 @@ if index < found["count"]:
     torch.ones(1, device="cuda").sum().item()
     free, total = torch.cuda.mem_get_info()
     bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    found["gpu"] = [index, torch.cuda.get_device_name(), free, total, bfloat16, found["count"]]
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        fp8 = {"gfx942": "float8_e4m3fnuz", "gfx950": "float8_e4m3fn"}.get(card.gcnArchName.partition(":")[0])
+    else:
+        fp8 = "float8_e4m3fn" if (card.major, card.minor) >= (8, 9) else None
+    found["gpu"] = [index, torch.cuda.get_device_name(), free, total, bfloat16, found["count"], fp8]
 print(json.dumps(found))
 """
 
@@ -41,6 +47,7 @@ class Gpu:
     total_bytes: int
     has_bfloat16: bool
     count: int = 1  # of the cards that this process sees
+    fp8: str | None = None  # torch's name for the 8-bit floats that it multiplies
 
     def dtype(self, wanted: str, stored: str | None) -> str:
         """The dtype to run in. "auto" is the checkpoint's own where it has sixteen bits and the card supports them."""
@@ -66,7 +73,7 @@ def find_gpu(device: str, assigned: int | None = 0, *, deadline: float = PROBE_S
     seen = f"torch {found['torch']} sees {found['count']} GPUs"
     if device != "auto":
         raise SettingsError(f"device is cuda:{index}, but {seen}. Check CUDA_VISIBLE_DEVICES and torch's build.")
-    logger.warning("Falling back to the CPU: this host has a GPU driver, but %s.", seen)
+    fall_back(logger, f"Falling back to the CPU: this host has a GPU driver, but {seen}.")
     return None
 
 

@@ -17,7 +17,7 @@ FLAG_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("f
 MAX_HANDLER_CHARACTERS = 1_000_000
 MAX_LORAS = 1024
 MAX_IMAGES = 256  # the most that limit_mm_per_prompt may allow
-DESCRIBED_RUNNERS = ("native", "reference")  # which run a description, and only on a CPU
+DESCRIBED_RUNNERS = ("native", "reference")  # which run a description
 TOOL_CALL_PARSERS = (  # described in text/dialects.py
     *("command", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "gemma4", "glm45", "glm47", "granite"),
     *("hermes", "kimi_k2", "lfm2", "llama3_json", "minimax_m2", "mistral", "mistral_v11", "nemotron_json", "openai"),
@@ -180,6 +180,7 @@ class Settings:
     allowed_media_domains: list[str] | None = _setting(None, "a list of hosts, each with or without a port", _hosts)
     mm_processor_kwargs: dict[str, Any] | None = _setting(None, "a mapping of the processor's options", _json_mapping)
     image_cache_bytes: int | None = _size()
+    allow_fallbacks: bool = _flag(True)
 
     @classmethod
     def parse(cls, *sources: Mapping[str, Any]) -> "Settings":
@@ -207,6 +208,12 @@ class Settings:
             raise SettingsError("The classifier needs the labels setting, for example --set labels=safe,unsafe.")
         if self.prompt_template and "{content}" not in self.prompt_template:
             raise SettingsError("prompt_template must have {content} in it, where the text to classify goes.")
+
+    @property
+    def wanted_device(self) -> str:
+        """The plain twin and draft models run only on a CPU, so for them "auto" means that."""
+        needs_cpu = self.runner == "reference" or (self.runner == "native" and self.speculation == "draft")
+        return "cpu" if needs_cpu and self.device == "auto" else self.device
 
     def changed(self) -> dict[str, Any]:
         """The values that differ from the defaults."""

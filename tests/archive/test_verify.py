@@ -1,3 +1,4 @@
+import contextlib
 import json
 import lzma
 import os
@@ -134,7 +135,12 @@ def test_an_interrupted_build_leaves_nothing(tmp_path, form, end):
         form,
     ]
     with psutil.Popen(command, stderr=subprocess.DEVNULL) as process:
-        wait_for(lambda: any(str(tmp_path) in os.path.realpath(fd) for fd in os.scandir(f"/proc/{process.pid}/fd")))
+
+        def is_writing():
+            with contextlib.suppress(FileNotFoundError):  # a file was closed meanwhile
+                return any(str(tmp_path) in os.path.realpath(fd) for fd in os.scandir(f"/proc/{process.pid}/fd"))
+
+        wait_for(is_writing)
         getattr(process, end)()
     assert process.returncode != 0
     assert list(tmp_path.iterdir()) == []

@@ -54,6 +54,7 @@ SCHEMES = {
     "fp8": (fp8(weight_block_size=(32, 32)), "FP8"),
     "fp8 exponents": (fp8(weight_block_size=(32, 32), scale_fmt="ue8m0"), "FP8"),
 }
+KEPT_FOR_A_GPU = ("fp8 tensor", "fp8 channels", "fp8 short tiles")
 WHOLE_BLOCKS = {
     "qwen3_5_moe_text": {"shared_expert_intermediate_size": 32},
     "lfm2": {"block_multiple_of": 32},
@@ -89,7 +90,10 @@ def test_a_matrix_is_what_its_packer_meant(name, tmp_path):
     rows = np.concatenate([matrix.read(start, stop) for start, stop in ((0, 3), (3, 133), (133, 160))])
     np.testing.assert_allclose(rows, expected, rtol=2 * precision, atol=1e-7)
     if isinstance(outcome, str):
-        assert (isinstance(matrix, Coded), matrix.origin) == (False, outcome)
+        assert matrix.origin == outcome
+        assert isinstance(matrix, Coded) == (name in KEPT_FOR_A_GPU)
+        if name in KEPT_FOR_A_GPU:
+            assert np.array_equal(matrix.codes.widen(matrix.codes.tensor.read(), matrix.codes.scales.read(), 256), rows)
     else:
         assert 8 * (matrix.codes.tensor.nbytes + matrix.codes.scales.nbytes) / expected.size == outcome
         np.testing.assert_allclose(stored_floats(matrix.codes), expected, atol=1.5e-4)  # float16 rounds an offset
@@ -130,6 +134,27 @@ def test_a_model_and_its_archive(family, scheme, tmp_path):
     else:
         assert note is None
         assert 4 < max(map(bits_per_weight, projections)) <= 5
+
+
+@pytest.mark.parametrize(("family", "scheme"), [("llama", "fp8 channels"), ("qwen3_moe", "fp8 short tiles")])
+def test_an_archive_for_a_gpu_keeps_fp8_and_runs_on_a_cpu_too(family, scheme, tmp_path):
+    inner = "moe_intermediate_size" if "moe" in family else "intermediate_size"
+    save_family(tmp_path / "original", family, hidden_size=128, head_dim=32, **{inner: 128})
+    publish(tmp_path / "original", folder := tmp_path / "published", SCHEMES[scheme][0])
+    sample_tokenizer().save_pretrained(folder)
+    archive = Build(Recipe(str(folder), "m", store=tmp_path, zipped=False, keeps_fp8=True)).write()
+    stored, given = (
+        DescribedWeights(Checkpoint(each), None, keeps_fp8=True)
+        for each in (next(archive.rglob("config.json")).parent, folder)
+    )
+    formats = {slot.names[0]: slot.weight.format for slot in stored.slots}
+    assert (stored.quantization, formats["model.embed_tokens.weight"]) == ("fp8", "float32")
+    assert {form for name, form in formats.items() if name.endswith(("down_proj", "q_proj.weight"))} == {"fp8"}
+    for one, other in zip(stored.slots, given.slots, strict=True):
+        assert one.weight.tensor.equals(other.weight.tensor)
+        assert not one.weight.scales or one.weight.scales.equals(other.weight.scales)
+    for runner in ("native", "packed"):
+        np.testing.assert_allclose(logits(archive, runner=runner), logits(folder, runner=runner), atol=0.3)
 
 
 @pytest.mark.parametrize(("family", "scheme"), [("starcoder2", "awq 128"), ("phimoe", "w4a16")])

@@ -136,7 +136,7 @@ def test_sending_and_stopping(page, gateway):
     expect(page.locator("#progress")).to_contain_text("tokens/s")
     expect(page.locator("#status")).to_have_text("Waiting for the reply.")  # which a screen reader reads once
     expect(page.locator("#prompt")).to_be_focused()
-    boxes = [control.bounding_box() for control in page.locator("button:visible, input, select, summary").all()]
+    boxes = [control.bounding_box() for control in page.locator("button:visible, input:visible, select, summary").all()]
     assert min(min(box["width"], box["height"]) for box in boxes) >= 44
     page.click("#stop")
     expect(page.locator("#status")).to_have_text("Stopped.")

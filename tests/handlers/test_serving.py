@@ -84,7 +84,7 @@ def test_bad_requests_get_their_own_errors_and_disturb_nobody(server, smol):
         assert (future.result().status_code, future.result().headers["content-type"]) == (status, "application/json")
         assert message in future.result().json()["error"]["message"]
     assert [future.result().json()["choices"][0]["text"] for future in good] == [greedy(smol, p, 30) for p in prompts]
-    assert server.http.post(f"{server.base_url('llm')}/embeddings", json={}).status_code == 404
+    assert server.http.post(f"{server.base_url('llm')}/moderations", json={}).status_code == 404
 
 
 def test_bodies_as_people_send_them(server):

@@ -131,7 +131,10 @@ def test_the_shape_of_what_claude_code_sends(xml):
     [
         ({"max_tokens": None}, "max_tokens is required"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "'web_search_20250305'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "'image'"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]},
+            "neither base64 data nor a URL",
+        ),
         ({"mcp_servers": [{"type": "url"}]}, "'mcp_servers' is not supported"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "'compact_20260112'"),
         ({"stop_sequences": ["a"] * 33}, "^stop_sequences takes up to 32"),

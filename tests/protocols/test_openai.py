@@ -222,7 +222,7 @@ def test_tokenizer_info_by_a_path_with_spare_slashes(tiny_api):
         ({"max_tokens": 400, "stream": True}, "is 400 tokens, and the request needs 431"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages.0.role"),
-        ({"content": [{"type": "image_url", "image_url": {"url": "x"}}]}, "'image_url'"),
+        ({"content": [{"type": "image_url", "image_url": {"url": "x"}}]}, "takes only text"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
     ],
 )

@@ -138,7 +138,11 @@ def test_a_failure_ends_the_stream_in_its_own_form(xml):
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "hosted tool"),
         ({"background": True}, "background", "not supported"),
         ({"include": ["message.output_text.logprobs"]}, "include", "Log-probabilities"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content", "'input_image'"),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "input.0.content.0.image_url",
+            "is required",
+        ),
         ({"input": []}, "input", "^input: "),
         ({"max_output_tokens": -1}, "max_output_tokens", "^max_output_tokens must"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format", "cannot be enforced"),

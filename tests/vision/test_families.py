@@ -1,5 +1,7 @@
 """Each family that sees, against transformers' processor and forward."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from PIL import Image, ImageDraw
@@ -36,6 +38,11 @@ def saved(tmp_path_factory):
     return save
 
 
+def scored(model):
+    """A random model may reply with the image token, which transformers would take for one more image."""
+    return replace(SCORED, logit_bias={model.config.image_token_id: -100})
+
+
 def errors_against(output, model, processor, chat):
     """In the log-probabilities of the text's tokens, in the prompt and in the reply."""
     images = [
@@ -70,7 +77,7 @@ def test_logits_equal_those_of_transformers(family, saved):
         llm = LLM(folder, runner=runner, max_num_batched_tokens=29)
         assert llm.model.image_encoder, llm.model.why_blind
         chats = [CHAT, CHAT[2:], [asking("No image.")]]
-        for chat, output in zip(chats[:2], llm.chat(chats, SCORED), strict=False):
+        for chat, output in zip(chats[:2], llm.chat(chats, scored(model)), strict=False):
             assert errors_against(output, model, processor, chat).max() < 3e-4, runner
 
 
@@ -79,7 +86,7 @@ def test_a_quantized_archive_keeps_its_tower(family, saved, tmp_path):
     folder, model, processor = saved(family)
     job = Build(Recipe(str(folder), "m", store=tmp_path, settings=Settings(quantization="int8")))
     assert [finding for finding in job.findings if finding.check == "images"] == []
-    (output,) = LLM(job.write()).chat(CHAT, SCORED)
+    (output,) = LLM(job.write()).chat(CHAT, scored(model))
     assert errors_against(output, model, processor, CHAT).median() < (0.25 if "moe" in family else 0.1)
 
 

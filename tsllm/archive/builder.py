@@ -59,6 +59,7 @@ class Recipe:
     extra_files: tuple[str, ...] = ()
     output: Path | None = None  # in place of a name in the store
     calibration: str | None = None  # of int4: a text file, or "none"; by default tsllm's own text
+    keeps_fp8: bool = False  # for a GPU, even if the settings do not name one
 
     @property
     def target(self) -> Path:
@@ -83,10 +84,15 @@ class CheckedModel(NamedTuple):
 
 
 def check_model(
-    checkpoint: Checkpoint, settings: Settings, tokenizer: Tokenizer, adapter: Adapter | None = None
+    checkpoint: Checkpoint,
+    settings: Settings,
+    tokenizer: Tokenizer,
+    adapter: Adapter | None = None,
+    *,
+    keeps_fp8: bool = False,
 ) -> CheckedModel:
     """Raises for whatever would stop a load."""
-    weights = open_weights(checkpoint, settings, adapter)
+    weights = open_weights(checkpoint, settings, adapter, keeps_fp8=keeps_fp8)
     model_length(settings, weights.max_positions)
     chat = ChatFormat.load(checkpoint.folder, tokenizer, settings)
     defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size)
@@ -125,7 +131,7 @@ class Build:
         if adapter:
             adapter.add_biases_to(self.checkpoint)
         self.weights, self._additions, prompt, self.findings = check_model(
-            self.checkpoint, settings, tokenizer, adapter
+            self.checkpoint, settings, tokenizer, adapter, keeps_fp8=recipe.keeps_fp8
         )
         draft = self._draft = open_draft(self.checkpoint, self.weights, tokenizer, settings)
         draft_source = settings.speculative_model and _public_name(settings.speculative_model)

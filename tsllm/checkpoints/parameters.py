@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from tsllm.checkpoints.coded import Coded
+from tsllm.checkpoints.coded import Coded, as_matrices
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.quantization import (
+    FP8_COLUMNS,
     INT4_LEVELS,
     LEVELS_SUFFIX,
     SCALE_SUFFIX,
@@ -82,7 +83,8 @@ class Weights:
     """A slot for each parameter. Each of `ties` is a list of parameters that share a tensor, and most have one.
 
     `in_bfloat16` has unquantized matrices and their inputs rounded to that. Published quantized weights are kept as
-    they are where our formats hold them, and all their other matrices become int8.
+    they are where our formats hold them, and all their other matrices become int8. With `keeps_fp8`, for a card that
+    multiplies those, FP8 weights are kept too, and beside them the matrices that were never quantized.
     """
 
     vocab_size: int
@@ -97,18 +99,24 @@ class Weights:
         quantization: str | None,
         *,
         in_bfloat16: bool = False,
+        keeps_fp8: bool = False,
     ) -> None:
         self.scheme = checkpoint.scheme
         self.stored_quantization = stored_quantization(checkpoint.config)
-        self.quantization = "int8" if self.scheme else wanted_quantization(self.stored_quantization, quantization)
+        is_foreign = bool(self.scheme) or self.stored_quantization == "fp8"
+        self.quantization = "int8" if is_foreign else wanted_quantization(self.stored_quantization, quantization)
+        has_fp8 = self.stored_quantization == "fp8" or any(map(_is_fp8, tensors.values()))
+        if keeps_fp8 and has_fp8 and not quantization:
+            self.quantization = "fp8"
         self.in_bfloat16 = in_bfloat16 and not self.quantization
         self._tensors = tensors
         self.slots = [slot for tie in ties for slot in self._slots(tie)]
-        if self.scheme:
-            self.quantization = "int4" if any(slot.weight.quantization == "int4" for slot in self.slots) else "int8"
+        if is_foreign:
+            if any(slot.weight.quantization == "int4" for slot in self.slots):
+                self.quantization = "int4"
             if quantization not in (None, self.quantization):
                 raise SettingsError(
-                    f"These weights are already quantized with {self.scheme}, and run as {self.quantization}. "
+                    f"These weights are already quantized with {self.scheme or 'FP8'}, and run as {self.quantization}. "
                     f"Leave out --quantize, or for {quantization} start from the original."
                 )
 
@@ -140,6 +148,8 @@ class Weights:
 
     def _used_names(self) -> set[str]:
         used = {name for slot in self.slots for name in (*slot.names, *slot.weight.types)}
+        if self.stored_quantization == "fp8":  # which may have been widened
+            used |= {name + SCALE_SUFFIX for name in used}
         # AutoGPTQ gives a bias of zeros to each matrix that has none.
         spare = {name: self._tensors[name] for name in self._tensors.keys() - used if name.endswith(".bias")}
         zeros = (name for name, bias in spare.items() if bias.dtype in FLOAT_FORMATS and not bias.read_floats().any())
@@ -151,7 +161,7 @@ class Weights:
         first = self._tensors.get(name)
         if first is None:
             raise ModelError(f"The weights have no {name}, which config.json calls for.")
-        if not first.is_readable:
+        if not first.is_readable and (first.dtype, self.stored_quantization) != ("F8_E4M3", "fp8"):
             raise ModelError(f"{name} is {first.dtype}, which tsllm cannot run. Use the original model.")
         equal = [parameter for parameter in tie if self._are_equal(name, parameter.name)]
         rest = [parameter for parameter in tie if parameter not in equal]
@@ -176,19 +186,44 @@ class Weights:
             check_tensor(name + SCALE_SUFFIX, scales, scale_type)
             return Weight(name, tensor, stored, scales, _levels(name, self._tensors.get(name + LEVELS_SUFFIX)))
 
+        if layout and tensor.dtype == "F8_E4M3":
+            tensor = _stored_fp8(name, tensor, self._tensors.get(name + SCALE_SUFFIX), layout)
+
         suits = tensor.dtype in FLOAT_FORMATS or not parameter.floats_only
         check_tensor(name, tensor, TensorType(tensor.dtype if suits else "F32, F16 or BF16", parameter.shape))
         if layout and self.in_bfloat16 and parameter.precision is not Precision.EXACT:
             return Weight(name, as_bfloat16(tensor), rounds_inputs=True)
-        if not layout or not self.quantization or self.stored_quantization or parameter.precision is Precision.EXACT:
+        is_final = self.stored_quantization not in (None, "fp8")
+        if not layout or not self.quantization or is_final or parameter.precision is Precision.EXACT:
             return Weight(name, tensor)
-        if isinstance(tensor, Coded) and tensor.flipped == layout.flipped:
+        is_held = self.quantization == "fp8" or not _is_fp8(tensor)
+        if isinstance(tensor, Coded) and tensor.flipped == layout.flipped and is_held:
             return replace(tensor.codes, name=name)
-        if parameter.precision is Precision.INT8 or self.scheme:
+        was_plain = self.stored_quantization or tensor.origin in FLOAT_FORMATS.values()
+        if self.quantization == "fp8" and was_plain:
+            return Weight(name, tensor)
+        if parameter.precision is Precision.INT8 or self.scheme or self.stored_quantization:
             return Weight(name, _as_rows(tensor, layout), "int8")
         is_coarse = self.quantization == "int8" and parameter.precision is Precision.LOW
         group = largest_group(layout.inputs, _MOST_INT8_GROUP) if is_coarse else 1
         return Weight(name, _as_rows(tensor, layout), self.quantization, wanted_group=group)
+
+
+def _is_fp8(tensor: Tensor) -> bool:
+    return isinstance(tensor, Coded) and tensor.codes.quantization == "fp8"
+
+
+def _stored_fp8(name: str, values: Tensor, scales: Tensor | None, layout: Layout) -> Tensor:
+    """An archive's FP8 matrix, as a published one is read."""
+    shape = layout.count * layout.outputs, layout.inputs
+    check_tensor(name, values, TensorType("F8_E4M3", shape))
+    check_tensor(name + SCALE_SUFFIX, scales, TensorType("F32", (shape[0], shape[1] // FP8_COLUMNS)))
+    assert scales
+    codes = Weight(name, values, "fp8", scales)
+    rows = Coded(
+        "F32", shape, lambda *span: codes.widen(values.read(*span), scales.read(*span), shape[1]), codes, origin="FP8"
+    )
+    return as_matrices(rows, layout.count) if layout.count > 1 else rows
 
 
 def _levels(name: str, stored: Tensor | None) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Weights in blocks of 32, with a float16 scale for each group of blocks. docs/archive.md gives the format."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from tsllm.native.abi import FORMATS, NativeError, check, library
 from tsllm.native.runtime import Runtime
 
 BLOCK = 32
+FP8_COLUMNS = 128  # that share a float32 scale, in FP8 weights that are kept for a GPU
 SCALE_SUFFIX, LEVELS_SUFFIX = "_scale", "_levels"
 INT4_LEVELS = (-127, -101, -80, -63, -48, -35, -23, -11, 0, 12, 24, 37, 51, 67, 86, 110)  # as in csrc/layout.h
 
@@ -31,7 +33,7 @@ def quantization_section(config: Mapping[str, Any]) -> Any:
 def stored_quantization(config: Mapping[str, Any]) -> str | None:
     """The format of weights that tsllm has quantized; None for all others."""
     marked = quantization_section(config)
-    return str(marked["format"]) if marked in (quantization_config("int8"), quantization_config("int4")) else None
+    return str(marked["format"]) if marked in map(quantization_config, ("int8", "int4", "fp8")) else None
 
 
 def wanted_quantization(stored: str | None, asked: str | None) -> str | None:
@@ -63,6 +65,16 @@ class Weight:
     levels: tuple[int, ...] = INT4_LEVELS  # what each 4-bit index stands for
     rounds_inputs: bool = False  # to bfloat16, which the tensor is too
     wanted_group: int = 1  # if it has no scales yet
+
+    def widen(self, values: np.ndarray, scales: np.ndarray, columns: int) -> np.ndarray:
+        """The float32 weights that some of its rows stand for."""
+        is_fp8 = self.quantization == "fp8"
+        return dequantize(byte_floats("F8_E4M3")[values] if is_fp8 else values, scales, columns, self.levels)
+
+    @property
+    def scale_columns(self) -> int:
+        """How many inputs share a scale."""
+        return BLOCK * self.group
 
     @property
     def format(self) -> str:
@@ -134,6 +146,15 @@ def dequantize(values: np.ndarray, scales: np.ndarray, columns: int, levels: Seq
     if scales.ndim == 3:
         groups += factors[..., 1:]
     return np.asarray(groups.reshape(len(scales), -1)[:, :columns])
+
+
+@functools.cache
+def byte_floats(dtype: str) -> np.ndarray:
+    """The value of each byte, in one of safetensors' 8-bit floats."""
+    import torch
+
+    kind = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu}[dtype]
+    return np.asarray(torch.arange(256, dtype=torch.uint8).view(kind).float().numpy())
 
 
 def unpack_nibbles(packed: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 from tsllm.checkpoints.coded import (
     FP4_LEVELS,
     SIGNED_LEVELS,
+    Coded,
     Rows,
     as_matrices,
     as_rows,
@@ -20,6 +21,9 @@ from tsllm.checkpoints.coded import (
 )
 from tsllm.checkpoints.quantization import (
     BLOCK,
+    FP8_COLUMNS,
+    Weight,
+    byte_floats,
     pack_nibbles,
     quantization_section,
     stored_quantization,
@@ -314,27 +318,22 @@ def _scaled(weight: Tensor, parts: Parts, options: Options) -> Tensor:
     if "zero_point" in parts:
         _require(parts["zero_point"], parts["zero_point"].dtype, *scale.shape)
 
-    def spread(tensor: Tensor, start: int, stop: int) -> np.ndarray:
+    def spread(tensor: Tensor, start: int, stop: int, columns: np.ndarray = groups) -> np.ndarray:
         middle = [np.arange(size) // each for size, each in zip(weight.shape[1:-1], sizes[1:], strict=True)]
-        return np.asarray(_floats(tensor).reshape(grid)[np.ix_(np.arange(start, stop) // sizes[0], *middle, groups)])
+        return np.asarray(_floats(tensor).reshape(grid)[np.ix_(np.arange(start, stop) // sizes[0], *middle, columns)])
 
     def floats(start: int, stop: int) -> np.ndarray:
         zeros = spread(parts["zero_point"], start, stop) if "zero_point" in parts else 0
         return np.asarray((_floats(weight, start, stop) - zeros) * spread(scale, start, stop))
 
-    return Tensor("F32", weight.shape, floats, origin="8-bit integers" if weight.dtype == "I8" else "FP8")
+    origin, runs = "8-bit integers" if weight.dtype == "I8" else "FP8", groups[::FP8_COLUMNS]
+    if weight.dtype != "F8_E4M3" or "zero_point" in parts or not np.array_equal(groups, runs.repeat(FP8_COLUMNS)):
+        return Tensor("F32", weight.shape, floats, origin=origin)
+    scales = Tensor("F32", (*weight.shape[:-1], len(runs)), lambda start, stop: spread(scale, start, stop, runs))
+    return Coded("F32", weight.shape, floats, Weight("", as_rows(weight), "fp8", as_rows(scales)), origin=origin)
 
 
 def _floats(tensor: Tensor, start: int = 0, stop: int | None = None) -> np.ndarray:
     if not tensor.dtype.startswith("F8"):
         return tensor.read_floats(start, stop)
-    return np.asarray(_byte_floats(tensor.dtype)[tensor.read(start, stop)])
-
-
-@functools.cache
-def _byte_floats(dtype: str) -> np.ndarray:
-    """The value of each byte."""
-    import torch
-
-    kind = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu}[dtype]
-    return np.asarray(torch.arange(256, dtype=torch.uint8).view(kind).float().numpy())
+    return np.asarray(byte_floats(tensor.dtype)[tensor.read(start, stop)])

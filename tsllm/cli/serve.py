@@ -138,6 +138,7 @@ def _archives(models: list[str], recipe: "Recipe", *, force: bool) -> "list[Arch
     from tsllm.archive.builder import Build, default_name
     from tsllm.archive.reader import Archive, is_archive
     from tsllm.cli.build import write
+    from tsllm.devices import has_driver
 
     if any(map(is_archive, models)):
         built_in = {"--handler": recipe.handler != "text", "--extra-files": recipe.extra_files}
@@ -154,7 +155,7 @@ def _archives(models: list[str], recipe: "Recipe", *, force: bool) -> "list[Arch
         if model in opened:
             archives.append(opened[model].served_as(name, {}))
             continue
-        job = Build(replace(recipe, model=model, name=name))
+        job = Build(replace(recipe, model=model, name=name, keeps_fp8=has_driver()))
         if not job.is_current():
             job.recipe.check_target(force=force or job.is_rebuild())
             write(job)

@@ -1,5 +1,7 @@
 """Add, abort, step."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import cast
 
 from tsllm.engine.generation import Generation
@@ -12,6 +14,15 @@ from tsllm.sampling.draft_model import Drafter
 from tsllm.sampling.logprobs import Logprob
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Span
+
+
+@dataclass
+class StepRows:
+    """What is to be done with one step's logits."""
+
+    samples: list[SampleRow] = field(default_factory=list)
+    scores: list[PromptRow] = field(default_factory=list)
+    updated: dict[Generation, None] = field(default_factory=dict)  # those that will have news, in order
 
 
 class Engine:
@@ -67,29 +78,35 @@ class Engine:
         if self.stats:
             self.stats.scheduled(cast(Generation, span.sequence) for span in spans)
         logits = self.runner.run(spans)
+        rows = self._rows(spans)
+        return self._settle(rows, *self._sampler.choose(logits, rows.samples, rows.scores), drafter)
 
-        sample_rows: list[SampleRow] = []
-        scores: list[PromptRow] = []
-        updated = []
-        row = 0
+    def _rows(self, spans: list[Span]) -> StepRows:
+        rows, row = StepRows(), 0
         for span in spans:
-            generation = cast(Generation, span.sequence)
+            generation, first = cast(Generation, span.sequence), row
+            row += span.num_logits
+            if generation.finish_reason:  # since the step was planned
+                continue
             try:
-                own = self._sample_rows(span, generation, row, scores)
+                own = self._sample_rows(span, generation, first, rows.scores)
             except RequestError as error:
                 own = []
                 generation.finish("error", error)
-            scored = generation.max_tokens == 0 and generation.num_computed_tokens == len(generation.tokens)
-            if own or scored or generation.finish_reason:
-                updated.append(generation)
-            sample_rows += own
-            row += span.num_logits
+            rows.samples += own
+            if own or generation.finish_reason or (generation.max_tokens == 0 and not generation.gap):
+                rows.updated[generation] = None
+        return rows
 
-        tokens, logprobs = self._sampler.choose(logits, sample_rows, scores)
-        for score in scores:
+    def _settle(
+        self, rows: StepRows, tokens: Sequence[int], logprobs: dict[int, Logprob], drafter: Drafter | None = None
+    ) -> list[Generation]:
+        """Give the generations what the sampler chose, and remove those that end."""
+        updated = list(rows.updated)
+        for score in rows.scores:
             score.generation.prompt_logprobs.append(logprobs[score.row])
         guessed = accepted = 0
-        for (row, generation, history, _), token in zip(sample_rows, tokens, strict=True):
+        for (row, generation, history, _), token in zip(rows.samples, tokens, strict=True):
             is_guessed = history is not generation.tokens
             guessed += is_guessed
             # A draft's rows count only while each guess before them has come true.

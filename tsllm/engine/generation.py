@@ -104,6 +104,8 @@ class Generation(Sequence):
 
     def finish(self, reason: str, error: RequestError | None = None) -> None:
         """End without another token."""
+        if self.tokens[-1] < 0:  # the stand-in for one
+            self.tokens.pop()
         self.error, self.finish_reason = error, reason
         self._publish(Update(None, "", None, reason))
 

@@ -74,6 +74,7 @@ class Components:
     follow: Callable[[], NoReturn] | None = None  # on a rank other than 0: runs the steps that rank 0 sends
     window: int = 0  # of the sliding layers, where they have a cache group of their own
     draft: "Components | None" = None
+    queues_steps: bool = False  # the runner and the sampler can each start a step without waiting for it
 
 
 def kv_format_for(settings: Settings, weights: Weights) -> str:

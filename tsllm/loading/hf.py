@@ -10,6 +10,7 @@ import torch
 
 from tsllm.devices import Gpu
 from tsllm.errors import ModelError, SettingsError, UnsuitedError
+from tsllm.fallbacks import fall_back
 from tsllm.host import available_memory, usable_cores, usable_threads
 from tsllm.loading.additions import Additions
 from tsllm.loading.components import Components, StepLimits, kv_format_for
@@ -26,7 +27,8 @@ from tsllm.runners.hf.modeling.parameters import HfWeights
 from tsllm.runners.hf.packed.graphs import CudaRecorder, GraphRunner, Recorder
 from tsllm.runners.hf.packed.runner import PackedRunner
 from tsllm.runners.hf.pooling import PoolingRunner
-from tsllm.runners.hf.ranks import Leader, Ranks, follow
+from tsllm.runners.hf.ranks import Leader, follow
+from tsllm.runners.process_group import Ranks, neediest
 from tsllm.sampling.base import Sampler
 from tsllm.sampling.native_sampler import NativeSampler
 from tsllm.sampling.torch_sampler import BYTES_PER_LOGIT, ROWS_AT_ONCE, TorchSampler
@@ -114,12 +116,6 @@ def load_hf_pooling(weights: HfWeights, settings: Settings, gpu: Gpu | None) -> 
     return Components("padded", detail, runner, TorchSampler(), plan, limits)
 
 
-def neediest(own: Footprint, ranks: Ranks) -> Footprint:
-    """The most that any rank needs. All ranks get the same blocks, so the plan must hold on the one with least room."""
-    keys = ("weight_bytes", "working_bytes", "block_bytes")
-    return replace(own, **{key: ranks.most(getattr(own, key)) for key in keys})
-
-
 def with_graphs(
     runner: PackedRunner, record: Recorder, check: LoadCheck, plan: MemoryPlan, limits: StepLimits
 ) -> Runner:
@@ -134,7 +130,7 @@ def with_graphs(
         )
         check.confirm(graphs)
     except (RuntimeError, UnsuitedError) as error:
-        logger.warning("Falling back to steps without CUDA graphs: %s", str(error).strip().partition("\n")[0])
+        fall_back(logger, "Falling back to steps without CUDA graphs: " + str(error).strip().partition("\n")[0])
         return runner
     return graphs
 
@@ -150,7 +146,7 @@ def _placement(weights: HfWeights, settings: Settings, gpu: Gpu | None, kv_forma
         if weights.quantization and not weights.stored_quantization:
             raise
         if not gpu:
-            logger.warning("Falling back to plain torch, which is slow. %s", error)
+            fall_back(logger, f"Falling back to plain torch, which is slow. {error}")
     else:
         runtime = Runtime.checked(settings.instruction_set, threads, weights.formats, kv_format)
     device = torch.device("cuda", gpu.index) if gpu else torch.device("cpu")

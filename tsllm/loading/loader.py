@@ -1,5 +1,6 @@
 """From a checkpoint and settings to an engine that has served its first request."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -14,8 +15,10 @@ from tsllm.engine.defaults import Defaults
 from tsllm.engine.embedder import Embedder
 from tsllm.engine.engine import Engine
 from tsllm.engine.input_processor import InputProcessor
+from tsllm.engine.overlapped import OverlappedEngine
 from tsllm.engine.pooling import PoolingEngine
-from tsllm.errors import ModelError, RequestError, shown
+from tsllm.errors import ModelError, RequestError, SettingsError, UnsuitedError, shown
+from tsllm.fallbacks import fall_back, fallbacks
 from tsllm.findings import enforce
 from tsllm.host import bind_to_node
 from tsllm.loading.additions import Additions, sentence_model
@@ -25,13 +28,15 @@ from tsllm.loading.draft import open_draft
 from tsllm.loading.memory import MemoryPlan
 from tsllm.loading.selection import open_described_weights, open_hf_weights, why_not_native
 from tsllm.models.weights import DescribedWeights
+from tsllm.runners.base import QueuingRunner
+from tsllm.sampling.base import QueuingSampler
 from tsllm.sampling.draft_model import Drafter
 from tsllm.sampling.params import SamplingParams
 from tsllm.scheduling.blocks import BlockPool
 from tsllm.scheduling.groups import WindowGroup
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.states import StateGroup
-from tsllm.settings import DESCRIBED_RUNNERS, Settings
+from tsllm.settings import Settings
 from tsllm.text.auto_tokenizer import load_tokenizer
 from tsllm.text.chat_format import ChatFormat, ChatPrompt
 from tsllm.text.chat_template import ChatTemplate
@@ -88,12 +93,28 @@ class LoadedModel:
 
 def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | None = 0) -> LoadedModel:
     """Everything that can be refused is refused before the weights are read."""
-    started = time.perf_counter()
     if settings.numa_node is not None:
         bind_to_node(settings.numa_node)
-    needs_cpu = settings.runner in DESCRIBED_RUNNERS and settings.device == "auto"
-    gpu = find_gpu("cpu" if needs_cpu else settings.device, assigned_gpu)
-    weights = _open_weights(checkpoint, settings, gpu)
+    with fallbacks(allowed=settings.allow_fallbacks):
+        gpu = find_gpu(settings.wanted_device, assigned_gpu)
+        reason = why_not_native(checkpoint, settings, on_gpu=gpu is not None)
+        if reason or not gpu:
+            return _load(checkpoint, settings, gpu, reason)
+        try:
+            return _load(checkpoint, settings, gpu, None)
+        except UnsuitedError as error:
+            if settings.runner == "native":
+                raise ModelError(f"runner is native, but on the {gpu.name} {error}. Leave runner at auto.") from error
+            reason = f"on the {gpu.name} {error}"
+            fall_back(logger, f"Falling back from the native runner to transformers' modules: {reason}.")
+        gc.collect()  # the first attempt's weights are still on the card
+        return _load(checkpoint, settings, gpu, reason)
+
+
+def _load(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: str | None) -> LoadedModel:
+    """`why_not` is the reason not to take the native runner."""
+    started = time.perf_counter()
+    weights = _open_weights(checkpoint, settings, gpu, why_not)
     pools, tokenizer = weights.task != "generate", None
     if has_tokenizer(checkpoint.folder) or pools:
         tokenizer = load_tokenizer(checkpoint, trust_remote_code=settings.trust_remote_code)
@@ -125,15 +146,20 @@ def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | N
     return LoadedModel(*parts, embedder, image_encoder, additions.why_blind)
 
 
-def _open_weights(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None) -> Weights:
-    reason = why_not_native(checkpoint, settings, on_gpu=gpu is not None)
-    if not gpu and (settings.dtype == "float16" or (settings.dtype == "bfloat16" and reason)):
+def _dtype(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None) -> str:
+    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    return gpu.dtype(settings.dtype, stored) if gpu else "float32"
+
+
+def _open_weights(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: str | None) -> Weights:
+    if not gpu and (settings.dtype == "float16" or (settings.dtype == "bfloat16" and why_not)):
         logger.warning("dtype is %s, which this runner has only on a GPU: it computes in float32", settings.dtype)
-    if reason:
-        logger.info("Not the native runner: %s", reason)
-        stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-        return open_hf_weights(checkpoint, settings, gpu.dtype(settings.dtype, stored) if gpu else "float32")
-    weights = open_described_weights(checkpoint, settings, in_bfloat16=settings.dtype == "bfloat16")
+    if why_not:
+        if settings.runner == "auto":
+            fall_back(logger, f"Not the native runner: {why_not}", logging.INFO)
+        return open_hf_weights(checkpoint, settings, _dtype(checkpoint, settings, gpu))
+    in_bfloat16, keeps_fp8 = settings.dtype == "bfloat16" and not gpu, bool(gpu and gpu.fp8)
+    weights = open_described_weights(checkpoint, settings, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8)
     if unknown := weights.description.unknown_keys:
         logger.warning("runner is %s, which ignores these keys of config.json: %s", settings.runner, shown(unknown))
     return weights
@@ -147,6 +173,12 @@ def _load_runner(
     gpu: Gpu | None,
     additions: Additions,
 ) -> Components:
+    if isinstance(weights, DescribedWeights) and gpu:
+        from tsllm.loading.gpu import load_gpu  # torch and Triton take seconds to import
+
+        if settings.speculation == "draft":
+            raise SettingsError("A draft model runs only on a CPU. On a GPU, set speculation to ngram or none.")
+        return load_gpu(weights, settings, gpu, _dtype(checkpoint, settings, gpu), additions)
     if isinstance(weights, DescribedWeights):
         return load_described(weights, settings, open_draft(checkpoint, weights, tokenizer, settings), additions)
     from tsllm.loading.hf import load_hf, load_hf_pooling
@@ -162,7 +194,8 @@ def _load_runner(
 def _warm_up(engine: Engine, inputs: InputProcessor) -> None:
     generation = inputs.prepare([0], SamplingParams(max_tokens=1, temperature=0))
     engine.add(generation)
-    engine.step()
+    while engine.busy:
+        engine.step()
     if generation.error:
         raise ModelError("The warm-up token's logits are not finite: the weights hold NaN or infinity.")
 
@@ -191,7 +224,7 @@ def _pooling_parts(
 def _engine(components: Components, settings: Settings) -> Engine:
     runner, guesses, drafter = components.runner, settings.num_speculative_tokens if settings.speculation else 0, None
     if guesses and components.name == "sequential":
-        logger.warning("Falling back to no speculation: a model's own cache cannot take back a wrong guess.")
+        fall_back(logger, "Falling back to no speculation: a model's own cache cannot take back a wrong guess.")
         guesses = 0
     elif draft := components.draft:
         drafter = Drafter(
@@ -202,8 +235,11 @@ def _engine(components: Components, settings: Settings) -> Engine:
             max_length=draft.plan.max_model_len,
         )
     elif settings.speculation == "draft":
-        logger.warning("Falling back to no speculation: a draft model needs the native runner.")
+        fall_back(logger, "Falling back to no speculation: a draft model needs the native runner.")
         guesses = 0
+    if components.queues_steps and not guesses:  # guessing needs the last token before a step is planned
+        sampler = cast(QueuingSampler, components.sampler)
+        return OverlappedEngine(cast(QueuingRunner, runner), _scheduler(components, settings), sampler)
     return Engine(runner, _scheduler(components, settings), components.sampler, guesses, drafter)
 
 

@@ -144,11 +144,15 @@ def gpu_budget(gpu: Gpu, settings: Settings, weight_bytes: int) -> int:
 
 
 def plan_gpu_memory(size: Footprint, settings: Settings, budget: int) -> MemoryPlan:
-    """The cache takes all that is left."""
-    blocks = _gpu_room(size.weight_bytes + size.working_bytes, size.block_bytes, budget)
+    """The caches take all that is left."""
+    least = size.cache_bytes(1)
+    room = least * _gpu_room(size.weight_bytes + size.working_bytes, least, budget)
     if settings.kv_cache_memory_bytes is not None:
-        blocks = _asked_bytes(size, settings.kv_cache_memory_bytes, blocks * size.block_bytes) // size.block_bytes
-    caches = CacheSizes(min(blocks, _MOST_BLOCKS))
+        room = _asked_bytes(size, settings.kv_cache_memory_bytes, room)
+    length = model_length(settings, size.max_positions)
+    idle = _filled(size, room, CacheSizes(0), CacheSizes(*[_MOST_BLOCKS] * 3))
+    caches = _divided(size, room, length, settings.max_num_seqs, idle)
+    caches = CacheSizes(*(min(count, _MOST_BLOCKS) for count in astuple(caches)))
     return MemoryPlan(size, budget, caches, caches, _length(size, settings, caches), on_gpu=True)
 
 

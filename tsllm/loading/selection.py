@@ -1,5 +1,7 @@
 """Which runner a model's files and the settings call for, decided before any weights are read."""
 
+import importlib.util
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,7 +36,8 @@ def _obstacle(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> str |
         description = describe(
             checkpoint.config, trust_remote_code=settings.trust_remote_code, task=task_of(checkpoint, settings)
         )
-        library()
+        if not on_gpu:
+            library()
     except UnsuitedError as error:
         return str(error)
     except NativeError:
@@ -46,9 +49,17 @@ def _obstacle(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> str |
         return f"config.json has {key}, which may change what the model computes (runner=native ignores it)"
     if any(rope.switches for rope in description.ropes) and (settings.max_model_len or 0) > description.max_positions:
         return f"LongRoPE gives sequences of over {description.max_positions} tokens other frequencies"
-    if settings.tensor_parallel_size > 1:
-        return "the model is divided among ranks"
-    return "the device is a GPU" if on_gpu else None
+    if not on_gpu:
+        return "the model is divided among ranks, on a CPU" if settings.tensor_parallel_size > 1 else None
+    if settings.runner == "reference":
+        return "the device is a GPU"
+    return None if importlib.util.find_spec("triton") else "Triton is not installed"
+
+
+def _as_built(settings: Settings) -> Settings:
+    """A build cannot see the cards, on which the native runner divides a model. The settings may promise them."""
+    is_for_cards = settings.device.startswith("cuda") or (settings.runner == "native" and settings.device == "auto")
+    return replace(settings, tensor_parallel_size=1) if is_for_cards else settings
 
 
 def fetch_checkpoint(
@@ -58,7 +69,7 @@ def fetch_checkpoint(
 
     def vet(checkpoint: Checkpoint) -> None:
         published_scheme(checkpoint.config)
-        if not Path(model).expanduser().exists() and why_not_native(checkpoint, settings):
+        if not Path(model).expanduser().exists() and why_not_native(checkpoint, _as_built(settings)):
             _architecture(checkpoint, settings, "float32")
 
     return find_checkpoint(
@@ -66,10 +77,13 @@ def fetch_checkpoint(
     )
 
 
-def open_weights(checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None) -> Weights:
+def open_weights(
+    checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None, *, keeps_fp8: bool = False
+) -> Weights:
     """The weights for a build. Either kind writes an archive that every runner of that model reads."""
-    if not why_not_native(checkpoint, settings):
-        return open_described_weights(checkpoint, settings, adapter)
+    if not why_not_native(checkpoint, _as_built(settings)):
+        keeps_fp8 = settings.device.startswith("cuda") or (keeps_fp8 and settings.device == "auto")
+        return open_described_weights(checkpoint, settings, adapter, keeps_fp8=keeps_fp8)
     from tsllm.runners.hf.choice import own_slots
 
     weights = open_hf_weights(checkpoint, settings, "float32", adapter)
@@ -78,10 +92,17 @@ def open_weights(checkpoint: Checkpoint, settings: Settings, adapter: Adapter | 
 
 
 def open_described_weights(
-    checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None, *, in_bfloat16: bool = False
+    checkpoint: Checkpoint,
+    settings: Settings,
+    adapter: Adapter | None = None,
+    *,
+    in_bfloat16: bool = False,
+    keeps_fp8: bool = False,
 ) -> DescribedWeights:
     task = _checked_task(checkpoint, settings)
-    weights = DescribedWeights(checkpoint, settings.quantization, adapter, in_bfloat16=in_bfloat16, task=task)
+    weights = DescribedWeights(
+        checkpoint, settings.quantization, adapter, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8, task=task
+    )
     _limit_length(weights, checkpoint, settings)
     return weights
 

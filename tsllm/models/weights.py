@@ -35,6 +35,7 @@ class DescribedWeights(BaseWeights):
         adapter: Adapter | None = None,
         *,
         in_bfloat16: bool = False,
+        keeps_fp8: bool = False,
         task: str = "generate",
     ) -> None:
         description = self.description = describe(checkpoint.config, task=task)
@@ -54,7 +55,7 @@ class DescribedWeights(BaseWeights):
         for parameter in parameters:
             if len(parameter.shape) == 3 and parameter.layout and not checkpoint.config.get(CONVERTED):
                 _stack_experts(parameter, tensors)
-        super().__init__(ties, tensors, checkpoint, quantization, in_bfloat16=in_bfloat16)
+        super().__init__(ties, tensors, checkpoint, quantization, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8)
         self._by_name = {name: slot for slot in self.slots for name in slot.names}
         self._check_leftovers()
 

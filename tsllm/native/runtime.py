@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterator
 
 from tsllm.errors import SettingsError
+from tsllm.fallbacks import fall_back
 from tsllm.host import usable_threads
 from tsllm.native.abi import FORMATS, NativeError, check, last_error, library, owned
 
@@ -42,7 +43,7 @@ class Runtime:
                 for weight_format in formats:
                     runtime.check_against_portable(weight_format, kv_format)
             except NativeError as error:
-                logger.warning("Falling back to slower kernels: %s.", error)
+                fall_back(logger, f"Falling back to slower kernels: {error}.")
             else:
                 return runtime
         return cls("portable", threads)

@@ -55,3 +55,14 @@ class Runner(Protocol):
         until the next call.
         """
         ...
+
+
+class QueuingRunner(Runner, Protocol):
+    """A runner whose device works through a queue, in order, while the host goes on."""
+
+    def start(self, spans: list[Span], sampled: Any) -> Logits:
+        """Queue a step, and read nothing of the spans afterwards. The logits are the caller's to keep.
+
+        A token of -1 - i stands for sampled[i], which is on the device and may not have been computed yet.
+        """
+        ...

@@ -1,8 +1,9 @@
 """What the engine asks of a sampler."""
 
+import functools
 from array import array
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -49,13 +50,24 @@ class Sampler(Protocol):
         ...
 
 
+class Choice(NamedTuple):
+    """The tokens of a step that a device is still choosing."""
+
+    tokens: Any  # on the device, one for each sample row
+    collect: Callable[[], tuple[Sequence[int], dict[int, Logprob]]]  # waits, and gives what `choose` would
+
+
+class QueuingSampler(Sampler, Protocol):
+    """A sampler that need not wait for its device."""
+
+    def start(self, logits: Logits, sample_rows: list[SampleRow], scores: list[PromptRow]) -> Choice: ...
+
+
 def bias_for(generation: "Generation", num_output_tokens: int, vocab_size: int) -> np.ndarray | None:
-    """The request's biases and bans."""
+    """The request's biases and bans. The caller must not change them."""
     params = generation.params
-    if not (
-        params.logit_bias or num_output_tokens < params.min_tokens or generation.constraint or generation.suppressed_ids
-    ):
-        return None
+    if not (params.logit_bias or num_output_tokens < params.min_tokens or generation.constraint):
+        return _bans(tuple(generation.suppressed_ids), vocab_size) if generation.suppressed_ids else None
     bias = np.zeros(vocab_size, np.float32)
     bias[list(params.logit_bias)] = list(params.logit_bias.values())
     bias[generation.suppressed_ids] = -np.inf
@@ -66,4 +78,12 @@ def bias_for(generation: "Generation", num_output_tokens: int, vocab_size: int) 
         before, bias[ends] = bias[ends], -np.inf
         if generation.constraint and np.isneginf(bias).all():  # the format is complete
             bias[ends] = before
+    return bias
+
+
+@functools.lru_cache(4)
+def _bans(token_ids: tuple[int, ...], vocab_size: int) -> np.ndarray:
+    """A model's own bans are in every row of every step."""
+    bias = np.zeros(vocab_size, np.float32)
+    bias[list(token_ids)] = -np.inf
     return bias

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tsllm.sampling.base import PromptRow, SampleRow
+from tsllm.runners.transfers import download, upload
+from tsllm.sampling.base import Choice, PromptRow, SampleRow
 from tsllm.sampling.logprobs import FLOOR, Logprob
 from tsllm.sampling.params import MAX_LOGPROBS
 
@@ -17,52 +18,66 @@ BYTES_PER_LOGIT = 64  # of working memory, at most, for that many rows
 _WEIGHT_UNITS = 2.0**36  # whole numbers add up exactly in any order, so a token of no weight is never drawn
 
 
+DrawOptions = tuple[float, int, float, float, float]  # temperature (0 is greedy), top_k, top_p, min_p, a uniform number
+
+
 class TorchSampler:
+    """In plain torch, with a sort for top_k and top_p."""
+
     def choose(
         self, logits: torch.Tensor, sample_rows: list[SampleRow], scores: list[PromptRow]
     ) -> tuple[Sequence[int], dict[int, Logprob]]:
-        if not sample_rows and not scores:
-            return [], {}
-        with torch.inference_mode():
-            known = _upload([score.token for score in scores], logits, np.int64)
-            parts = [
-                _draw(logits, sample_rows[at : at + ROWS_AT_ONCE]) for at in range(0, len(sample_rows), ROWS_AT_ONCE)
-            ]
-            tokens = torch.cat([*parts, known])
-            requests: list[SampleRow | PromptRow] = [*sample_rows, *scores]
-            wanted = [i for i, request in enumerate(requests) if isinstance(request, PromptRow) or request.is_scored]
-            listed = [
-                list(requests[i].generation.params.logprob_token_ids) if i < len(sample_rows) else [] for i in wanted
-            ]
-            best, width = min(MAX_LOGPROBS, logits.shape[1]), max(map(len, listed), default=0)
-            results = [tokens.double()]
-            for at in range(0, len(wanted), ROWS_AT_ONCE):
-                some, lists = wanted[at : at + ROWS_AT_ONCE], listed[at : at + ROWS_AT_ONCE]
-                rows = logits[_upload([requests[i].row for i in some], logits, np.int64)]
-                own = tokens[_upload(some, logits, np.int64), None].clamp(min=0)
-                others = _upload([each + [0] * (width - len(each)) for each in lists], logits, np.int64)
-                results.append(_logprobs(rows, torch.cat([own, others], 1), best).flatten())
-            numbers = torch.cat(results).cpu().numpy()
+        return self.start(logits, sample_rows, scores).collect()
 
-        chosen = numbers[: len(requests)].astype(int).tolist()
-        reports = {}
-        for i, ids, row in zip(wanted, listed, numbers[len(requests) :].reshape(-1, 1 + width + 2 * best), strict=True):
-            params = requests[i].generation.params
-            if ids:
-                top = dict(zip(ids, row[1:].tolist(), strict=False))
-            else:
-                pairs = zip(row[-best:].astype(int).tolist(), row[-2 * best : -best].tolist(), strict=True)
-                count = (params.logprobs if i < len(sample_rows) else params.prompt_logprobs) or 0
-                top = dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[:count])
-            reports[requests[i].row] = Logprob(chosen[i], float(row[0]), top)
-        return chosen[: len(sample_rows)], reports
+    def start(self, logits: torch.Tensor, sample_rows: list[SampleRow], scores: list[PromptRow]) -> Choice:
+        if not sample_rows and not scores:
+            return Choice(None, lambda: ([], {}))
+        requests: list[SampleRow | PromptRow] = [*sample_rows, *scores]
+        wanted = [i for i, row in enumerate(sample_rows) if row.is_scored]
+        listed = [list(sample_rows[i].generation.params.logprob_token_ids) for i in wanted] + [[]] * len(scores)
+        wanted += range(len(sample_rows), len(requests))
+        best, width = min(MAX_LOGPROBS, logits.shape[1]), max(map(len, listed), default=0)
+        with torch.inference_mode():
+            results = drawn = self._draw(logits, sample_rows)
+            if wanted:
+                tokens = torch.cat([drawn.long(), _upload([score.token for score in scores], logits, np.int64)])
+                parts = [tokens.double()]
+                for at in range(0, len(wanted), ROWS_AT_ONCE):
+                    some, lists = wanted[at : at + ROWS_AT_ONCE], listed[at : at + ROWS_AT_ONCE]
+                    rows = logits[_upload([requests[i].row for i in some], logits, np.int64)]
+                    own = tokens[_upload(some, logits, np.int64), None].clamp(min=0)
+                    others = _upload([each + [0] * (width - len(each)) for each in lists], logits, np.int64)
+                    parts.append(_logprobs(rows, torch.cat([own, others], 1), best).flatten())
+                results = torch.cat(parts)
+            wait = download(results)
+
+        def collect() -> tuple[Sequence[int], dict[int, Logprob]]:
+            numbers = wait()
+            chosen, reports = numbers[: len(requests)].astype(int).tolist(), {}
+            rows = numbers[len(requests) :].reshape(-1, 1 + width + 2 * best)
+            for i, ids, row in zip(wanted, listed, rows, strict=True):
+                params = requests[i].generation.params
+                if ids:
+                    top = dict(zip(ids, row[1:].tolist(), strict=False))
+                else:
+                    pairs = zip(row[-best:].astype(int).tolist(), row[-2 * best : -best].tolist(), strict=True)
+                    count = (params.logprobs if i < len(sample_rows) else params.prompt_logprobs) or 0
+                    top = dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[:count])
+                reports[requests[i].row] = Logprob(chosen[i], float(row[0]), top)
+            return chosen[: len(sample_rows)], reports
+
+        return Choice(drawn, collect)
+
+    def _draw(self, logits: torch.Tensor, sample_rows: list[SampleRow]) -> torch.Tensor:
+        parts = [logits.new_empty(0, dtype=torch.int64)]
+        for at in range(0, len(sample_rows), ROWS_AT_ONCE):
+            some = sample_rows[at : at + ROWS_AT_ONCE]
+            parts.append(sorted_draw(adjusted(logits, some), [draw_options(row, logits.shape[1]) for row in some]))
+        return torch.cat(parts)
 
 
 def _upload(values: Any, like: torch.Tensor, dtype: type = np.float32) -> torch.Tensor:
-    host = torch.from_numpy(np.asarray(values, dtype))
-    return (
-        host.pin_memory().to(like.device, non_blocking=True) if like.is_cuda and host.numel() else host.to(like.device)
-    )
+    return upload(values, like.device, dtype)
 
 
 def _logprobs(rows: torch.Tensor, ids: torch.Tensor, best: int) -> torch.Tensor:
@@ -72,21 +87,41 @@ def _logprobs(rows: torch.Tensor, ids: torch.Tensor, best: int) -> torch.Tensor:
     return torch.cat([logprobs.gather(1, ids).double(), top.values.double(), top.indices.double()], 1)
 
 
-def _draw(logits: torch.Tensor, sample_rows: list[SampleRow]) -> torch.Tensor:
+def draw_options(sample: SampleRow, vocab: int) -> DrawOptions:
+    params = sample.generation.params
+    temperature, top_k, top_p = params.temperature, params.top_k, params.top_p
+    if (temperature is not None and temperature < 1e-5) or top_k == 1 or top_p == 0:
+        return 0, vocab, 1, 0, 0
+    digest = hashlib.blake2b(struct.pack("<QQ", sample.generation.seed, len(sample.history)), digest_size=8).digest()
+    uniform = (int.from_bytes(digest, "little") >> 11) * 2.0**-53
+    return temperature or 1, top_k if top_k and 0 < top_k < vocab else vocab, top_p or 1, params.min_p or 0, uniform
+
+
+def is_adjusted(sample: SampleRow) -> bool:
+    params = sample.generation.params
+    has_penalty = params.presence_penalty or params.frequency_penalty or (params.repetition_penalty or 1) != 1
+    return sample.bias is not None or bool(has_penalty)
+
+
+def adjusted(logits: torch.Tensor, sample_rows: list[SampleRow]) -> torch.Tensor:
+    """A copy of their logits in float32, with their biases and penalties."""
     x = logits[_upload([sample.row for sample in sample_rows], logits, np.int64)].float()
     if biased := {i: sample.bias for i, sample in enumerate(sample_rows) if sample.bias is not None}:
-        x.index_add_(0, _upload(list(biased), x, np.int64), _upload(list(biased.values()), x))
+        distinct = {id(bias): bias for bias in biased.values()}  # rows may share one
+        places = {key: place for place, key in enumerate(distinct)}
+        own = _upload([places[id(bias)] for bias in biased.values()], x, np.int64)
+        x.index_add_(0, _upload(list(biased), x, np.int64), _upload(list(distinct.values()), x)[own])
     _penalize(x, sample_rows)
+    return x
+
+
+def sorted_draw(x: torch.Tensor, options: Sequence[DrawOptions]) -> torch.Tensor:
+    """A token for each row, or -1. It changes `x`."""
     top, tokens = x.nan_to_num_(-torch.inf, torch.inf, -torch.inf).max(-1)
-    if sampled := [i for i, sample in enumerate(sample_rows) if not _is_greedy(sample)]:
+    if sampled := [i for i, own in enumerate(options) if own[0]]:
         rows = _upload(sampled, x, np.int64)
-        tokens.index_copy_(0, rows, _sample(x[rows] - top[rows, None], [sample_rows[i] for i in sampled]))
+        tokens.index_copy_(0, rows, _sample(x[rows] - top[rows, None], [options[i] for i in sampled]))
     return tokens.masked_fill_(~top.isfinite(), -1)
-
-
-def _is_greedy(sample: SampleRow) -> bool:
-    params = sample.generation.params
-    return (params.temperature is not None and params.temperature < 1e-5) or params.top_k == 1 or params.top_p == 0
 
 
 def _penalize(x: torch.Tensor, sample_rows: list[SampleRow]) -> None:
@@ -111,17 +146,9 @@ def _penalize(x: torch.Tensor, sample_rows: list[SampleRow]) -> None:
         flat.index_copy_(0, where, torch.where(values > 0, values / factor, values * factor) - minus)
 
 
-def _sample(shifted: torch.Tensor, sample_rows: list[SampleRow]) -> torch.Tensor:
+def _sample(shifted: torch.Tensor, options: list[DrawOptions]) -> torch.Tensor:
     """The best of each row is 0. Tokens are drawn in the order of their ids, whatever the other rows ask for."""
-    vocab, options = shifted.shape[1], []
-    for sample in sample_rows:
-        params = sample.generation.params
-        digest = hashlib.blake2b(
-            struct.pack("<QQ", sample.generation.seed, len(sample.history)), digest_size=8
-        ).digest()
-        top_k = params.top_k if params.top_k and 0 < params.top_k < vocab else vocab
-        uniform = (int.from_bytes(digest, "little") >> 11) * 2.0**-53
-        options.append((params.temperature or 1, top_k, params.top_p or 1, params.min_p or 0, uniform))
+    vocab = shifted.shape[1]
     temperature, top_k_, top_p, min_p, uniform_ = _upload(options, shifted, np.float64).T[..., None]
     weights = ((shifted / temperature.float()).exp().nan_to_num(0, 0) * _WEIGHT_UNITS).long()
     least = (min_p * _WEIGHT_UNITS).long()

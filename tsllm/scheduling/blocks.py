@@ -102,10 +102,11 @@ class BlockPool:
         return True
 
     def publish(self, sequence: Sequence) -> None:
-        """Offer the sequence's full, computed blocks to others."""
+        """Offer the sequence's full, computed blocks to others. One that ends in a stand-in waits for a step."""
         count = sequence.num_computed_tokens // self.block_size
         if not self.caching or count == sequence.num_published:
             return
+        count -= sequence.tokens[count * self.block_size - 1] < 0
         self._extend_path(sequence, count)
         for index in range(sequence.num_published, count):
             self.full.cache(sequence.blocks[index], sequence.prefixes[index])

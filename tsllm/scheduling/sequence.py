@@ -16,6 +16,7 @@ class RecurrentState:
     source: int = -1  # a saved state that its next span starts from
     position: int = 0  # how many tokens are in the state
     saved_position: int = 0
+    num_offered: int = 0  # blocks at whose ends a save has been weighed
     prompt_end: int = 0
     latest: Prefix | None = None  # of its last save within the reply
 
@@ -59,12 +60,22 @@ class Sequence:
 
     def append(self, token: int) -> None:
         """Add the token that the last known one's logits gave. If it was the next of the draft, it is computed."""
+        if self.tokens[-1] < 0:
+            self.tokens[-1] = token
+            return
         self.num_computed_tokens = self.logits_from = len(self.tokens)
         self.tokens.append(token)
 
+    def expect(self, index: int) -> None:
+        """Add a stand-in for the next token, which a device is choosing as one of several. `append` replaces it."""
+        self.append(-1 - index)
+
 
 class Store(NamedTuple):
-    """A slot that receives the recurrent state once this many of a span's tokens are in it."""
+    """A slot that receives the recurrent state once this many of a span's tokens are in it.
+
+    That is none only for a QueuingRunner, whose last token was not known in time for the step before.
+    """
 
     num_tokens: int
     slot: int

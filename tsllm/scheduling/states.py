@@ -43,6 +43,7 @@ class StateGroup(CacheGroup):
             prefix.is_fork = True  # whoever saved it must now leave it in place
         state.slot = self.take()
         state.position = state.saved_position = sequence.num_computed_tokens
+        state.num_offered = sequence.num_published
         state.prompt_end = state.prompt_end or len(sequence.tokens)
 
     def plan(self, sequence: Sequence, block_size: int) -> tuple[int, tuple[Store, ...]]:
@@ -74,7 +75,8 @@ class StateGroup(CacheGroup):
     def _saves(self, sequence: Sequence, start: int, block_size: int) -> Iterator[Store]:
         state = sequence.state
         near_prompt_end = (state.prompt_end - _PROMPT_MARGIN) // block_size * block_size
-        for index in range(start // block_size, sequence.num_published):
+        first, state.num_offered = state.num_offered, sequence.num_published
+        for index in range(first, sequence.num_published):
             prefix, position = sequence.prefixes[index], (index + 1) * block_size
             in_reply = position > state.prompt_end and index + 1 == sequence.num_published
             due = position - state.saved_position >= _LEAST_GAP

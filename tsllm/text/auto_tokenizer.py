@@ -10,6 +10,7 @@ from typing import Any
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError
+from tsllm.fallbacks import fall_back
 from tsllm.files import read_text
 from tsllm.scratch import scratch_folder
 from tsllm.text.tokenizer import Tokenizer, has_tokenizer, read_config
@@ -30,7 +31,7 @@ def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool = False) -
         if not has_json:
             raise ModelError(f"The tokenizer in {folder} cannot be read: {reason}") from None
         tokenizer = Tokenizer(folder)
-        logger.warning("Falling back to tokenizer.json as it is, since transformers does not load it: %s", reason)
+        fall_back(logger, f"Falling back to tokenizer.json as it is, since transformers does not load it: {reason}")
         return tokenizer
     config = {key: value for key, value in config.items() if not key.endswith("_token") or type(value) is bool}
     config |= {name: token for name, token in made.special_tokens_map.items() if isinstance(token, str)}

@@ -16,7 +16,7 @@ from tsllm.archive.reader import Archive
 from tsllm.devices import find_gpu
 from tsllm.host import available_memory, count_cores, numa_nodes, usable_cores, usable_threads
 from tsllm.loading.estimate import worker_bytes
-from tsllm.settings import DESCRIBED_RUNNERS, Settings
+from tsllm.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def divide(archives: Sequence[Archive], replicas: int) -> list[list[dict[str, An
     for archive, own in zip(archives, shares, strict=True):
         settings = Settings.parse(archive.settings)
         ranks = settings.tensor_parallel_size
-        if gpu := find_gpu("cpu" if settings.runner in DESCRIBED_RUNNERS else settings.device):
+        if gpu := find_gpu(settings.wanted_device):
             for share in own:
                 cards = [gpu.index] if ":" in settings.device else [(next_card + i) % gpu.count for i in range(ranks)]
                 share |= {"device": f"cuda:{cards[0]}"} if ranks == 1 else {"deviceIds": cards}

@@ -10,6 +10,7 @@ import torch
 
 from tsllm.checkpoints.parameters import Slot
 from tsllm.errors import ModelError, SettingsError, UnsuitedError
+from tsllm.fallbacks import fall_back
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.base import Runner
 from tsllm.runners.hf.load_check import NUM_BLOCKS, LoadCheck
@@ -69,7 +70,8 @@ def choose(decoder: Decoder, check: LoadCheck, settings: Settings, kv_format: st
             reason = str(error)
     if settings.runner == "packed":
         raise SettingsError(f"runner is packed, but {decoder.architecture.name} cannot be packed: {reason}.")
-    logger.info("Not the packed runner: %s", reason)
+    if settings.runner != "sequential":
+        fall_back(logger, f"Not the packed runner: {reason}", logging.INFO)
     try:
         candidate = _first_confirmed(decoder, check, _sequential(decoder), quietly=True)
     except UnsuitedError as error:
@@ -95,7 +97,7 @@ def _first_confirmed(
             failures.append((candidate, error))
             continue
         if failures and not quietly:
-            logger.warning("Falling back from %s to a plainer path: %s.", failures[0][0].detail, failures[0][1])
+            fall_back(logger, f"Falling back from {failures[0][0].detail} to a plainer path: {failures[0][1]}.")
         return candidate
     raise failures[-1][1]
 
@@ -116,7 +118,7 @@ def _packed(decoder: Decoder, kv_format: str, max_positions: int) -> Iterator[Ca
         try:
             from tsllm.runners.hf.packed.triton_attention import TritonAttention
         except ImportError as error:
-            logger.warning("Falling back to attention in plain torch, which is slow: %s.", error)
+            fall_back(logger, f"Falling back to attention in plain torch, which is slow: {error}.")
         else:
             kernel = maker(functools.partial(TritonAttention, **plain))
             yield Candidate(

@@ -185,6 +185,7 @@ class Blocks:
         out, empty = torch.empty_like(values), x.new_zeros(block.value_heads, block.key_dim, block.value_dim)
         for span, rows in step.split(torch.arange(len(x))):
             state = self._states[block, span.state] if span.state >= 0 else empty
+            self._states |= {(block, slot): state for count, slot in span.stores if count == 0}
             for done, row in enumerate(rows.tolist(), 1):
                 state = state * decays[row, :, None, None]
                 change = (values[row] - torch.einsum("hk,hkv->hv", keys[row], state)) * strengths[row, :, None]

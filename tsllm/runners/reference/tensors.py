@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,7 +10,6 @@ import torch.nn.functional as F
 
 from tsllm.checkpoints.lora import Changes
 from tsllm.checkpoints.parameters import Slot
-from tsllm.checkpoints.quantization import dequantize
 from tsllm.models.blocks import LayerNorm, Matrix, Norm, Vector
 from tsllm.models.weights import DescribedWeights, select_rows
 from tsllm.native.runtime import Runtime
@@ -50,43 +50,67 @@ class Tensors(ABC):
         return F.layer_norm(x, x.shape[-1:], self.vector(norm.weight), self.vector(norm.bias), norm.eps) if norm else x
 
 
-class LoadedTensors(Tensors):
-    """Holds all the matrices in memory. `row_adapters` has the number of each row's adapter."""
+class AdaptedTensors(Tensors):
+    """With adapters. `row_adapters` has the number of each row's."""
+
+    def __init__(self, weights: DescribedWeights, adapters: Sequence[Changes]) -> None:
+        super().__init__(weights)
+        self.row_adapters, self._adapters = torch.zeros(0), adapters
+
+    def linear(self, matrix: Matrix, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
+        out = super().linear(matrix, x, expert)
+        for number, changes in enumerate(self._adapters, 1):
+            if (change := changes.get(matrix.weight.name)) and (rows := self.row_adapters == number).any():
+                up = select_rows(matrix.rows, 0, change.up.read_floats())[1] * change.scale
+                out[rows] += x[rows] @ torch.tensor(change.down.read_floats()).T @ torch.tensor(up).T
+        return out
+
+
+class LoadedTensors(AdaptedTensors):
+    """Holds all the matrices in memory."""
 
     def __init__(self, weights: DescribedWeights, runtime: Runtime | None, adapters: Sequence[Changes] = ()) -> None:
-        super().__init__(weights)
-        self.row_adapters = torch.zeros(0)
-        self._adapters = [
-            {name: (each.down.read_floats(), each.up.read_floats() * each.scale) for name, each in changes.items()}
-            for changes in adapters
-        ]
+        super().__init__(weights, adapters)
         self._matrices: dict[Matrix, torch.Tensor] = {}
         last, rows = None, np.empty(0)  # a fused tensor's parts mostly come one after the other
         for matrix in weights.description.parts(Matrix):
             slot, layout = weights.slot(matrix.weight), matrix.layout
             if slot is not last:
-                last, rows = slot, _widened(slot, runtime)
+                last, rows = slot, _widened(slot, runtime, 0, slot.matrices.tensor.num_rows)
             own = torch.from_numpy(select_rows(matrix.rows, 0, rows)[1])
             self._matrices[matrix] = own.reshape(layout.count, layout.outputs, layout.inputs)
 
     def matrix(self, matrix: Matrix, expert: int = 0) -> torch.Tensor:
         return self._matrices[matrix][expert]
 
-    def linear(self, matrix: Matrix, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
-        out = super().linear(matrix, x, expert)
-        for number, changes in enumerate(self._adapters, 1):
-            if matrix.weight.name in changes:
-                (down, up), rows = changes[matrix.weight.name], self.row_adapters == number
-                own_up = select_rows(matrix.rows, 0, up)[1]
-                out[rows] += x[rows] @ torch.from_numpy(down).T @ torch.from_numpy(own_up).T
-        return out
+
+class LazyTensors(AdaptedTensors):
+    """Reads a matrix each time that it is used, and of a table only as far as the tokens go."""
+
+    def __init__(self, weights: DescribedWeights, runtime: Runtime | None, adapters: Sequence[Changes] = ()) -> None:
+        super().__init__(weights, adapters)
+        self._weights, self._runtime = weights, runtime
+
+    def matrix(self, matrix: Matrix, expert: int = 0) -> torch.Tensor:
+        whole = matrix.weight.layout
+        assert whole
+        return self.rows(matrix, expert * whole.outputs, (expert + 1) * whole.outputs)
+
+    def look_up(self, table: Matrix, tokens: torch.Tensor) -> torch.Tensor:
+        return self.rows(table, 0, int(tokens.max()) + 1)[tokens]
+
+    def rows(self, matrix: Matrix, start: int, stop: int) -> torch.Tensor:
+        """The matrix's own among these rows of the tensor that holds it."""
+        widened = _widened(self._weights.slot(matrix.weight), self._runtime, start, stop)
+        return torch.from_numpy(select_rows(matrix.rows, start, widened)[1])
 
 
-def _widened(slot: Slot, runtime: Runtime | None) -> np.ndarray:
+def _widened(slot: Slot, runtime: Runtime | None, start: int, stop: int) -> np.ndarray:
     assert slot.layout
     weight, inputs = slot.matrices, slot.layout.inputs
     if not weight.quantization:
-        return weight.tensor.read_floats()
-    rows = weight.rows(runtime)
-    parts = [dequantize(values, scales, inputs, weight.levels) for _, values, scales in rows if scales is not None]
-    return np.concatenate(parts)
+        return weight.tensor.read_floats(start, stop)
+    tensor, scales = (whole and whole.part(0, start, stop - start) for whole in (weight.tensor, weight.scales))
+    assert tensor
+    rows = replace(weight, tensor=tensor, scales=scales).rows(runtime)
+    return np.concatenate([weight.widen(values, scales, inputs) for _, values, scales in rows if scales is not None])

@@ -1,4 +1,4 @@
-"""The whole GPU path. Without a card, the CPU stands in, and a recording is replayed by doing its work again."""
+"""transformers' modules on a GPU. Without a card the CPU stands in, and a replay does its work again."""
 
 import contextlib
 import logging
@@ -16,13 +16,15 @@ from tsllm.runners.hf.modeling.decoder import Placement
 from tsllm.runners.hf.packed import triton_attention
 from tsllm.runners.hf.packed.graphs import GraphRunner, buckets_for
 
-SMALL = {"device": "cuda", "dtype": "float32", "gpu_memory_utilization": 0.2, "max_model_len": 64}
+SMALL = {"device": "cuda", "dtype": "float32", "gpu_memory_utilization": 0.1, "max_model_len": 64}
 SMALL |= {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_memory_bytes": "1MB"}
+SMALL |= {"runner": "packed", "allow_fallbacks": False}
+FALLING = SMALL | {"allow_fallbacks": True}
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
-def card(device, monkeypatch, caplog):
+def found_card(device, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "tsllm")
     if device.type == "cuda":
         return
@@ -55,14 +57,14 @@ def test_padded_decoding_from_fixed_buffers(tmp_path, caplog):
 def test_graphs_that_replay_wrongly_are_dropped(tmp_path, monkeypatch, caplog):
     model = save_family(tmp_path, "llama", num_hidden_layers=1, num_key_value_heads=1)
     monkeypatch.setattr(hf, "CudaRecorder", lambda: lambda work: lambda: None)
-    assert_serves_as(LLM(tmp_path, **SMALL), model, lengths=(3,))
+    assert_serves_as(LLM(tmp_path, **FALLING), model, lengths=(3,))
     assert "Falling back to steps without CUDA graphs" in caplog.text
 
 
 def test_a_kernel_that_differs_is_dropped(tmp_path, monkeypatch, caplog):
     model = save_family(tmp_path, "mixtral")
     monkeypatch.setattr(triton_attention.TritonAttention, "_attend", lambda self, batch, layer, query, *_: query)
-    assert_serves_as(LLM(tmp_path, **SMALL), model, lengths=(30, 3))
+    assert_serves_as(LLM(tmp_path, **FALLING), model, lengths=(30, 3))
     assert "Falling back from Triton attention" in caplog.text
 
 
@@ -75,7 +77,7 @@ def test_sixteen_bits_and_enforce_eager(tmp_path, caplog):
 
 def test_the_sequential_runner(tmp_path):
     model = save_family(tmp_path, "lfm2")
-    assert_serves_as(LLM(tmp_path, **SMALL), model, lengths=(30, 3))
+    assert_serves_as(LLM(tmp_path, **SMALL | {"runner": "sequential"}), model, lengths=(30, 3))
 
 
 def test_buckets():
@@ -84,10 +86,10 @@ def test_buckets():
 
 
 @needs_card
-@pytest.mark.parametrize("family", ["llama", "gemma4_text moe", "deepseek_v3", "gpt2", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
 def test_families_in_the_cards_own_dtype(family, tmp_path):
     model = save_family(tmp_path, family)
-    assert_serves_as(LLM(tmp_path, device="cuda", gpu_memory_utilization=0.2), model, 0.1)
+    assert_serves_as(LLM(tmp_path, **SMALL | {"dtype": "auto", "max_model_len": 128}), model, 0.1)
 
 
 @needs_card

@@ -1,0 +1,40 @@
+"""The configurations of some published models, for random weights."""
+
+from typing import Any
+
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+
+
+def _heads(heads: int, kv_heads: int, size: int) -> dict[str, Any]:
+    return {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
+
+
+def _sizes(family: str, hidden: int, inner: int, layers: int, vocab: int) -> dict[str, Any]:
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": vocab}
+    return {"model_type": family, "max_position_embeddings": 8192, **sizes}
+
+
+SHAPES = {
+    "Llama-3.1-8B": _sizes("llama", 4096, 14336, 32, 128256) | _heads(32, 8, 128),
+    "Gemma-4-26B-A4B": _sizes("gemma4_text", 2816, 2112, 30, 262144) | _heads(16, 8, 256) | {
+        "layer_types": ([SLIDING] * 5 + [FULL]) * 5, "sliding_window": 1024, "global_head_dim": 512,
+        "num_global_key_value_heads": 2, "attention_k_eq_v": True, "enable_moe_block": True, "num_experts": 128,
+        "top_k_experts": 8, "moe_intermediate_size": 704, "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+    },
+    "gpt-oss-20b": _sizes("gpt_oss", 2880, 2880, 24, 201088) | _heads(64, 8, 64) | {
+        "layer_types": [SLIDING, FULL] * 12, "sliding_window": 128, "num_local_experts": 32, "num_experts_per_tok": 4,
+    },
+    "Qwen3.5-35B-A3B": _sizes("qwen3_5_moe_text", 2048, 512, 40, 248320) | _heads(16, 2, 256) | {
+        "layer_types": ([LINEAR] * 3 + [FULL]) * 10, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_experts": 256, "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+    },
+    "GLM-4.5-Air": _sizes("glm4_moe", 4096, 10944, 46, 151552) | _heads(96, 8, 128) | {
+        "n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408, "attention_bias": True,
+    },
+    "LFM2-1.2B": _sizes("lfm2", 2048, 12288, 16, 65536) | {
+        "num_attention_heads": 32, "num_key_value_heads": 8,
+        "layer_types": ["conv", "conv", FULL] * 3 + ["conv", FULL] * 3 + ["conv"],
+    },
+}  # fmt: skip

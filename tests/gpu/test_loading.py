@@ -1,0 +1,143 @@
+"""From settings to tokens on a card, with every fallback forbidden unless it is what is tested."""
+
+import contextlib
+import logging
+import warnings
+
+import pytest
+import torch
+
+from support.cards import HAS_CARD, StandInCard, stand_in
+from support.families import assert_serves_as, save_family
+from tsllm import LLM, SamplingParams
+from tsllm.engine.overlapped import OverlappedEngine
+from tsllm.errors import ModelError, SettingsError
+from tsllm.fallbacks import FallbackError
+from tsllm.loading import hf
+from tsllm.runners.gpu import attention, blocks, check, model
+from tsllm.runners.gpu.card import Card
+from tsllm.sampling import gpu_sampler
+
+SMALL = {"device": "cuda", "dtype": "float32", "gpu_memory_utilization": 0.1, "allow_fallbacks": False}
+SMALL |= {"max_model_len": 48, "max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_memory_bytes": "1MB"}
+ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1}
+needs_card = pytest.mark.skipif(not HAS_CARD, reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def found_card(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "tsllm")
+    stand_in(monkeypatch)
+
+
+@pytest.fixture
+def short_check(monkeypatch):
+    """The interpreter takes seconds over the whole."""
+    monkeypatch.setattr(check, "STEPS", ((17, 2), (1, 1)))
+    monkeypatch.setattr(gpu_sampler, "_CHECKED", gpu_sampler._CHECKED[:2])
+
+
+def test_a_model_is_checked_recorded_and_served_a_step_ahead(tmp_path, caplog):
+    reference = save_family(tmp_path, "llama", **ONE_LAYER, max_position_embeddings=512)
+    llm = LLM(tmp_path, **SMALL | {"max_model_len": 300})
+    assert isinstance(llm.model.engine, OverlappedEngine)
+    assert "Native runner ready" in caplog.text
+    assert "Triton kernels, 3 graphs" in caplog.text
+    assert_serves_as(llm, reference, lengths=(21, 3, 14))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_states_windows_and_shared_keys_with_guesses(family, tmp_path, caplog, short_check):
+    reference = save_family(tmp_path, family)
+    llm = LLM(tmp_path, **SMALL, enforce_eager=True, speculation="ngram" if "gemma" in family else None)
+    assert "no graphs" in caplog.text
+    assert ("recurrent states" if "qwen" in family else "for sliding windows") in caplog.text
+    assert_serves_as(llm, reference, lengths=(29,))
+
+
+def spoil(monkeypatch, module, name):
+    """Its result is a fifth too large."""
+    real = getattr(module, name)
+
+    def spoiled(*given, **options):
+        result = real(*given, **options)
+        return (result[0], 1.2 * result[1]) if isinstance(result, tuple) else 1.2 * result
+
+    monkeypatch.setattr(module, name, spoiled)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "named"),
+    [
+        (attention, "attend", "Attention"),
+        (blocks, "activate", "Mlp"),
+        (model, "add_norm", "norm"),
+        (model, "look_up", "embedding"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_kernel_that_differs_is_named(module, name, named, tmp_path, monkeypatch, short_check):
+    save_family(tmp_path, "llama", **ONE_LAYER)
+    spoil(monkeypatch, module, name)
+    with pytest.raises(FallbackError, match=f"its {named} kernels differ from the plain twin"):
+        LLM(tmp_path, **SMALL | {"max_num_seqs": 1})
+
+
+def test_a_kernel_that_fails_leads_to_transformers_modules(tmp_path, monkeypatch, caplog):
+    save_family(tmp_path, "llama", **ONE_LAYER)
+
+    def fail(*_):
+        raise RuntimeError("no C compiler")
+
+    monkeypatch.setattr(attention, "attend", fail)
+    with pytest.raises(ModelError, match=r"runner is native, but .* RuntimeError: no C compiler"):
+        LLM(tmp_path, **SMALL, runner="native")
+    if not HAS_CARD:
+        load_hf = hf.load_hf
+        monkeypatch.setattr(hf, "load_hf", lambda weights, settings, _, more: load_hf(weights, settings, None, more))
+    assert LLM(tmp_path, **SMALL | {"allow_fallbacks": True}).model.runner_name == "packed"
+    assert "Falling back from the native runner" in caplog.text
+
+
+def test_graphs_that_replay_wrongly_are_dropped(tmp_path, monkeypatch, caplog, short_check):
+    reference = save_family(tmp_path, "llama", **ONE_LAYER)
+    monkeypatch.setattr(Card if HAS_CARD else StandInCard, "record", lambda *_: lambda: None)
+    assert_serves_as(LLM(tmp_path, **SMALL | {"allow_fallbacks": True}), reference, lengths=(3,))
+    assert "Falling back to steps without graphs: the graph for 16 tokens differs" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("gpt2", {}, "allow_fallbacks is false.* Not the native runner"),
+        ("llama", {"speculation": "draft"}, "draft model runs only on a CPU"),
+        ("llama", {"runner": "reference"}, "the device is a GPU"),
+        ("llama", {"gpu_memory_utilization": 0.001}, "before any KV cache"),
+    ],
+)
+def test_refusals(family, settings, message, tmp_path):
+    save_family(tmp_path, family)
+    with pytest.raises(SettingsError, match=message):
+        LLM(tmp_path, **SMALL | settings)
+
+
+@needs_card
+@pytest.mark.parametrize("family", ["llama", "gemma4_text moe", "gpt_oss", "qwen3_5_text"])
+def test_families_in_the_cards_own_dtype(family, tmp_path):
+    reference = save_family(tmp_path, family)
+    settings = {key: SMALL[key] for key in ("device", "gpu_memory_utilization", "allow_fallbacks")}
+    assert_serves_as(LLM(tmp_path, **settings, max_num_batched_tokens=128), reference, 0.1)
+
+
+@needs_card
+def test_the_host_waits_only_for_the_tokens_of_the_step_before(tmp_path):
+    save_family(tmp_path, "llama")
+    loaded = LLM(tmp_path, **SMALL).model
+    params = SamplingParams(max_tokens=9, top_p=0.9, repetition_penalty=1.1, logprobs=2, logit_bias={3: 1})
+    loaded.engine.add(loaded.input_processor.prepare([5, 6], params))
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.cuda.set_sync_debug_mode, 0)
+        torch.cuda.set_sync_debug_mode("warn")
+        caught = stack.enter_context(warnings.catch_warnings(record=True, action="always"))
+        loaded.engine.step()
+    assert [str(each.message) for each in caught] == []

@@ -1,0 +1,76 @@
+"""The engine for a card: the host plans each step while the one before it runs.
+
+    card   |  step 1  |s|        step 2         |s|        step 3
+    host     plan 2     take 1, choose for 2, plan 3   take 2, ...
+
+A step is planned with a stand-in for each token that is still being sampled, and the card fills those in. Its own
+sampling is queued only once the host has taken those tokens, so grammars, penalties and seeds see the true history.
+A request that stops costs one more row in one step, whose result is dropped.
+"""
+
+from dataclasses import dataclass
+from typing import cast
+
+from tsllm.engine.engine import Engine, StepRows
+from tsllm.engine.generation import Generation
+from tsllm.errors import RequestError
+from tsllm.runners.base import QueuingRunner
+from tsllm.sampling.base import Choice, QueuingSampler
+from tsllm.scheduling.scheduler import Scheduler
+
+
+@dataclass(frozen=True)
+class _Pending:
+    rows: StepRows
+    choice: Choice
+
+
+class OverlappedEngine(Engine):
+    """`step` starts one step, and returns the updates of the one before."""
+
+    runner: QueuingRunner
+    _sampler: QueuingSampler
+
+    def __init__(self, runner: QueuingRunner, scheduler: Scheduler, sampler: QueuingSampler) -> None:
+        super().__init__(runner, scheduler, sampler)
+        self._pending: _Pending | None = None
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or self._pending is not None
+
+    def abort(self, generation: Generation, error: RequestError | None = None) -> None:
+        if self._pending and generation.finish_reason is None:
+            self._pending.rows.updated.pop(generation, None)
+        super().abort(generation, error)
+
+    def abort_all(self, error: RequestError | None = None) -> None:
+        for generation in list(self._pending.rows.updated) if self._pending else ():
+            self.abort(generation, error)
+        self._pending = None
+        super().abort_all(error)
+
+    def step(self) -> list[Generation]:
+        pending = self._pending
+        for index, sample in enumerate(pending.rows.samples if pending else ()):
+            if sample.generation.finish_reason is None and not self._is_last(sample.generation):
+                sample.generation.expect(index)
+        spans = self.scheduler.schedule()
+        if self.stats:
+            self.stats.scheduled(cast(Generation, span.sequence) for span in spans)
+        logits = self.runner.start(spans, pending.choice.tokens if pending else None) if spans else None
+
+        updated = self._settle(pending.rows, *pending.choice.collect()) if pending else []
+        self._pending = None
+        if spans:
+            rows = self._rows(spans)
+            self._pending = _Pending(rows, self._sampler.start(logits, rows.samples, rows.scores))
+            for generation in rows.updated:  # the card's queue keeps order, so their blocks may be given out at once
+                if generation.finish_reason or self._is_last(generation):
+                    self.scheduler.remove(generation)
+        return updated
+
+    @staticmethod
+    def _is_last(generation: Generation) -> bool:
+        """Whether the token that is being sampled will reach the request's limit."""
+        return len(generation.tokens) - generation.num_prompt_tokens + 1 >= generation.max_tokens

@@ -1,0 +1,188 @@
+"""Paged attention.
+
+A program takes some queries that share a KV head, so each key is read once for all of a group's heads. The host lists
+the work in tiles: one for each span of a single token, and one for every few tokens of the longer spans. The keys of a
+single token that has more than its share are split among several tiles, whose sums a second kernel merges.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from tsllm.native.abi import KV_BLOCK
+from tsllm.runners.gpu.card import Card
+from tsllm.runners.gpu.kernels.sizes import padded
+
+# A tile is: first row, tokens, first position, its two tables' starts, split, splits, and the place of its sums.
+# A merge is: row, splits, and the place of the first's sums. Each list starts with a row that holds its length.
+TILE_FIELDS, MERGE_FIELDS = 8, 4
+MOST_SPLITS = 64
+_KEYS_BYTES = 16 << 10  # in one run
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a block's queries meet its keys."""
+
+    scale: float
+    window: int
+    softcap: float
+    sinks: torch.Tensor | None
+
+
+@triton.jit
+def _finish(x, gate, gate_stride, out, row, column, real, WIDTH: tl.constexpr):
+    if gate is not None:
+        x *= tl.sigmoid(tl.load(gate + row * gate_stride + column, real, 0.0).to(tl.float32))
+    tl.store(out + row * WIDTH + column, x.to(out.dtype.element_ty), real)
+
+
+@triton.jit
+def attend_kernel(
+    queries, cache, tiles, tables, horizons, sinks, gate, out, sums, statistics, gate_stride, scale, window,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SLIDES: tl.constexpr, SOFTCAP: tl.constexpr,
+    PAGE: tl.constexpr, DIMS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    kv_head, first_query, dims = tl.program_id(0) % KV_HEADS, tl.program_id(1) * QUERIES, tl.arange(0, DIMS)[None, :]
+    first_tile, programs = tl.program_id(0) // KV_HEADS, tl.num_programs(0) // KV_HEADS
+    for number in tl.range(first_tile, tl.load(tiles), programs, disable_licm=True):  # hoisting would cost registers
+        tile = tiles + 8 * (1 + number)
+        count, position, table = tl.load(tile + 1), tl.load(tile + 2), tables + tl.load(tile + 3 + SLIDES)
+        if first_query < count * GROUP:
+            # Query i is head i % GROUP of token i // GROUP. Those past the last repeat its token, and are not stored.
+            index = first_query + tl.arange(0, QUERIES)
+            token, head = tl.minimum(index // GROUP, count - 1), kv_head * GROUP + index % GROUP
+            row, column = (tl.load(tile) + token).to(tl.int64), head[:, None] * SIZE + dims
+            q = tl.load(queries + row[:, None] * (KV_HEADS * GROUP * SIZE) + column, dims < SIZE, 0.0)
+            last_seen = position + token
+            if horizons is not None:
+                last_seen = tl.load(horizons + row)
+            start, stop = 0, tl.max(last_seen, 0) + 1
+            if SLIDES:
+                start = tl.maximum(position + first_query // GROUP + 1 - window, 0)
+
+            top = tl.full((QUERIES,), -1e30, tl.float32)  # finite, for a query that sees none of these keys
+            total = tl.zeros((QUERIES,), tl.float32)
+            if sinks is not None:
+                top = tl.load(sinks + head) * _LOG2_E
+                total += tl.where(tl.load(tile + 5) == 0, 1.0, 0.0)
+            if sums is not None:
+                share = tl.cdiv(tl.cdiv(stop - start, tl.load(tile + 6)), KEYS) * KEYS
+                start += tl.load(tile + 5) * share
+                stop = tl.minimum(start + share, stop)
+
+            x = tl.zeros((QUERIES, DIMS), tl.float32)
+            for first_key in range(start, stop, KEYS):
+                seen = first_key + tl.arange(0, KEYS)
+                block = tl.load(table + seen // PAGE, seen < stop, 0).to(tl.int64)
+                place = cache + (((block * KV_HEADS + kv_head) * 2 * PAGE + seen % PAGE) * SIZE)[:, None] + dims
+                cached = (seen < stop)[:, None] & (dims < SIZE)
+                scores = tl.dot(q, tl.trans(tl.load(place, cached, 0.0)), input_precision="ieee")
+                if SOFTCAP > 0:
+                    scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
+                else:
+                    scores *= scale * _LOG2_E
+                visible = seen[None, :] <= last_seen[:, None]  # a split ends where a run of KEYS does
+                if SLIDES:
+                    visible &= seen[None, :] > (position + token - window)[:, None]
+                scores = tl.where(visible, scores, float("-inf"))
+                new_top = tl.maximum(top, tl.max(scores, 1))
+                weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+                v = tl.load(place + PAGE * SIZE, cached, 0.0)
+                x = tl.dot(weights.to(v.dtype), v, x * fade[:, None], input_precision="ieee")
+                top, total = new_top, total * fade + tl.sum(weights, 1)
+
+            real = index < count * GROUP
+            if sums is not None:
+                is_split = tl.full((QUERIES,), tl.load(tile + 6), tl.int32) > 1
+                part = tl.load(tile + 7) * (KV_HEADS * GROUP) + head
+                tl.store(statistics + 2 * part, top, real & is_split)
+                tl.store(statistics + 2 * part + 1, total, real & is_split)
+                tl.store(sums + part[:, None] * SIZE + dims, x, (real & is_split)[:, None] & (dims < SIZE))
+                real &= ~is_split
+            stored = real[:, None] & (dims < SIZE)
+            _finish(x / total[:, None], gate, gate_stride, out, row[:, None], column, stored, KV_HEADS * GROUP * SIZE)
+
+
+@triton.jit
+def merge_kernel(
+    merges, sums, statistics, gate, out, gate_stride,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, DIMS: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
+    if tl.program_id(0) < tl.load(merges):
+        merge, head = merges + 4 * (1 + tl.program_id(0)), tl.program_id(1)
+        split, dims = tl.arange(0, SPLITS), tl.program_id(2) * DIMS + tl.arange(0, DIMS)
+        part, used = (tl.load(merge + 2) + split) * HEADS + head, split < tl.load(merge + 1)
+        top, total = tl.load(statistics + 2 * part, used, -1e30), tl.load(statistics + 2 * part + 1, used, 0.0)
+        fade = tl.exp2(top - tl.max(top, 0))
+        parts = tl.load(sums + part[:, None] * SIZE + dims[None, :], used[:, None] & (dims[None, :] < SIZE), 0.0)
+        x = tl.sum(parts * fade[:, None], 0) / tl.sum(total * fade, 0)
+        _finish(x, gate, gate_stride, out, tl.load(merge).to(tl.int64), head * SIZE + dims, dims < SIZE, HEADS * SIZE)
+
+
+def chunk_queries(card: Card, size: int) -> int:
+    """How many queries a program takes of a longer span: what its registers hold."""
+    if card.dtype == torch.float32:
+        return 32 if size <= 64 else 16
+    return 32 if size > 128 else 128 if card.has_large_tiles or card.backend == "hip" else 64
+
+
+def _tile(card: Card, size: int, queries: int) -> dict[str, int]:
+    """Triton shares the stages between a table's loads and those of its keys: five hold two runs of keys, three one."""
+    dims, row_bytes = padded(size), padded(size) * card.dtype.itemsize
+    keys = max(16, min(32 if queries == 64 else 64, _KEYS_BYTES // row_bytes))
+    has_room = (queries + 4 * keys) * row_bytes + _KEYS_BYTES <= card.shared_bytes
+    stages = 1 if card.backend == "hip" else 5 if has_room and queries == 16 else 3 if has_room else 2
+    warps = 8 if dims > 256 or (queries == 128 and card.backend == "cuda") else 4
+    return {"DIMS": dims, "QUERIES": queries, "KEYS": keys, "num_stages": stages, "num_warps": warps}
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A step's attention, as the host has listed it."""
+
+    tables: torch.Tensor
+    singles: torch.Tensor
+    merges: torch.Tensor
+    split_tiles: int  # the most that there may be
+    chunks: torch.Tensor | None  # None in a step of single tokens
+    chunk_tokens: int  # the most in one tile
+    chunk_programs: int  # fewer than there may be tiles, since a program that finds no work costs time too
+
+
+def attend(
+    card: Card,
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    tiles: Tiles,
+    scoring: Scoring,
+    gate: torch.Tensor | None,
+    horizons: torch.Tensor | None,
+) -> torch.Tensor:
+    """`horizons` has the last position that each token sees, where that is not its own."""
+    kv_heads, size, out = cache.shape[1], cache.shape[-1], torch.empty_like(queries)
+    heads, gate_stride = queries.shape[1] // size, 0 if gate is None else gate.stride(0)
+    group = heads // kv_heads
+    sums, statistics = (card.empty(tiles.split_tiles, heads, width, dtype=torch.float32) for width in (size, 2))
+
+    def launch(listed: torch.Tensor, programs: int, tokens: int, rows: int, *, splits: bool) -> None:
+        attend_kernel[programs * kv_heads, triton.cdiv(tokens * group, rows)](
+            *(queries, cache, listed, tiles.tables, None if splits else horizons, scoring.sinks, gate, out),
+            *((sums, statistics) if splits else (None, None)),
+            *(gate_stride, float(scoring.scale), scoring.window),
+            *(kv_heads, group, size, int(scoring.window > 0), float(scoring.softcap), KV_BLOCK),
+            **_tile(card, size, rows),
+        )
+
+    if tiles.chunks is not None:
+        launch(tiles.chunks, tiles.chunk_programs, tiles.chunk_tokens, chunk_queries(card, size), splits=False)
+    launch(tiles.singles, len(tiles.singles) - 1, 1, 16, splits=True)
+    dims = min(padded(size), 128)
+    merge_kernel[len(tiles.merges) - 1, heads, triton.cdiv(size, dims)](
+        tiles.merges, sums, statistics, gate, out, gate_stride, heads, size, dims, MOST_SPLITS
+    )
+    return out
