@@ -25,8 +25,7 @@ lint: .venv/.tools
 
 # Sets nothing up: PYTHON is one that has torch for the card, Triton, transformers and pytest.
 gpu-check:
-	$(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu
-	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 check-java:
 	@$(PYTHON) -I tsllm/torchserve/java.py

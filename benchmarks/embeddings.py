@@ -15,7 +15,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 from sentence_transformers import SentenceTransformer
 from servers import FORMATS, build, llama_server, tsllm_server
@@ -65,6 +64,8 @@ def in_process(model: str, form: str) -> Iterator[Embed]:
 
 
 def with_onnx(path: Path, reference: SentenceTransformer) -> Iterator[Embed]:
+    import onnxruntime  # not among the development packages: TorchServe's workers import it wherever it is installed
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = usable_threads()
     session = onnxruntime.InferenceSession(path, options)
