@@ -1,5 +1,6 @@
 """What every handler shares: the load of the model, and the batch loop that then serves it."""
 
+import gc
 import logging
 import os
 import threading
@@ -89,6 +90,8 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
             return
         name = settings.served_model_name or context.model_name
         service = self.make_service(Served(self.model, settings, name, version, Hooks(self)))
+        gc.collect()
+        gc.freeze()  # or each full collection would walk all of torch and transformers, and stall every stream
         engine = EngineThread(self.model.engine, on_broken=_end_worker)
         Publisher(self.model.engine, engine, name, context.model_name)
         slots = max(settings.max_num_seqs, int(context.system_properties.get("batch_size") or 1))

@@ -15,6 +15,8 @@ from tsllm.sampling.logprobs import Logprob
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Span
 
+_NO_TOKEN = "No token can be chosen: the options forbid them all, or the model's logits are not finite."
+
 
 @dataclass
 class StepRows:
@@ -84,17 +86,16 @@ class Engine:
     def _rows(self, spans: list[Span]) -> StepRows:
         rows, row = StepRows(), 0
         for span in spans:
-            generation, first = cast(Generation, span.sequence), row
-            row += span.num_logits
+            generation: Generation = span.sequence  # type: ignore[assignment]
+            first, row, before = row, row + span.num_logits, len(rows.samples)
             if generation.finish_reason:  # since the step was planned
                 continue
             try:
-                own = self._sample_rows(span, generation, first, rows.scores)
+                self._add_rows(span, generation, first, rows)
             except RequestError as error:
-                own = []
+                del rows.samples[before:]
                 generation.finish("error", error)
-            rows.samples += own
-            if own or generation.finish_reason or (generation.max_tokens == 0 and not generation.gap):
+            if len(rows.samples) > before or generation.finish_reason or not (generation.max_tokens or generation.gap):
                 rows.updated[generation] = None
         return rows
 
@@ -111,7 +112,12 @@ class Engine:
             guessed += is_guessed
             # A draft's rows count only while each guess before them has come true.
             if generation.finish_reason is None and (not is_guessed or history == generation.tokens):
-                self._accept(generation, token, logprobs.get(row))
+                try:
+                    if token < 0:
+                        raise RequestError(_NO_TOKEN, status=500)
+                    generation.emit(token, logprobs.get(row))
+                except RequestError as error:
+                    generation.finish("error", error)
                 accepted += is_guessed
         if drafter:
             drafter.settle(guessed)
@@ -151,29 +157,15 @@ class Engine:
             return self.drafter
         return None
 
-    def _sample_rows(
-        self, span: Span, generation: Generation, first_row: int, scores: list[PromptRow]
-    ) -> list[SampleRow]:
-        """The rows that predict prompt tokens go into `scores` instead."""
+    def _add_rows(self, span: Span, generation: Generation, row: int, rows: StepRows) -> None:
         tokens, end = generation.tokens, span.position + len(span.tokens)
-        sample_rows = []
-        for row, predicted in enumerate(range(end - span.num_logits + 1, end + 1), first_row):
+        for predicted in range(end - span.num_logits + 1, end + 1):
             if predicted < len(tokens):
-                scores.append(PromptRow(row, generation, tokens[predicted]))
+                rows.scores.append(PromptRow(row, generation, tokens[predicted]))
             elif generation.max_tokens:
                 bias = bias_for(generation, predicted - generation.num_prompt_tokens, self.runner.vocab_size)
-                guessed = span.tokens[len(tokens) - span.position : predicted - span.position]
-                sample_rows.append(SampleRow(row, generation, tokens + guessed if guessed else tokens, bias))
-        return sample_rows
-
-    @staticmethod
-    def _accept(generation: Generation, token: int, logprob: Logprob | None) -> None:
-        try:
-            if token < 0:
-                raise RequestError(
-                    "No token can be chosen: the options forbid them all, or the model's logits are not finite.",
-                    status=500,
-                )
-            generation.emit(token, logprob)
-        except RequestError as error:
-            generation.finish("error", error)
+                history = tokens
+                if predicted > len(tokens):  # after guesses
+                    history = tokens + span.tokens[len(tokens) - span.position : predicted - span.position]
+                rows.samples.append(SampleRow(row, generation, history, bias))
+            row += 1

@@ -79,7 +79,7 @@ class Generation(Sequence):
         if self.spend_token:
             self.spend_token()
         self.append(token_id)
-        count = self.num_output_tokens
+        count = len(self.tokens) - self.num_prompt_tokens
         reason: str | None
         if token_id in self.stop_token_ids:
             text, reason = "", "stop"

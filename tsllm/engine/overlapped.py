@@ -23,6 +23,7 @@ from tsllm.scheduling.scheduler import Scheduler
 class _Pending:
     rows: StepRows
     choice: Choice
+    ending: frozenset[Generation]  # those that are known to need no further step
 
 
 class OverlappedEngine(Engine):
@@ -52,25 +53,24 @@ class OverlappedEngine(Engine):
 
     def step(self) -> list[Generation]:
         pending = self._pending
+        ending = pending.ending if pending else ()
         for index, sample in enumerate(pending.rows.samples if pending else ()):
-            if sample.generation.finish_reason is None and not self._is_last(sample.generation):
+            if sample.generation.finish_reason is None and sample.generation not in ending:
                 sample.generation.expect(index)
         spans = self.scheduler.schedule()
         if self.stats:
-            self.stats.scheduled(cast(Generation, span.sequence) for span in spans)
+            self.stats.scheduled(cast(list[Generation], [span.sequence for span in spans]))
         logits = self.runner.start(spans, pending.choice.tokens if pending else None) if spans else None
 
         updated = self._settle(pending.rows, *pending.choice.collect()) if pending else []
         self._pending = None
         if spans:
             rows = self._rows(spans)
-            self._pending = _Pending(rows, self._sampler.start(logits, rows.samples, rows.scores))
-            for generation in rows.updated:  # the card's queue keeps order, so their blocks may be given out at once
-                if generation.finish_reason or self._is_last(generation):
-                    self.scheduler.remove(generation)
+            choice = self._sampler.start(logits, rows.samples, rows.scores)
+            last = [
+                g for g in rows.updated if len(g.tokens) + 1 - g.num_prompt_tokens >= g.max_tokens or g.finish_reason
+            ]
+            self._pending = _Pending(rows, choice, frozenset(last))
+            for generation in last:  # the card's queue keeps order, so their blocks may be given out at once
+                self.scheduler.remove(generation)
         return updated
-
-    @staticmethod
-    def _is_last(generation: Generation) -> bool:
-        """Whether the token that is being sampled will reach the request's limit."""
-        return len(generation.tokens) - generation.num_prompt_tokens + 1 >= generation.max_tokens

@@ -41,7 +41,8 @@ class Stats:
     def updated(self, generations: Iterable[Generation]) -> None:
         now = time.monotonic()
         for generation in generations:
-            new = generation.num_output_tokens - generation.num_counted_tokens
+            count = len(generation.tokens) - generation.num_prompt_tokens
+            new = count - generation.num_counted_tokens
             if generation.num_counted_tokens and new:
                 self.between_tokens.observe(now - generation.last_token_time)
             elif new or generation.finish_reason in ("length", "stop"):  # a prompt that is only scored or pooled
@@ -51,7 +52,7 @@ class Stats:
                     self.prompt_tokens += generation.num_prompt_tokens
                     self.cached_tokens += generation.num_cached_tokens or 0
             self.generation_tokens += new
-            generation.num_counted_tokens, generation.last_token_time = generation.num_output_tokens, now
+            generation.num_counted_tokens, generation.last_token_time = count, now
             if generation.finish_reason:
                 self.finished[generation.finish_reason] += 1
                 self.latency.observe(now - generation.arrived)

@@ -1,6 +1,8 @@
 """How one request is sampled, and when it ends."""
 
+import functools
 import math
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -12,6 +14,7 @@ MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
 MAX_LISTED_TOKENS = 1024  # in stop_token_ids, logit_bias and logprob_token_ids
 MAX_LOGPROBS = 20
+_ALL_TOKENS = 1 << 31  # a top_k beyond any vocabulary
 
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 0, math.inf),
@@ -80,6 +83,18 @@ class SamplingParams:
                 raise RequestError(f"{name} takes up to {MAX_LISTED_TOKENS} tokens.", name)
         for bias in self.logit_bias.values():
             _check_number("logit_bias", bias, Real, -100, 100)
+
+    @functools.cached_property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or (self.repetition_penalty or 1) != 1)
+
+    @functools.cached_property
+    def filters(self) -> "array[float]":
+        """temperature (0 for a greedy choice), top_k, top_p and min_p, with no effect where they are unset."""
+        if (self.temperature is not None and self.temperature < 1e-5) or self.top_k == 1 or self.top_p == 0:
+            return array("d", (0, _ALL_TOKENS, 1, 0))
+        top_k = min(self.top_k, _ALL_TOKENS) if self.top_k and self.top_k > 0 else _ALL_TOKENS
+        return array("d", (self.temperature or 1, top_k, self.top_p or 1, self.min_p or 0))
 
 
 def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:

@@ -14,11 +14,9 @@ from tsllm.sampling.logprobs import FLOOR, Logprob
 from tsllm.sampling.params import MAX_LOGPROBS
 
 ROWS_AT_ONCE = 128
+_SEED_AND_LENGTH = struct.Struct("<QQ")
 BYTES_PER_LOGIT = 64  # of working memory, at most, for that many rows
 _WEIGHT_UNITS = 2.0**36  # whole numbers add up exactly in any order, so a token of no weight is never drawn
-
-
-DrawOptions = tuple[float, int, float, float, float]  # temperature (0 is greedy), top_k, top_p, min_p, a uniform number
 
 
 class TorchSampler:
@@ -72,7 +70,7 @@ class TorchSampler:
         parts = [logits.new_empty(0, dtype=torch.int64)]
         for at in range(0, len(sample_rows), ROWS_AT_ONCE):
             some = sample_rows[at : at + ROWS_AT_ONCE]
-            parts.append(sorted_draw(adjusted(logits, some), [draw_options(row, logits.shape[1]) for row in some]))
+            parts.append(sorted_draw(adjusted(logits, some), draw_options(some)))
         return torch.cat(parts)
 
 
@@ -87,20 +85,12 @@ def _logprobs(rows: torch.Tensor, ids: torch.Tensor, best: int) -> torch.Tensor:
     return torch.cat([logprobs.gather(1, ids).double(), top.values.double(), top.indices.double()], 1)
 
 
-def draw_options(sample: SampleRow, vocab: int) -> DrawOptions:
-    params = sample.generation.params
-    temperature, top_k, top_p = params.temperature, params.top_k, params.top_p
-    if (temperature is not None and temperature < 1e-5) or top_k == 1 or top_p == 0:
-        return 0, vocab, 1, 0, 0
-    digest = hashlib.blake2b(struct.pack("<QQ", sample.generation.seed, len(sample.history)), digest_size=8).digest()
-    uniform = (int.from_bytes(digest, "little") >> 11) * 2.0**-53
-    return temperature or 1, top_k if top_k and 0 < top_k < vocab else vocab, top_p or 1, params.min_p or 0, uniform
-
-
-def is_adjusted(sample: SampleRow) -> bool:
-    params = sample.generation.params
-    has_penalty = params.presence_penalty or params.frequency_penalty or (params.repetition_penalty or 1) != 1
-    return sample.bias is not None or bool(has_penalty)
+def draw_options(sample_rows: list[SampleRow]) -> np.ndarray:
+    """For each row, in float64: temperature (0 is greedy), top_k, top_p, min_p and a uniform number."""
+    keys = [_SEED_AND_LENGTH.pack(row.generation.seed, len(row.history)) for row in sample_rows]
+    noise = np.frombuffer(b"".join([hashlib.blake2b(key, digest_size=8).digest() for key in keys]), "<u8")
+    filters = np.frombuffer(b"".join([row.generation.params.filters for row in sample_rows])).reshape(-1, 4)
+    return np.column_stack([filters, (noise >> 11) * 2.0**-53])
 
 
 def adjusted(logits: torch.Tensor, sample_rows: list[SampleRow]) -> torch.Tensor:
@@ -115,12 +105,12 @@ def adjusted(logits: torch.Tensor, sample_rows: list[SampleRow]) -> torch.Tensor
     return x
 
 
-def sorted_draw(x: torch.Tensor, options: Sequence[DrawOptions]) -> torch.Tensor:
+def sorted_draw(x: torch.Tensor, options: np.ndarray) -> torch.Tensor:
     """A token for each row, or -1. It changes `x`."""
     top, tokens = x.nan_to_num_(-torch.inf, torch.inf, -torch.inf).max(-1)
-    if sampled := [i for i, own in enumerate(options) if own[0]]:
+    if len(sampled := np.flatnonzero(options[:, 0])):
         rows = _upload(sampled, x, np.int64)
-        tokens.index_copy_(0, rows, _sample(x[rows] - top[rows, None], [options[i] for i in sampled]))
+        tokens.index_copy_(0, rows, _sample(x[rows] - top[rows, None], options[sampled]))
     return tokens.masked_fill_(~top.isfinite(), -1)
 
 
@@ -146,15 +136,15 @@ def _penalize(x: torch.Tensor, sample_rows: list[SampleRow]) -> None:
         flat.index_copy_(0, where, torch.where(values > 0, values / factor, values * factor) - minus)
 
 
-def _sample(shifted: torch.Tensor, options: list[DrawOptions]) -> torch.Tensor:
+def _sample(shifted: torch.Tensor, options: np.ndarray) -> torch.Tensor:
     """The best of each row is 0. Tokens are drawn in the order of their ids, whatever the other rows ask for."""
     vocab = shifted.shape[1]
     temperature, top_k_, top_p, min_p, uniform_ = _upload(options, shifted, np.float64).T[..., None]
     weights = ((shifted / temperature.float()).exp().nan_to_num(0, 0) * _WEIGHT_UNITS).long()
     least = (min_p * _WEIGHT_UNITS).long()
-    if any(k < vocab or p < 1 for _, k, p, _, _ in options):
+    if (options[:, 1:3] < (vocab, 1)).any():
         ranked = weights.sort(descending=True).values
-        kth = ranked.gather(1, top_k_.long() - 1)
+        kth = ranked.gather(1, top_k_.long().clamp(max=vocab) - 1)
         mass = ranked.masked_fill(ranked < kth, 0).cumsum(-1)
         last = torch.searchsorted(mass, (top_p * mass[:, -1:]).ceil().long()).clamp(max=vocab - 1)
         least = least.maximum(kth).maximum(ranked.gather(1, last))

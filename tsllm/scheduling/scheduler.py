@@ -66,10 +66,11 @@ class Scheduler:
         tokens, logits = self._max_tokens_beside_streams if streaming else self._max_tokens, self._max_logits
         preemptions = self.num_preemptions
         while tokens > 0 and logits > 0:
-            # After a preemption, a newcomer would only be the next to go.
-            is_closed = overtaken or self.num_preemptions > preemptions
-            if len(spans) == len(self.running) and (is_closed or not self._admit(self._next_to_start())):
-                break
+            if len(spans) == len(self.running):
+                # After a preemption, a newcomer would only be the next to go.
+                is_closed = overtaken or self.num_preemptions > preemptions
+                if is_closed or not self._admit(self._next_to_start()):
+                    break
             sequence = self.running[len(spans)]
             share = max(1, tokens // 2) if sequence in overtaken else tokens  # half, so that it never starves
             span = self._plan(sequence, share, logits, behind=len(self.running) - len(spans) - 1)
@@ -115,6 +116,10 @@ class Scheduler:
 
     def _plan(self, sequence: Sequence, max_tokens: int, max_logits: int, behind: int) -> Span | None:
         start, known = self.pool.resume(sequence), len(sequence.tokens)
+        # Most spans are one token that neither starts a block nor fills one.
+        if known == start + 1 and known % self.pool.block_size > 1 and not (sequence.draft or self.pool.states):
+            sequence.num_computed_tokens = sequence.logits_from = known
+            return Span(sequence, start, sequence.tokens[start:], 1)
         end = min(known, start + max_tokens, sequence.logits_from + max_logits)
         if sequence.whole_runs:
             end = next((run.stop for run in sequence.whole_runs if run.start < end < run.stop), end)

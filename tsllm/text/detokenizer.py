@@ -14,10 +14,16 @@ class Detokenizer:
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         if kept:
             self._skipped -= set(map(tokenizer.backend.token_to_id, kept))
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = b""
 
     def push(self, token_id: int) -> str:
-        return "" if token_id in self._skipped else self._decoder.decode(self._tokenizer.token_bytes(token_id))
+        if token_id in self._skipped:
+            return ""
+        data = self._held + self._tokenizer.token_bytes(token_id)
+        text, used = codecs.utf_8_decode(data, "replace")
+        self._held = data[used:]
+        return text
 
     def flush(self) -> str:
-        return self._decoder.decode(b"", final=True)
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")

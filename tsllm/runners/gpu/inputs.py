@@ -6,6 +6,7 @@ every kernel's grid. The block tables come last, and only as much of them is cop
 
 import bisect
 import functools
+from array import array
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -97,10 +98,10 @@ class Packer:
 
     def pack(self, spans: list[Span], shape: Shape | None = None) -> tuple[Shape, np.ndarray]:
         """In the least shape that holds the spans, unless one is given."""
-        sequences, starts, tokens, num_logits, _, _ = zip(*spans, strict=True)
+        sequences, tokens = [span.sequence for span in spans], [span.tokens for span in spans]
         blocks = [sequence.blocks for sequence in sequences]
-        numbers = (starts, num_logits, list(map(len, tokens)), list(map(len, blocks)))
-        starts_, logit_counts, counts, table_sizes = np.array(numbers, np.int32)
+        numbers = [span.position for span in spans] + [span.num_logits for span in spans] + [*map(len, tokens + blocks)]
+        starts, logit_counts, counts, table_sizes = np.frombuffer(array("i", numbers), np.int32).reshape(4, -1)
         ends, total = counts.cumsum(), int(counts.sum())
         if shape is None:
             sizes = self._sizes[total > len(spans)]
@@ -114,7 +115,7 @@ class Packer:
         out = {name: packed[start:end].reshape(size) for name, (start, end, size) in placed.items()}
 
         owners, within = _runs(counts)
-        positions, own_tables = starts_[owners] + within, table_sizes.cumsum() - table_sizes
+        positions, own_tables = starts[owners] + within, table_sizes.cumsum() - table_sizes
         window_tables = own_tables + len(tables) // 2
         out["live"][0], out["positions"][:total] = total, positions
         out["tokens"][:total] = np.frombuffer(b"".join(tokens), np.int32)
@@ -126,7 +127,7 @@ class Packer:
         wanted = np.flatnonzero(within >= (counts - logit_counts)[owners])
         out["wanted"][: len(wanted)] = wanted
 
-        tiles = np.stack([ends - counts, counts, starts_, own_tables, window_tables], 1)
+        tiles = np.stack([ends - counts, counts, starts, own_tables, window_tables], 1)
         _list_singles(tiles[counts == 1], self.split_tiles(shape), out)
         if shape.is_mixed:
             _list_chunks(tiles[counts > 1], self.needs.chunk_tokens, out["chunks"])
@@ -162,7 +163,11 @@ def _list_singles(singles: np.ndarray, split_tiles: int, out: Sections) -> None:
     """The longest come first, so that none is left to run alone at the end."""
     singles = singles[np.argsort(-singles[:, 2], kind="stable")]
     lengths = singles[:, 2] + 1
-    splits = np.clip(lengths // max(LEAST_SPLIT, -(-int(lengths.sum()) // split_tiles)), 1, MOST_SPLITS)
+    splits = np.minimum(np.maximum(lengths // max(LEAST_SPLIT, -(-int(lengths.sum()) // split_tiles)), 1), MOST_SPLITS)
+    if not len(splits) or splits[0] == 1:
+        _fill(out["singles"], singles)
+        out["singles"][1:, 6] = 1
+        return
     owners, split = _runs(splits)
     _fill(out["singles"], np.column_stack([singles[owners], split, splits[owners], np.arange(len(owners))]))
     _fill(out["merges"], np.stack([singles[:, 0], splits, splits.cumsum() - splits], 1)[splits > 1])
