@@ -20,6 +20,7 @@ from shapes import SHAPES
 
 from tsllm import LLM, SamplingParams
 from tsllm.bench.workloads import WORKLOADS
+from tsllm.host import calm_the_collector
 
 _LLAMA, _GEMMA = "Llama-3.1-8B", "Gemma-4-26B-A4B"
 _STREAM_TOKENS = 256
@@ -46,6 +47,7 @@ class Bench:
         with tempfile.TemporaryDirectory() as folder:
             checkpoint = random_checkpoint(Path(folder), SHAPES[name] | given.shape, form)
             self._llm = LLM(checkpoint, device=given.device, allow_fallbacks=False, **settings | given.settings)
+        calm_the_collector()  # as a worker does
         has_head = any(key.startswith("lm_head") for key in checkpoint.tensors)
         read = (tensor for key, tensor in checkpoint.tensors.items() if not (has_head and "embed_tokens" in key))
         self.step_seconds = sum(tensor.nbytes for tensor in read) / self.bandwidth  # to read each weight once

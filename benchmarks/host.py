@@ -19,6 +19,7 @@ from tsllm.archive.reader import Archive
 from tsllm.bench.client import Target
 from tsllm.checkpoints.hub import find_checkpoint
 from tsllm.engine.stats import Stats
+from tsllm.host import calm_the_collector
 from tsllm.settings import Settings
 
 _NEW_TOKENS = 512
@@ -33,6 +34,7 @@ def step_milliseconds(model: str, settings: Settings) -> list[float]:
         prompt = chance.choices(range(1000, 20000), k=chance.randint(32, 1000))
         params = SamplingParams(max_tokens=_NEW_TOKENS, temperature=0.7, top_p=0.9, ignore_eos=True)
         engine.add(loaded.input_processor.prepare(prompt, params))
+    calm_the_collector()  # as a worker does
     while engine.busy:
         started = time.perf_counter()
         if len(engine.step()) == STREAMS:

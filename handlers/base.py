@@ -1,6 +1,5 @@
 """What every handler shares: the load of the model, and the batch loop that then serves it."""
 
-import gc
 import logging
 import os
 import threading
@@ -23,6 +22,7 @@ from tsllm.handlers import preflight
 from tsllm.handlers.batch_loop import FRAME_SECONDS, BatchLoop
 from tsllm.handlers.metrics import Publisher
 from tsllm.handlers.rows import Row
+from tsllm.host import calm_the_collector
 from tsllm.loading.loader import load_model
 from tsllm.protocols.hooks import Hooks
 from tsllm.protocols.served import Served
@@ -90,8 +90,7 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
             return
         name = settings.served_model_name or context.model_name
         service = self.make_service(Served(self.model, settings, name, version, Hooks(self)))
-        gc.collect()
-        gc.freeze()  # or each full collection would walk all of torch and transformers, and stall every stream
+        calm_the_collector()
         engine = EngineThread(self.model.engine, on_broken=_end_worker)
         Publisher(self.model.engine, engine, name, context.model_name)
         slots = max(settings.max_num_seqs, int(context.system_properties.get("batch_size") or 1))

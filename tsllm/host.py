@@ -1,5 +1,7 @@
 """The processors and memory that this process may use, which in a container are not the host's."""
 
+import atexit
+import gc
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -97,3 +99,15 @@ def _read(path: Path) -> str:
 
 def _table(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, _read(path).splitlines()) if len(words) > 1}
+
+
+def calm_the_collector() -> None:
+    """For a process that serves one model for life, once that is loaded.
+
+    Python's collector would otherwise run within every step of many streams, and now and then walk all of torch and
+    transformers while they wait.
+    """
+    gc.collect()
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # Triton reports what is not freed at exit
+    gc.set_threshold(20_000)

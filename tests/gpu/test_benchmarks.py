@@ -21,6 +21,7 @@ SETTINGS = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 64
 def test_each_part_prints_its_figures_and_a_profile(part, figures, monkeypatch, capsys):
     stand_in(monkeypatch)
     monkeypatch.setattr(check, "STEPS", ((2,), (1,)))
+    monkeypatch.setattr(gpu, "calm_the_collector", lambda: None)
     monkeypatch.setattr(gpu, "read_bandwidth", lambda _: 1e9)
     monkeypatch.setitem(gpu.WORKLOADS, "policy", type(gpu.WORKLOADS["policy"])(1, 1, (2, 3), (1, 1), "", 16))
     shape, sizes = TINY | (GEMMA if part == "policy" else {}), "--prompts 2 --longest 2 --stream-tokens 1"

@@ -59,7 +59,7 @@ class OverlappedEngine(Engine):
                 sample.generation.expect(index)
         spans = self.scheduler.schedule()
         if self.stats:
-            self.stats.scheduled(cast(list[Generation], [span.sequence for span in spans]))
+            self.stats.scheduled(cast("list[Generation]", [span.sequence for span in spans]))
         logits = self.runner.start(spans, pending.choice.tokens if pending else None) if spans else None
 
         updated = self._settle(pending.rows, *pending.choice.collect()) if pending else []

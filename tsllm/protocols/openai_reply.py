@@ -121,6 +121,8 @@ def openai_reply(
     options = request.stream_options or StreamOptions()
     tail = {"usage": None} if options.include_usage else {}
     num_sent = 0
+    # What is the same in every chunk is encoded once.
+    opening, _, ending = to_json({**head, "choices": None, **tail}).rpartition(b'"choices":null')
 
     def poll() -> bytes:
         nonlocal num_sent
@@ -129,12 +131,13 @@ def openai_reply(
             is_scored = _is_scored(writer)
             for update in writer.choice.read() if len(data) < _DRAIN_BYTES else ():
                 num_sent += update.token_id is not None
-                counts = {"usage": usage(num_sent)} if options.continuous_usage_stats else tail
+                end = b',"usage":%s}' % to_json(usage(num_sent)) if options.continuous_usage_stats else ending
                 deltas = writer.deltas(update)
                 for delta in deltas:
                     logprobs = writer.logprobs(update) if is_scored and delta is deltas[-1] else None
-                    chunk = {**head, "choices": [{"index": index, **delta, "logprobs": logprobs}], **counts}
-                    data += b"data: %s\n\n" % (b"".join(encode_with_lists(chunk)) if logprobs else to_json(chunk))
+                    entry = {"index": index, **delta, "logprobs": logprobs}
+                    encoded = b"".join(encode_with_lists(entry)) if logprobs else to_json(entry)
+                    data += b'data: %s"choices":[%s]%s\n\n' % (opening, encoded, end)
         return bytes(data)
 
     def closing() -> bytes:

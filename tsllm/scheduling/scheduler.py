@@ -73,7 +73,7 @@ class Scheduler:
                     break
             sequence = self.running[len(spans)]
             share = max(1, tokens // 2) if sequence in overtaken else tokens  # half, so that it never starves
-            span = self._plan(sequence, share, logits, behind=len(self.running) - len(spans) - 1)
+            span = self._plan(sequence, share, logits, len(self.running) - len(spans) - 1)
             if span is None:
                 self._preempt(self.running[-1])
                 overtaken = [long for long in overtaken if long in self.running]

@@ -68,7 +68,8 @@ class Sequence:
 
     def expect(self, index: int) -> None:
         """Add a stand-in for the next token, which a device is choosing as one of several. `append` replaces it."""
-        self.append(-1 - index)
+        self.num_computed_tokens = self.logits_from = len(self.tokens)
+        self.tokens.append(-1 - index)
 
 
 class Store(NamedTuple):
