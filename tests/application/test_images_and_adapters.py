@@ -16,8 +16,8 @@ from tsllm import LLM, SamplingParams
 IMAGE = noise(70, 40)
 # Only printable characters, and few of them twice.
 BIAS = dict.fromkeys((*range(16), *range(110, 300)), -100)
-GREEDY = {"temperature": 0, "extra_body": {"logit_bias": BIAS, "repetition_penalty": 2}}
-PARAMS = SamplingParams(max_tokens=12, temperature=0, logit_bias=BIAS, repetition_penalty=2)
+GREEDY = {"temperature": 0, "extra_body": {"logit_bias": BIAS, "repetition_penalty": 50}}
+PARAMS = SamplingParams(max_tokens=12, temperature=0, logit_bias=BIAS, repetition_penalty=50)
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from support.cards import HAS_CARD, StandInCard, stand_in
+from support.cards import HAS_CARD, StandInCard, stand_in, weights_of
 from support.families import assert_serves_as, save_family
 from tsllm import LLM, SamplingParams
 from tsllm.engine.overlapped import OverlappedEngine
@@ -16,6 +16,7 @@ from tsllm.fallbacks import FallbackError
 from tsllm.loading import hf
 from tsllm.runners.gpu import attention, blocks, check, model
 from tsllm.runners.gpu.card import Card
+from tsllm.runners.gpu.parts import Parts
 from tsllm.sampling import gpu_sampler
 
 SMALL = {"device": "cuda", "dtype": "float32", "gpu_memory_utilization": 0.1, "allow_fallbacks": False}
@@ -44,6 +45,14 @@ def test_a_model_is_checked_recorded_and_served_a_step_ahead(tmp_path, caplog):
     assert "Native runner ready" in caplog.text
     assert "Triton kernels, 3 graphs" in caplog.text
     assert_serves_as(llm, reference, lengths=(21, 3, 14))
+
+
+def test_the_check_pads_a_step_to_the_largest_size_too(card, tmp_path, short_check, monkeypatch):
+    save_family(tmp_path, "mixtral", **ONE_LAYER)
+    loaded, real = model.GpuModel(Parts(card, weights_of(tmp_path))), blocks.combine
+    monkeypatch.setattr(blocks, "combine", lambda results, weights: real(results, weights) * (len(weights) < 50))
+    with pytest.raises(ModelError, match=r"Experts kernels differ .* on a step of 70 tokens"):
+        check.KernelCheck(loaded, 99, 70).confirm()
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])

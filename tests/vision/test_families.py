@@ -7,6 +7,7 @@ import torch
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from support.cards import stand_in
 from support.families import save_family
 from support.models import copy_tokenizer
 from support.seers import SEERS, SMOLVLM, asking, noise, save_seer
@@ -14,6 +15,7 @@ from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.errors import RequestError, SettingsError
 from tsllm.models.multimodal import SIGHTS
+from tsllm.runners.gpu import check
 from tsllm.settings import Settings
 
 IMAGES = [noise(70, 40), noise(33, 60, 1), noise(50, 50, 2)]
@@ -79,6 +81,16 @@ def test_logits_equal_those_of_transformers(family, saved):
         chats = [CHAT, CHAT[2:], [asking("No image.")]]
         for chat, output in zip(chats[:2], llm.chat(chats, scored(model)), strict=False):
             assert errors_against(output, model, processor, chat).max() < 3e-4, runner
+
+
+def test_a_picture_reaches_the_gpu_runner(saved, monkeypatch):
+    folder, model, processor = saved("qwen3_vl")
+    stand_in(monkeypatch)
+    monkeypatch.setattr(check, "STEPS", ((9, 2), (1, 1)))
+    settings = {"device": "cuda", "dtype": "float32", "allow_fallbacks": False, "kv_cache_memory_bytes": "1MB"}
+    llm, chat = LLM(folder, max_num_seqs=1, max_num_batched_tokens=16, max_model_len=200, **settings), CHAT[:1]
+    assert llm.model.plan.on_gpu
+    assert errors_against(llm.chat(chat, scored(model))[0], model, processor, chat).max() < 3e-4
 
 
 @pytest.mark.parametrize("family", ["idefics3", "llava", "gemma3", "gemma4 moe", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])

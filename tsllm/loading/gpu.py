@@ -64,7 +64,7 @@ def load_gpu(weights: DescribedWeights, settings: Settings, gpu: Gpu, dtype: str
         if not graph_check.is_finite:
             narrow = ", or float16 is too narrow for this model (set dtype)" * (dtype == "float16")
             raise UnsuitedError(f"its results are not finite: the weights may hold NaN or infinity{narrow}")
-        KernelCheck(model, length).confirm()
+        KernelCheck(model, length, limits.tokens).confirm()
         if model.has_head:
             GpuSampler.confirm(model.logits(card.zeros(1, description.hidden), None))
 
@@ -144,7 +144,8 @@ def _footprint(runner: GpuRunner, added: Footprint, peak: int, checked: CacheSiz
 def _prepare_to_serve(
     runner: GpuRunner, plan: MemoryPlan, check: GraphCheck, settings: Settings, ranks: Ranks | None
 ) -> None:
-    runner.resize_caches(CacheSizes(*map(max, astuple(plan.caches), astuple(check.sizes))))
+    with _on_all(ranks):
+        runner.resize_caches(CacheSizes(*map(max, astuple(plan.caches), astuple(check.sizes))))
     if settings.enforce_eager:
         return
     try:

@@ -18,7 +18,7 @@ class Turns:
     """A rope's cosines and signed sines for each dimension of a head."""
 
     def __init__(self, rope: Rope, size: int, parts: Parts) -> None:
-        pairs, self.key = len(rope.frequencies), (hash(rope), size)
+        pairs, self.key = len(rope.frequencies), (rope, size)
         frequencies, scales, axes = np.zeros(size), np.stack([np.ones(size), np.zeros(size)]), np.zeros(size, int)
         for first, sign in ((0, -1), (rope.distance, 1)):
             own = slice(first, first + pairs)

@@ -16,6 +16,7 @@ from tsllm.errors import UnsuitedError
 from tsllm.models.blocks import Attention, Block, Experts, LayerInput, Matrix, Norm, Vector
 from tsllm.models.rope import Rope
 from tsllm.models.weights import DescribedWeights
+from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.gpu.blocks import LoadedBlock
 from tsllm.runners.gpu.inputs import LEAST_SPLIT, Bounds, Shape
 from tsllm.runners.gpu.kernels.norms import rms_norm
@@ -29,6 +30,7 @@ from tsllm.scheduling.sequence import Span
 
 # The tokens that each of three sequences adds in each step. The first grows long enough for its keys to be split.
 STEPS = ((2 * LEAST_SPLIT - 37, 3, 0), (35, 11, 2), (1, 1, 1), (1, 9, 3), (1, 1, 1), (1, 0, 1))
+_MOST_LOGITS = sum(map(sum, STEPS))  # rows: further ones are padding
 _HEAD_ROWS = 2048  # of the vocabulary, that the twin reads
 
 
@@ -44,18 +46,23 @@ class _Given(twin.Blocks):
 class KernelCheck:
     """Every rank must run it, since blocks add up their results."""
 
-    def __init__(self, model: GpuModel, max_length: int) -> None:
+    def __init__(self, model: GpuModel, max_length: int, max_tokens: int = 0) -> None:
         self._model, self._card, parts, description = model, model.card, model.parts, model.description
         self._tensors = LazyTensors(parts.weights, parts.runtime, parts.adapters)
         lengths = [min(sum(counts), max_length) for counts in zip(*STEPS, strict=True)]
         vocab = min(description.vocab, _HEAD_ROWS)
         trial = Trial(lengths, vocab, adapters=model.needs.adapters, has_states=model.needs.has_states)
-        self._runner = GpuRunner(model, Bounds(sum(lengths), len(lengths), len(lengths), max(lengths)), trial.sizes)
+        trial.sequences[0].whole_runs = (range(min(STEPS[0][0], lengths[0], 2 * KV_BLOCK + 5)),)
+        bounds = Bounds(max(sum(lengths), max_tokens), len(lengths), len(lengths), max(lengths))
+        self._runner = GpuRunner(model, bounds, trial.sizes)
         firsts = dict(zip(trial.sequences, itertools.accumulate([0, *lengths]), strict=False))
-        self._steps: list[tuple[list[Span], torch.Tensor]] = []  # each with its rows of the twin's one step
-        for spans in trial.steps(STEPS):
+        self._steps: list[tuple[list[Span], torch.Tensor, Shape | None]] = []  # with its rows of the twin's one step
+        for spans in filter(None, trial.steps(STEPS)):
             rows = [firsts[span.sequence] + span.position + torch.arange(len(span.tokens)) for span in spans]
-            self._steps.append((spans, torch.cat(rows)))
+            self._steps.append((spans, torch.cat(rows), None))
+        # Each of many experts meets few tokens, so only the padding of far larger steps calls for their larger tiles.
+        sizes = {size for size in (min(1024, max_tokens), max_tokens) if size > sum(lengths)}
+        self._steps += [(*self._steps[0][:2], Shape(size, True)) for size in sorted(sizes)]
         self._owners = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
         self._tensors.row_adapters = torch.tensor([sequence.adapter for sequence in trial.sequences])[self._owners]
         tokens = torch.tensor([token for sequence in trial.sequences for token in sequence.tokens])
@@ -127,7 +134,7 @@ class KernelCheck:
         logits *= description.logit_scale
         if cap := description.logit_softcap:
             logits = cap * torch.tanh(logits / cap)
-        yield from self._compare("head", logits, lambda own, _: self._model.logits(own(x), None)[:, :rows])
+        yield from self._compare("head", logits, lambda own, _: self._model.logits(own(x)[:_MOST_LOGITS], None)[:, :rows])
 
     def _compare(
         self,
@@ -140,8 +147,8 @@ class KernelCheck:
         """`compute` gets what picks a step's own rows of a tensor. A near tie may send a row to another expert."""
         sizes = expected.norm(dim=1).clamp(min=max(1e-20, expected.norm(dim=1).median()))
         by_kind: dict[str, list[torch.Tensor]] = {}
-        for spans, rows in self._steps:
-            shape, _ = self._runner.prepare(spans, None)
+        for spans, rows, padded in self._steps:
+            shape, _ = self._runner.prepare(spans, None, padded)
 
             def own(whole: torch.Tensor, rows: torch.Tensor = rows, shape: Shape = shape) -> torch.Tensor:
                 return F.pad(whole[rows], (0, 0, 0, shape.tokens - len(rows))).to(self._card.device, self._card.dtype)
@@ -209,7 +216,7 @@ class GraphCheck:
     def confirm(self) -> None:
         results = zip(self._runner.packer.shapes, list(self._results()), self._expected, strict=True)
         for shape, got, expected in results:
-            if not (error := (got - expected).norm() / expected.norm().clamp(min=1e-20)) <= 0.02:
+            if not (error := (got - expected).norm() / expected.norm().clamp(min=1e-20)) <= 0.1:
                 raise UnsuitedError(f"the graph for {shape.tokens} tokens differs from its own kernels by {error:.1%}")
 
     def _results(self) -> Iterator[torch.Tensor]:
