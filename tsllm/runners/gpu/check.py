@@ -134,7 +134,9 @@ class KernelCheck:
         logits *= description.logit_scale
         if cap := description.logit_softcap:
             logits = cap * torch.tanh(logits / cap)
-        yield from self._compare("head", logits, lambda own, _: self._model.logits(own(x)[:_MOST_LOGITS], None)[:, :rows])
+        yield from self._compare(
+            "head", logits, lambda own, _: self._model.logits(own(x)[:_MOST_LOGITS], None)[:, :rows]
+        )
 
     def _compare(
         self,
