@@ -159,6 +159,16 @@ def test_a_models_own_code_runs_only_when_asked(tmp_path, monkeypatch):
     assert_serves_as(LLM(archive, trust_remote_code=True), model)
 
 
+@pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin"])
+def test_a_mirror_that_lists_only_branches(weights, hub):
+    model = save_tiny(hub.folder)
+    torch.save(model.state_dict(), hub.folder / "pytorch_model.bin")
+    if weights != "model.safetensors":
+        (hub.folder / "model.safetensors").unlink()
+    assert find_checkpoint("owner/model").folder.name == hub.commit
+    assert hub.fetched == {"config.json", "generation_config.json", weights}
+
+
 def test_revisions(tiny):
     commit = smol_folder().name
     assert find_checkpoint(SMOL, revision=commit).folder.name == commit
@@ -168,11 +178,14 @@ def test_revisions(tiny):
         find_checkpoint(Path(tiny), revision="main")
 
 
-def test_a_gated_model_says_how_to_log_in(monkeypatch):
+def test_a_gated_model_says_how_to_log_in(hub, monkeypatch):
+    """The hub lists its files to anyone."""
+
     def refuse(*arguments, **options):
         response = httpx.Response(401, request=httpx.Request("GET", "http://127.0.0.1/"))
         raise huggingface_hub.errors.GatedRepoError("gated", response=response)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    (hub.folder / "config.json").touch()
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(ModelError, match="hf auth login"):
         find_checkpoint("owner/gated")

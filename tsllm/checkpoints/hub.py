@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from tsllm.checkpoints.downloads import download, download_files, file_names
 from tsllm.checkpoints.folder import CODE_FILES, INDEXES, SMALL_FILES, WEIGHT_FILES, Checkpoint
 from tsllm.checkpoints.llama2c import Llama2cCheckpoint
 from tsllm.checkpoints.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
@@ -36,7 +37,7 @@ def find_checkpoint(
         vet(checkpoint)
         return checkpoint
     hub_id = _hub_id(model)
-    checkpoint = Checkpoint(_download(hub_id, [*SMALL_FILES, INDEXES[0], *[CODE_FILES] * code], revision))
+    checkpoint = Checkpoint(download(hub_id, [*SMALL_FILES, INDEXES[0], *[CODE_FILES] * code], revision))
     vet(checkpoint)
     if download_weights:
         fetch_weights(hub_id, checkpoint)
@@ -54,7 +55,7 @@ def _in_file(path: Path) -> Checkpoint:
 def _download_gguf(hub_id: str, file: str | None, kind: str | None, revision: str | None) -> Path:
     """The one model that is named, or whose name ends in `kind`. Of a split one, this is the first part."""
     models: dict[str, list[str]] = {}  # the files of each, by the first
-    for name in sorted(_file_names(hub_id, revision)):
+    for name in sorted(file_names(hub_id, revision)):
         if name.endswith(".gguf") and "mmproj" not in name:  # that is a tower
             models.setdefault(re.sub(r"-[0-9]{5}(?=-of-[0-9]{5}\.gguf$)", "-00001", name), []).append(name)
     if file:
@@ -67,17 +68,7 @@ def _download_gguf(hub_id: str, file: str | None, kind: str | None, revision: st
         has = "several GGUF files" if found else "no GGUF file"
         choices = f" Name one of {', '.join(found or models)}, as in {hub_id}/FILE.gguf." if models else ""
         raise ModelError(f"{hub_id} has {has} for {shown(file or kind)}.{choices}")
-    return _download(hub_id, [glob.escape(name) for name in models[found[0]]], revision) / found[0]
-
-
-def _file_names(hub_id: str, revision: str | None) -> list[str]:
-    from huggingface_hub import list_repo_files
-
-    try:
-        return list_repo_files(hub_id, revision=revision)
-    except Exception:  # a download of nothing says what is wrong, or finds the copy that is cached
-        folder = _download(hub_id, [], revision)
-        return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+    return download(hub_id, [glob.escape(name) for name in models[found[0]]], revision) / found[0]
 
 
 def fetch_weights(hub_id: str, checkpoint: Checkpoint) -> None:
@@ -87,14 +78,14 @@ def fetch_weights(hub_id: str, checkpoint: Checkpoint) -> None:
     for name in WEIGHT_FILES:
         if (checkpoint.folder / checkpoint.weight_file).exists():
             break
-        _download(hub_id, [name], revision_of(checkpoint))
+        download_files(hub_id, [name], revision_of(checkpoint), is_guess=True)
     if missing := [name for name in checkpoint.shard_names() if not (checkpoint.folder / name).exists()]:
-        _download(hub_id, missing, revision_of(checkpoint))
+        download_files(hub_id, missing, revision_of(checkpoint))
 
 
 def find_adapter(adapter: str) -> Adapter:
     path = Path(adapter).expanduser()
-    return Adapter(path if path.exists() else _download(_hub_id(adapter), [ADAPTER_CONFIG, *ADAPTER_WEIGHTS], None))
+    return Adapter(path if path.exists() else download(_hub_id(adapter), [ADAPTER_CONFIG, *ADAPTER_WEIGHTS], None))
 
 
 def _hub_id(model: str | Path) -> str:
@@ -108,27 +99,3 @@ def revision_of(checkpoint: Checkpoint) -> str | None:
     path = checkpoint.source_path
     folders = [path] if path.is_dir() else path.parents  # a file may lie in a subfolder of its repository
     return next((folder.name for folder in folders if folder.parent.name == "snapshots"), None)
-
-
-def _download(hub_id: str, patterns: list[str], revision: str | None) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
-    except errors.GatedRepoError:
-        raise ModelError(
-            f"{hub_id} is gated. Accept its terms at https://huggingface.co/{hub_id}, "
-            "then run `hf auth login` or set HF_TOKEN."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise ModelError(f"{hub_id} has no revision {shown(revision)}. Give a branch, a tag or a commit.") from None
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        # Offline, with a copy that transformers has cached: it never fetches a licence, for one.
-        if cached := getattr(error, "snapshot_path", None):
-            return Path(cached)
-        reason = str(error).strip().partition("\n")[0]
-        at = f" at revision {shown(revision)}" if revision else ""
-        raise ModelError(
-            f"There is no folder {hub_id}, and the hub did not give a model of that name{at} ({reason}). "
-            "Check the name and the network; for a private model, run `hf auth login`."
-        ) from None

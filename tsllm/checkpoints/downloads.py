@@ -1,0 +1,93 @@
+"""Files from the Hugging Face hub, or from its cache on this disk.
+
+They are asked for by name, as transformers does. `snapshot_download` lists the files of a commit, and some mirrors list
+only those of a branch.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from tsllm.errors import ModelError, shown
+
+_AT_ONCE = 8
+
+
+def download(hub_id: str, patterns: list[str], revision: str | None) -> Path:
+    """The folder that then holds the files that match, all of one commit."""
+    from huggingface_hub import hf_hub_download
+
+    names = [name for name in _listed(hub_id, revision) if any(fnmatchcase(name, each) for each in patterns)]
+    if not names:
+        return _snapshot(hub_id, patterns, revision)
+    first, *others = names
+    with _explained(hub_id, revision):
+        folder = Path(hf_hub_download(hub_id, first, revision=revision)).parents[first.count("/")]
+    download_files(hub_id, others, folder.name)
+    return folder
+
+
+def download_files(hub_id: str, names: list[str], commit: str | None, *, is_guess: bool = False) -> None:
+    """Those of them that the repository has. From some mirrors a file that is absent looks like a failed connection."""
+    from huggingface_hub import errors, hf_hub_download
+
+    def fetch(name: str) -> None:
+        with contextlib.suppress(errors.EntryNotFoundError if is_guess else errors.RemoteEntryNotFoundError):
+            hf_hub_download(hub_id, name, revision=commit)
+
+    with _explained(hub_id, None), ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(fetch, names))
+
+
+def file_names(hub_id: str, revision: str | None) -> list[str]:
+    if names := _listed(hub_id, revision):
+        return names
+    folder = _snapshot(hub_id, [], revision)
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+
+
+def _listed(hub_id: str, revision: str | None) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(hub_id, revision=revision)
+    except Exception:  # the client raises its HTTP library's errors as well as its own
+        return []
+
+
+def _snapshot(hub_id: str, patterns: list[str], revision: str | None) -> Path:
+    """For when the hub lists nothing: this says what is wrong, or finds the copy that is cached."""
+    from huggingface_hub import snapshot_download
+
+    with _explained(hub_id, revision):
+        try:
+            return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
+        except Exception as error:
+            # Offline, with a copy that transformers has cached: it never fetches a licence, for one.
+            if cached := getattr(error, "snapshot_path", None):
+                return Path(cached)
+            raise
+
+
+@contextlib.contextmanager
+def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{hub_id} is gated. Accept its terms at https://huggingface.co/{hub_id}, "
+            "then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise ModelError(f"{hub_id} has no revision {shown(revision)}. Give a branch, a tag or a commit.") from None
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        at = f" at revision {shown(revision)}" if revision else ""
+        raise ModelError(
+            f"There is no folder {hub_id}, and the hub did not give a model of that name{at} ({reason}). "
+            "Check the name and the network; for a private model, run `hf auth login`."
+        ) from None
