@@ -94,12 +94,17 @@ def test_a_picture_reaches_the_gpu_runner(saved, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "llava", "gemma3", "gemma4 moe", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
-def test_a_quantized_archive_keeps_its_tower(family, saved, tmp_path):
+def test_a_quantized_archive_keeps_its_tower(family, saved, tmp_path, monkeypatch):
     folder, model, processor = saved(family)
     job = Build(Recipe(str(folder), "m", store=tmp_path, settings=Settings(quantization="int8")))
     assert [finding for finding in job.findings if finding.check == "images"] == []
-    (output,) = LLM(job.write()).chat(CHAT, scored(model))
-    assert errors_against(output, model, processor, CHAT).median() < (0.25 if "moe" in family else 0.1)
+    archive, errors = job.write(), []
+    for capabilities in ({}, {"amx_bf16": True}):  # the tower in float32, and in bfloat16
+        monkeypatch.setattr(torch.cpu, "get_capabilities", capabilities.copy)
+        (output,) = LLM(archive).chat(CHAT, scored(model))
+        errors.append(errors_against(output, model, processor, CHAT))
+        assert errors[-1].median() < (0.25 if "moe" in family else 0.1)
+    assert not torch.equal(*errors)
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3", "gemma4 moe", "qwen3_vl", "qwen3_5"])

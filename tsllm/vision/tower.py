@@ -57,6 +57,11 @@ class Tower:
         for name, module in list(owner.named_children()):
             setattr(owner, name, module.to(self._device) if _OF_THE_TOWER.search(f"{name}.") else None)
 
+    def load_on_cpu(self, threads: int, *, may_round: bool) -> None:
+        """bfloat16 is twice as fast with AMX. With AVX-512 BF16 alone, torch's can be slower than its float32."""
+        rounds = may_round and torch.cpu.get_capabilities().get("amx_bf16")
+        self.load("cpu", "bfloat16" if rounds else "float32", threads)
+
     def columns(self, inputs: Mapping[str, Any]) -> int:
         """The width in tokens of an image whose tokens have positions on a grid, or 0."""
         return int(inputs["image_grid_thw"][0, 2]) // self._merged if "image_grid_thw" in inputs else 0
