@@ -20,13 +20,23 @@ void Adaptation::lower(std::initializer_list<const Adaptation*> all) {
   const std::vector<AdapterTile>& tiles = *(*found)->tiles_;
   const int blocks = (*found)->input_.blocks;
   const Buffer widened = Buffer::take(runtime.scratch, kAdapterRows * runtime.pool.threads(), blocks * kBlock);
+  // The weights that a thread is likely to need after those of a tile and a product.
+  const auto following = [&](size_t index, const Adaptation* const* product) -> const void* {
+    for (product++; index < tiles.size(); index++, product = all.begin())
+      for (; product != all.end(); product++)
+        if (const tsllm_adapter* next = (*product)->adapter_of(tiles[index]))
+          return next->down;
+    return nullptr;
+  };
   runtime.pool.run(int(tiles.size()), [&](int index, int thread) {
     const AdapterTile& tile = tiles[index];
     const void* held = nullptr; // the activations that this thread has widened
-    for (const Adaptation* each : all) {
-      AdapterTask task = {each->stack_ ? each->stack_->adapter(tile.adapter) : nullptr, tile.count, {}, {}, {}};
+    for (const Adaptation* const& each : all) {
+      AdapterTask task = {each->adapter_of(tile), tile.count, {}, {}, {}, nullptr};
       if (!task.adapter)
         continue;
+      const void* next = following(index, &each);
+      task.next = next ? next : task.adapter->up;
       for (int r = 0; r < tile.count; r++) {
         float* x = widened[thread * kAdapterRows + r];
         if (held != each->input_.data)
@@ -45,7 +55,7 @@ void Adaptation::add_to(const LinearTask& done) const {
     return;
   AdapterTask task = {};
   for (const AdapterTile& tile : *tiles_) {
-    task.adapter = stack_->adapter(tile.adapter);
+    task.adapter = adapter_of(tile);
     task.rows = 0;
     for (int r = 0; task.adapter && r < tile.count; r++)
       if (const int row = tile.rows[r] - done.first_row; row >= 0 && row < done.rows) {

@@ -22,6 +22,10 @@ public:
   void add_to(const LinearTask&) const;
 
 private:
+  const tsllm_adapter* adapter_of(const AdapterTile& tile) const {
+    return stack_ ? stack_->adapter(tile.adapter) : nullptr;
+  }
+
   const std::vector<AdapterTile>* tiles_ = nullptr;
   const Stack* stack_ = nullptr;
   Activations input_ = {};

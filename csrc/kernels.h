@@ -41,6 +41,7 @@ struct AdapterTask {
   const float* in[kAdapterRows];
   float* out[kAdapterRows];
   float scales[kAdapterRows]; // of the second product
+  const void* next;           // weights that the first product prefetches, once it has asked for all its own
 };
 
 // Queries that share a KV head, over one segment. Query i is head i % group of token i / group.

@@ -43,7 +43,7 @@ __attribute__((noinline)) void down_tile(const AdapterTask& task, const T* down,
     const T* weights[C];
     UNROLLED (c, C)
       weights[c] = down + size_t(min(first + c, rank - 1)) * width;
-    const uint8_t* ahead = (const uint8_t*)(down + size_t(first + C) * width);
+    const uint8_t* ahead = (const uint8_t*)(first + C < rank ? down + size_t(first + C) * width : task.next);
     Floats sums[kLanes] = {};
     for (int k = 0; k < width; k += kLanes, ahead += C * kLanes * sizeof(T)) {
       UNROLLED (line, kLines)
