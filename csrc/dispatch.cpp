@@ -5,6 +5,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
@@ -14,6 +16,21 @@ namespace tsllm {
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx_vnni, kernels_avx512, kernels_avx512_vnni,
     kernels_neon;
+
+#if defined(__x86_64__)
+// Linux gives a process the tile registers only when it asks.
+static bool may_use_amx() {
+#ifdef __linux__
+  constexpr unsigned kBf16AndTiles = 1 << 22 | 1 << 24;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kBf16AndTiles) == kBf16AndTiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+#endif
 
 static std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> found;
@@ -32,6 +49,11 @@ static std::vector<const Kernels*> detect() {
 #endif
   static Kernels with_vnni = kernels_avx512_vnni;
   with_vnni.bf16_dots &= later_features >> 5 & 1;
+  static Kernels with_amx = with_vnni;
+  with_amx.name = "amx";
+  with_amx.linear = with_vnni.amx_linear;
+  if (avx512 && vnni && with_amx.linear && with_amx.bf16_dots && may_use_amx())
+    found.push_back(&with_amx);
   if (avx512 && vnni)
     found.push_back(&with_vnni);
   if (avx512)

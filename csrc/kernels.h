@@ -91,6 +91,7 @@ struct Kernels {
   int float_tile_rows, int8_tile_rows;
 
   void (*linear)(const LinearTask&);
+  void (*amx_linear)(const LinearTask&); // takes its place on processors with AMX; null in most sets
   // out = scales * (down * in), where `in` has `blocks` blocks.
   void (*adapter_down)(const AdapterTask&, int blocks);
   // out += scale * up * in, for the kStrip outputs of one strip.

@@ -157,7 +157,7 @@ class Settings:
     num_speculative_tokens: int = _integer(11, 1, 64)
     num_threads: int | None = _integer(None, 1, 1024)
     instruction_set: str = _choice(
-        "auto", "auto", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_dotprod", "portable"
+        "auto", "auto", "amx", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_dotprod", "portable"
     )
     chat_template: str | None = _setting(None, "a Jinja template or the path of one", _text)
     override_generation_config: dict[str, Any] | None = _setting(None, "a mapping such as {temperature: 0}", _mapping)

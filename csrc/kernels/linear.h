@@ -178,41 +178,48 @@ template <int Format, int R, int C> __attribute__((noinline)) void int_tile(cons
   finish(t, sums);
 }
 
+// With several passes over this strip, each fetches its share of the next one, so that memory stays busy throughout.
+INLINE const uint8_t* first_prefetched(const LinearTask& task, int passes) {
+  const Matrix& m = *task.matrix;
+  const uint8_t* cells = m.cells + task.strip * m.strip_bytes;
+  const int distance = prefetch_distance(m.format);
+  if (passes > 1)
+    return task.next ? task.next : cells + m.strip_bytes;
+  for (int at = 0; task.next && at < distance; at += kLine)
+    prefetch(task.next + at);
+  return cells + distance;
+}
+
+template <int Format> INLINE Tile tile_at(const LinearTask& task, int row, int column, Prefetcher ahead) {
+  const Matrix& m = *task.matrix;
+  return {m.cells + task.strip * m.strip_bytes,
+          (const uint8_t*)task.input.data + size_t(task.first_row + row) * m.blocks * block_bytes(input_kind(Format)),
+          m.levels,
+          m.blocks,
+          m.group,
+          column,
+          m.bias ? m.bias + task.strip * kStrip : nullptr,
+          task.out + (task.targets ? 0 : row * task.out_stride),
+          task.out_stride,
+          task.accumulate,
+          task.scale,
+          task.targets ? task.targets + row : nullptr,
+          ahead};
+}
+
 template <int Format> void linear_in(const LinearTask& task) {
   constexpr bool kQuantized = is_quantized(Format);
   constexpr int kRows = kQuantized ? kInt8TileRows : kFloatTileRows;
-  constexpr size_t kInputBytes = block_bytes(input_kind(Format));
   constexpr auto vectors = kQuantized ? int8_tile_vectors : float_tile_vectors;
-  const Matrix& m = *task.matrix;
-  const size_t strip_bytes = m.strip_bytes;
-  const uint8_t* cells = m.cells + task.strip * strip_bytes;
-
-  // With several passes over this strip, each fetches its share of the next one, so that memory
-  // stays busy throughout.
+  const size_t strip_bytes = task.matrix->strip_bytes;
   const int passes = ceil_div(task.rows, kRows) * (kStrip / kLanes / vectors(min(task.rows, kRows)));
-  const uint8_t* next = task.next ? task.next : cells + strip_bytes;
-  Prefetcher ahead = {passes == 1 ? cells + prefetch_distance(Format) : next, ceil_div(kLine, passes)};
-  if (passes == 1 && task.next)
-    for (int at = 0; at < prefetch_distance(Format); at += kLine)
-      prefetch(next + at);
+  Prefetcher ahead = {first_prefetched(task, passes), ceil_div(kLine, passes)};
 
   for (int row = 0; row < task.rows; row += kRows) {
     with_count<kRows>(task.rows - row, [&](auto rows) {
       constexpr int R = decltype(rows)::value, C = vectors(R);
       for (int column = 0; column < kStrip; column += C * kLanes) {
-        const Tile tile = {cells,
-                           (const uint8_t*)task.input.data + size_t(task.first_row + row) * m.blocks * kInputBytes,
-                           m.levels,
-                           m.blocks,
-                           m.group,
-                           column,
-                           m.bias ? m.bias + task.strip * kStrip : nullptr,
-                           task.out + (task.targets ? 0 : row * task.out_stride),
-                           task.out_stride,
-                           task.accumulate,
-                           task.scale,
-                           task.targets ? task.targets + row : nullptr,
-                           ahead};
+        const Tile tile = tile_at<Format>(task, row, column, ahead);
         if constexpr (kQuantized)
           int_tile<Format, R, C>(tile);
         else if constexpr (Format == TSLLM_BF16_DOT)
