@@ -14,7 +14,7 @@ struct alignas(kLine) AmxShapes {
   uint16_t bytes[16] = {kLine, kLine, kLine, kLine, kLine, kLine, kLine, kLine};
   uint8_t rows[16] = {R, R, R, R, R, R, kBlock / 2, kBlock / 2};
 };
-constexpr AmxShapes kAmxShapes;
+constexpr AmxShapes kAmxShapes; // not a local, whose stores GCC 12 would drop as unread
 constexpr int kAmxRowBytes = kStrip * 4, kAmxBlockLines = kStrip * value_bytes(TSLLM_BF16_DOT) / kLine;
 
 using AmxSums = Floats[2 * kFloatTileRows][kStrip / kLanes];
