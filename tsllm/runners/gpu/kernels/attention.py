@@ -134,7 +134,9 @@ def chunk_queries(card: Card, size: int) -> int:
 def _tile(card: Card, size: int, queries: int) -> dict[str, int]:
     """Triton shares the stages between a table's loads and those of its keys: five hold two runs of keys, three one."""
     dims, row_bytes = padded(size), padded(size) * card.dtype.itemsize
-    keys = max(16, min(32 if queries == 64 else 64, _KEYS_BYTES // row_bytes))
+    is_small = (queries, dims, card.backend) == (16, 64, "cuda")  # at 64 keys, ptxas spills to fit one more program
+    most_keys = 128 if is_small else 32 if queries == 64 else 64
+    keys = max(16, min(most_keys, _KEYS_BYTES // row_bytes))
     has_room = (queries + 4 * keys) * row_bytes + _KEYS_BYTES <= card.shared_bytes
     stages = 1 if card.backend == "hip" else 5 if has_room and queries == 16 else 3 if has_room else 2
     warps = 8 if dims > 256 or (queries == 128 and card.backend == "cuda") else 4
