@@ -16,11 +16,11 @@ from tsllm.native.runtime import Runtime, instruction_sets
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
 
 
-def build(name, *options):
+def build(preset):
     if not shutil.which("cmake"):
         pytest.skip("needs cmake")
-    folder = ROOT / "build" / f"checks-{name}"
-    subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-DTSLLM_CHECKS=ON", *options], check=True)
+    folder = ROOT / "build" / f"checks-{preset}"
+    subprocess.run(["cmake", "-S", ROOT, "--preset", preset], check=True)
     subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
     return folder / "check_kernels"
 
@@ -32,7 +32,7 @@ def passing(*command):
 
 
 def test_every_instruction_set_here_under_address_sanitizer():
-    program = build("asan", "-DCMAKE_CXX_FLAGS=-Og -fsanitize=address")
+    program = build("asan")
     assert passing(program) == [f"{name} ok" for name in instruction_sets()]
 
 
@@ -48,15 +48,7 @@ def test_the_pool_under_thread_sanitizer(tmp_path):
 @on_x86
 @pytest.mark.skipif(not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")), reason="needs qemu")
 def test_neon_under_qemu():
-    program = build(
-        "neon",
-        *(
-            "-DCMAKE_SYSTEM_NAME=Linux",
-            "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
-            "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
-        ),
-        *("-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_EXE_LINKER_FLAGS=-static"),
-    )
+    program = build("neon")
     assert passing("qemu-aarch64", "-cpu", "neoverse-n1", program, "neon_dotprod") == ["neon_dotprod ok", "portable"]
     assert passing("qemu-aarch64", "-cpu", "cortex-a72", program, "neon_dotprod") == ["portable"]
 
@@ -67,7 +59,7 @@ def test_what_this_processor_lacks_through_simde():
     lacking = [name for name in ("avx512_vnni", "avx512", "avx_vnni") if name not in instruction_sets()]
     if not lacking:
         pytest.skip("this processor runs them itself")
-    program = build("simde", "-DTSLLM_SIMDE=ON", "-DCMAKE_CXX_FLAGS=-O1")
+    program = build("simde")
     assert [line for line in passing(program, *lacking) if " " in line] == [f"{name} ok" for name in lacking]
 
 
