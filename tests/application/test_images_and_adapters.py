@@ -8,9 +8,8 @@ import openai
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support.gateway import free_port
 from support.seers import asking, data_url, encoded, noise
-from support.torchserve import tsllm_command
+from support.torchserve import free_port, tsllm_command
 from tsllm import LLM, SamplingParams
 
 IMAGE = noise(70, 40)

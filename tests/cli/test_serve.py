@@ -6,9 +6,9 @@ import zipfile
 
 import pytest
 
-from support.gateway import KEY, free_port, serving
+from support.gateway import KEY, serving
 from support.models import ROOT
-from support.torchserve import python_without_tsllm, tsllm_command, write_config
+from support.torchserve import free_port, python_without_tsllm, tsllm_command, write_config
 
 
 def run_printed_curl(gateway):

@@ -6,9 +6,8 @@ import socket
 import pytest
 import yaml
 
-from support.gateway import free_port
 from support.models import ROOT, edit_json, save_tiny
-from support.torchserve import tsllm_command, write_config
+from support.torchserve import free_port, tsllm_command, write_config
 from tsllm.archive import checks
 from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.checks import check_packages

@@ -9,9 +9,8 @@ import time
 import httpx
 import pytest
 
-from support.gateway import free_port
 from support.models import ROOT
-from support.torchserve import wait_for
+from support.torchserve import free_port, wait_for
 
 ALERTS = ROOT / "deploy/prometheus-alerts.yaml"
 TOTALS = (

@@ -12,8 +12,8 @@ import kserve
 import openai
 import pytest
 
-from support.gateway import ENDLESS, KEY, free_port
-from support.torchserve import tsllm_command, wait_for
+from support.gateway import ENDLESS, KEY
+from support.torchserve import free_port, tsllm_command, wait_for
 from tsllm.errors import SettingsError
 from tsllm.gateway.origins import Origins
 

@@ -15,9 +15,9 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from support.gateway import KEY, free_port, serving
+from support.gateway import KEY, serving
 from support.models import ROOT
-from support.torchserve import tsllm_command, wait_for
+from support.torchserve import free_port, tsllm_command, wait_for
 from tsllm.archive.reader import Archive
 from tsllm.torchserve.kubernetes import PodPlan, kserve_objects
 

@@ -11,15 +11,10 @@ import sys
 import httpx
 import psutil
 
-from support.torchserve import wait_for, write_config
+from support.torchserve import free_port, wait_for, write_config
 
 KEY = "s3cret-key"
 ENDLESS = {"prompt": "Hi", "max_tokens": 30_000, "ignore_eos": True}  # for a model with room for it
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Gateway:

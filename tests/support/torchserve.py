@@ -1,6 +1,7 @@
 """Stock TorchServe, started as the README starts it."""
 
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -18,6 +19,7 @@ import httpx
 from support.models import ROOT
 
 PORTS = (8080, 8081, 8082, 7070, 7071)
+_UNUSED_PORTS = itertools.count(20_000 + os.getpid() % 23 * 500)  # each process of tests starts elsewhere
 ACTIVATED = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for torchrun
 
 
@@ -29,10 +31,16 @@ def wait_for(condition, seconds=90):
     return result
 
 
+def free_port():
+    """Never the same one twice, and below those that the kernel may give to others before a server has bound it."""
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port := next(_UNUSED_PORTS))):
+            return port
+
+
 def write_config(path):
     """The shipped file, on ports that are free. Returns them in the order of PORTS."""
-    with contextlib.ExitStack() as stack:
-        ports = {str(p): stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for p in PORTS}
+    ports = {str(port): free_port() for port in PORTS}
     path.write_text(re.sub("|".join(ports), lambda m: str(ports[m[0]]), (ROOT / "config.properties").read_text()))
     return list(ports.values())
 
