@@ -126,6 +126,11 @@ class Weights:
         return sum(kind.nbytes for slot in self.slots for kind in slot.weight.types.values())
 
     @property
+    def is_rounded(self) -> bool:
+        """Whether products are coarser than float32's, so that what runs beside them may be too."""
+        return bool(self.quantization) or self.in_bfloat16
+
+    @property
     def formats(self) -> set[str]:
         """Every format that a matrix has."""
         return {slot.weight.format for slot in self.slots if slot.layout}

@@ -83,7 +83,7 @@ def kv_format_for(settings: Settings, weights: Weights) -> str:
     Only the native runner has caches of integers. On x86, those of 16 bits take half the instructions of floats.
     """
     wanted = settings.kv_cache_dtype
-    if wanted == "auto" and not (weights.quantization or weights.in_bfloat16):
+    if wanted == "auto" and not weights.is_rounded:
         return "float32"
     has_integers = isinstance(weights, DescribedWeights) and all(
         block.head_dim <= _MOST_INTEGER_HEAD for block in weights.description.attentions

@@ -45,8 +45,7 @@ def load_described(
         runner = _cpu_runner(weights, runtime, kv_format, plan.caches, limits, additions.changes)
         how = f"{runtime.instruction_set} kernels, {runtime.threads} threads"
     if additions.vision:
-        is_rounded = bool(weights.quantization or weights.in_bfloat16) and not plain
-        additions.vision.tower.load_on_cpu(runtime.threads, may_round=is_rounded)
+        additions.vision.tower.load_on_cpu(runtime.threads, may_round=weights.is_rounded and not plain)
     detail = f"{how}, {weights.layer_format} weights, {kv_format} KV cache{', a draft model' if draft else ''}"
     name = "reference" if plain else "native"
     drafting = _load_draft(draft, settings, runtime, plan) if draft else None
