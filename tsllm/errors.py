@@ -1,6 +1,8 @@
 """Errors whose message is all that a user needs: what was wrong, with the value, and what to do."""
 
+import contextlib
 import reprlib
+from collections.abc import Iterator
 
 
 class TsllmError(Exception):
@@ -27,6 +29,17 @@ class RequestError(TsllmError, ValueError):
         self.param = param
         self.status = status
         self.code = code
+
+
+@contextlib.contextmanager
+def naming_item(item: str | None) -> Iterator[None]:
+    """Start a RequestError's message with the item of a list that caused it, such as "prompt[3]"."""
+    try:
+        yield
+    except RequestError as error:
+        if item:
+            error.args = (f"{item}: {error}",)
+        raise
 
 
 _short = reprlib.Repr()

@@ -34,8 +34,15 @@ class Defaults:
 
     @classmethod
     def read(
-        cls, checkpoint: Checkpoint, tokenizer: Tokenizer | None, override: Mapping[str, Any] | None, vocab_size: int
+        cls,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer | None,
+        override: Mapping[str, Any] | None,
+        vocab_size: int,
+        task: str = "generate",
     ) -> "Defaults":
+        if task != "generate":
+            return cls({}, frozenset(), False)
         override = override or {}
         if unknown := [key for key in override if key not in _OVERRIDABLE]:
             raise SettingsError(f"override_generation_config takes {', '.join(_OVERRIDABLE)}, not {shown(unknown[0])}.")

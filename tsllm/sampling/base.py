@@ -63,6 +63,12 @@ class QueuingSampler(Sampler, Protocol):
     def start(self, logits: Logits, sample_rows: list[SampleRow], scores: list[PromptRow]) -> Choice: ...
 
 
+def sample_row(row: int, generation: "Generation", history: "array[int]", vocab_size: int) -> SampleRow:
+    """`history` is the generation's tokens, and then any draft tokens that come before this one."""
+    bias = bias_for(generation, len(history) - generation.num_prompt_tokens, vocab_size)
+    return SampleRow(row, generation, history, bias)
+
+
 def bias_for(generation: "Generation", num_output_tokens: int, vocab_size: int) -> np.ndarray | None:
     """The request's biases and bans. The caller must not change them."""
     params = generation.params
