@@ -7,8 +7,9 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ make
 ARG TORCH_INDEX=""
 WORKDIR /source
 COPY constraints.txt .
+# Such an index lacks the pinned versions of what torch needs, so those come from PyPI in the next step.
 RUN python -m venv /opt/tsllm \
- && /opt/tsllm/bin/pip install --no-cache-dir --constraint constraints.txt ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch
+ && /opt/tsllm/bin/pip install --no-cache-dir --constraint constraints.txt ${TORCH_INDEX:+--index-url $TORCH_INDEX --no-deps} torch
 COPY . .
 RUN /opt/tsllm/bin/pip install --no-cache-dir --constraint constraints.txt .
 

@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 CPP := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup serve test lint gpu-check check-compiler check-java
+.PHONY: setup serve test lint constraints gpu-check check-compiler check-java
 
 setup: .venv/.installed
 
@@ -23,6 +23,12 @@ lint: .venv/.tools
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
+# Keeps each pin that still fits. ARGS go to uv, for example ARGS="--upgrade-package torch".
+constraints: .venv/.created
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml requirements-dev.txt --all-extras --universal --python-version 3.11 \
+	  --no-annotate --custom-compile-command "make constraints" --output-file constraints.txt --quiet $(ARGS)
+
 # Sets nothing up: PYTHON is one that has torch for the card, Triton, transformers and pytest.
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
@@ -37,7 +43,7 @@ check-compiler:
 	  echo "  sudo dnf install gcc-c++    (Fedora, RHEL)"; exit 1; } >&2
 
 .venv/.created: | check-compiler
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tsllm needs Python 3.11 or later: make PYTHON=...")'
+	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 15) else "tsllm needs Python 3.11 to 3.14: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	@touch $@
 

@@ -7,11 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cohere
 import grpc
-import kserve
 import numpy as np
 import openai
 import pytest
-from kserve.protocol.grpc import grpc_predict_v2_pb2 as oip
 
 from support.embedders import MINILM, QUERY, TEXTS
 from support.models import ROOT
@@ -75,6 +73,8 @@ def test_cohere_and_jina_clients_rerank(server, ranked):
 
 
 def test_the_models_own_urls_and_kserves_envelopes(server, minilm, ranked):
+    kserve = pytest.importorskip("kserve")
+
     def predict(name, **request):
         return server.http.post(f"{server.url}/predictions/{name}", **request).json()
 
@@ -104,6 +104,7 @@ def test_the_models_own_urls_and_kserves_envelopes(server, minilm, ranked):
 
 
 def test_open_inference_grpc_gives_floats(stock, minilm):
+    oip = pytest.importorskip("kserve.protocol.grpc.grpc_predict_v2_pb2")
     request = oip.ModelInferRequest(model_name="embed")
     request.inputs.add(name="text_input", datatype="BYTES", shape=[2]).contents.bytes_contents.extend([b"a", b"b"])
     with grpc.insecure_channel(stock.grpc) as channel:

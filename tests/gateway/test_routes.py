@@ -8,7 +8,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import kserve
 import openai
 import pytest
 
@@ -36,6 +35,7 @@ def test_openai_routes_by_the_bodys_model(gateway):
 
 
 def test_the_other_protocols(gateway):
+    kserve = pytest.importorskip("kserve")
     few = {"parameters": {"max_tokens": 2}}
     text = gateway.http.put("/predictions/long", json={"prompt": "a&b=c", "max_tokens": 2, "temperature": 0}).json()
     expected = text["choices"][0]["text"]

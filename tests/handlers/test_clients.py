@@ -12,12 +12,10 @@ from typing import Literal
 
 import anthropic
 import grpc
-import kserve
 import openai
 import pydantic
 import pytest
 import ts
-from kserve.protocol.grpc import grpc_predict_v2_pb2 as oip
 from langchain_openai import ChatOpenAI
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -106,6 +104,8 @@ def test_constrained_and_ordinary_requests_share_a_batch(client, expected):
 
 
 def test_kserve_rest(server, expected):
+    kserve = pytest.importorskip("kserve")
+
     async def infer(protocol, data):
         client = kserve.InferenceRESTClient(kserve.RESTConfig(protocol=protocol))
         try:
@@ -134,6 +134,8 @@ def test_sagemaker_and_vertex(server, expected):
 
 
 def test_open_inference_grpc(server, expected):
+    oip = pytest.importorskip("kserve.protocol.grpc.grpc_predict_v2_pb2")
+
     def infer(texts, tokens):
         request = oip.ModelInferRequest(model_name="llm", id="id-2")
         request.inputs.add(name="text_input", datatype="BYTES", shape=[len(texts)]).contents.bytes_contents.extend(
