@@ -95,10 +95,10 @@ def check_model(
     weights = open_weights(checkpoint, settings, adapter, keeps_fp8=keeps_fp8)
     model_length(settings, weights.max_positions)
     chat = ChatFormat.load(checkpoint.folder, tokenizer, settings)
-    defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size)
+    Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size, weights.task)
     additions = Additions.open(checkpoint, weights, tokenizer, settings)
     if weights.task == "generate":
-        findings = [*chat.findings(), *defaults.findings()]
+        findings = [*chat.findings()]
     else:
         findings, _ = [], sentence_model(checkpoint, weights)
     return CheckedModel(weights, additions, known_prompt(tokenizer, chat.template), findings + additions.warnings)

@@ -20,6 +20,7 @@ from tsllm.archive.checks import (
 from tsllm.archive.handler_check import check_handler
 from tsllm.archive.reader import Archive, is_archive
 from tsllm.checkpoints.folder import MAX_SIZE, Checkpoint
+from tsllm.checkpoints.tasks import task_of
 from tsllm.doctor import host, properties
 from tsllm.engine.defaults import Defaults
 from tsllm.errors import TsllmError
@@ -99,7 +100,7 @@ class Examination:
             yield from check_known_prompt(self._archive.manifest, checkpoint.folder, tokenizer)
             yield from ChatFormat.load(checkpoint.folder, tokenizer, self._settings).findings()
             overrides, vocab_size = self._settings.override_generation_config, MAX_SIZE
-            yield from Defaults.read(checkpoint, tokenizer, overrides, vocab_size).findings()
+            Defaults.read(checkpoint, tokenizer, overrides, vocab_size, task_of(checkpoint, self._settings))
 
     def _examine_model(self) -> Iterator[Finding]:
         assert self._model
