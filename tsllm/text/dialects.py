@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tsllm.text.syntax import NAME, Calls, Pairs, Thinking
+from tsllm.text.syntax import ID, NAME, Calls, Pairs, Thinking
 from tsllm.text.values import RAW_QUOTE
 
 THINK = Thinking("<think>", "</think>")
@@ -79,7 +79,8 @@ BARE_JSON = Calls((), (_OBJECT,), "}", between="\n", objects=True, bare=True)
 
 _MISTRAL = replace(
     json_calls("[TOOL_CALLS]", listed=True),
-    other_heads=(rf"\[TOOL_CALLS\] ?{NAME}(?:\[CALL_ID\]\w{{0,64}}+)?(?:\[ARGS\])? ?(?=\{{)",),
+    other_heads=(rf"\[TOOL_CALLS\] ?{NAME}(?:\[CALL_ID\]{ID})?(?:\[ARGS\])? ?(?=\{{)",),
+    id_form="{id}",
 )
 _DEEPSEEK = Calls(
     ("<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>"),
@@ -152,6 +153,7 @@ CALLS = {
         ("[TOOL_CALLS]{name}[ARGS]", "[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]"),
         objects=True,
         other_heads=_MISTRAL.other_heads,
+        id_form="{id}",
     ),
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v31": replace(
@@ -166,7 +168,10 @@ CALLS = {
         "<|tool_call_end|>",
         begin="<|tool_calls_section_begin|>",
         end="<|tool_calls_section_end|>",
+        other_heads=(rf"<\|tool_call_begin\|>\s?{NAME}:{ID}\s?<\|tool_call_argument_begin\|>",),
         hints=("<|tool_calls_section_begin|>",),
+        id_form="functions.{name}:{id}",
+        numbers_calls=True,
     ),
     "nemotron_json": json_calls("<TOOLCALL>", "</TOOLCALL>", listed=True),
     "command": replace(

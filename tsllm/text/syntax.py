@@ -15,8 +15,9 @@ import regex
 from tsllm.text.cursor import Pattern
 
 NAME = r"(?P<name>[\w.-]{1,128}+)"
+ID = r"(?P<id>\w{0,64}+)"
 _SPACE = r"\s{0,32}+"
-_SLOTS = {"{name}": NAME, "{key}": r'(?P<key>[^<>"\n]{1,256}+)', "{id}": r"\w{0,64}+", "{is_string}": "(?:true|false)"}
+_SLOTS = {"{name}": NAME, "{key}": r'(?P<key>[^<>"\n]{1,256}+)', "{id}": ID, "{is_string}": "(?P<is_string>true|false)"}
 _TAG = regex.compile(r"<[^<>]*>|\[[A-Z_/]+\]|```|\S")
 
 
@@ -95,6 +96,9 @@ class Calls:
     other_heads: tuple[str, ...] = ()  # regular expressions that are only read
     other_tags: tuple[str, ...] = ()  # that are only read, between calls
     hints: tuple[str, ...] = ()  # one of these in a prompt or a vocabulary shows that a model writes this syntax
+    id_form: str = ""  # an earlier call's id as its template must get it, where that prints ids as they are given
+    numbers_calls: bool = False  # {id} counts the calls of a conversation
+    has_late_id: bool = False  # a call's id follows its arguments
 
     @functools.cached_property
     def head_patterns(self) -> tuple[Pattern, ...]:
@@ -116,13 +120,14 @@ class Calls:
         """The first tag after a call's arguments."""
         return next((tag for tag in _TAG.findall(self.tail + self.end) if len(tag) > 1), None)
 
-    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-        written = [
-            fill(self.heads[0], name=name, id=str(index))
-            + (self.pairs.write(arguments) if self.pairs else json.dumps(arguments, ensure_ascii=False))
-            + self.tail
-            for index, (name, arguments) in enumerate(calls)
-        ]
+    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]], ids: Sequence[str] = (), first: int = 0) -> str:
+        """`ids` are those that the model wrote, if any. `first` is the number of calls that came before."""
+        written = []
+        for index, (name, arguments) in enumerate(calls):
+            own = ids[index] if ids else ""
+            head = next((head for head in self.heads if own and "{id}" in head), self.heads[0])
+            text = self.pairs.write(arguments) if self.pairs else json.dumps(arguments, ensure_ascii=False)
+            written.append(fill(head, name=name, id=own or str(first + index)) + text + self.tail)
         return self.begin + ("\n" if self.between is None else self.between).join(written) + self.end
 
 
