@@ -119,7 +119,8 @@ def _load(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: 
     if has_tokenizer(checkpoint.folder) or pools:
         tokenizer = load_tokenizer(checkpoint, trust_remote_code=settings.trust_remote_code)
     chat_format = ChatFormat.load(checkpoint.folder, tokenizer, settings) if tokenizer else None
-    defaults = Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size)
+    overrides = settings.override_generation_config
+    defaults = Defaults.read(checkpoint, tokenizer, overrides, weights.vocab_size, weights.task)
     additions = Additions.open(checkpoint, weights, tokenizer, settings)
     enforce(additions.warnings)
     sentences = sentence_model(checkpoint, weights) if pools else None
