@@ -24,6 +24,8 @@ class UnsuitedError(ModelError):
 class RequestError(TsllmError, ValueError):
     """One request cannot be served. `param` and `code` are those of OpenAI's error object."""
 
+    overflow: tuple[int, int] | None = None  # for context_length_exceeded: the tokens needed, and the context's length
+
     def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param

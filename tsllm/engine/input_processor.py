@@ -95,12 +95,13 @@ class InputProcessor:
     def _check_long_text(self, text: str, tokenizer: Tokenizer) -> None:
         most_bytes = max(_TEXT_BYTES, _TEXT_BYTES_PER_POSITION * self.max_model_len)
         if (size := len(text.encode(errors="replace"))) > most_bytes:
-            raise self._overflow(f"more: the prompt has {size} bytes, and the limit is {most_bytes}")
+            estimate = max(size // 4, self.max_model_len + 1)
+            raise self._overflow(estimate, f"more: the prompt has {size} bytes, and the limit is {most_bytes}")
         starts = range(0, len(text), _SHORT_TEXT_CHARACTERS)
         pieces = (text[start : start + _SHORT_TEXT_CHARACTERS] for start in starts)
         least = sum(len(tokenizer.encode(piece)) - tokenizer.longest_token for piece in pieces)  # a cut splits a token
         if least > max(_TEXT_TOKENS, self.max_model_len):
-            raise self._overflow(f"at least {least}")
+            raise self._overflow(least, f"at least {least}")
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -109,7 +110,8 @@ class InputProcessor:
 
     def check_length(self, prompt: int, output: int) -> None:
         if prompt + output > self.max_model_len:
-            raise self._overflow(f"{prompt + output}: {prompt} in the prompt and {output} to generate")
+            needed = prompt + output
+            raise self._overflow(needed, f"{needed}: {prompt} in the prompt and {output} to generate")
 
     def check_token_ids(self, name: str, ids: Collection[Any]) -> None:
         if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.vocab_size:
@@ -119,10 +121,12 @@ class InputProcessor:
             if not whole or not 0 <= token < self.vocab_size:
                 raise RequestError(f"{name} has {shown(token)}; token ids are 0 to {self.vocab_size - 1}.", name)
 
-    def _overflow(self, needed: str) -> RequestError:
-        return RequestError(
+    def _overflow(self, count: int, needed: str) -> RequestError:
+        error = RequestError(
             f"This model's maximum context length is {self.max_model_len} tokens, and the request needs {needed}. "
             "Shorten the prompt, or lower max_tokens.",
             "prompt",
             code="context_length_exceeded",
         )
+        error.overflow = count, self.max_model_len
+        return error

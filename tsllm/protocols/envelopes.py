@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tsllm.errors import RequestError, shown
+from tsllm.errors import RequestError, naming_item, shown
 from tsllm.protocols.body import Call
 from tsllm.protocols.errors import KSERVE_V2, error_object
 from tsllm.protocols.fields import Json
@@ -50,12 +50,8 @@ def batch_reply(predictor: Predictor, items: Any, options: Json, param: str, wra
     choices: list[Choice] = []
     prompt_tokens = 0
     for index, item in enumerate(items):
-        try:
+        with naming_item(f"{param}[{index}]"):
             jobs.append(predictor.job(item, options))
-        except RequestError as error:
-            raise RequestError(
-                f"{param}[{index}]: {error}", error.param, status=error.status, code=error.code
-            ) from None
         choices += jobs[-1].choices
         check_count(len(choices) or 1, param)
         prompt_tokens += sum(choice.generation.num_prompt_tokens for choice in jobs[-1].choices)

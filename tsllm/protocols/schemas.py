@@ -9,8 +9,8 @@ from tsllm.sampling.params import MAX_LOGPROBS
 from tsllm.text.effort import Effort
 
 MAX_N = 128
-MAX_TOOLS = 128
-MAX_MESSAGES = 4096
+MAX_TOOLS = 2048
+MAX_MESSAGES = 16384
 
 Verbosity = Literal["low", "medium", "high"]
 
