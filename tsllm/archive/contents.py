@@ -57,7 +57,18 @@ def metadata_entries(
         _json(layout.TORCHSERVE_MANIFEST, {"runtime": "python", "archiverVersion": "0.12.0", "model": model}),
         Entry.of_text(layout.MODEL_YAML, yaml.safe_dump(layout.model_yaml(settings), sort_keys=False)),
         Entry.of_text(layout.REQUIREMENTS_FILE, "\n".join(requirements) + "\n"),
+        *(Entry.of_text(*each) for each in rendezvous_files().items() if settings.tensor_parallel_size > 1),
     ]
+
+
+def rendezvous_files() -> dict[str, str]:
+    """A package that torchrun finds as a plugin, because TorchServe puts a model's folder on its path."""
+    module = "tsllm_rendezvous"
+    return {
+        f"{module}.py": (Path(tsllm.__file__).parent / "runners" / "rendezvous.py").read_text(),
+        f"{module}-1.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {module}\nVersion: 1\n",
+        f"{module}-1.dist-info/entry_points.txt": f"[torchrun.handlers]\n{layout.RENDEZVOUS} = {module}:plugin\n",
+    }
 
 
 def engine_entries() -> list[Entry]:

@@ -11,7 +11,7 @@ from tsllm.errors import ModelError, SettingsError, shown
 
 MAX_EXTRA_FILES = MAX_ENTRIES // 2
 _RESERVED = {"MAR-INF", "tsllm", layout.MODEL_FOLDER, layout.MANIFEST, layout.MODEL_YAML, layout.REQUIREMENTS_FILE}
-_RESERVED |= {layout.ENTRY, layout.USER_HANDLER}
+_RESERVED |= {layout.ENTRY, layout.USER_HANDLER, "tsllm_rendezvous.py", "tsllm_rendezvous-1.dist-info"}
 
 
 def extra_entries(paths: Iterable[str]) -> list[Entry]:

@@ -17,6 +17,7 @@ REQUIREMENTS_FILE = "requirements.txt"
 ENTRY = "tsllm_entry.py"
 PIN = "tsllm.pin"  # beside a served folder, not in an archive: a link whose target is the manifest's fingerprint
 USER_HANDLER = "tsllm_user_handler.py"
+RENDEZVOUS = "tsllm"  # torchrun's backend for ranks, which listens on loopback alone
 
 # What a worker imports. Its host has TorchServe, which needs torch and PyYAML without saying so.
 REQUIREMENTS = (
@@ -66,7 +67,7 @@ def frontend_keys(settings: Settings) -> dict[str, Any]:
         "startupTimeout": settings.startup_timeout,
     }
     if (ranks := settings.tensor_parallel_size) > 1:
-        frontend |= {"parallelType": "tp", "torchrun": {"nproc-per-node": ranks}}
+        frontend |= {"parallelType": "tp", "torchrun": {"nproc-per-node": ranks, "rdzv-backend": RENDEZVOUS}}
     if settings.device == "cpu":
         frontend["deviceType"] = "cpu"
     return frontend

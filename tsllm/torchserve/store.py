@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from tsllm.archive import layout
+from tsllm.archive.contents import rendezvous_files
 from tsllm.archive.reader import Archive
 from tsllm.devices import find_gpu
 from tsllm.host import available_memory, count_cores, numa_nodes, usable_cores, usable_threads
@@ -49,8 +50,19 @@ def store_one(
         (replica / layout.PIN).symlink_to(archive.manifest.fingerprint)
         own = archive.yaml | share | {"served_model_name": archive.name, "maxRetryTimeoutInSec": 0}
         own["batchSize"] = slots + 1  # so that the watchdog's call never waits for a request to end
+        if "torchrun" in own:
+            own["torchrun"] = own["torchrun"] | {"rdzv-backend": layout.RENDEZVOUS}
+            _add_rendezvous(replica)
         (replica / archive.yaml_file).write_text(yaml.safe_dump(own, sort_keys=False))
     return StoredModel(archive.name, archive.version, names, slots, unpacked, tuple(archive.lora_names))
+
+
+def _add_rendezvous(replica: Path) -> None:
+    """An archive lacks it if it is older, is torch-model-archiver's, or was built for one rank."""
+    for name, text in rendezvous_files().items():
+        if not (path := replica / name).exists():
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text)
 
 
 def remove_from_store(folder: Path, model: StoredModel) -> None:
