@@ -36,6 +36,7 @@ class Additions:
     vision: Vision | None = None
     why_blind: str = "it has no vision tower"  # a clause, for a model without `vision`
     warnings: list[Finding] = field(default_factory=list)
+    sentences: SentenceModel | None = None  # of an embedder or a reranker
 
     @classmethod
     def open(
@@ -44,15 +45,16 @@ class Additions:
         loras, warnings = open_loras(checkpoint, weights, settings), list(_pooling_findings(checkpoint, weights))
         if loras and weights.task != "generate" and not isinstance(weights, DescribedWeights):
             raise SettingsError("--lora works on an embedder or a reranker only with the native runner.")
+        sentences = None if weights.task == "generate" else sentence_model(checkpoint, weights)
         try:
-            return cls(loras, open_vision(checkpoint, weights, tokenizer, settings), "", warnings)
+            return cls(loras, open_vision(checkpoint, weights, tokenizer, settings), "", warnings, sentences)
         except UnsuitedError as error:
             if has_tower(checkpoint) and settings.limit_mm_per_prompt:
                 message = f"This model will refuse images, because {error}."
                 warnings.append(
                     Finding("images", "warning", message, "Set limit_mm_per_prompt to 0 if text is enough.")
                 )
-            return cls(loras, None, str(error), warnings)
+            return cls(loras, None, str(error), warnings, sentences)
 
     @property
     def changes(self) -> list[Changes]:
