@@ -31,6 +31,7 @@ class ChatPrompt(NamedTuple):
     is_thinking: bool  # it ends inside the model's thinking
     may_think: bool  # the model may open its thinking next
     images: tuple[ImagePart, ...] = ()  # in the order of their markers in the text
+    starts_reply: bool = True  # the model's text is not the rest of a message's
 
 
 class ChatFormat:
@@ -84,7 +85,7 @@ class ChatFormat:
         )
         continued = text_of(messages[-1]) if continue_final_message else None
         prompt = self._with_thinking(text, effort, continued, add_generation_prompt=add_generation_prompt)
-        return prompt._replace(images=tuple(images[number] for number in order))
+        return prompt._replace(images=tuple(images[number] for number in order), starts_reply=not continued)
 
     def _with_thinking(
         self, text: str, effort: Effort | None, continued: str | None, *, add_generation_prompt: bool

@@ -15,11 +15,19 @@ class Detokenizer:
         if kept:
             self._skipped -= set(map(tokenizer.backend.token_to_id, kept))
         self._held = b""
+        self._is_first = False
+
+    def start_text(self) -> None:
+        """The tokens that follow are a text of their own, such as a chat's reply, and do not continue the prompt."""
+        self._is_first = True
 
     def push(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
-        data = self._held + self._tokenizer.token_bytes(token_id)
+        if self._is_first:
+            self._is_first, data = False, self._tokenizer.first_token_bytes(token_id)
+        else:
+            data = self._held + self._tokenizer.token_bytes(token_id)
         text, used = codecs.utf_8_decode(data, "replace")
         self._held = data[used:]
         return text

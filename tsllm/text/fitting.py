@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from tsllm.text.call_ids import PastCalls
 from tsllm.text.chat_template import Message
 from tsllm.text.syntax import Calls
 from tsllm.text.traits import Tool, Traits, as_parts
@@ -96,9 +97,13 @@ def _with_names_in_text(messages: list[Message]) -> list[Message]:
 
 def _with_calls(messages: list[Message], traits: Traits, syntax: Calls) -> list[Message]:
     fitted: list[Message] = []
+    past = PastCalls(syntax)
     for message, results in _rounds(messages if traits.user_after_results else _merged(messages, "user")):
         calls = message.get("tool_calls")
         results = _in_order(results, calls or [])
+        if traits.arguments:
+            calls = calls and list(map(past.for_template, calls))
+            results = list(map(past.result_for_template, results))
         if not traits.any_id:
             calls = calls and [call | {"id": _short_id(call.get("id"))} for call in calls]
             results = [result | {"tool_call_id": _short_id(result.get("tool_call_id"))} for result in results]
@@ -114,7 +119,7 @@ def _with_calls(messages: list[Message], traits: Traits, syntax: Calls) -> list[
         elif traits.arguments:
             fitted += _native_round(message, calls, results, traits)
         else:
-            written = syntax.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
+            written = past.as_text(calls)
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             fitted += [rest | {"content": _joined(text_of(message), written, separator="\n")}, *results]
     return fitted

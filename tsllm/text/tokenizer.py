@@ -93,6 +93,11 @@ class Tokenizer:
             found = self._bytes[token_id] = self._spell(token_id)
         return found
 
+    def first_token_bytes(self, token_id: int) -> bytes:
+        """What the token gives at the start of a text, where SentencePiece's decoders drop its space."""
+        data = self.token_bytes(token_id)
+        return self.decode([token_id]).encode() if data[:1] == b" " and "ByteLevel" not in self._decoders else data
+
     @functools.cached_property
     def longest_token(self) -> int:
         """In characters, at most."""
