@@ -9,7 +9,7 @@ from tsllm.engine.stats import Stats
 from tsllm.errors import RequestError
 from tsllm.runners.base import Runner
 from tsllm.sampling import ngram
-from tsllm.sampling.base import PromptRow, Sampler, SampleRow, bias_for
+from tsllm.sampling.base import PromptRow, Sampler, SampleRow, sample_row
 from tsllm.sampling.draft_model import Drafter
 from tsllm.sampling.logprobs import Logprob
 from tsllm.scheduling.scheduler import Scheduler
@@ -76,12 +76,19 @@ class Engine:
         drafter = self._draft() if self._max_draft_tokens else None
         spans = self.scheduler.schedule()
         if not spans:
-            return []
+            return self._fail_starved()
         if self.stats:
             self.stats.scheduled(cast(Generation, span.sequence) for span in spans)
         logits = self.runner.run(spans)
         rows = self._rows(spans)
         return self._settle(rows, *self._sampler.choose(logits, rows.samples, rows.scores), drafter)
+
+    def _fail_starved(self) -> list[Generation]:
+        if (generation := cast("Generation | None", self.scheduler.starved())) is None:
+            return []
+        message = f"Other programs have left no memory for the KV cache of {len(generation.tokens)} tokens."
+        self.abort(generation, RequestError(message, status=503, code="out_of_memory"))
+        return [generation]
 
     def _rows(self, spans: list[Span]) -> StepRows:
         rows, row = StepRows(), 0
@@ -163,9 +170,8 @@ class Engine:
             if predicted < len(tokens):
                 rows.scores.append(PromptRow(row, generation, tokens[predicted]))
             elif generation.max_tokens:
-                bias = bias_for(generation, predicted - generation.num_prompt_tokens, self.runner.vocab_size)
                 history = tokens
                 if predicted > len(tokens):  # after guesses
                     history = tokens + span.tokens[len(tokens) - span.position : predicted - span.position]
-                rows.samples.append(SampleRow(row, generation, history, bias))
+                rows.samples.append(sample_row(row, generation, history, self.runner.vocab_size))
             row += 1

@@ -61,7 +61,7 @@ class PoolingEngine(Engine):
     def step(self) -> list[Generation]:
         spans = self.scheduler.schedule()
         if not spans:
-            return []
+            return self._fail_starved()
         if self.stats:
             self.stats.scheduled(cast(Pooling, span.sequence) for span in spans)
         states, row = self.runner.run(spans), 0

@@ -94,7 +94,7 @@ class BlockPool:
         missing = self._blocks_for(num_tokens) - len(sequence.blocks)
         if missing <= 0:
             return True
-        if missing > self.full.num_free or (self.windows and missing > self.windows.num_free):
+        if not self.full.can_take(missing) or (self.windows and not self.windows.can_take(missing)):
             return False
         sequence.blocks.extend(self.full.take() for _ in range(missing))
         if self.windows:

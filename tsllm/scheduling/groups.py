@@ -1,7 +1,7 @@
 """The blocks of one cache group: the layers that remember all positions, a window, or a state."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tsllm.scheduling.prefixes import Prefix
 
@@ -14,6 +14,9 @@ class CacheGroup:
 
     def __init__(self, num_blocks: int, max_idle: int | None = None) -> None:
         self.num_blocks = num_blocks
+        # On a CPU, other workers want the same memory: only reserved blocks may be touched (loading/reservation.py).
+        self.num_reserved = num_blocks
+        self.reserve: Callable[[int], bool] = lambda count: False  # raises num_reserved by at least count, if it can
         self._max_idle = num_blocks if max_idle is None else max_idle
         self._holders: list[int] = []  # for each block that was ever handed out
         self._empty: list[int] = []
@@ -30,13 +33,18 @@ class CacheGroup:
 
     def has_room(self, cached: list[int], total: int) -> bool:
         """Whether a sequence could hold `total` blocks, these cached ones among them."""
-        return total - sum(self._holders[block] > 0 for block in cached) <= self.num_free
+        return self.can_take(total - sum(self._holders[block] > 0 for block in cached))
+
+    def can_take(self, count: int) -> bool:
+        """Whether so many blocks are free, and have memory."""
+        missing = count - (self.num_free - self.num_blocks + self.num_reserved)
+        return missing <= 0 or self.reserve(missing)
 
     def take(self) -> int:
-        """Hold a block whose contents no longer matter. There must be a free one."""
+        """Hold a block whose contents no longer matter. `can_take` must have allowed it."""
         if self._empty:
             block = self._empty.pop()
-        elif self.num_touched < self.num_blocks and len(self._idle) <= self._max_idle:
+        elif len(self._idle) <= self._max_idle and (self.num_touched < self.num_reserved or self.reserve(1)):
             block = self.num_touched
             self._holders.append(0)
         else:

@@ -83,6 +83,11 @@ class Scheduler:
             logits -= span.num_logits
         return spans
 
+    def starved(self) -> Sequence | None:
+        """After a step with no spans: the sequence that cannot start even alone, for the host has no memory left."""
+        sequence = None if self.running else self._next_to_start()
+        return None if self._admit(sequence) else sequence
+
     def _next_to_start(self) -> Sequence | None:
         return shares.next_to_start(self.waiting, self.running) if self.waiting else None
 

@@ -89,7 +89,7 @@ class StateGroup(CacheGroup):
                 if (latest := state.latest) and not latest.is_fork and self in latest.blocks:
                     self.forget(latest.blocks[self])
                 state.latest = prefix
-            if self.num_free:
+            if self.can_take(1):
                 slot = self.take()
                 self.cache(slot, prefix)
                 self._in_step.append(slot)
