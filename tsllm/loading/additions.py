@@ -25,7 +25,7 @@ from tsllm.vision.encoder import image_cache_bytes
 if TYPE_CHECKING:
     from tsllm.runners.hf.modeling.parameters import HfWeights
 
-_TOWER_WORKING_BYTES = 1024 * MIB  # an allowance for one image's pixels and activations
+_TOWER_WORKING_BYTES = 1536 * MIB  # for images that are being decoded and encoded; vision/decoder.py keeps to it
 
 
 @dataclass(frozen=True)
