@@ -26,7 +26,7 @@ from tsllm.checkpoints.tasks import task_of
 from tsllm.engine.defaults import Defaults
 from tsllm.errors import ModelError, SettingsError, TsllmError
 from tsllm.findings import Finding
-from tsllm.loading.additions import Additions, sentence_model
+from tsllm.loading.additions import Additions
 from tsllm.loading.draft import DRAFT_FOLDER, open_draft
 from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.memory import model_length
@@ -97,10 +97,7 @@ def check_model(
     chat = ChatFormat.load(checkpoint.folder, tokenizer, settings)
     Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size, weights.task)
     additions = Additions.open(checkpoint, weights, tokenizer, settings)
-    if weights.task == "generate":
-        findings = [*chat.findings()]
-    else:
-        findings, _ = [], sentence_model(checkpoint, weights)
+    findings = [*chat.findings()] if weights.task == "generate" else []
     return CheckedModel(weights, additions, known_prompt(tokenizer, chat.template), findings + additions.warnings)
 
 
