@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from tsllm.errors import SettingsError, shown
 
 _ROOT = Path("/")
+_NO_LIMIT = 1 << 60  # version 1 of cgroups gives a number beyond this for none
 
 
 def usable_threads(root: Path = _ROOT) -> int:
@@ -56,16 +57,27 @@ def count_cores(cpus: Iterable[int], root: Path = _ROOT) -> int:
 
 def available_memory(root: Path = _ROOT) -> int:
     """Bytes that can still be allocated. Cached files count as free, since the kernel gives them up."""
+    return max(0, min(memory_by_limit(root).values()))
+
+
+def memory_by_limit(root: Path = _ROOT) -> dict[str, int]:
+    """The bytes left on the host, and under each cgroup's limit. Its inode names a cgroup in any container."""
     host = _table(root / "proc/meminfo").get("MemAvailable:")
-    room = [host * 1024 if host is not None else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    room = {"host": host * 1024 if host is not None else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")}
     for folder in _cgroups("memory", root):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
-        if limit.isdecimal():
+        if limit.isdecimal() and int(limit) < _NO_LIMIT:
             used = int(_read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes") or 0)
             stat = _table(folder / "memory.stat")
             files = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in ("active_file", "inactive_file"))
-            room.append(int(limit) - max(0, used - files))
-    return max(0, min(room))
+            room[f"{folder.stat().st_ino % 2**32:x}"] = int(limit) - max(0, used - files)
+    return room
+
+
+def resident_bytes() -> int:
+    """The memory that this process has touched, without the files that it maps."""
+    pages = _read(Path("/proc/self/statm")).split()
+    return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE") if pages else 0
 
 
 def _cpu_quota(folder: Path) -> float:

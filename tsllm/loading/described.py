@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tsllm.checkpoints.lora import Changes
-from tsllm.host import available_memory
 from tsllm.loading.additions import Additions
 from tsllm.loading.components import Components, StepLimits, kv_format_for
 from tsllm.loading.draft import Draft
 from tsllm.loading.memory import MemoryPlan, log_plan, plan_memory
+from tsllm.loading.reservation import Reservation
 from tsllm.models.blocks import Matrix
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import Runtime
@@ -33,7 +33,9 @@ def load_described(
         size = replace(size, weight_bytes=sum(4 * each.count * each.outputs * each.inputs for each in layouts))
     if draft:
         size = draft.added_to(size, settings, runtime.threads)
-    plan = plan_memory(additions.added_to(size, weights, settings), settings, available_memory())
+    size = additions.added_to(size, weights, settings)
+    reservation = Reservation(size)
+    plan = reservation.cover(plan_memory(size, settings, reservation.available_bytes), settings)
     log_plan(plan, settings)
 
     runner: Runner

@@ -2,13 +2,17 @@
 
 import bisect
 import logging
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from tsllm.devices import Gpu
 from tsllm.errors import SettingsError
 from tsllm.runners.base import CacheSizes, Footprint
 from tsllm.settings import Settings
 from tsllm.sizes import MIB, format_size
+
+if TYPE_CHECKING:
+    from tsllm.loading.reservation import Reservation
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +37,8 @@ class MemoryPlan:
     idle: CacheSizes  # how many the prefix cache keeps beyond those in use
     max_model_len: int
     on_gpu: bool = False
+    reserved_cache_bytes: int = 0  # on a CPU: at load. The rest is reserved as it is needed, if it is still free.
+    reservation: "Reservation | None" = field(default=None, compare=False)
 
     @property
     def num_blocks(self) -> int:
@@ -48,12 +54,13 @@ class MemoryPlan:
         if self.on_gpu:
             working = f"other memory {format_size(GPU_OTHER_BYTES)}, peak activations {working}"
         else:
-            working, cache = f"working memory {working}", f"{cache}, touched only as used"
+            working = f"working memory {working}"
+            cache = f"{format_size(self.reserved_cache_bytes)} reserved, growing to {cache} while memory is free"
         groups = f"{caches.blocks} KV blocks of {size.block_size} tokens"
         fitting = caches.blocks * size.block_size // self.max_model_len
         if caches.window_blocks:
             groups += f", {caches.window_blocks} more for sliding windows"
-            fitting = min(fitting, caches.window_blocks // _one_request(size, self.max_model_len).window_blocks)
+            fitting = min(fitting, caches.window_blocks // one_request(size, self.max_model_len).window_blocks)
         if caches.states:
             groups += f", {caches.states} recurrent states"
             fitting = min(fitting, caches.states)
@@ -78,24 +85,33 @@ def model_length(settings: Settings, max_positions: int) -> int:
     return length
 
 
+def fixed_bytes(size: Footprint) -> int:
+    """What a worker on a CPU needs before any KV cache."""
+    return size.weight_bytes + size.working_bytes + _RESERVE
+
+
+def no_room_for(size: Footprint, available: int) -> SettingsError:
+    return SettingsError(
+        f"The model needs {format_size(fixed_bytes(size))} before any KV cache, and {format_size(available)} is "
+        "available. Quantize it (--quantize int8 or int4), unload another model, or raise the memory limit."
+    )
+
+
 def plan_memory(size: Footprint, settings: Settings, available: int) -> MemoryPlan:
+    """The most that the caches may grow to. A Reservation then gives them memory."""
     length = model_length(settings, size.max_positions)
-    fixed = size.weight_bytes + size.working_bytes + _RESERVE
-    room, least = available - fixed, size.cache_bytes(1)
+    room, least = available - fixed_bytes(size), size.cache_bytes(1)
     if room < least:
-        raise SettingsError(
-            f"The model needs {format_size(fixed)} before any KV cache, and {format_size(available)} is available. "
-            "Quantize it (--quantize int8 or int4), or raise the memory limit."
-        )
+        raise no_room_for(size, available)
 
     idle_bytes = settings.prefix_cache_bytes
     if idle_bytes is None:
         idle_bytes = max(_LEAST_PREFIX_CACHE, size.weight_bytes // 2, _LEAST_SAVED_STATES * size.state_bytes)
     if settings.kv_cache_memory_bytes is None:
-        # Half, because other workers count the same untouched memory; more only to fit one request.
-        one_request = size.cache_bytes(length)
-        budget = min(settings.max_num_seqs * one_request + idle_bytes, room // 2)
-        budget = max(budget, min(one_request, room * 9 // 10), least)
+        # Half, because a cache never gives back what it has touched; more only to fit one request.
+        longest = size.cache_bytes(length)
+        budget = min(settings.max_num_seqs * longest + idle_bytes, room // 2)
+        budget = max(budget, min(longest, room * 9 // 10), least)
     else:
         budget = _asked_bytes(size, settings.kv_cache_memory_bytes, room)
     idle = _filled(size, idle_bytes, CacheSizes(0), CacheSizes(*[_MOST_BLOCKS] * 3))
@@ -103,15 +119,20 @@ def plan_memory(size: Footprint, settings: Settings, available: int) -> MemoryPl
     return MemoryPlan(size, available, caches, idle, _length(size, settings, caches))
 
 
-def _one_request(size: Footprint, tokens: int) -> CacheSizes:
+def one_request(size: Footprint, tokens: int) -> CacheSizes:
     blocks = -(-tokens // size.block_size)
     return CacheSizes(blocks, min(blocks, size.window_blocks), int(size.state_bytes > 0))
 
 
+def longest_request(size: Footprint, budget: int, length: int) -> int:
+    """The most tokens, up to `length`, whose cache fits the budget."""
+    return bisect.bisect_right(range(1, length + 1), budget, key=size.cache_bytes)
+
+
 def _divided(size: Footprint, budget: int, length: int, sequences: int, idle: CacheSizes) -> CacheSizes:
     """The longest request that fits comes first. No group gets more than all sequences and the prefix cache can use."""
-    fitting = bisect.bisect_right(range(1, length + 1), budget, key=size.cache_bytes)
-    first = _one_request(size, fitting)
+    fitting = longest_request(size, budget, length)
+    first = one_request(size, fitting)
     if fitting < length:
         return first
     most = CacheSizes(*(sequences * one + spare for one, spare in zip(astuple(first), astuple(idle), strict=True)))
