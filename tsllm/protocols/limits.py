@@ -35,7 +35,7 @@ def check_reply_bytes(count: int) -> None:
 def least_output_tokens(generation: Generation) -> int:
     """How many tokens it is sure to generate."""
     may_stop = generation.stop_token_ids or generation.params.stop or generation.constraint
-    return generation.params.min_tokens if may_stop else generation.max_tokens
+    return (generation.params.min_tokens or 0) if may_stop else generation.max_tokens
 
 
 class OutputAllowance:
