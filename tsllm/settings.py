@@ -173,6 +173,7 @@ class Settings:
     )
     numa_node: int | None = _integer(None, 0, 1023)
     task: str = _choice("auto", "auto", "generate", "embed", "rerank")
+    pooling: str | None = _choice(None, "mean", "cls", "lasttoken", "max", "mean_sqrt_len_tokens", "weightedmean")
     lora_modules: dict[str, str] | None = _setting(
         None, "a mapping from names, of letters, digits and '_.-', to adapters' folders or hub ids", _loras
     )

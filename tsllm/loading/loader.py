@@ -21,7 +21,7 @@ from tsllm.errors import ModelError, RequestError, SettingsError, UnsuitedError,
 from tsllm.fallbacks import fall_back, fallbacks
 from tsllm.findings import enforce
 from tsllm.host import bind_to_node
-from tsllm.loading.additions import Additions, sentence_model
+from tsllm.loading.additions import Additions
 from tsllm.loading.components import Components
 from tsllm.loading.described import load_described
 from tsllm.loading.draft import open_draft
@@ -123,7 +123,7 @@ def _load(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: 
     defaults = Defaults.read(checkpoint, tokenizer, overrides, weights.vocab_size, weights.task)
     additions = Additions.open(checkpoint, weights, tokenizer, settings)
     enforce(additions.warnings)
-    sentences = sentence_model(checkpoint, weights) if pools else None
+    sentences = additions.sentences
 
     components = _load_runner(checkpoint, weights, tokenizer, settings, gpu, additions)
     names = tuple(lora.name for lora in additions.loras)
@@ -257,6 +257,8 @@ def _scheduler(components: Components, settings: Settings, *, caching: bool = Tr
         windows=windows if caches.window_blocks else None,
         states=StateGroup(caches.states, idle.states) if caches.states else None,
     )
+    if plan.reservation:
+        plan.reservation.govern(pool)
     return Scheduler(
         pool,
         max_sequences=limits.sequences,
