@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.counting import lines_run
 from tsllm.scheduling.blocks import BlockPool
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Sequence
@@ -65,3 +66,30 @@ def test_only_a_better_priority_overtakes_a_prompt_of_like_length(priority, firs
     while clock.step():
         pass
     assert next(iter(clock.ended)) == first
+
+
+@pytest.mark.parametrize("prompt", [4, 100, 2000], ids=["fills the slots", "fills the step", "takes several steps"])
+def test_no_work_grows_with_the_number_of_sequences_that_wait(prompt):
+    def work(count):
+        clock = Clock()
+        for request in range(32):
+            clock.add(request, count, prompt, 1)
+        late = Sequence([1])
+        late.priority = -1
+        calls = clock.step, clock.step, lambda: clock.scheduler.add(late), lambda: clock.scheduler.remove(late)
+        return [lines_run(call) for call in calls]
+
+    assert work(8) == work(128)
+
+
+def test_a_newcomer_waits_for_one_turn_of_each_request():
+    """Each text takes one step, so between steps no request holds a slot."""
+    clock = Clock()
+    for request in range(32):
+        clock.add(request, 64, 96, 1)
+    clock.step()
+    arrived = clock.now
+    clock.add("small", 1, 4, 1)
+    while "small" not in clock.ended:
+        clock.step()
+    assert clock.now - arrived <= 32 * 96 + 576

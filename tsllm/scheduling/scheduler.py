@@ -6,11 +6,13 @@ A step overshoots its budget rather than end inside a run of tokens that see eac
 """
 
 import itertools
-from collections import OrderedDict
+from collections import Counter
+from collections.abc import Iterator
 
 from tsllm.scheduling import shares
 from tsllm.scheduling.blocks import BlockPool
 from tsllm.scheduling.sequence import Sequence, Span
+from tsllm.scheduling.waiting import WaitingQueue
 
 
 class Scheduler:
@@ -27,8 +29,9 @@ class Scheduler:
     ) -> None:
         self.pool = pool
         self.running: list[Sequence] = []  # oldest first
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = WaitingQueue()
         self.num_preemptions = 0
+        self._held: Counter[object] = Counter()  # slots, by request
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
         self._max_logits = max_logits
@@ -37,16 +40,13 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """The caller sees to it that the sequence, at its longest, fits the pool alone."""
-        later = list(itertools.takewhile(lambda s: s.priority > sequence.priority, reversed(self.waiting)))
-        self.waiting[sequence] = None
-        for other in reversed(later):
-            self.waiting.move_to_end(other)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
-            del self.waiting[sequence]
+            self.waiting.remove(sequence)
         elif sequence in self.running:  # or it was never added
-            self.running.remove(sequence)
+            self._free_slot(sequence)
         self.pool.release(sequence)
 
     def schedule(self) -> list[Span]:
@@ -57,7 +57,7 @@ class Scheduler:
         """
         if self.pool.states:
             self.pool.states.start_step()
-            for sequence in itertools.islice(self.waiting, self._max_sequences):
+            for sequence in (*itertools.islice(self.waiting, self._max_sequences), *self._next_requests()):
                 self.pool.expect(sequence)
         self._share_slots()
         overtaken = self._let_overtake()
@@ -89,7 +89,11 @@ class Scheduler:
         return None if self._admit(sequence) else sequence
 
     def _next_to_start(self) -> Sequence | None:
-        return shares.next_to_start(self.waiting, self.running) if self.waiting else None
+        return shares.next_to_start(self.waiting.heads(), self._held) if self.waiting else None
+
+    def _next_requests(self) -> Iterator[Sequence]:
+        """The first waiting sequence of as many requests as there are slots. A server has no more requests."""
+        return itertools.islice(self.waiting.heads(), self._max_sequences)
 
     def _share_slots(self) -> None:
         """With every slot taken, free one for a request that has far fewer than another."""
@@ -102,8 +106,8 @@ class Scheduler:
         """Start those that should not wait for a prompt of several steps. Return the prompts that are overtaken."""
         longs = [sequence for sequence in self.running if sequence.gap > self._max_tokens]
         while longs and sum(other.gap for other in self._overtaking(longs[-1])) < self._max_tokens_beside_streams // 2:
-            hurried = (sequence for sequence in self.waiting if shares.overtakes(sequence, longs[-1]))
-            if not self._admit(shares.next_to_start(hurried, self.running)):
+            hurried = (sequence for sequence in self._next_requests() if shares.overtakes(sequence, longs[-1]))
+            if not self._admit(shares.next_to_start(hurried, self._held)):
                 break
         return [long for long in longs if self._overtaking(long)]
 
@@ -115,8 +119,9 @@ class Scheduler:
             return False
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
-        del self.waiting[sequence]
+        self.waiting.remove(sequence, ends_turn=True)
         self.running.append(sequence)
+        self._held[sequence.request] += 1
         return True
 
     def _plan(self, sequence: Sequence, max_tokens: int, max_logits: int, behind: int) -> Span | None:
@@ -146,8 +151,13 @@ class Scheduler:
         return Span(sequence, start, tokens, num_logits)
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
+        self._free_slot(sequence)
         self.pool.release(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self.waiting.add(sequence, first=True)
         self.num_preemptions += 1
+
+    def _free_slot(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._held[sequence.request] -= 1
+        if not self._held[sequence.request]:
+            del self._held[sequence.request]

@@ -1,4 +1,4 @@
-"""Who goes first: the rules that keep one request from holding up the others. Among equals it is the oldest."""
+"""Who goes first: the rules that keep one request from holding up the others. Equals take turns."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -15,11 +15,14 @@ def overtakes(sequence: Sequence, other: Sequence) -> bool:
     return sequence.request is not other.request and sequence.gap * _MUCH_SHORTER <= other.gap
 
 
-def next_to_start(waiting: Iterable[Sequence], running: list[Sequence]) -> Sequence | None:
-    """Of those with the best priority, the first whose request holds the fewest slots. `waiting` is by priority."""
-    held = Counter(sequence.request for sequence in running)
+def next_to_start(heads: Iterable[Sequence], held: Counter[object]) -> Sequence | None:
+    """Of those with the best priority, the first whose request holds the fewest slots.
+
+    `heads` has one sequence of each request, by priority. The search ends at the first request that holds no slot,
+    so it passes no more requests than there are slots.
+    """
     best: Sequence | None = None
-    for sequence in waiting:
+    for sequence in heads:
         if best is None or (sequence.priority <= best.priority and held[sequence.request] < held[best.request]):
             best = sequence
         if not held[best.request] or sequence.priority > best.priority:
