@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -119,7 +119,9 @@ class Adapter:
                     if pattern.fullmatch(module := name.removesuffix(".weight")):
                         checkpoint.tensors.setdefault(f"{module}.bias", tensor_of(np.zeros(weight.shape[0])))
 
-    def merged_into(self, base: Mapping[str, Tensor], own_name: Callable[[str], str | None] = str) -> dict[str, Tensor]:
+    def merged_into(
+        self, base: Mapping[str, Tensor], own_name: Callable[[str], str | None] = str, flipped: Container[str] = ()
+    ) -> dict[str, Tensor]:
         """The base with the adapter merged in. `own_name` gives a tensor's name there, or None if it will not run."""
         merged = dict(base)
         factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -135,7 +137,7 @@ class Adapter:
                 _target(base, name, tensor.shape)
                 merged[name] = tensor
         for module, parts in factors.items():
-            merged[f"{module}.weight"] = self._merge(module, merged, parts)
+            merged[f"{module}.weight"] = self._merge(module, merged, parts, f"{module}.weight" in flipped)
             if "bias" in parts:
                 merged[f"{module}.bias"] = self._merge_bias(module, merged, parts)
         return merged
@@ -147,14 +149,14 @@ class Adapter:
         change = self._scale(module, parts["A"]) * parts["bias"].read_floats()
         return tensor_of(bias.read_floats() + change, bias.dtype)
 
-    def _merge(self, module: str, base: Mapping[str, Tensor], parts: dict[str, Tensor]) -> Tensor:
+    def _merge(self, module: str, base: Mapping[str, Tensor], parts: dict[str, Tensor], flipped: bool) -> Tensor:
         prefix = "embedding_" if "embedding_A" in parts else ""
         a, b = _factors(module, parts.get(f"{prefix}A"), parts.get(f"{prefix}B"))
         magnitude = parts.get("magnitude_vector")
         # Embeddings and GPT-2's Conv1D have a row for each input. The config's flag is for all modules at
         # once, so it decides only where the shape cannot.
         shape, name = (b.shape[0], a.shape[1]), f"{module}.weight"
-        flipped = bool(prefix or self._config.get("fan_in_fan_out"))
+        flipped = bool(flipped or prefix or self._config.get("fan_in_fan_out"))
         if shape[0] != shape[1] and name in base:
             flipped = base[name].shape == shape[::-1]
         weight = _target(base, name, shape[::-1] if flipped else shape)

@@ -32,6 +32,11 @@ def task_of(checkpoint: Checkpoint, settings: Settings) -> str:
     return "embed" if is_encoder and is_bare else "generate"
 
 
+def head_of(checkpoint: Checkpoint, settings: Settings) -> str:
+    """The task of the transformer itself, which decides the head that its weights have."""
+    return task_of(checkpoint, settings)
+
+
 def count_labels(checkpoint: Checkpoint) -> object:
     labels = checkpoint.config.get("id2label")
     return len(labels) if isinstance(labels, dict) else checkpoint.config.get("num_labels", 2)

@@ -53,7 +53,9 @@ class Embedder:
         chosen = name or next((each for each in typed if prompts.get(each)), self._model.default_prompt)
         return prompts[chosen] if chosen else ""
 
-    def texts(self, inputs: Sequence[Prompt], prompt: str = "", truncate: bool | int = False) -> list[Pooling]:
+    def texts(
+        self, inputs: Sequence[Prompt], prompt: str = "", truncate: bool | int = False, input_type: str | None = None
+    ) -> list[Pooling]:
         """A text gets the prompt and its special tokens, and token ids get neither. A number truncates to that."""
         limit = self._limit(truncate)
         skipped = 0

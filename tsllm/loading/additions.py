@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.lora import Changes
+from tsllm.checkpoints.lora import Adapter, Changes
 from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.sentences import Linear, SentenceModel, read_sentence_model
 from tsllm.errors import SettingsError, UnsuitedError
@@ -40,7 +40,12 @@ class Additions:
 
     @classmethod
     def open(
-        cls, checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer | None, settings: Settings
+        cls,
+        checkpoint: Checkpoint,
+        weights: Weights,
+        tokenizer: Tokenizer | None,
+        settings: Settings,
+        merged: Adapter | None = None,
     ) -> "Additions":
         loras, warnings = open_loras(checkpoint, weights, settings), list(_pooling_findings(checkpoint, weights))
         if loras and weights.task != "generate" and not isinstance(weights, DescribedWeights):
