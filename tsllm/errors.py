@@ -33,6 +33,11 @@ class RequestError(TsllmError, ValueError):
         self.code = code
 
 
+def item_name(param: str, index: int, count: int) -> str | None:
+    """For `naming_item`. The only item of a list needs no name."""
+    return f"{param}[{index}]" if count > 1 else None
+
+
 @contextlib.contextmanager
 def naming_item(item: str | None) -> Iterator[None]:
     """Start a RequestError's message with the item of a list that caused it, such as "prompt[3]"."""

@@ -1,5 +1,6 @@
 """The methods that `tsllm.LLM` and a GenerationHandler's `self.llm` share."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from numbers import Integral
@@ -11,9 +12,10 @@ from tsllm.engine.embedder import Ranked, ranking
 from tsllm.engine.generation import Generation
 from tsllm.engine.input_processor import Prompt
 from tsllm.engine.outputs import Output, Update
-from tsllm.errors import RequestError
+from tsllm.errors import RequestError, item_name, naming_item
 from tsllm.loading.loader import LoadedModel
 from tsllm.sampling.params import SamplingParams
+from tsllm.text.chat_format import ChatPrompt
 from tsllm.text.chat_template import Message
 from tsllm.text.images import ImagePart, is_image, with_placeholders
 
@@ -46,13 +48,7 @@ class TextGenerator(ABC):
         `sampling_params` is one for all, or one for each, and so is `lora`, the name of an adapter. Without a
         max_tokens, a prompt gets up to 256.
         """
-        batch, params = _as_batch(prompts), sampling_params or SamplingParams()
-        each = [params] * len(batch) if isinstance(params, SamplingParams) else params
-        if len(each) != len(batch):
-            raise RequestError(f"There are {len(batch)} prompts but {len(each)} SamplingParams.")
-        generations = [self._prepare(*pair) for pair in zip(batch, each, strict=True)]
-        self._run_as_one(generations, lora)
-        return [generation.output() for generation in generations]
+        return self._generate(_as_batch(prompts), sampling_params, lora, "prompts")
 
     def chat(
         self,
@@ -68,9 +64,13 @@ class TextGenerator(ABC):
         """
         single = len(messages) > 0 and isinstance(messages[0], dict)
         conversations = cast(Sequence[Sequence[Message]], [messages] if single else messages)
-        return self.generate(
-            [self.encode_chat(each, **variables) for each in conversations], sampling_params, lora=lora
-        )
+        prompts, starts_text = [], []
+        for index, conversation in enumerate(conversations):
+            with naming_item(item_name("messages", index, len(conversations))):
+                prompt = self._chat_prompt(conversation, **variables)
+                prompts.append(self.model.encode_chat(prompt))
+            starts_text.append(prompt.starts_reply)
+        return self._generate(prompts, sampling_params, lora, "messages", starts_text)
 
     def stream(
         self,
@@ -84,6 +84,8 @@ class TextGenerator(ABC):
         ids = self.encode_chat(cast(Sequence[Message], prompt)) if is_chat else cast(Prompt, prompt)
         generation = self._prepare(ids, sampling_params or SamplingParams())
         generation.adapter = self.model.input_processor.adapter_number(lora)
+        if is_chat:
+            generation.start_text()
 
         def pieces() -> Iterator[str]:
             yield from (update.text for update in self._follow(generation) if update.text)
@@ -129,21 +131,55 @@ class TextGenerator(ABC):
 
     def encode_chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
         """The token ids of a conversation, up to where its answer starts. The list carries any images along."""
+        return self.model.encode_chat(self._chat_prompt(messages, **variables))
+
+    def _chat_prompt(self, messages: Sequence[Message], **variables: Any) -> ChatPrompt:
         self.model.input_processor.require_tokenizer()
         assert self.model.chat_format
         tools, images = variables.pop("tools", None) or (), list[ImagePart]()
         texts = [_without_images(message, images, f"messages.{i}.content") for i, message in enumerate(messages)]
         self.model.check_images(images)
-        return self.model.encode_chat(self.model.chat_format.prompt(texts, tools, variables=variables, images=images))
+        continues = bool(variables.pop("continue_final_message", False))
+        opens = bool(variables.pop("add_generation_prompt", not continues))
+        return self.model.chat_format.prompt(
+            texts,
+            tools,
+            add_generation_prompt=opens,
+            continue_final_message=continues,
+            variables=variables,
+            images=images,
+        )
+
+    def _generate(
+        self, prompts: Sequence[Prompt], params: Params, lora: Loras, param: str, starts_text: Sequence[bool] = ()
+    ) -> list[Output]:
+        """`param` is the name by which errors call the list. `starts_text` says which get a reply of their own."""
+        params = params or SamplingParams()
+        if isinstance(params, SamplingParams):
+            self.model.input_processor.require_task("generate")
+            self.model.input_processor.check_params(params)
+            params = [params] * len(prompts)
+        if len(params) != len(prompts):
+            raise RequestError(f"There are {len(prompts)} prompts but {len(params)} SamplingParams.")
+        generations = []
+        for index, pair in enumerate(zip(prompts, params, strict=True)):
+            with naming_item(item := item_name(param, index, len(prompts))):
+                generations.append(self._prepare(*pair))
+            generations[-1].item = item
+        for generation in itertools.compress(generations, starts_text):
+            generation.start_text()
+        self._run_as_one(generations, lora)
+        return [generation.output() for generation in generations]
 
     def _run_as_one(self, generations: Sequence[Generation], lora: Loras) -> None:
         """As the sequences of one request."""
         names = [lora] * len(generations) if lora is None or isinstance(lora, str) else lora
         if len(names) != len(generations):
             raise RequestError(f"There are {len(generations)} prompts but {len(names)} adapters.")
-        for generation, name in zip(generations, names, strict=True):
+        for index, (generation, name) in enumerate(zip(generations, names, strict=True)):
             generation.request = generations[0].request
-            generation.adapter = self.model.input_processor.adapter_number(name)
+            with naming_item(f"lora[{index}]" if names is lora else None):
+                generation.adapter = self.model.input_processor.adapter_number(name)
         self._run(list(generations))
 
     def _prepare(self, prompt: Prompt, params: SamplingParams) -> Generation:

@@ -1,24 +1,9 @@
-"""The generation config, and its override."""
-
-import shutil
+"""The override of the generation config."""
 
 import pytest
 
-from support.models import edit_json
-from tsllm import LLM, SamplingParams
+from tsllm import LLM
 from tsllm.errors import SettingsError
-
-GREEDY = SamplingParams(max_tokens=8, temperature=0)
-
-
-def test_suppressed_tokens_never_come_and_other_keys_are_named(tiny, tmp_path):
-    usual = LLM(tiny).generate([5], GREEDY)[0].token_ids
-    shutil.copytree(tiny, tmp_path / "m")
-    edit_json(tmp_path / "m/generation_config.json", suppress_tokens=usual, no_repeat_ngram_size=3, num_beams=1)
-    llm = LLM(tmp_path / "m")
-    assert not set(llm.generate([5], GREEDY)[0].token_ids) & set(usual)
-    (finding,) = llm.model.input_processor.defaults.findings()
-    assert "sets no_repeat_ngram_size, which" in finding.message
 
 
 def test_an_override_may_be_text(tiny):

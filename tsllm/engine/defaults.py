@@ -1,27 +1,19 @@
-"""What a model's generation config says about requests that leave an option out."""
+"""What a model's generation config means for its requests."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.errors import RequestError, SettingsError, shown
-from tsllm.findings import Finding
+from tsllm.engine.generation_config import SAMPLING, Config, read_generation_config
+from tsllm.errors import RequestError, SettingsError
 from tsllm.sampling.params import SamplingParams
-from tsllm.settings import FLAG_WORDS
+from tsllm.sampling.rules import Phrases, TokenRules
+from tsllm.sampling.warpers import Warpers
 from tsllm.text.tokenizer import Tokenizer
 
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_OVERRIDABLE = (*_SAMPLING, "do_sample", "eos_token_id", "suppress_tokens")
-# The keys that change transformers' output and not ours, each with the value at which it does nothing.
-_NOT_HONOURED: dict[str, Any] = {
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "top_h", "token_healing"), 0),
-    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "force_words_ids", "stop_strings")),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "dola_layers")),
-    **dict.fromkeys(("watermarking_config", "max_new_tokens", "max_time")),
-}
+_NO_WARPERS = Warpers()
 
 
 @dataclass(frozen=True)
@@ -29,8 +21,11 @@ class Defaults:
     sampling: Mapping[str, Any]
     eos_token_ids: frozenset[int]
     samples: bool  # whether the config asks for sampling; transformers is greedy where it does not
-    suppressed_ids: list[int] = field(default_factory=list)
-    ignored_keys: tuple[str, ...] = ()
+    rules: TokenRules | None = None
+    warpers: Warpers = _NO_WARPERS
+    stop_strings: tuple[str, ...] = ()
+    max_new_tokens: int | None = None
+    max_length: int | None = None
 
     @classmethod
     def read(
@@ -41,61 +36,90 @@ class Defaults:
         vocab_size: int,
         task: str = "generate",
     ) -> "Defaults":
+        """Raises for a key that cannot be applied."""
         if task != "generate":
             return cls({}, frozenset(), False)
         override = override or {}
-        if unknown := [key for key in override if key not in _OVERRIDABLE]:
-            raise SettingsError(f"override_generation_config takes {', '.join(_OVERRIDABLE)}, not {shown(unknown[0])}.")
-        override = {key: _typed(key, value, vocab_size) for key, value in override.items()}
-        config: dict[str, Any] = checkpoint.generation_config | (
-            {"do_sample": True} if "temperature" in override else {}
-        )
-        config |= override
-        sampling: dict[str, Any] = {key: config[key] for key in _SAMPLING if config.get(key) is not None}
+        config = read_generation_config(checkpoint, override, vocab_size)
+        sampling: dict[str, Any] = {key: config[key] for key in SAMPLING if key in config}
         if config.get("do_sample") is False:
             sampling["temperature"] = 0
         try:
             SamplingParams(**sampling)
         except RequestError as error:
             raise SettingsError(f"In the generation config, {error} Set it in override_generation_config.") from None
+        if config.get("stop_strings") and not tokenizer:
+            raise SettingsError(
+                "The generation config has stop_strings, and the model has no tokenizer to find them with. "
+                "Set them to null in override_generation_config."
+            )
 
-        model = (checkpoint.config.get("text_config") or {}) | {
-            k: v for k, v in checkpoint.config.items() if v is not None
-        }
-        eos = config.get("eos_token_id", model.get("eos_token_id"))
-        ids = list(eos) if isinstance(eos, list) else [eos]
-        # Chat models' turns often end on the tokenizer's token, which their configs may leave out.
-        if tokenizer and "eos_token_id" not in override:
-            ids.append(tokenizer.named_id("eos_token"))
-        eos_token_ids = frozenset(i for i in ids if isinstance(i, int) and 0 <= i < vocab_size)
-        suppressed = [i for i in config.get("suppress_tokens") or () if isinstance(i, int) and 0 <= i < vocab_size]
-        ignored = tuple(key for key, neutral in _NOT_HONOURED.items() if config.get(key) not in (None, [], neutral))
-        samples = bool(config.get("do_sample") or sampling.get("temperature"))
-        return cls(sampling, eos_token_ids, samples, suppressed, ignored)
-
-    def findings(self) -> Iterator[Finding]:
-        if self.ignored_keys:
-            message = f"The generation config sets {', '.join(self.ignored_keys)}, which tsllm does not apply."
-            yield Finding("generation", "warning", message, "Replies may differ from those of transformers' generate.")
+        ids = list(config.get("eos_token_id", ()))
+        if "eos_token_id" not in override:
+            ids = ids or _ends_in(checkpoint.config)
+            # Chat models' turns often end on the tokenizer's token, which their configs may leave out.
+            ids.append(tokenizer and tokenizer.named_id("eos_token"))
+        ends = sorted({i for i in ids if isinstance(i, int) and 0 <= i < vocab_size})
+        return cls(
+            sampling,
+            frozenset(ends),
+            bool(config.get("do_sample") or sampling.get("temperature")),
+            _rules(config, ends, vocab_size),
+            _warpers(config, ends),
+            tuple(config.get("stop_strings", ())),
+            config.get("max_new_tokens"),
+            config.get("max_length"),
+        )
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         missing = {key: value for key, value in self.sampling.items() if getattr(params, key) is None}
         return replace(params, **missing) if missing else params
 
+    def most_tokens(self, num_prompt_tokens: int) -> int | None:
+        """For a request without a max_tokens. A prompt that is already past max_length is not held to it."""
+        return self.max_new_tokens or max(0, (self.max_length or 0) - num_prompt_tokens) or None
 
-def _typed(key: str, value: Any, vocab_size: int) -> Any:
-    """A value of override_generation_config, which like any setting may be given as text."""
-    try:
-        if value is None or (key in _SAMPLING and not isinstance(value, str)):
-            return value
-        if key in _SAMPLING:
-            return int(value) if key == "top_k" else float(value)
-        if key == "do_sample":
-            return FLAG_WORDS[str(value).strip().lower()]
-        ids = [int(str(item)) for item in (value if isinstance(value, list) else [value])]
-        if all(0 <= token_id < vocab_size for token_id in ids):
-            return ids
-    except (ValueError, KeyError):
-        pass
-    wanted = "a number" if key in _SAMPLING else "true or false" if key == "do_sample" else f"ids below {vocab_size}"
-    raise SettingsError(f"In override_generation_config, {key} must be {wanted}, not {shown(value)}.")
+    def rules_for(self, params: SamplingParams) -> TokenRules | None:
+        """A request's min_tokens replaces the model's least lengths, and its ignore_eos all that is about the end."""
+        rules = self.rules
+        if rules and params.min_tokens is not None:
+            rules = replace(rules, min_new_tokens=0, min_length=0)
+        return replace(rules, forced_eos_token_id=None) if rules and params.ignore_eos else rules
+
+    def warpers_for(self, params: SamplingParams) -> Warpers | None:
+        """`params` have been filled."""
+        warpers = self.warpers
+        if params.ignore_eos and warpers.exponential_decay_length_penalty:
+            warpers = replace(warpers, exponential_decay_length_penalty=None)
+        return warpers if warpers.affect(params) else None
+
+
+def _ends_in(config: Mapping[str, Any]) -> list[Any]:
+    eos = config.get("eos_token_id")
+    eos = (config.get("text_config") or {}).get("eos_token_id") if eos is None else eos
+    return list(eos) if isinstance(eos, list) else [eos]
+
+
+def _rules(config: Config, ends: list[int], vocab_size: int) -> TokenRules | None:
+    """None for the usual model, whose rows then need no bias."""
+    # transformers lets a reply end even if its end is listed as a bad word.
+    banned = [tokens for tokens in config.get("bad_words_ids", ()) if len(tokens) > 1 or tokens[0] not in ends]
+    banned += [(token,) for token in config.get("suppress_tokens", ())]
+    biases = [*config.get("sequence_bias", {}).items(), *((tokens, -math.inf) for tokens in banned)]
+    biases = [(tokens, bias) for tokens, bias in biases if 0 <= tokens[-1] < vocab_size]
+    options: dict[str, Any] = {
+        "phrases": Phrases(biases) if biases else None,
+        "begin_suppress_tokens": [i for i in config.get("begin_suppress_tokens", ()) if 0 <= i < vocab_size],
+        "min_length": None if "min_new_tokens" in config else config.get("min_length"),
+        **{key: config.get(key) for key in ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_new_tokens")},
+    }
+    options = {key: value for key, value in options.items() if value}
+    options |= {key: min(config[key]) for key in ("forced_bos_token_id", "forced_eos_token_id") if config.get(key)}
+    return TokenRules(eos_token_ids=ends, **options) if options else None
+
+
+def _warpers(config: Config, ends: list[int]) -> Warpers:
+    neutral = ("encoder_repetition_penalty", "epsilon_cutoff", "eta_cutoff")
+    options = {key: config[key] for key in neutral if config.get(key, 1) != 1}
+    options |= {key: config.get(key) for key in ("exponential_decay_length_penalty", "top_h")}
+    return Warpers(eos_token_ids=ends, **options)

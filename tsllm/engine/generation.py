@@ -9,13 +9,17 @@ from typing import Protocol
 import numpy as np
 
 from tsllm.engine.outputs import Output, Update
-from tsllm.errors import RequestError
+from tsllm.errors import RequestError, naming_item
 from tsllm.sampling.logprobs import Logprob
 from tsllm.sampling.params import SamplingParams
+from tsllm.sampling.rules import TokenRules
+from tsllm.sampling.warpers import Warpers
 from tsllm.scheduling.sequence import Sequence
 from tsllm.text.detokenizer import Detokenizer
 from tsllm.text.markers import MarkedSpan, MarkerScanner
 from tsllm.text.tokenizer import Tokenizer
+
+_GREEDY, _UNFILTERED = SamplingParams(temperature=0), SamplingParams()
 
 
 class Constraint(Protocol):
@@ -39,7 +43,12 @@ class Generation(Sequence):
         stop_token_ids: frozenset[int],
         tokenizer: Tokenizer | None,
         constraint: Constraint | None = None,
+        *,
+        rules: TokenRules | None = None,
+        warpers: Warpers | None = None,
+        stop_strings: tuple[str, ...] = (),
     ) -> None:
+        """`stop_strings` are the model's own, which end a reply as its end-of-sequence tokens do."""
         scored = params.prompt_logprobs is not None
         super().__init__(prompt, min(params.prompt_logprobs_from, len(prompt)) - 1 if scored else None)
         self.num_prompt_tokens = len(prompt)
@@ -47,16 +56,20 @@ class Generation(Sequence):
         self.max_tokens = max_tokens
         self.stop_token_ids = stop_token_ids
         self.constraint = constraint
-        self.suppressed_ids: list[int] = []  # never chosen
+        self.rules, self.warpers = rules, warpers
+        # The penalties and filters that are the sampler's to apply. Warpers leave it none.
+        self.draw_params = params if warpers is None else _GREEDY if params.is_greedy else _UNFILTERED
+        self.item: str | None = None  # its place in the request's list, for its errors
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
         self.prompt_logprobs: list[Logprob] = []
         self.finish_reason: str | None = None
-        self.stop_string: str | None = None  # the one that ended it
+        self.stop_string: str | None = None  # the one of the request's that ended it
         self.thinking: MarkedSpan | None = None  # in which stop strings do not count
         self.error: RequestError | None = None
         self.listener: Callable[[Update], None] | None = None  # told of each update, on the engine's thread
         self.wakes_reader = True  # when it ends; of many that end in order, only the last need do so
         self.spend_token: Callable[[], None] | None = None  # raises RequestError once the request may have no more
+        self.starts_text = False  # see start_text
         # For Stats.
         self.arrived = self.last_token_time = time.monotonic()
         self.scheduled_time: float | None = None
@@ -64,16 +77,24 @@ class Generation(Sequence):
         self.num_counted_tokens = 0
         self.counts_prompt = True  # a prompt with several choices counts once
         self._updates: deque[Update] = deque()
+        stops = (*params.stop, *stop_strings)
         # Special tokens that stop strings name reach the scanner, and are dropped after it.
-        named = tokenizer.special_tokens_in(params.stop) if tokenizer and params.skip_special_tokens else set()
+        named = tokenizer.special_tokens_in(stops) if tokenizer and params.skip_special_tokens else set()
         self._only_scanned = named - set(params.kept_special_tokens)
         kept = (*params.kept_special_tokens, *named)
         self._text = tokenizer and Detokenizer(tokenizer, params.skip_special_tokens, kept)
-        self._stops = MarkerScanner(params.stop) if params.stop else None
+        self._stops = MarkerScanner(stops) if stops else None
+        self._stop_endings = _endings(stop_strings, prompt, tokenizer) if stop_strings and tokenizer else []
 
     @property
     def num_output_tokens(self) -> int:
         return len(self.tokens) - self.num_prompt_tokens
+
+    def start_text(self) -> None:
+        """Its text is a reply of its own, and not the rest of the prompt: SentencePiece's first space is dropped."""
+        self.starts_text = True
+        if self._text:
+            self._text.start_text()
 
     def emit(self, token_id: int, logprob: Logprob | None) -> None:
         if self.spend_token:
@@ -82,25 +103,39 @@ class Generation(Sequence):
         count = len(self.tokens) - self.num_prompt_tokens
         reason: str | None
         if token_id in self.stop_token_ids:
-            text, reason = "", "stop"
+            is_forced = self.rules and count >= self.max_tokens and token_id == self.rules.forced_eos_token_id
+            text, reason = "", "length" if is_forced and not self.constraint else "stop"
         else:
             text = self._text.push(token_id) if self._text else ""
-            complete = self.constraint is not None and self.constraint.advance(token_id)
+            complete = False
+            if self.constraint is not None:
+                with naming_item(self.item):
+                    complete = self.constraint.advance(token_id)
             reason = "stop" if complete else "length" if count >= self.max_tokens else None
         if reason and self._text:
             text += self._text.flush()
-        if self._stops and self.thinking and self.thinking.holds(text):
-            text = self._stops.flush() + text
-        elif self._stops and count >= self.params.min_tokens:
-            text, self.stop_string, _ = self._stops.push(text)
-            if reason:
-                text += self._stops.flush()
-        for token in self._only_scanned:
-            text = text.replace(token, "")
-        if self.stop_string is not None:
-            text, reason = text + self.stop_string * self.params.include_stop_str_in_output, "stop"
+        if self._stops:
+            text, reason = self._until_stop(self._stops, text, reason)
         self.finish_reason = reason
         self._publish(Update(token_id, text, logprob, reason))
+
+    def _until_stop(self, stops: MarkerScanner, text: str, reason: str | None) -> tuple[str, str | None]:
+        """What may be given out of the next piece of text, and the reason to end, which a stop string changes."""
+        found, endings = None, self._stop_endings
+        self._stop_endings = [ending[len(text) :] for ending in endings if ending.startswith(text) and ending != text]
+        if self.thinking and self.thinking.holds(text):
+            text = stops.flush() + text
+        elif self.num_output_tokens >= (self.params.min_tokens or 0):
+            reason = "stop" if text.startswith(tuple(endings)) else reason
+            text, found, _ = stops.push(text)
+            if reason:
+                text += stops.flush()
+        for token in self._only_scanned:
+            text = text.replace(token, "")
+        if found is None:
+            return text, reason
+        self.stop_string = found if found in self.params.stop else None
+        return text + found * self.params.include_stop_str_in_output, "stop"
 
     def finish(self, reason: str, error: RequestError | None = None) -> None:
         """End without another token."""
@@ -137,3 +172,9 @@ class Generation(Sequence):
             prompt_logprobs=self.prompt_logprobs,
             num_cached_tokens=self.num_cached_tokens or 0,
         )
+
+
+def _endings(stop_strings: tuple[str, ...], prompt: list[int], tokenizer: Tokenizer) -> list[str]:
+    """What is left of the stop strings that the prompt's end begins, which transformers counts too."""
+    tail = b"".join(map(tokenizer.token_bytes, prompt[-4 * max(map(len, stop_strings)) :])).decode(errors="replace")
+    return [stop[cut:] for stop in stop_strings for cut in range(1, len(stop)) if tail.endswith(stop[:cut])]

@@ -1,14 +1,18 @@
 """Turns a prompt and its options into a generation that is sure to be servable, or says why not."""
 
+from collections import deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tsllm.engine.defaults import Defaults
 from tsllm.engine.generation import Constraint, Generation
 from tsllm.errors import RequestError, shown
 from tsllm.sampling.params import SamplingParams
+from tsllm.sampling.rules import Phrases, TokenRules
 from tsllm.scheduling.sequence import Insert
 from tsllm.text.tokenizer import Tokenizer
 
@@ -30,6 +34,15 @@ class ImagePrompt(list[int]):
     whole_runs: tuple[range, ...] = ()
 
 
+class _Lists(NamedTuple):
+    """A request's lists as it gave them, and as the sampler takes them."""
+
+    bad_words: Sequence[str]
+    allowed_token_ids: Sequence[int] | None
+    phrases: Phrases | None
+    allowed: np.ndarray | None
+
+
 @dataclass(frozen=True)
 class InputProcessor:
     """Tokenizes and validates requests. It touches no engine state, so any thread may use it."""
@@ -40,6 +53,7 @@ class InputProcessor:
     max_model_len: int
     task: str = "generate"
     loras: tuple[str, ...] = ()  # the adapters' names, in the order of their numbers
+    _recent_lists: deque[_Lists] = field(default_factory=lambda: deque(maxlen=8), init=False, compare=False)
 
     def prepare(
         self,
@@ -55,22 +69,62 @@ class InputProcessor:
         if not ids or prompt == "":
             raise RequestError("The prompt is empty.", "prompt")
         room = self.max_model_len - len(ids)
-        self.check_length(len(ids), max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens)
+        least = params.min_tokens or 0
+        self.check_length(len(ids), max(least, 1) if params.max_tokens is None else params.max_tokens)
         self.check_token_ids("prompt", ids)
+        self.check_params(params)
+
+        defaults, max_tokens = self.defaults, params.max_tokens
+        if max_tokens is None:
+            max_tokens = min(room, max(min(default_max_tokens or room, defaults.most_tokens(len(ids)) or room), least))
+        params = defaults.fill(params)
+        generation = Generation(
+            ids,
+            params,
+            max_tokens,
+            frozenset(params.stop_token_ids).union(() if params.ignore_eos else defaults.eos_token_ids),
+            self.tokenizer,
+            constraint,
+            rules=self._rules(params),
+            warpers=defaults.warpers_for(params),
+            stop_strings=() if params.ignore_eos else defaults.stop_strings,
+        )
+        if isinstance(prompt, ImagePrompt):
+            generation.inserts, generation.whole_runs = prompt.inserts, prompt.whole_runs
+        return generation
+
+    def check_params(self, params: SamplingParams) -> None:
         for name in ("stop_token_ids", "logit_bias", "logprob_token_ids"):
             self.check_token_ids(name, getattr(params, name))
         if params.stop:
             self.require_tokenizer()
+        self._lists(params)
 
-        max_tokens = params.max_tokens
-        if max_tokens is None:
-            max_tokens = min(room, max(default_max_tokens or room, params.min_tokens))
-        stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.defaults.eos_token_ids)
-        generation = Generation(ids, self.defaults.fill(params), max_tokens, stop_ids, self.tokenizer, constraint)
-        generation.suppressed_ids = self.defaults.suppressed_ids
-        if isinstance(prompt, ImagePrompt):
-            generation.inserts, generation.whole_runs = prompt.inserts, prompt.whole_runs
-        return generation
+    def _rules(self, params: SamplingParams) -> TokenRules | None:
+        rules = self.defaults.rules_for(params)
+        if lists := self._lists(params):
+            return replace(rules or TokenRules(), bad_words=lists.phrases, allowed_token_ids=lists.allowed)
+        return rules
+
+    def _lists(self, params: SamplingParams) -> _Lists | None:
+        """The choices of a request have the very same lists, which may be long, so they are read once."""
+        words, ids = params.bad_words, params.allowed_token_ids
+        if not words and ids is None:
+            return None
+        for lists in self._recent_lists.copy():
+            if lists.bad_words is words and lists.allowed_token_ids is ids:
+                return lists
+        self.check_token_ids("allowed_token_ids", ids or ())
+        self._recent_lists.append(lists := _Lists(words, ids, self._phrases(words), np.array(ids) if ids else None))
+        return lists
+
+    def _phrases(self, words: Sequence[str]) -> Phrases | None:
+        """A word has other tokens after a space than at the start of a line."""
+        if not words:
+            return None
+        bare = [word.lstrip(" ") or word for word in words]
+        spellings = self.require_tokenizer().encode_all([*bare, *(f" {word}" for word in bare)])
+        return Phrases.banned(filter(None, spellings))
 
     def require_task(self, task: str) -> None:
         if task != self.task:

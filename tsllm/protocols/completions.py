@@ -6,7 +6,7 @@ from typing import Any
 from tsllm.engine.generation import Generation
 from tsllm.engine.input_processor import Prompt
 from tsllm.engine.outputs import Update
-from tsllm.errors import RequestError
+from tsllm.errors import RequestError, item_name, naming_item, shown
 from tsllm.protocols.fields import Json, parse
 from tsllm.protocols.formats import output_format
 from tsllm.protocols.json_list import JsonList
@@ -37,19 +37,19 @@ def completion_writers(served: Served, request: CompletionRequest, default_max_t
     grammar = output_format(served.grammars, request)
     writers: list[CompletionWriter] = []
     prompt_tokens = echoed_bytes = 0
-    for prompt in prompts:
-        whole = served.encode_prompt(prompt, add_special_tokens=request.add_special_tokens)
-        ids = served.truncated(whole, request, default_max_tokens if params.max_tokens is None else params.max_tokens)
+    served.check_options(params, ends_by_format=grammar is not None)
+    max_tokens = default_max_tokens if params.max_tokens is None else params.max_tokens
+    for index, prompt in enumerate(prompts):
+        with naming_item(item := item_name("prompt", index, len(prompts))):
+            whole = served.encode_prompt(prompt, add_special_tokens=request.add_special_tokens)
+            ids = served.truncated(whole, request, max_tokens)
         prompt_tokens += len(ids) * request.n
         check_prompt_tokens(prompt_tokens, "prompt")
-        choices = served.choices(
-            ids,
-            params,
-            request,
-            default_max_tokens=default_max_tokens,
-            constraint=grammar.copy if grammar else None,
-            ends_by_format=grammar is not None,
-        )
+        with naming_item(item):
+            constraint = grammar.copy if grammar else None
+            choices = served.choices(ids, params, request, default_max_tokens=default_max_tokens, constraint=constraint)
+        for choice in choices:
+            choice.generation.item = item
         echo = None
         if request.echo:
             is_as_sent = isinstance(prompt, str) and len(ids) == len(whole)
@@ -64,8 +64,9 @@ def completion_writers(served: Served, request: CompletionRequest, default_max_t
 def _prompts(prompt: str | list[Any]) -> list[Prompt]:
     if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
         return [prompt]
-    if not all(isinstance(item, str | list) for item in prompt):
-        raise RequestError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
+    for index, item in enumerate(prompt):
+        if not isinstance(item, str | list):
+            raise RequestError(f"prompt[{index}] must be a string or a list of token ids, not {shown(item)}.", "prompt")
     return prompt
 
 

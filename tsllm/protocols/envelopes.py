@@ -50,8 +50,10 @@ def batch_reply(predictor: Predictor, items: Any, options: Json, param: str, wra
     choices: list[Choice] = []
     prompt_tokens = 0
     for index, item in enumerate(items):
-        with naming_item(f"{param}[{index}]"):
+        with naming_item(name := f"{param}[{index}]"):
             jobs.append(predictor.job(item, options))
+        for choice in jobs[-1].choices:
+            choice.generation.item = name
         choices += jobs[-1].choices
         check_count(len(choices) or 1, param)
         prompt_tokens += sum(choice.generation.num_prompt_tokens for choice in jobs[-1].choices)
@@ -126,8 +128,10 @@ def _infer(predictor: Predictor, body: Json, *, encoded: bool) -> Reply:
     tensors = dict(_tensor(tensor, encoded) for tensor in body["inputs"])
     name = next((name for name in _TEXT_INPUTS if name in tensors), next(iter(tensors), ""))
     texts = tensors.pop(name, [])
-    if not all(isinstance(text, str) for text in texts):
-        raise RequestError(f"The input {shown(name)} must be a BYTES tensor of texts.", "inputs")
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            message = f"The input {shown(name)} must be a BYTES tensor of texts, and its item {index} is {shown(text)}."
+            raise RequestError(message, "inputs")
     options |= {key: data[0] if len(data) == 1 and key != "stop" else data for key, data in tensors.items()}
 
     def wrap(results: list[Any]) -> Json:
@@ -153,11 +157,15 @@ def _tensor(tensor: Any, encoded: bool) -> tuple[str, list[Any]]:
             raise RequestError(
                 "TorchServe drops raw_input_contents. Put the texts in contents.bytes_contents.", "inputs"
             )
-        try:
-            data = [base64.b64decode(item).decode() for item in data]
-        except (ValueError, TypeError):
-            raise RequestError(f"The input {shown(tensor['name'])} is not UTF-8 text.", "inputs") from None
+        data = [_text(item, tensor["name"], index) for index, item in enumerate(data)]
     return tensor["name"], data
+
+
+def _text(encoded: Any, name: str, index: int) -> str:
+    try:
+        return base64.b64decode(encoded).decode()
+    except (ValueError, TypeError):
+        raise RequestError(f"Item {index} of the input {shown(name)} is not UTF-8 text.", "inputs") from None
 
 
 def _infer_response(served: Served, request_id: Any, name: str, data: list[Any], tensor: Json | None = None) -> Json:

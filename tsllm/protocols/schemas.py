@@ -42,12 +42,13 @@ class StructuredOutputs(Object):
 class SamplingRequest(Object):
     """The options that every API takes, beside its own."""
 
-    min_tokens: int = 0
+    min_tokens: int | None = None
     do_sample: bool | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    typical_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -57,6 +58,8 @@ class SamplingRequest(Object):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,12}$")], float] = {}
+    bad_words: Items[str] = []
+    allowed_token_ids: Items[int] | None = None
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     cache_salt: str = ""
     priority: int = 0

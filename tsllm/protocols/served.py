@@ -60,6 +60,8 @@ class Served:
     def sampling_params(self, request: GeneratingRequest, **more: Any) -> SamplingParams:
         if request.best_of not in (None, request.n):
             raise RequestError("best_of is not supported, unless it equals n.", "best_of")
+        if request.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens must be -1 or above 0.", "truncate_prompt_tokens")
         options = {name: getattr(request, name) for name in _SAMPLING_FIELDS}
         options["logit_bias"] = {int(token): bias for token, bias in request.logit_bias.items()}
         if request.max_completion_tokens is not None:
@@ -70,11 +72,14 @@ class Served:
             options["temperature"] = self.input_processor.defaults.sampling.get("temperature") or 1
         return SamplingParams(**options | more)
 
+    def check_options(self, params: SamplingParams, *, ends_by_format: bool) -> None:
+        """What `choices` would refuse whatever the prompt, so that no prompt of a list is blamed for it."""
+        _check_ending(params, ends_by_format)
+        self.input_processor.check_params(params)
+
     def truncated(self, prompt: Sequence[int], request: GeneratingRequest, max_tokens: int | None) -> Sequence[int]:
         """The prompt's last truncate_prompt_tokens. -1 keeps as many as leave room for the reply."""
         count = request.truncate_prompt_tokens
-        if count == 0:
-            raise RequestError("truncate_prompt_tokens must be -1 or above 0.", "truncate_prompt_tokens")
         if count == -1:
             count = max(1, self.input_processor.max_model_len - (1 if max_tokens is None else max_tokens))
         if not count or count >= len(prompt):
@@ -93,8 +98,7 @@ class Served:
         constraint: Callable[[], Constraint] | None = None,
         ends_by_format: bool = False,
     ) -> list[Choice]:
-        if ends_by_format and params.ignore_eos:
-            raise RequestError("ignore_eos cannot be kept to when a format decides where the text ends.", "ignore_eos")
+        _check_ending(params, ends_by_format)
         check_prompt_tokens(len(prompt) * request.n, "n")
         salt = hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b""
         choices = []
@@ -112,3 +116,8 @@ class Served:
 
     def _added_tokens_in(self, markup: str) -> tuple[str, ...]:
         return tuple(token for token in self.tokenizer.added_ids if token in markup)
+
+
+def _check_ending(params: SamplingParams, ends_by_format: bool) -> None:
+    if ends_by_format and params.ignore_eos:
+        raise RequestError("ignore_eos cannot be kept to when a format decides where the text ends.", "ignore_eos")

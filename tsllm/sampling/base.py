@@ -1,17 +1,20 @@
 """What the engine asks of a sampler."""
 
-import functools
 from array import array
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from tsllm.errors import RequestError, naming_item
 from tsllm.runners.base import Logits
 from tsllm.sampling.logprobs import Logprob
+from tsllm.sampling.rules import TokenRules, constant_bias
 
 if TYPE_CHECKING:
     from tsllm.engine.generation import Generation
+
+_NO_RULES = TokenRules()
 
 
 class SampleRow(NamedTuple):
@@ -64,32 +67,75 @@ class QueuingSampler(Sampler, Protocol):
 
 
 def sample_row(row: int, generation: "Generation", history: "array[int]", vocab_size: int) -> SampleRow:
-    """`history` is the generation's tokens, and then any draft tokens that come before this one."""
-    bias = bias_for(generation, len(history) - generation.num_prompt_tokens, vocab_size)
-    return SampleRow(row, generation, history, bias)
+    """`history` is the generation's tokens, and then any draft tokens that come before this one.
 
-
-def bias_for(generation: "Generation", num_output_tokens: int, vocab_size: int) -> np.ndarray | None:
-    """The request's biases and bans. The caller must not change them."""
+    Raises RequestError if no token may come.
+    """
     params = generation.params
-    if not (params.logit_bias or num_output_tokens < params.min_tokens or generation.constraint):
-        return _bans(tuple(generation.suppressed_ids), vocab_size) if generation.suppressed_ids else None
+    is_short = params.min_tokens and len(history) - generation.num_prompt_tokens < params.min_tokens
+    if not (is_short or params.logit_bias or generation.constraint or generation.rules or generation.warpers):
+        return SampleRow(row, generation, history)
+    with naming_item(generation.item):
+        return SampleRow(row, generation, history, _bias(generation, history, vocab_size, bool(is_short)))
+
+
+def _bias(generation: "Generation", history: "array[int]", vocab_size: int, is_short: bool) -> np.ndarray | None:
+    """The request's and the model's biases and bans. Rows may share the result, so the caller must not change it."""
+    rules, num_prompt_tokens = generation.rules or _NO_RULES, generation.num_prompt_tokens
+    completions = rules.phrases.completions(history) if rules.phrases else []
+    avoided = rules.avoided(history, num_prompt_tokens)
+    forced = None if generation.constraint else rules.forced(len(history), num_prompt_tokens + generation.max_tokens)
+    has_lists = rules.bad_words or rules.allowed_token_ids is not None
+    has_own = is_short or has_lists or generation.params.logit_bias or generation.constraint
+    if not (has_own or completions or avoided or forced is not None):
+        return constant_bias(rules.phrases, vocab_size) if rules.phrases or generation.warpers else None
+
+    bias = _request_bias(generation, rules, history, vocab_size, is_short)
+    if forced is not None and bias[forced] > -np.inf:
+        bias[:], bias[forced] = -np.inf, 0
+        return bias
+    if rules.phrases:
+        bias += constant_bias(rules.phrases, vocab_size)
+    for ids, amounts in completions:
+        bias[ids] += amounts
+    if (has_lists or rules.phrases) and bias.max() == -np.inf:
+        raise RequestError(
+            "No token may come next: bad_words, allowed_token_ids, min_tokens, the format and the bans of the model's "
+            "generation config leave none between them."
+        )
+    if avoided:
+        _ban_unless_last(bias, avoided)
+    return bias
+
+
+def _request_bias(
+    generation: "Generation", rules: TokenRules, history: "array[int]", vocab_size: int, is_short: bool
+) -> np.ndarray:
     bias = np.zeros(vocab_size, np.float32)
-    bias[list(params.logit_bias)] = list(params.logit_bias.values())
-    bias[generation.suppressed_ids] = -np.inf
+    if rules.allowed_token_ids is not None:
+        bias[:], bias[rules.allowed_token_ids] = -np.inf, 0
+    if logit_bias := generation.params.logit_bias:
+        bias[list(logit_bias)] += list(logit_bias.values())
+    if words := rules.bad_words:
+        for ids, _ in words.single_tokens() + words.completions(history, generation.num_prompt_tokens):
+            bias[ids] = -np.inf
     if generation.constraint:
         generation.constraint.mask(bias)
-    if num_output_tokens < params.min_tokens:
-        ends = list(generation.stop_token_ids)
-        before, bias[ends] = bias[ends], -np.inf
-        if generation.constraint and np.isneginf(bias).all():  # the format is complete
-            bias[ends] = before
+    if is_short and generation.constraint:  # whose format may be complete
+        _ban_unless_last(bias, list(generation.stop_token_ids))
+    elif is_short:
+        bias[list(generation.stop_token_ids)] = -np.inf
     return bias
 
 
-@functools.lru_cache(4)
-def _bans(token_ids: tuple[int, ...], vocab_size: int) -> np.ndarray:
-    """A model's own bans are in every row of every step."""
-    bias = np.zeros(vocab_size, np.float32)
-    bias[list(token_ids)] = -np.inf
-    return bias
+def _ban_unless_last(bias: np.ndarray, ids: list[int]) -> None:
+    before, bias[ids] = bias[ids], -np.inf
+    if bias.max() == -np.inf:
+        bias[ids] = before
+
+
+def warp(logits: np.ndarray, sample: SampleRow) -> None:
+    """For a row whose generation has warpers, once its bias is added. Such a row always has one."""
+    generation = sample.generation
+    assert generation.warpers
+    generation.warpers.apply(logits, generation.params, sample.history, generation.num_prompt_tokens)

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tsllm.errors import RequestError
 from tsllm.runners.base import Runner
-from tsllm.sampling.base import Sampler, SampleRow, bias_for
+from tsllm.sampling.base import Sampler, SampleRow, sample_row
 from tsllm.sampling.draft_policy import DraftPolicy
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Sequence, Span
@@ -157,11 +158,7 @@ class Drafter:
         """Run the spans, and add a guess to each shadow that gets logits. Returns those."""
         logits = self.runner.run(spans)[:, : self._vocab_size]
         shadows = [span.sequence for span in spans if span.num_logits and isinstance(span.sequence, Shadow)]
-        rows = []
-        for row, shadow in enumerate(shadows):
-            generation, history = shadow.generation, shadow.tokens + array("i", [each.token for each in shadow.guesses])
-            bias = bias_for(generation, len(history) - generation.num_prompt_tokens, self._target_vocab_size)
-            rows.append(SampleRow(row, generation, history, None if bias is None else bias[: self._vocab_size]))
+        rows = [self._row(row, shadow) for row, shadow in enumerate(shadows)]
         tokens, _ = self._sampler.choose(logits, rows, []) if rows else ((), {})
         extended = []
         for shadow, scores, token in zip(shadows, logits, tokens, strict=True):
@@ -171,3 +168,11 @@ class Drafter:
                 shadow.chance *= self.policy.odds(guess.confidence, greedy=shadow.is_greedy)
                 extended.append(shadow)
         return extended
+
+    def _row(self, row: int, shadow: Shadow) -> SampleRow:
+        history = shadow.tokens + array("i", [each.token for each in shadow.guesses])
+        try:
+            sample = sample_row(row, shadow.generation, history, self._target_vocab_size)
+        except RequestError:  # no token may follow these guesses, which fails the request only if they come true
+            return SampleRow(row, shadow.generation, history, np.full(self._vocab_size, -np.inf, np.float32))
+        return sample if sample.bias is None else sample._replace(bias=sample.bias[: self._vocab_size])

@@ -8,7 +8,7 @@ import numpy as np
 from tsllm.native.abi import SAMPLE_ROW, check, library
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import Logits
-from tsllm.sampling.base import PromptRow, SampleRow
+from tsllm.sampling.base import PromptRow, SampleRow, warp
 from tsllm.sampling.logprobs import Logprob, log_softmax, report
 
 _INTS_PER_ROW = SAMPLE_ROW.size // 4  # the last is the token
@@ -30,6 +30,8 @@ class NativeSampler:
         for sample in sample_rows:
             if sample.bias is not None:
                 logits[sample.row] += sample.bias
+                if sample.generation.warpers:
+                    warp(logits[sample.row], sample)
         tokens = self.sample(logits, sample_rows)
         for (row, generation, _, _), token in zip(sample_rows, tokens, strict=True) if raw else ():
             if row in raw:
@@ -42,7 +44,7 @@ class NativeSampler:
         address, stride, vocab = logits.ctypes.data, logits.strides[0], logits.shape[1]
         packed = array("i")
         for row, generation, history, _ in sample_rows:
-            params = generation.params
+            params = generation.draw_params
             packed.frombytes(
                 SAMPLE_ROW.pack(
                     address + row * stride,

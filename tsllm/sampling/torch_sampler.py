@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tsllm.runners.transfers import download, upload
-from tsllm.sampling.base import Choice, PromptRow, SampleRow
+from tsllm.sampling.base import Choice, PromptRow, SampleRow, warp
 from tsllm.sampling.logprobs import FLOOR, Logprob
 from tsllm.sampling.params import MAX_LOGPROBS
 
@@ -89,7 +89,7 @@ def draw_options(sample_rows: list[SampleRow]) -> np.ndarray:
     """For each row, in float64: temperature (0 is greedy), top_k, top_p, min_p and a uniform number."""
     keys = [_SEED_AND_LENGTH.pack(row.generation.seed, len(row.history)) for row in sample_rows]
     noise = np.frombuffer(b"".join([hashlib.blake2b(key, digest_size=8).digest() for key in keys]), "<u8")
-    filters = np.frombuffer(b"".join([row.generation.params.filters for row in sample_rows])).reshape(-1, 4)
+    filters = np.frombuffer(b"".join([row.generation.draw_params.filters for row in sample_rows])).reshape(-1, 4)
     return np.column_stack([filters, (noise >> 11) * 2.0**-53])
 
 
@@ -101,6 +101,12 @@ def adjusted(logits: torch.Tensor, sample_rows: list[SampleRow]) -> torch.Tensor
         places = {key: place for place, key in enumerate(distinct)}
         own = _upload([places[id(bias)] for bias in biased.values()], x, np.int64)
         x.index_add_(0, _upload(list(biased), x, np.int64), _upload(list(distinct.values()), x)[own])
+        if warped := [i for i in biased if sample_rows[i].generation.warpers]:  # only for these does the host wait
+            places_of_rows = _upload(warped, x, np.int64)
+            rows = download(x[places_of_rows])()
+            for i, row in zip(warped, rows, strict=True):
+                warp(row, sample_rows[i])
+            x.index_copy_(0, places_of_rows, _upload(rows, x))
     _penalize(x, sample_rows)
     return x
 
@@ -118,7 +124,7 @@ def _penalize(x: torch.Tensor, sample_rows: list[SampleRow]) -> None:
     """Repetition counts the prompt too; presence and frequency count only the output."""
     places, amounts = [], []
     for row, sample in enumerate(sample_rows):
-        params = sample.generation.params
+        params = sample.generation.draw_params
         repetition, presence, frequency = (
             params.repetition_penalty or 1,
             params.presence_penalty or 0,
