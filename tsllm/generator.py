@@ -99,14 +99,18 @@ class TextGenerator(ABC):
         texts: Prompt | Sequence[Prompt],
         *,
         prompt_name: str | None = None,
+        input_type: str | None = None,
         dimensions: int | None = None,
         truncate: bool = False,
         lora: Loras = None,
     ) -> np.ndarray:
-        """A row of float32 for each text or list of token ids. One that is too long is an error, unless `truncate`."""
+        """A row of float32 for each text or list of token ids. One that is too long is an error, unless `truncate`.
+
+        `input_type` is "query" or "document", for a model that treats them differently.
+        """
         embedder = self.model.require_embedder("embed")
         embedder.check_dimensions(dimensions)
-        poolings = embedder.texts(_as_batch(texts), embedder.prompt(prompt_name), truncate)
+        poolings = embedder.texts(_as_batch(texts), embedder.prompt(prompt_name, input_type), truncate, input_type)
         self._run_as_one(poolings, lora)
         vectors = [embedder.vector(each, dimensions) for each in poolings]
         return np.stack(vectors) if vectors else np.empty((0, dimensions or embedder.width), np.float32)
