@@ -11,11 +11,13 @@ import torch
 from tsllm.devices import Gpu
 from tsllm.errors import ModelError, SettingsError, UnsuitedError
 from tsllm.fallbacks import fall_back
-from tsllm.host import available_memory, usable_cores, usable_threads
+from tsllm.host import usable_cores, usable_threads
 from tsllm.loading.additions import Additions
 from tsllm.loading.components import Components, StepLimits, kv_format_for
 from tsllm.loading.estimate import hf_working_bytes
+from tsllm.loading.ledger import unreserved_memory
 from tsllm.loading.memory import MemoryPlan, gpu_budget, log_plan, model_length, plan_gpu_memory, plan_memory
+from tsllm.loading.reservation import Reservation
 from tsllm.native.abi import KV_BLOCK, NativeError, library
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import Footprint, Runner
@@ -57,9 +59,10 @@ def load_hf(weights: HfWeights, settings: Settings, gpu: Gpu | None, additions: 
         available = gpu_budget(gpu, settings, needs.weight_bytes)
         torch.cuda.set_per_process_memory_fraction(settings.gpu_memory_utilization, gpu.index)
     else:
-        available = ranks.least(available_memory() // size) if ranks else available_memory()
+        available = ranks.least(unreserved_memory() // size) if ranks else unreserved_memory()
         needs = replace(needs, working_bytes=added_working + hf_working_bytes(weights, limits, placement.threads))
         plan_memory(needs, replace(settings, kv_cache_memory_bytes=None), available)
+    reservation = None if gpu else Reservation(needs)
 
     decoder = Decoder(architecture, slots, placement)
     check = _load_check(decoder, length, kv_format)
@@ -74,6 +77,8 @@ def load_hf(weights: HfWeights, settings: Settings, gpu: Gpu | None, additions: 
     needs = replace(needs, block_bytes=candidate.block_bytes, working_bytes=working)
     needs = neediest(needs, ranks) if ranks else needs
     plan = (plan_gpu_memory if gpu else plan_memory)(needs, settings, ranks.least(available) if ranks else available)
+    if reservation:
+        plan = reservation.cover(plan, settings, 0 if ranks and ranks.rank else size)
     log_plan(plan, settings)
 
     if additions.loras:
@@ -109,7 +114,8 @@ def load_hf_pooling(weights: HfWeights, settings: Settings, gpu: Gpu | None) -> 
     if gpu:
         plan = plan_gpu_memory(needs, settings, gpu_budget(gpu, settings, needs.weight_bytes))
     else:
-        plan = plan_memory(needs, settings, available_memory())
+        reservation = Reservation(needs)
+        plan = reservation.cover(plan_memory(needs, settings, reservation.available_bytes), settings)
     runner = PoolingRunner(Decoder(weights.architecture, weights.slots, placement))
     where = gpu.name if gpu else f"{placement.threads} threads"
     detail = f"{weights.architecture.name} in padded batches, {where}, {weights.layer_format} weights"
