@@ -1,12 +1,41 @@
-"""Text files as people save them."""
+"""Files as people save them, and as they change them while we read."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tsllm.errors import ModelError, TsllmError
 
 MAX_TEXT_FILE_BYTES = 256 << 20
+
+
+class Stamp(NamedTuple):
+    """What changes when a file is written. Inodes are left out: those of mounted buckets change by themselves."""
+
+    size: int
+    mtime_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Stamp":
+        found = path.stat()
+        return cls(found.st_size, found.st_mtime_ns)
+
+    def check(self, path: Path) -> None:
+        """After a read, which would otherwise give parts of two files."""
+        if Stamp.of(path) != self:
+            raise ModelError(f"{path} changed while it was being read. Try again once it is whole.")
+
+
+def files_under(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """All that is not a folder, but for Python's caches. Unlike rglob, it follows links and hides no error."""
+    if (real := folder.resolve()) in _above:
+        raise ModelError(f"{folder} is a link to a folder that holds it.")
+    for path in sorted(folder.iterdir()):
+        if not path.is_dir():
+            yield path
+        elif path.name != "__pycache__":
+            yield from files_under(path, (*_above, real))
 
 
 def read_bytes(path: Path, error_type: type[TsllmError] = ModelError) -> bytes:

@@ -104,14 +104,6 @@ def test_extra_files_keep_their_paths(tiny_text, tmp_path, monkeypatch):
             Build(Recipe(str(tiny_text), "m", extra_files=paths))
 
 
-def test_a_folder_links_its_weights_and_outlives_their_source(tiny_text, tmp_path):
-    source = shutil.copytree(tiny_text, tmp_path / "source")
-    target = Build(Recipe(str(source), "m", store=tmp_path, zipped=False)).write()
-    assert (target / WEIGHTS).samefile(source / "model.safetensors")
-    shutil.rmtree(source)
-    assert list(damage_in(target)) == []
-
-
 def test_too_little_disk_is_reported_first(tiny_text, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: psutil.disk_usage(path)._replace(free=1000))
     with pytest.raises(TsllmError, match="its disk has"):

@@ -95,7 +95,7 @@ def test_packages():
 
 
 def test_memory_counts_every_replica(archive, monkeypatch):
-    monkeypatch.setattr(checks, "available_memory", lambda: 10**9)
+    monkeypatch.setattr(checks, "unreserved_memory", lambda: 10**9)
     size = Archive(archive).manifest.footprint
     assert [next(checks.check_memory(size, Settings(), replicas)).level for replicas in (1, 2)] == ["ok", "error"]
 

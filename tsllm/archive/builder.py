@@ -96,7 +96,7 @@ def check_model(
     model_length(settings, weights.max_positions)
     chat = ChatFormat.load(checkpoint.folder, tokenizer, settings)
     Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size, weights.task)
-    additions = Additions.open(checkpoint, weights, tokenizer, settings)
+    additions = Additions.open(checkpoint, weights, tokenizer, settings, adapter)
     findings = [*chat.findings()] if weights.task == "generate" else []
     return CheckedModel(weights, additions, known_prompt(tokenizer, chat.template), findings + additions.warnings)
 

@@ -1,17 +1,19 @@
 """Whether a host can run an archive. The worker runs these before it loads weights, and so does the doctor."""
 
+import hashlib
 import importlib.metadata
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from tsllm.archive.layout import MODEL_FOLDER
+from tsllm.archive.layout import MANIFEST, MODEL_FOLDER
 from tsllm.archive.manifest import Manifest, known_prompt
 from tsllm.errors import shown
 from tsllm.findings import Finding
-from tsllm.host import available_memory, usable_cores, usable_threads
+from tsllm.host import usable_cores, usable_threads
 from tsllm.loading.estimate import full_length_bytes, worker_bytes
+from tsllm.loading.ledger import unreserved_memory
 from tsllm.loading.memory import model_length
 from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
@@ -53,6 +55,22 @@ def check_model_files(manifest: Manifest, size_of: Callable[[str], int | None]) 
         yield Finding("files", "ok", f"The model's {len(expected)} files are present and whole.")
 
 
+def check_unaltered(manifest: Manifest, folder: Path) -> Iterator[Finding]:
+    """Hash those of the model's files that were written after the manifest, which a build writes last.
+
+    That finds weights of the same size that were copied over a folder's, or over a file that one of them is a link to.
+    """
+    recorded = {name: entry for name, entry in manifest.files.items() if name.startswith(f"{MODEL_FOLDER}/")}
+    for name, entry in recorded.items():
+        if not (path := folder / name).is_file() or (found := path.stat()).st_size != entry["size"]:
+            continue  # check_model_files tells of that
+        built = (folder / MANIFEST).stat()
+        if found.st_mtime_ns > built.st_mtime_ns or found.st_ctime_ns > built.st_ctime_ns:
+            with path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != entry.get("sha256"):
+                    yield Finding("files", "error", f"{shown(name)} has changed since the build.", COPY_AGAIN)
+
+
 def check_known_prompt(manifest: Manifest, folder: Path, tokenizer: Tokenizer | None = None) -> Iterator[Finding]:
     tokenizer, recorded = tokenizer or Tokenizer(folder), manifest.known_prompt
     template = ChatTemplate(folder, tokenizer, manifest.settings.get("chat_template"))
@@ -69,7 +87,7 @@ def check_known_prompt(manifest: Manifest, folder: Path, tokenizer: Tokenizer | 
 
 
 def check_memory(size: Footprint, settings: Settings, replicas: int) -> Iterator[Finding]:
-    available, length = available_memory(), model_length(settings, size.max_positions)
+    available, length = unreserved_memory(), model_length(settings, size.max_positions)
     full, least = replicas * full_length_bytes(size, settings), replicas * worker_bytes(size, 1)
     if settings.kv_cache_memory_bytes:
         full = least = replicas * (worker_bytes(size, 0) + settings.kv_cache_memory_bytes)

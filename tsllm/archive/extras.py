@@ -8,6 +8,7 @@ from tsllm.archive.manifest import check_entry_name
 from tsllm.archive.writer import Entry
 from tsllm.archive.zips import MAX_ENTRIES
 from tsllm.errors import ModelError, SettingsError, shown
+from tsllm.files import files_under
 
 MAX_EXTRA_FILES = MAX_ENTRIES // 2
 _RESERVED = {"MAR-INF", "tsllm", layout.MODEL_FOLDER, layout.MANIFEST, layout.MODEL_YAML, layout.REQUIREMENTS_FILE}
@@ -37,8 +38,10 @@ def _files(path: Path) -> Iterator[tuple[str, Path]]:
         raise SettingsError(f"--extra-files names {shown(str(path))}, which is not a file or a folder.")
     outside = path.is_absolute() or ".." in path.parts
     top = Path(path.resolve().name if path.name == ".." else path.name) if outside else path
-    for source in path.rglob("*") if path.is_dir() else [path]:
-        if source.is_file() and "__pycache__" not in source.parts:
+    for source in files_under(path) if path.is_dir() else [path]:
+        if not source.exists():
+            raise SettingsError(f"--extra-files has {source}, a link to nothing. Mend it or remove it.")
+        if source.is_file():  # and no socket or pipe, which has no contents
             name = (top / source.relative_to(path)).as_posix()
             try:
                 check_entry_name(name.encode().decode())

@@ -13,10 +13,13 @@ from typing import IO, Any
 import yaml
 
 from tsllm.archive import layout, overrides, zips
+from tsllm.archive.checks import check_unaltered
 from tsllm.archive.manifest import Manifest
 from tsllm.archive.stock import stock_manifest
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError
+from tsllm.files import Stamp, files_under
+from tsllm.findings import enforce
 from tsllm.loading.loras import LORA_FOLDER
 from tsllm.loading.selection import fetch_checkpoint
 from tsllm.scratch import scratch_folder
@@ -25,6 +28,7 @@ from tsllm.sizes import format_size
 from tsllm.text.chat_template import template_source
 
 MAX_METADATA_BYTES = 16 << 20
+_TELLING_FILES = (layout.MANIFEST, "*.safetensors", f"{layout.MODEL_FOLDER}/*")  # the second, of torch-model-archiver
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeDecodeError)
 
 
@@ -35,11 +39,14 @@ def is_archive(model: str | Path) -> bool:
     return False
 
 
-def stamp_of(path: Path) -> tuple[int, int, int] | None:
-    """What changes when an archive is replaced. None while there is none."""
+def stamp_of(path: Path) -> tuple[int, tuple[Stamp, ...]] | None:
+    """What changes when an archive is replaced, or while one is copied over a folder. None while there is none."""
     with contextlib.suppress(OSError):
-        found = (path / layout.TORCHSERVE_MANIFEST if path.is_dir() else path).stat()
-        return found.st_ino, found.st_size, found.st_mtime_ns
+        if not path.is_dir():
+            return path.stat().st_ino, (Stamp.of(path),)
+        first = path / layout.TORCHSERVE_MANIFEST
+        files = (each for pattern in _TELLING_FILES for each in path.glob(pattern) if each.is_file())
+        return first.stat().st_ino, tuple(map(Stamp.of, (first, *sorted(files))))
     return None
 
 
@@ -54,8 +61,19 @@ class Files:
             if self.zipped:
                 self.sizes = zips.sizes_in(self.path)
             else:
-                found = (path for path in self.path.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+                found = (path for path in files_under(self.path) if path.is_file())
                 self.sizes = {path.relative_to(self.path).as_posix(): path.stat().st_size for path in found}
+
+    @property
+    def names(self) -> list[str]:
+        """In the order to copy them in: a file that is newer than the manifest must be hashed at every load."""
+        return sorted(self.sizes, key=lambda name: name == layout.MANIFEST)
+
+    def check_unchanged(self) -> None:
+        """After a copy, which would otherwise hold parts of two archives."""
+        now = stamp_of(self.path)
+        if not now or not self.stamp or now[1] != self.stamp[1]:
+            raise ModelError(f"{self.path} changed while it was being read. Try again once it is whole.")
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[IO[bytes]]:
@@ -74,7 +92,7 @@ class Files:
             return file.read(MAX_METADATA_BYTES)
 
     def unpack(self, folder: Path, names: list[str] | None = None) -> None:
-        names = list(self.sizes) if names is None else names
+        names = self.names if names is None else names
         folder.mkdir(parents=True, exist_ok=True)
         size, free = sum(self.sizes[name] for name in names), shutil.disk_usage(folder).free
         if size > free:
@@ -87,6 +105,7 @@ class Files:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with self.open(name) as source, (folder / name).open("xb") as target:
                     shutil.copyfileobj(source, target, 1 << 20)
+        self.check_unchanged()
 
     def unpack_header(self, folder: Path, name: str) -> None:
         """Write a safetensors file as a sparse one."""
@@ -186,6 +205,7 @@ def open_model(
         yield model, settings
     elif is_archive(model):
         archive = Archive(model)
+        enforce(() if archive.files.zipped else check_unaltered(archive.manifest, archive.path))
         with archive.checkpoint() as checkpoint:
             # An archive cannot vouch for its own code.
             yield checkpoint, Settings.parse(archive.settings, {"trust_remote_code": False}, given)

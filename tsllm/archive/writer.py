@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from tsllm.archive.copies import reflink
 from tsllm.errors import TsllmError
+from tsllm.files import Stamp
 from tsllm.scratch import scratch_folder
 from tsllm.sizes import format_size
 
@@ -28,7 +30,7 @@ class Entry:
     name: str
     size: int
     chunks: Callable[[], Iterable[Chunk]]
-    link: Path | None = None  # a file that a folder may link instead of copying
+    source: Path | None = None  # the file that it is a copy of
 
     @classmethod
     def of_text(cls, name: str, text: str) -> "Entry":
@@ -37,11 +39,14 @@ class Entry:
 
     @classmethod
     def of_file(cls, name: str, path: Path) -> "Entry":
+        stamp = Stamp.of(path)
+
         def chunks() -> Iterator[bytes]:
             with path.open("rb") as file:
                 yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+            stamp.check(path)
 
-        return cls(name, path.stat().st_size, chunks, path.resolve() if name.endswith(".safetensors") else None)
+        return cls(name, stamp.size, chunks, path)
 
 
 def write_archive(
@@ -54,7 +59,7 @@ def write_archive(
 ) -> None:
     """`last` makes a closing entry of the others' hashes."""
     try:
-        _check_disk(target, entries, zipped=zipped)
+        _check_disk(target, entries)
         target.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(target.parent, ".tsllm-", ".partial") as folder:
             _write(folder / "new", entries, progress, zipped=zipped, last=last)
@@ -72,17 +77,17 @@ def _write(
 
         def write(entry: Entry) -> dict[str, Any]:
             with _open_in_zip(archive, entry) if archive else _open_in_folder(path, entry) as out:
-                return {"size": entry.size, "sha256": _copy(entry, out, hasher, progress)}
+                is_cloned = not archive and entry.source and reflink(entry.source, out)
+                return {"size": entry.size, "sha256": _copy(entry, None if is_cloned else out, hasher, progress)}
 
         hashes = {entry.name: write(entry) for entry in entries}
         if last:
             write(last(hashes))
 
 
-def _check_disk(target: Path, entries: list[Entry], *, zipped: bool) -> None:
+def _check_disk(target: Path, entries: list[Entry]) -> None:
     existing = next(folder for folder in target.absolute().parents if folder.exists())
-    device = None if zipped else existing.stat().st_dev
-    size = sum(entry.size for entry in entries if not (entry.link and entry.link.stat().st_dev == device))
+    size = sum(entry.size for entry in entries)
     if size > (free := shutil.disk_usage(existing).free):
         raise TsllmError(f"{target} needs {format_size(size)}, and its disk has {format_size(free)} free.")
 
@@ -127,14 +132,10 @@ def _open_in_zip(archive: zipfile.ZipFile, entry: Entry) -> IO[bytes]:
     return archive.open(info, "w")
 
 
-def _open_in_folder(folder: Path, entry: Entry) -> contextlib.AbstractContextManager[IO[bytes] | None]:
-    """A hard link, unlike a symbolic one, outlives a cleaned download cache and a move into a container."""
+def _open_in_folder(folder: Path, entry: Entry) -> IO[bytes]:
+    """A new file, and never a link: whoever wrote over the source would change the archive too."""
     path = folder / entry.name
     path.parent.mkdir(parents=True, exist_ok=True)
-    if entry.link:
-        with contextlib.suppress(OSError):
-            path.hardlink_to(entry.link)
-            return contextlib.nullcontext()
     return path.open("xb")
 
 

@@ -2,18 +2,22 @@
 
 import pickle
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from tsllm.checkpoints.bridge import from_torch
 from tsllm.checkpoints.tensors import Tensor
 from tsllm.errors import ModelError
+from tsllm.files import Stamp
 
 
 def read_pickled(paths: list[Path]) -> dict[str, Tensor]:
     """At most one of the files is in memory at a time."""
     held: dict[Path, dict[str, torch.Tensor]] = {}
+    stamps = {path: Stamp.of(path) for path in paths}
 
     def shard(path: Path) -> dict[str, torch.Tensor]:
         if path not in held:
@@ -22,7 +26,15 @@ def read_pickled(paths: list[Path]) -> dict[str, Tensor]:
         return held[path]
 
     def tensor(path: Path, name: str) -> Tensor:
-        return from_torch(shard(path)[name], lambda: shard(path)[name])
+        mapped = from_torch(shard(path)[name], lambda: shard(path)[name])
+
+        def read(start: int, stop: int) -> np.ndarray:
+            stamps[path].check(path)  # first too, since a read beyond the end of a mapped file kills the process
+            rows = mapped.source(start, stop)
+            stamps[path].check(path)
+            return rows
+
+        return replace(mapped, source=read)
 
     return {name: tensor(path, name) for path in paths for name in list(shard(path))}
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tsllm.errors import ModelError
+from tsllm.files import Stamp
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _CHUNK_BYTES = 4 << 20
@@ -87,12 +88,15 @@ def tensor_of(floats: np.ndarray, dtype: str = "F32") -> Tensor:
 
 
 def tensor_in_file(path: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> Tensor:
+    stamp = Stamp.of(path)
+
     def read(start: int, stop: int) -> np.ndarray:
         rows = np.empty((stop - start, *shape[1:]), (_NUMPY_TYPES | _BYTE_FLOATS)[dtype])
         with path.open("rb") as file:
             file.seek(offset + start * TensorType(dtype, shape[1:]).nbytes)
             if file.readinto(rows.data) != rows.nbytes:
                 raise ModelError(f"{path} was cut short while it was being read.")
+        stamp.check(path)
         return rows
 
     return Tensor(dtype, shape, read)

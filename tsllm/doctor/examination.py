@@ -16,6 +16,7 @@ from tsllm.archive.checks import (
     check_model_files,
     check_packages,
     check_threads,
+    check_unaltered,
 )
 from tsllm.archive.handler_check import check_handler
 from tsllm.archive.reader import Archive, is_archive
@@ -90,6 +91,8 @@ class Examination:
 
     def _examine_archive(self) -> Iterator[Finding]:
         assert self._archive
+        if not self._archive.files.zipped:
+            yield from check_unaltered(self._archive.manifest, self._archive.path)
         if not self._archive.is_stock:
             yield from check_model_files(self._archive.manifest, self._archive.files.sizes.get)
         if self._archive.handler_file in self._archive.files.sizes:

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from tsllm.archive import overrides
-from tsllm.archive.checks import check_memory, check_model_files, check_packages, check_threads
+from tsllm.archive.checks import check_memory, check_model_files, check_packages, check_threads, check_unaltered
 from tsllm.archive.reader import Archive
 from tsllm.devices import has_driver
 from tsllm.errors import SettingsError, TsllmError
 from tsllm.findings import Finding, enforce
 from tsllm.settings import Settings
 from tsllm.torchserve.loras import model_for_loras, with_loras
-from tsllm.torchserve.store import StoredModel, divide, fill_store, remove_from_store, store_one
+from tsllm.torchserve.shares import divide
+from tsllm.torchserve.store import StoredModel, fill_store, remove_from_store, store_one
 
 
 class NoRoomError(TsllmError):
@@ -73,6 +74,7 @@ class Deployment:
         settings = Settings.parse(archive.settings)
         yield from check_packages(archive.manifest.requirements)
         yield from check_model_files(archive.manifest, archive.files.sizes.get)
+        yield from () if archive.files.zipped else check_unaltered(archive.manifest, archive.path)
         if settings.device == "cpu" or (settings.device == "auto" and not has_driver()):
             yield from check_memory(archive.manifest.footprint, settings, self._replicas)
             yield from check_threads(settings, self._replicas) if self._replicas > 1 else ()

@@ -23,6 +23,7 @@ from tsllm.errors import TsllmError
 from tsllm.torchserve.config import ServerConfig
 from tsllm.torchserve.java import java_command
 from tsllm.torchserve.log import LogState, Record, records
+from tsllm.torchserve.private_copy import withdraw_if_changed
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # loopback never goes through a proxy
 # These would beat the config, or are none of a model's business. Settings' variables are in the store's YAML already.
@@ -57,6 +58,8 @@ class TorchServe:
         self._on_record = on_record
         self._last_lines: deque[str] = deque(maxlen=15)
         (folder / "key_file.json").unlink(missing_ok=True)
+        for name in names:
+            withdraw_if_changed(folder / "store" / name)
         config.write(folder / "config.properties")
         path = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"  # for torchrun
         self._process = subprocess.Popen(
@@ -114,6 +117,7 @@ class TorchServe:
             if orphan.pid != self._process.pid and self._owns(orphan):
                 with contextlib.suppress(psutil.Error):
                     orphan.kill()
+        withdraw_if_changed(self.folder / "store" / name)
         if not all(self._call("management", "PUT", f"models/{name}?min_worker={n}&max_worker={n}") for n in (0, 1)):
             self._process.kill()
 
