@@ -1,5 +1,6 @@
 """What the Responses and Messages APIs share: a reply is a list of blocks, each opened, added to and closed."""
 
+import itertools
 import uuid
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from tsllm.engine.outputs import Update
 from tsllm.errors import RequestError
 from tsllm.protocols.fields import Json
 from tsllm.protocols.reply import EventReply, Reply, named_events, to_json
-from tsllm.protocols.turn import Turn, call_id
+from tsllm.protocols.turn import Turn
 from tsllm.text.events import Kind
 
 
@@ -19,7 +20,7 @@ class Block:
     index: int
     kind: Kind
     name: str = ""
-    id: str = field(default_factory=call_id)
+    id: str = ""
     pieces: list[str] = field(default_factory=list)
     is_cut: bool = False
 
@@ -38,6 +39,7 @@ class BlockWriter(ABC):
         self.blocks: list[Block] = []
         self._events: list[Json] = []
         self._started = False
+        self._call_numbers = itertools.count()
 
     def reply(self, *, stream: bool) -> Reply:
         choice = self.turn.choice
@@ -98,6 +100,8 @@ class BlockWriter(ABC):
                 self.end()
                 return
             self.blocks.append(last := Block(len(self.blocks), kind, text if kind == "call" else ""))
+            if kind == "call":
+                last.id = self.turn.call_id(next(self._call_numbers))
             self.open(last)
         if kind != "call":
             last.pieces.append(text)

@@ -7,7 +7,7 @@ from tsllm.protocols.openai_reply import openai_reply, token_text
 from tsllm.protocols.reply import Reply
 from tsllm.protocols.schemas import ChatRequest
 from tsllm.protocols.served import Served
-from tsllm.protocols.turn import Turn, call_id
+from tsllm.protocols.turn import Turn
 from tsllm.sampling.logprobs import Logprob
 from tsllm.text.tokenizer import Tokenizer
 
@@ -47,7 +47,7 @@ class ChatWriter:
             if kind == "end":
                 reason = text
             elif kind == "call":
-                call = {"index": self._num_calls, "id": call_id(), "type": "function"}
+                call = {"index": self._num_calls, "id": self.turn.call_id(self._num_calls), "type": "function"}
                 delta.setdefault("tool_calls", []).append(call | {"function": {"name": text, "arguments": ""}})
                 self._num_calls += 1
             elif kind == "arguments":

@@ -11,16 +11,16 @@ from tsllm.protocols.schemas import ChatRequest
 from tsllm.protocols.served import Served
 from tsllm.protocols.tool_choice import MAX_REQUIRED_CALLS, ToolPlan
 from tsllm.protocols.turn import Turn
-from tsllm.sampling.call_grammar import compile_calls
+from tsllm.sampling.call_grammar import compile_calls, is_allowed_call
 from tsllm.sampling.params import SamplingParams
 from tsllm.sampling.reply_constraint import ReplyConstraint, ReplyRules
-from tsllm.text.assistant import AssistantParser
+from tsllm.text.assistant import AssistantParser, CallRules
 from tsllm.text.chat_format import NAME_THE_DIALECT, UNKNOWN_DIALECT, ChatPrompt
 from tsllm.text.dialects import BARE_JSON
 from tsllm.text.events import Parser
 from tsllm.text.markers import MarkedSpan
 from tsllm.text.response_template import ResponseTemplateParser
-from tsllm.text.syntax import Calls, fill, markup_of
+from tsllm.text.syntax import Calls, markup_of
 
 
 def start_turns(served: Served, request: ChatRequest, default_max_tokens: int | None = None) -> list[Turn]:
@@ -34,7 +34,7 @@ def start_turns(served: Served, request: ChatRequest, default_max_tokens: int | 
     prompt = render(served, request)
     rules = _rules(served, request, plan, prompt)
     syntax = (dialect.calls or (BARE_JSON if rules.calls else None)) if request.tools else None
-    make_parser, markup = _parser(served, request, prompt, rules, syntax)
+    make_parser, markup = _parser(served, request, plan, prompt, rules, syntax)
     params = served.sampling_params(
         request,
         logprobs=request.top_logprobs if request.logprobs else None,
@@ -70,15 +70,15 @@ def _rules(served: Served, request: ChatRequest, plan: ToolPlan, prompt: ChatPro
         return replace(rules, calls=compile_calls(served.grammars, syntax, plan.functions, most_calls))
     if plan.is_enforced and dialect.calls:
         syntax = dialect.calls
-        starts = [fill(syntax.heads[0].partition(",")[0], name=function.name, id="") for function in plan.functions]
-        triggers = (*syntax.markers, *(starts if syntax.bare else ()))
+        starts = syntax.starts([function.name for function in plan.functions])
+        triggers = (*syntax.markers, *(start for start in starts if not start.startswith(syntax.markers)))
         calls = compile_calls(served.grammars, syntax, plan.functions, plan.most_calls)
         return replace(rules, calls=calls, triggers=triggers)
     return rules
 
 
 def _parser(
-    served: Served, request: ChatRequest, prompt: ChatPrompt, rules: ReplyRules, syntax: Calls | None
+    served: Served, request: ChatRequest, plan: ToolPlan, prompt: ChatPrompt, rules: ReplyRules, syntax: Calls | None
 ) -> tuple[Callable[[], Parser], str]:
     """A maker of parsers, and the markup that they look for."""
     dialect = served.chat_format.dialect
@@ -89,8 +89,18 @@ def _parser(
     may_have_markup = rules.is_free or prompt.is_thinking or prompt.may_think or bool(dialect.thinking.frames)
     thinking = dialect.thinking if may_have_markup else None
     calls = syntax if rules.is_free or rules.calls else None
+    call_rules = None
+    if calls and rules.triggers:
+        starts = calls.starts([function.name for function in plan.functions])
+        call_rules = CallRules(starts, functools.partial(is_allowed_call, served.grammars, plan.functions))
     make_parser = functools.partial(
-        AssistantParser, thinking, calls, schemas, is_thinking=prompt.is_thinking, verbatim=not rules.is_free
+        AssistantParser,
+        thinking,
+        calls,
+        schemas,
+        is_thinking=prompt.is_thinking,
+        verbatim=not rules.is_free,
+        rules=call_rules,
     )
     return make_parser, markup_of(dialect.thinking) + (markup_of(calls) if calls else "")
 

@@ -1,11 +1,10 @@
 """An assistant's turn: the engine's updates in, reply events out. Every chat API is written from these."""
 
-import secrets
-import string
 from collections.abc import Callable
 
 from tsllm.engine.outputs import Update
 from tsllm.protocols.reply import Choice
+from tsllm.text.call_ids import new_call_id
 from tsllm.text.events import Event, Parser
 
 
@@ -37,6 +36,10 @@ class Turn:
         self.finish_reason = "tool_calls" if has_calls else update.finish_reason
         return [*events, Event("end", self.finish_reason)]
 
+    def call_id(self, index: int) -> str:
+        """A new id for the client, for a call whose event has been given."""
+        return new_call_id(self._parser.call_ids[index])
+
     def _read(self, parser: Parser, update: Update) -> list[Event]:
         was_thinking = parser.is_thinking
         events = parser.push(update.text)
@@ -54,8 +57,3 @@ class Turn:
         self._num_calls += event.kind == "call"
         is_of_call = event.kind in ("call", "arguments")
         return not is_of_call or self._most_calls is None or self._num_calls <= self._most_calls
-
-
-def call_id() -> str:
-    """Nine letters and digits, which is what Mistral's models expect when the call comes back."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -4,9 +4,12 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tsllm.errors import RequestError
 from tsllm.sampling.grammar import Grammar, GrammarCompiler, json_rule, within_limit
 from tsllm.text.shapes import Shape
-from tsllm.text.syntax import Calls, Pairs, fill
+from tsllm.text.syntax import PYTHON_CONSTANTS, Calls, Pairs, fill
+
+MAX_SCHEMAS_BYTES = 1_000_000  # of all the tools that are enforced
 
 _NOTES = frozenset({"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "nullable"})
 _MOST_COPIED_BYTES = 200_000  # a pair that has a reference needs its own copy of the definitions
@@ -31,7 +34,9 @@ def compile_calls(
     compiler: GrammarCompiler, syntax: Calls, functions: Sequence[Signature], most_calls: int | None
 ) -> Grammar:
     """One call or more, from `syntax.begin` to `syntax.end`."""
-    within_limit(json.dumps([function.parameters for function in functions]), "tools")
+    size = sum(len(within_limit(json.dumps(function.parameters), "tools")) for function in functions)
+    if size > MAX_SCHEMAS_BYTES:
+        raise RequestError(f"The tools' schemas take {size} bytes, and the limit is {MAX_SCHEMAS_BYTES}.", "tools")
     rules = _Rules(compiler)
     arguments = [rules.arguments(function, syntax.pairs) for function in functions]
 
@@ -50,6 +55,20 @@ def compile_calls(
         more = call(syntax.tail + syntax.between) + repeats
     start = f"start: {call(syntax.begin)} {more} {compiler.literal(syntax.tail + syntax.end)}"
     return compiler.lark("\n".join([start, *rules.lines]), "tools")
+
+
+def is_allowed_call(compiler: GrammarCompiler, functions: Sequence[Signature], name: str, arguments: str) -> bool:
+    """For a call that no grammar shaped: whether it is to one of these, and keeps to the schema of a strict one."""
+    function = next((function for function in functions if function.name == name), None)
+    if function is None or not function.strict:
+        return function is not None
+    try:
+        given = json.loads(arguments)
+        ordered = {key: given[key] for key in function.schema.get("properties", ()) if key in given} | given
+    except (ValueError, TypeError):
+        return False
+    grammar = compiler.lark(f"start: {json_rule(function.schema, strict=True)}", "tools")
+    return grammar.try_advance(compiler.tokens(json.dumps(ordered, ensure_ascii=False))) and grammar.is_accepting
 
 
 class _Rules:
@@ -119,6 +138,11 @@ class _Rules:
                 return ""
             schema = schema | {name: root[name] for name in _DEFINITIONS if name in root}
         value = self.add(json_rule(schema, strict=function.strict))
+        if pairs.quote is None and schema.keys() <= _NOTES | {"type", "anyOf"}:
+            plain = [each for each in Shape([schema], root).alternatives if each.keys() <= _NOTES | {"type"}]
+            types = Shape(plain).types
+            words = [*["true", "false"] * ("boolean" in types), *["null"] * ("null" in types)]
+            value = self.add(" | ".join([value, *(self._literal(PYTHON_CONSTANTS[word]) for word in words)]))
         return f"{self._literal(pairs.before(key, is_string=False))} {value} {self._literal(pairs.after)}"
 
     def _string_values(self, key: str, schema: dict[str, Any], pairs: Pairs) -> list[str]:

@@ -10,8 +10,11 @@ from tsllm.errors import RequestError
 from tsllm.sampling.grammar import Grammar, GrammarCompiler, forbid_others
 from tsllm.text.detokenizer import Detokenizer
 from tsllm.text.markers import MarkerScanner
+from tsllm.text.prose import Prose
 from tsllm.text.syntax import Thinking
 from tsllm.text.tokenizer import Tokenizer
+
+_MENTION = r"start: /( [a-z]|[.,`])(?s:.*)/"  # what follows a call's marker in a sentence about it
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class ReplyRules:
     thinking_budget: int | None = None  # tokens, after which the thinking is closed
     format: Grammar | None = None
     calls: Grammar | None = None
-    triggers: Sequence[str] = ()  # with these the answer is free, and `calls` applies from the first one on
+    triggers: Sequence[str] = ()  # with these the answer is free, and `calls` applies from the first that is meant
 
     @property
     def is_free(self) -> bool:
@@ -50,6 +53,7 @@ class ReplyConstraint:
         self._text = Detokenizer(tokenizer, skip_special_tokens=False)
         self._branches: list[_Branch] = []
         self._thought: int | None = None  # tokens so far, while it thinks
+        self._prose = Prose()
         self._watch({})
         thinking, literal = rules.thinking, compiler.literal
         # Compiled here, since the later stages start on the engine's thread.
@@ -57,6 +61,7 @@ class ReplyConstraint:
         self._close = compiler.cached(f"start: {literal(thinking.close)}")
         self._after = compiler.cached("start: " + (literal(thinking.after) or r"/\n\n?/"))
         self._answer = compiler.cached(f"start: {literal(thinking.answer)}") if thinking.answer else None
+        self._mention = compiler.cached(_MENTION) if rules.triggers else None
         if rules.is_thinking:
             self._think()
         else:
@@ -74,7 +79,9 @@ class ReplyConstraint:
     def advance(self, token_id: int) -> bool:
         if self._branches:
             return self._follow([token_id])
-        _, marker, rest = self._scanner.push(self._text.push(token_id))
+        before, marker, rest = self._scanner.push(self._text.push(token_id))
+        if self._rules.triggers and self._thought is None:
+            self._prose.add(before)
         if marker:
             return self._on_marker[marker](marker, rest)
         if self._thought is not None:
@@ -106,7 +113,8 @@ class ReplyConstraint:
         rules = self._rules
         if rules.is_free:
             opener = {rules.thinking.open: self._on_open} if may_think else {}
-            self._watch(opener | dict.fromkeys(rules.triggers, self._on_trigger))
+            new_part = {rules.thinking.after: self._on_new_part} if rules.thinking.after else {}
+            self._watch(opener | new_part | dict.fromkeys(rules.triggers, self._on_trigger))
             return
         self._branch(self._open if may_think else None, self._think)
         self._branch(rules.calls)
@@ -137,13 +145,24 @@ class ReplyConstraint:
     def _on_close(self, marker: str, rest: str) -> bool:
         """`rest` is what the marker's last token has after it."""
         self._end_thinking()
+        self._prose.add(rest)
         return bool(self._branches and rest.strip()) and self._follow(self._compiler.tokens(rest.lstrip()))
 
+    def _on_new_part(self, marker: str, rest: str) -> bool:
+        self._prose.add(f"\n{rest}")
+        return False
+
     def _on_trigger(self, marker: str, rest: str) -> bool:
-        """A model that spells the start of a call otherwise than the grammar does stays free."""
+        """The model stays free in an example, or a call that starts unlike the grammar's. The parser checks those."""
         assert self._rules.calls
-        for text in (marker + rest, f" {marker}{rest}"):
+        is_quoting = self._prose.is_quoting
+        self._prose.add(marker + rest)
+        for text in () if is_quoting else (marker + rest, f" {marker}{rest}"):
             if (grammar := self._rules.calls.copy()).try_advance(self._compiler.tokens(text)):
                 self._branches = [_Branch(grammar, None)]
+                self._branch(self._mention if marker[-1] in ">]" and not rest else None, self._set_free)
                 break
         return False
+
+    def _set_free(self) -> None:
+        self._branches = []

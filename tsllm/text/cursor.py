@@ -47,6 +47,11 @@ class Cursor:
         return self.ended and self._at == len(self._text)
 
     @property
+    def is_finished(self) -> bool:
+        """Whether the model itself has ended the text here."""
+        return self.is_at_end and not self.cut
+
+    @property
     def is_cut_short(self) -> bool:
         """Whether reading failed only because the text was cut."""
         return self.cut and (self._starved or self.is_at_end)
@@ -68,6 +73,23 @@ class Cursor:
 
     def rewind(self, position: int) -> None:
         self._at = position - self._forgotten
+
+    def since(self, position: int) -> str:
+        """The text that was read from a kept position on."""
+        return self._text[position - self._forgotten : self._at]
+
+    def ahead(self, reading: Reading[T]) -> Reading[T]:
+        """Return what a reading finds, and stay here. It must not `release`."""
+        kept, starved, start = self._kept, self._starved, self.keep()
+        found = yield from reading
+        self.rewind(start)
+        self._kept, self._starved = kept, starved
+        return found
+
+    def retry(self, position: int) -> None:
+        """Rewind, to read the same text as something else."""
+        self.rewind(position)
+        self._starved = False
 
     def advance(self, count: int | None = None) -> str:
         """Read this many characters that are known to be there, or all that are."""

@@ -1,12 +1,11 @@
 """Finds a model's dialect. A template writes an earlier turn as its model writes a new one, so one is rendered."""
 
 import json
-import logging
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from tsllm.errors import RequestError
+from tsllm.errors import ModelError, RequestError
 from tsllm.text.assistant import AssistantParser
 from tsllm.text.dialects import CALLS, THINK, THINKING, json_calls
 from tsllm.text.events import Event, EventQueue, Parser
@@ -14,10 +13,9 @@ from tsllm.text.response_template import ResponseTemplate, ResponseTemplateParse
 from tsllm.text.syntax import Calls, Thinking, first_tag, pattern_of
 from tsllm.text.traits import PROBE_ARGUMENTS, PROBE_NAME, PROBE_SCHEMA, PROBE_TOOLS, Prober, probe_call
 
-logger = logging.getLogger(__name__)
-
 _SCHEMAS = {PROBE_NAME: PROBE_SCHEMA}
 _PROBE_EVENTS = [Event("call", PROBE_NAME), Event("arguments", json.dumps(PROBE_ARGUMENTS))]
+_PROBE_IDS = ("call00000", f"functions.{PROBE_NAME}:0")  # Kimi's template names the function only in the id
 _MARKED_JSON = re.compile(
     r'(<[^<>\s]+>|\[[A-Z_]+\])\s*(\[\s*)?\{\s*"name".*\}\s*\]?\s*(</[^<>\s]+>|\[/[A-Z_]+\])?', re.S
 )
@@ -39,14 +37,18 @@ class Dialect:
 def find_dialect(prober: Prober, vocabulary: Collection[str], setting: str, shipped: object) -> Dialect:
     """`vocabulary` has the tokenizer's added tokens, `setting` is tool_call_parser, `shipped` a response_template."""
     name, calls = (setting, CALLS[setting]) if setting != "auto" else _find_calls(prober, vocabulary)
+    if calls and calls.objects and _has_late_id(prober):
+        calls = replace(calls, id_form="{id}", has_late_id=True)
     dialect = _with_thinking(Dialect(name, calls), prober, vocabulary)
     if shipped is None or setting != "auto":
         return dialect
     try:
         template = ResponseTemplate(shipped)
     except (ValueError, TypeError, ImportError) as error:
-        logger.warning("Warning: the model's response_template cannot be used, and is ignored: %s", error)
-        return dialect
+        raise ModelError(
+            f"The response_template in tokenizer_config.json cannot be run: {error} To read replies without it, name "
+            "one of the dialects in docs/agents.md with --set tool_call_parser=NAME."
+        ) from None
     if template.thinking and template.thinking.close != dialect.thinking.close:
         dialect = replace(dialect, thinking=template.thinking, thinks=True)
     if _reads_alike(template, dialect):
@@ -59,10 +61,8 @@ def find_dialect(prober: Prober, vocabulary: Collection[str], setting: str, ship
 def _find_calls(prober: Prober, vocabulary: Collection[str]) -> tuple[str | None, Calls | None]:
     traits, user = prober.traits, prober.turn("user")
     if traits.arguments:
-        assistant = {"role": "assistant", "content": "", "tool_calls": [probe_call(PROBE_ARGUMENTS, traits.arguments)]}
-        prompt = prober.render([user], PROBE_TOOLS)
-        whole = prober.render([user, assistant], PROBE_TOOLS, add_generation_prompt=False)
-        return _writer_of(whole.removeprefix(prompt).rpartition(user["content"])[2])
+        found = (_writer_of(_calling_turn(prober, call_id)) for call_id in _PROBE_IDS)
+        return next(((name, calls) for name, calls in found if calls), (None, None))
 
     result = prober.turn("tool")
     shown = prober.render([user, prober.turn("assistant"), result], PROBE_TOOLS) or prober.render([user], PROBE_TOOLS)
@@ -73,6 +73,17 @@ def _find_calls(prober: Prober, vocabulary: Collection[str]) -> tuple[str | None
                 return name, calls
     # A model whose template shows tools was trained on some syntax. One whose template does not is taught one.
     return (None, None) if traits.tools else ("hermes", CALLS["hermes"])
+
+
+def _calling_turn(prober: Prober, call_id: str) -> str:
+    user, call = prober.turn("user"), probe_call(PROBE_ARGUMENTS, prober.traits.arguments or "object", call_id)
+    assistant = {"role": "assistant", "content": "", "tool_calls": [call]}
+    whole = prober.render([user, assistant], PROBE_TOOLS, add_generation_prompt=False)
+    return whole.removeprefix(prober.render([user], PROBE_TOOLS)).rpartition(user["content"])[2]
+
+
+def _has_late_id(prober: Prober) -> bool:
+    return f'"id": "{_PROBE_IDS[0]}"' in _calling_turn(prober, _PROBE_IDS[0]).partition("0042")[2]
 
 
 def _writer_of(turn: str) -> tuple[str | None, Calls | None]:

@@ -19,6 +19,7 @@ class Parser(Protocol):
     """Turns a model's text into events as it arrives. Where the pieces split makes no difference."""
 
     is_thinking: bool
+    call_ids: list[str]  # for each call so far, the id that the model wrote or the empty string
 
     def push(self, piece: str) -> list[Event]: ...
 

@@ -46,6 +46,7 @@ class ResponseTemplateParser:
         except (ValueError, KeyError) as error:
             raise RequestError(f"The model's response_template cannot read the last message: {error}") from None
         self.is_thinking = False
+        self.call_ids: list[str] = []
         self._schemas = schemas
         self._queue = EventQueue()
         self._trimmer: Trimmer | None = None  # of the field that is open, once it has more than blank space
@@ -87,6 +88,7 @@ class ResponseTemplateParser:
             raise ValueError("a tool call has no name")
         arguments = function.get("arguments") or {}
         text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        self.call_ids.append(str(call.get("id") or ""))
         self._queue.add("call", name)
         self._queue.add("arguments", retyped(text, Shape.of(self._schemas.get(name))) or text)
 

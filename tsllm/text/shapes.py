@@ -21,6 +21,12 @@ class Shape:
     def of(cls, schema: Any) -> "Shape":
         return cls([schema], schema)
 
+    @property
+    def keys(self) -> set[str]:
+        """The properties that an object is said to have."""
+        listed = (schema.get("properties") for schema in self.alternatives)
+        return {key for properties in listed if isinstance(properties, dict) for key in properties}
+
     def allows(self, type_name: str) -> bool:
         return not self.types or type_name in self.types or (type_name == "integer" and "number" in self.types)
 

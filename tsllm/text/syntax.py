@@ -16,6 +16,7 @@ from tsllm.text.cursor import Pattern
 
 NAME = r"(?P<name>[\w.-]{1,128}+)"
 ID = r"(?P<id>\w{0,64}+)"
+PYTHON_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
 _SPACE = r"\s{0,32}+"
 _SLOTS = {"{name}": NAME, "{key}": r'(?P<key>[^<>"\n]{1,256}+)', "{id}": ID, "{is_string}": "(?P<is_string>true|false)"}
 _TAG = regex.compile(r"<[^<>]*>|\[[A-Z_/]+\]|```|\S")
@@ -60,7 +61,7 @@ class Pairs:
     key: str  # the form before a value
     after: str = ""  # a value. If there is one, this is a tagged syntax, whose strings stand bare.
     between: str = ""
-    quote: str | None = ""  # around a string, in which nothing is escaped; None for JSON's strings
+    quote: str | None = ""  # around a string, in which nothing is escaped; None for Python's keyword arguments
     open: str = ""
     close: str = ""
 
@@ -76,6 +77,7 @@ class Pairs:
         for key, value in arguments.items():
             bare = isinstance(value, str) and self.quote is not None
             text = f"{self.quote}{value}{self.quote}" if bare else json.dumps(value, ensure_ascii=False)
+            text = PYTHON_CONSTANTS.get(text, text) if self.quote is None else text
             pairs.append(self.before(key, is_string=isinstance(value, str)) + text + self.after)
         return self.open + self.between.join(pairs) + self.close
 
@@ -116,9 +118,14 @@ class Calls:
         return tuple(sorted(found, key=lambda tag: (-len(tag), tag)))
 
     @functools.cached_property
-    def closer(self) -> str | None:
-        """The first tag after a call's arguments."""
-        return next((tag for tag in _TAG.findall(self.tail + self.end) if len(tag) > 1), None)
+    def closers(self) -> tuple[str, ...]:
+        """The tags after a call's arguments, in their order."""
+        return tuple(tag for tag in _TAG.findall(self.tail + self.end) if len(tag) > 1)
+
+    def starts(self, names: Sequence[str]) -> tuple[str, ...]:
+        """How the first call of a turn starts when it is written by the book: up to its name, or to an id before it."""
+        forms = (regex.match(r"(?s).*?(?:\{name\}.?|(?=\{id\}))", (self.begin + head).lstrip()) for head in self.heads)
+        return tuple(dict.fromkeys(fill(form[0], name=name) for form in forms if form for name in names))
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]], ids: Sequence[str] = (), first: int = 0) -> str:
         """`ids` are those that the model wrote, if any. `first` is the number of calls that came before."""

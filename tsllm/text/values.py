@@ -6,7 +6,7 @@ One reader takes JSON, Python's literals and keyword arguments, and Gemma 4's no
 import contextlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import regex
 
@@ -16,6 +16,7 @@ from tsllm.text.shapes import Shape
 MAX_DEPTH = 64
 RAW_QUOTE = '<|"|>'  # Gemma 4's, inside which nothing is escaped
 QUOTES = ('"', "'", RAW_QUOTE)
+NULLS = ("null", "None")
 
 _CLOSERS = {"{": "}", "(": ")", "[": "]"}
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
@@ -47,12 +48,13 @@ class ValueReader:
         self._cursor = cursor
         self._emit = emit
 
-    def value(self, shape: Shape, depth: int = 0) -> Reading[None]:
+    def value(self, shape: Shape, depth: int = 0, later_keys: Collection[str] = ()) -> Reading[None]:
+        """`later_keys` are the keyword arguments that may still follow."""
         yield from self._cursor.skip_space()
         if opener := (yield from self._cursor.take(*_CLOSERS)):
             yield from self._container(opener, shape, depth)
         elif quote := (yield from self._cursor.take(*QUOTES)):
-            yield from self._string(quote, shape)
+            yield from self._string(quote, shape, later_keys)
         elif word := (yield from self._cursor.match(_WORD)):
             self._emit(_scalar(word[0], shape))
         else:
@@ -101,29 +103,39 @@ class ValueReader:
             self._emit(quoted("".join(pieces)))
             return
 
+        later_keys = shape.keys if is_object and opener == "(" else set()
+
         def read_member(index: int) -> Reading[None]:
             key = (yield from self.key()) if is_object else index
+            later_keys.discard(str(key))
             self._emit((", " if index else "") + (f"{quoted(key)}: " if isinstance(key, str) else ""))
-            yield from self.value(shape.member(key), depth + 1)
+            yield from self.value(shape.member(key), depth + 1, later_keys)
 
         self._emit("{" if is_object else "[")
         yield from self.members(_CLOSERS[opener], read_member)
         self._emit("}" if is_object else "]")
 
-    def _string(self, quote: str, shape: Shape) -> Reading[None]:
+    def _string(self, quote: str, shape: Shape, later_keys: Collection[str]) -> Reading[None]:
         if shape.allows("string"):
             self._emit('"')
-            yield from self._characters(quote, lambda text: self._emit(quoted(text)[1:-1]))
+            yield from self._characters(quote, lambda text: self._emit(quoted(text)[1:-1]), later_keys)
             self._emit('"')
         else:
             pieces: list[str] = []
-            yield from self._characters(quote, pieces.append)
+            yield from self._characters(quote, pieces.append, later_keys)
             self._emit(from_text("".join(pieces), shape))
 
-    def _characters(self, quote: str, sink: Sink) -> Reading[None]:
+    def _characters(self, quote: str, sink: Sink, later_keys: Collection[str] = ()) -> Reading[None]:
         cursor, markers = self._cursor, any_of(quote) if quote == RAW_QUOTE else any_of(quote, "\\")
+        # An apostrophe that opens the next argument would pass for one in a string that the model left open.
+        next_pairs = [f", {key}='" for key in sorted(later_keys)] if quote == "'" else []
+        markers = any_of(quote, "\\", ",") if next_pairs else markers
         while marker := (yield from cursor.until(markers, sink)):
-            if marker == quote:
+            if marker == ",":
+                if (yield from cursor.peek(*next_pairs)):
+                    return
+                sink(cursor.advance(1))
+            elif marker == quote:
                 cursor.advance(len(quote))
                 # LFM2's template does not escape apostrophes, and so its models do not either.
                 if quote != "'" or (yield from cursor.match(_ENDS_A_VALUE)):

@@ -1,0 +1,56 @@
+"""Follows a model's Markdown far enough to tell a call that it makes from one that it only shows."""
+
+import re
+
+_FENCE = re.compile(r"[\s>]*+(?:(?:[-*+]|[0-9]+[.)])\s++)?(`{3,}+(?!.*`)|~{3,}+)(.*)")
+_TICKS = re.compile(r"\\?`+")
+_INDENTED = re.compile(r"\s*(?: {4}|\t|[0-9]+[.)] +)")
+_MID_SENTENCE = re.compile(r"""(?:(?:[^\s.!?…。]|\be\.g\.|\bi\.e\.)[ \t]+|["'“‘„«「(*])\Z""")
+_MOST_LOOKED_BACK = 32  # characters
+
+
+class Prose:
+    """Takes text in any pieces, and says what its end lies in."""
+
+    def __init__(self) -> None:
+        self._line = ""
+        self._fence = ""  # that was open at the start of the line
+        self._ticks = 0  # of the code span that was open there
+        self._has_begun = False
+
+    def add(self, text: str) -> None:
+        if not self._has_begun:
+            text = text.lstrip()
+            self._has_begun = bool(text)
+        self._line += text
+        if "\n" in text:
+            *lines, last = self._line.split("\n")
+            for self._line in lines:
+                self._fence, self._ticks = self._open_code()
+                self._ticks *= bool(self._line.strip())  # a span ends with its paragraph
+            self._line = last
+
+    @property
+    def is_code(self) -> bool:
+        """In a fenced block or a code span."""
+        return any(self._open_code())
+
+    @property
+    def is_quoting(self) -> bool:
+        """In code, or where a template never puts a call: inside a sentence, a quotation, a list or an indent."""
+        line = self._line
+        return self.is_code or bool(_INDENTED.fullmatch(line) or _MID_SENTENCE.search(line[-_MOST_LOOKED_BACK:]))
+
+    def _open_code(self) -> tuple[str, int]:
+        fence, ticks = _FENCE.match(self._line), self._ticks
+        if self._fence:
+            is_closed = fence and fence[1].startswith(self._fence) and not fence[2].strip()
+            return "" if is_closed else self._fence, 0
+        if fence and fence[1] != "`" * ticks:  # models also open a block at the end of a sentence, which is a span
+            return fence[1], 0
+        for run in _TICKS.findall(self._line):
+            if not ticks:
+                ticks = len(run.removeprefix("\\`"))
+            elif run.count("`") == ticks:
+                ticks = 0
+        return "", ticks
