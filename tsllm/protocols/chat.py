@@ -39,6 +39,7 @@ class ChatWriter:
         self._tokenizer = tokenizer
         self._num_calls = 0
         self._started = False
+        self._is_first = turn.choice.generation.starts_text
 
     def deltas(self, update: Update) -> list[Json]:
         delta: Json = {}
@@ -83,9 +84,11 @@ class ChatWriter:
         return {"message": message, "finish_reason": deltas[-1]["finish_reason"]}
 
     def _entry(self, scored: Logprob) -> Json:
-        top = [self._token(*alternative) for alternative in scored.top.items()]
-        return {**self._token(scored.token_id, scored.logprob), "top_logprobs": top}
+        spell = self._tokenizer.first_token_bytes if self._is_first else self._tokenizer.token_bytes
+        self._is_first = False
+        top = [_token(spell(token_id), logprob) for token_id, logprob in scored.top.items()]
+        return {**_token(spell(scored.token_id), scored.logprob), "top_logprobs": top}
 
-    def _token(self, token_id: int, logprob: float) -> Json:
-        data = self._tokenizer.token_bytes(token_id)
-        return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}
+
+def _token(data: bytes, logprob: float) -> Json:
+    return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}

@@ -51,6 +51,9 @@ def start_turns(served: Served, request: ChatRequest, default_max_tokens: int | 
         constraint=(lambda: ReplyConstraint(rules, served.grammars, served.tokenizer)) if is_constrained else None,
         ends_by_format=not rules.is_free,
     )
+    if prompt.starts_reply and rules.is_free:  # under a format, a first space is the format's own
+        for choice in choices:
+            choice.generation.start_text()
     thinking = dialect.thinking
     # A client that stops at the thinking's own markers has the thinking in mind.
     if (prompt.is_thinking or prompt.may_think) and not {thinking.open, thinking.close} & set(params.stop):
