@@ -5,17 +5,13 @@ formats. A build stores the result, so that a worker needs neither transformers 
 """
 
 import json
-import logging
 from typing import Any
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError
-from tsllm.fallbacks import fall_back
 from tsllm.files import read_text
 from tsllm.scratch import scratch_folder
 from tsllm.text.tokenizer import Tokenizer, has_tokenizer, read_config
-
-logger = logging.getLogger(__name__)
 
 
 def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool = False) -> Tokenizer:
@@ -28,14 +24,22 @@ def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool = False) -
         made = _from_transformers(checkpoint, trust_remote_code)
     except Exception as error:  # it raises whatever its converters and a model's own code do
         reason = " ".join(str(error).split())[:300]
-        if not has_json:
-            raise ModelError(f"The tokenizer in {folder} cannot be read: {reason}") from None
-        tokenizer = Tokenizer(folder)
-        fall_back(logger, f"Falling back to tokenizer.json as it is, since transformers does not load it: {reason}")
-        return tokenizer
+        remedy = _remedy(config, has_json=has_json, trust_remote_code=trust_remote_code)
+        raise ModelError(f"The tokenizer in {folder} cannot be read: {reason.rstrip('.')}.{remedy}") from None
     config = {key: value for key, value in config.items() if not key.endswith("_token") or type(value) is bool}
     config |= {name: token for name, token in made.special_tokens_map.items() if isinstance(token, str)}
     return Tokenizer(folder, made.backend_tokenizer, config)
+
+
+def _remedy(config: dict[str, Any], *, has_json: bool, trust_remote_code: bool) -> str:
+    has_code = "auto_map" in config
+    remedy = " It has code of its own, which --trust-remote-code runs." * (has_code and not trust_remote_code)
+    if has_json:
+        remedy += (
+            " Its tokenizer.json alone may give other ids than the model was trained on. If you know that it does not, "
+            f'set "tokenizer_class" to "TokenizersBackend"{" and remove auto_map" * has_code} in tokenizer_config.json.'
+        )
+    return remedy
 
 
 def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
