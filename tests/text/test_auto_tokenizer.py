@@ -13,10 +13,16 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from support.models import save_tiny, smol_folder
+from support.replies import answer, events, script
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
+from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError
+from tsllm.protocols.hooks import Hooks
+from tsllm.protocols.served import Served
+from tsllm.protocols.service import TextService
 from tsllm.quality import PROSE
+from tsllm.text.auto_tokenizer import load_tokenizer
 from tsllm.text.detokenizer import Detokenizer
 
 TEMPLATE = "{% for m in messages %}<s>[INST]{{ m.content }} [/INST]</s>{% endfor %}"
@@ -83,10 +89,20 @@ def test_prompts_chats_and_streamed_text_are_those_of_transformers(pair, prompt,
     written = theirs.encode(reply, add_special_tokens=False)
     for llm in ours:
         assert llm.encode("a" + prompt, add_special_tokens=True) == ids
-        assert llm.encode_chat(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        chat = llm.encode_chat(messages)
+        if any(token in prompt for token in theirs.added_tokens_encoder):
+            plain = llm.encode_chat([{"role": "user", "content": "a"}])
+            assert [i for i in chat if i in theirs.added_tokens_decoder] == [
+                i for i in plain if i in theirs.added_tokens_decoder
+            ]
+            assert prompt in theirs.decode(chat)
+        else:
+            assert chat == theirs.apply_chat_template(messages, add_generation_prompt=True).input_ids
         pieces = Detokenizer(llm.model.input_processor.tokenizer)
         before, whole = (theirs.decode(each, skip_special_tokens=True) for each in (ids, ids + written))
         assert before + "".join([*map(pieces.push, written), pieces.flush()]) == whole
+        pieces.start_text()
+        assert "".join([*map(pieces.push, written), pieces.flush()]) == theirs.decode(written, skip_special_tokens=True)
 
 
 def test_a_byte_order_mark_does_not_change_the_ids(tmp_path):
@@ -104,3 +120,59 @@ def test_an_unreadable_tokenizer_is_refused_before_the_weights_are_looked_for(ti
     (tmp_path / "tokenizer.model").write_text("nonsense")
     with pytest.raises(ModelError, match=r"tokenizer .* cannot be read"):
         Build(Recipe(str(tmp_path), "m"))
+
+
+@pytest.mark.parametrize(
+    ("config", "remedy"),
+    [
+        ({"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": ["own.OwnTokenizer", None]}}, "remote-code"),
+        ({"tokenizer_class": "ByT5Tokenizer"}, "TokenizersBackend"),
+    ],
+)
+def test_a_tokenizer_json_is_not_used_in_place_of_what_transformers_cannot_load(tmp_path, config, remedy):
+    older_tokenizer_json(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "own"}')
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=f"tokenizer .* cannot be read.*{remedy}"):
+        load_tokenizer(Checkpoint(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+    as_it_is = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(Checkpoint(tmp_path)).encode("a</s>b") == as_it_is.encode("a</s>b").ids
+
+
+@pytest.fixture(scope="module")
+def spaced(tmp_path_factory):
+    save_tiny(folder := tmp_path_factory.mktemp("spaced"), vocab_size=512, num_hidden_layers=1)
+    only_tokenizer_model(folder)
+    return LLM(folder)
+
+
+def test_a_sentencepiece_reply_has_no_first_space_and_a_continuation_has(spaced, monkeypatch):
+    service = TextService(Served(spaced.model, spaced.settings, "llm", "1.0", Hooks()))
+    asked = [{"role": "user", "content": "Hi"}]
+    begun = [*asked, {"role": "assistant", "content": "It is"}]
+
+    def post(route, read=json.loads, **body):
+        return read(answer(spaced, service, body, route))
+
+    def chat(messages=asked, **body):
+        return post("v1/chat/completions", messages=messages, **body)["choices"][0]
+
+    script(monkeypatch, spaced, spaced.encode("the end of the day"))
+    choice = chat(logprobs=True, top_logprobs=2)
+    assert choice["message"]["content"] == "the end of the day"
+    assert "".join(entry["token"] for entry in choice["logprobs"]["content"][:-1]) == "the end of the day"
+    assert chat(stop=" the")["message"]["content"] == "the end of"
+    chunks = post("v1/chat/completions", events, messages=asked, stream=True)
+    assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == "the end of the day"
+    assert post("v1/responses", input="Hi")["output"][0]["content"][0]["text"] == "the end of the day"
+    assert post("v1/messages", messages=asked, max_tokens=30)["content"][0]["text"] == "the end of the day"
+    assert post("", instances=[{"messages": asked}])["predictions"] == ["the end of the day"]
+    assert spaced.chat(asked)[0].text == "".join(spaced.stream(asked)) == "the end of the day"
+
+    rest = " the end of the day"
+    assert post("v1/completions", prompt="It is", max_tokens=30)["choices"][0]["text"] == rest
+    assert chat(begun, continue_final_message=True)["message"]["content"] == rest
+    assert post("v1/messages", messages=begun, max_tokens=30)["content"][0]["text"] == rest
+    assert spaced.generate("It is")[0].text == spaced.chat(begun, continue_final_message=True)[0].text == rest
+    assert chat(guided_choice=[rest])["message"]["content"] == rest

@@ -49,4 +49,4 @@ def test_the_same_text(template, source, continued):
 )
 def test_the_sandbox_holds(template, expression):
     with pytest.raises(RequestError, match="refused these messages"):
-        template("{{ " + expression + " }}").render(MESSAGES)
+        template("{{ messages }}{{ " + expression + " }}").render(MESSAGES)

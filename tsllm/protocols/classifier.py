@@ -89,11 +89,16 @@ class ClassifierService(Service):
 
     def _label_tokens(self, policy: str, content: str) -> tuple[int, list[tuple[int, ...]]]:
         """How many tokens all share with the prompt, and the tokens of the prompt followed by each label."""
-        values = {"policy": policy, "content": content, "labels": ", ".join(self._labels)}
-        text = _PLACEHOLDER.sub(lambda match: values[match[1]], self._template)  # one pass: users' braces stay text
-        chat = self.served.chat_format.template.source() is not None
-        if chat:
-            text = self.served.chat_format.prompt([{"role": "user", "content": text}]).text
+        fields, chat_format = {"policy": policy, "content": content}, self.served.chat_format
+
+        def filled(slot: re.Match[str]) -> str:
+            if slot[1] == "labels":
+                return ", ".join(self._labels)
+            return chat_format.guard.field(fields[slot[1]], before=self._template[: slot.start()])
+
+        text = _PLACEHOLDER.sub(filled, self._template)  # one pass: users' braces stay text
+        chat = chat_format.template.source() is not None
+        text = chat_format.question(text) if chat else chat_format.guard.resolve(text)
         space = "" if text[-1].isspace() else " "
 
         def encode(ending: str) -> tuple[int, ...]:

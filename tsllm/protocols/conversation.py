@@ -20,19 +20,18 @@ _VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detaile
 def render(served: Served, request: Conversation) -> ChatPrompt:
     if reserved := _RESERVED & request.chat_template_kwargs.keys():
         raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
-    if request.continue_final_message and request.add_generation_prompt:
-        raise RequestError("continue_final_message and add_generation_prompt exclude each other.")
     images: list[ImagePart] = []
     messages = [_message(message, images, f"messages.{i}") for i, message in enumerate(request.messages)]
     served.model.check_images(images)
     messages = served.hooks.messages(messages)
     if instruction := _VERBOSITY.get(request.verbosity):
         messages = with_instruction(messages, instruction)
+    opens_reply = request.add_generation_prompt
     return served.chat_format.prompt(
         messages,
         [tool.model_dump(exclude_none=True) for tool in request.tools],
         effort=request.reasoning_effort,
-        add_generation_prompt=request.add_generation_prompt is not False and not request.continue_final_message,
+        add_generation_prompt=not request.continue_final_message if opens_reply is None else opens_reply,
         continue_final_message=request.continue_final_message,
         variables=request.chat_template_kwargs,
         images=images,

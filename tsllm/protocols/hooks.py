@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from tsllm.errors import RequestError, shown
 from tsllm.text.chat_template import Message
+from tsllm.work.cancellation import Stage, check_cancelled
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -47,6 +48,7 @@ class Hooks:
     def _turn(self) -> Iterator[None]:
         with self._turns:
             while (left := self._turn_ends - time.monotonic()) > 0:
+                check_cancelled()
                 self._turns.wait(min(left, TURN_SECONDS))
             length = math.inf if getattr(self._owner, "exclusive_hooks", False) else TURN_SECONDS
             ends = self._turn_ends = time.monotonic() + length
@@ -63,7 +65,8 @@ class Hooks:
         if hook is None:
             return value
         try:
-            with self._turn():
+            with self._turn(), Stage("handler"):
+                check_cancelled()
                 edited = hook(value)
         except RequestError:
             raise

@@ -5,19 +5,23 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tsllm.errors import RequestError
 from tsllm.findings import Finding
 from tsllm.settings import Settings
 from tsllm.text.chat_template import ChatTemplate, Message
+from tsllm.text.control import find_markers
 from tsllm.text.detection import find_dialect
 from tsllm.text.dialects import CALLS
 from tsllm.text.effort import Effort, EffortSwitches
 from tsllm.text.fitting import fit, text_of, with_object_arguments
+from tsllm.text.guard import Guard
 from tsllm.text.images import ImageMarkup, ImagePart
+from tsllm.text.jinja import literals_of
+from tsllm.text.plain import unmarked
 from tsllm.text.tokenizer import Tokenizer
-from tsllm.text.traits import Prober, Tool, Traits, sentinel, sentinels_in
+from tsllm.text.traits import Prober, Tool, Traits, sentinel, sentinels_in, without_sentinels
 
 UNKNOWN_DIALECT = "This model writes tool calls in a dialect that is not known."
 NAME_THE_DIALECT = "If it is one of those in docs/agents.md, build with --set tool_call_parser=NAME."
@@ -27,7 +31,7 @@ _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "propertie
 
 
 class ChatPrompt(NamedTuple):
-    text: str  # with its special tokens: encode it without adding any
+    text: str  # with its special tokens, and with marks where users spell one: encode it without adding any
     is_thinking: bool  # it ends inside the model's thinking
     may_think: bool  # the model may open its thinking next
     images: tuple[ImagePart, ...] = ()  # in the order of their markers in the text
@@ -41,10 +45,24 @@ class ChatFormat:
         prober = Prober(template)
         self.template = template
         self.traits = prober.traits
-        self.image_markup: ImageMarkup | None = None  # given to a model that sees
         self.switches = EffortSwitches(prober)
         shipped = tokenizer.config.get("response_template")
         self.dialect = find_dialect(prober, tokenizer.added_ids, tool_call_parser, shipped)
+        self._tokenizer = tokenizer
+        self._markers = find_markers(template, prober, self.dialect, tokenizer)
+        self._image_markup: ImageMarkup | None = None
+        self.guard = Guard(self._markers, literals_of(*template.sources), tokenizer)
+
+    @property
+    def image_markup(self) -> ImageMarkup | None:
+        """Given to a vision-language model."""
+        return self._image_markup
+
+    @image_markup.setter
+    def image_markup(self, markup: ImageMarkup) -> None:
+        self._image_markup = markup
+        markers = self._markers.with_more(markup.reserved, self._tokenizer)
+        self.guard = Guard(markers, literals_of(*self.template.sources), self._tokenizer)
 
     @classmethod
     def load(cls, folder: Path, tokenizer: Tokenizer, settings: Settings) -> "ChatFormat":
@@ -53,14 +71,28 @@ class ChatFormat:
     def findings(self) -> Iterator[Finding]:
         if self.template.source() is None:
             return
-        if not self.traits.history:
-            message = "The chat template refuses or leaves out some of a plain conversation."
-            yield Finding("chat", "warning", message, "If it is not meant to, give another with --set chat_template=.")
+        fix = "Give another with --set chat_template=FILE."
+        if self._drops_text():
+            level: Literal["warning", "error"] = "warning" if self.template.is_the_models else "error"
+            yield Finding(
+                "chat", level, "The chat template leaves out the user's text, so chats cannot be served.", fix
+            )
+        elif not self.traits.history:
+            message = "The chat template does not take every plain conversation whole. Those will be refused."
+            yield Finding("chat", "warning", message, fix)
         if self.dialect.name is None:
             message = f'{UNKNOWN_DIALECT} Requests with tools and tool_choice "auto" will be refused.'
             yield Finding("chat", "warning", message, NAME_THE_DIALECT)
         else:
             yield Finding("chat", "ok", f"Tool calls are read in the dialect {self.dialect.name}.")
+
+    def _drops_text(self) -> bool:
+        """One that refuses a lone message may only need its variables."""
+        question, _ = fit([{"role": "user", "content": sentinel(0)}], [], self.traits, CALLS["hermes"])
+        try:
+            return not sentinels_in(self.template.render(question))
+        except RequestError:
+            return False
 
     def prompt(
         self,
@@ -74,18 +106,32 @@ class ChatFormat:
         images: Sequence[ImagePart] = (),
     ) -> ChatPrompt:
         """`variables` go to the template, and win over those that `effort` sets. `images` have placeholders."""
-        switched = self.switches.variables(effort) if effort else {}
+        if continue_final_message and add_generation_prompt:
+            raise RequestError("continue_final_message and add_generation_prompt exclude each other.")
+        messages, given = list(map(_with_object_arguments, messages)), dict(variables or {})
+        try:
+            if is_marked := self.guard.is_needed(messages, tools, given):
+                messages = list(map(self.guard.message, messages))
+                tools = self.guard.marked(tools)
+                given = {name: self.guard.marked(value) for name, value in given.items()}
+        except RecursionError:
+            raise RequestError("The messages, tools or template variables are nested too deeply.", "messages") from None
         text, order = self._render(
-            [_with_object_arguments(message) for message in messages],
+            messages,
             list(tools),
             len(images),
+            is_marked=is_marked,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
-            variables=switched | dict(variables or {}),
+            variables=(self.switches.variables(effort) if effort else {}) | given,
         )
         continued = text_of(messages[-1]) if continue_final_message else None
         prompt = self._with_thinking(text, effort, continued, add_generation_prompt=add_generation_prompt)
         return prompt._replace(images=tuple(images[number] for number in order), starts_reply=not continued)
+
+    def question(self, content: str) -> str:
+        """The prompt for one user's message that is the operator's own, but for fields that `guard` has marked."""
+        return self._render([{"role": "user", "content": content}], [], 0, is_marked=True)[0]
 
     def _with_thinking(
         self, text: str, effort: Effort | None, continued: str | None, *, add_generation_prompt: bool
@@ -108,7 +154,7 @@ class ChatFormat:
         return ChatPrompt(text, is_thinking, may_think=False)
 
     def _render(
-        self, messages: list[Message], tools: list[Tool], num_images: int, **options: Any
+        self, messages: list[Message], tools: list[Tool], num_images: int, *, is_marked: bool, **options: Any
     ) -> tuple[str, list[int]]:
         """A template may still refuse or drop what no probe foresaw. Then it is given plainer and plainer forms."""
         syntax = self.dialect.calls or CALLS["hermes"]
@@ -122,13 +168,14 @@ class ChatFormat:
 
         roles = " ".join(str(message.get("role")) for message in messages)
         is_plain = _PLAIN_ROLES.fullmatch(roles) and not (tools or any(m.get("tool_calls") for m in messages))
-        shadow = None if is_plain or not self.traits.history else _shadow(messages)
+        shadow = None if is_plain and self.traits.history else _shadow(messages, keeps_texts=not self.traits.history)
         failures = []
         for offered, traits in _attempts(tools, self.traits):
             try:
                 text, order = render(messages, offered, traits)
+                text = self.guard.resolve(text, is_marked=is_marked)
                 if shadow:
-                    _check_whole(shadow, render(shadow, offered, traits)[0], tools, text)
+                    _check_whole(shadow, render(shadow, offered, traits)[0], tools, unmarked(text))
                 return text, order
             except RequestError as error:
                 failures.append(error)
@@ -150,13 +197,25 @@ def _attempts(tools: list[Tool], traits: Traits) -> Iterator[tuple[list[Tool], T
     yield tools, replace(plain, tools=None, system=False)
 
 
-def _shadow(messages: list[Message]) -> list[Message]:
-    """The same conversation with a sentinel for each text, which can be found however a template quotes or trims."""
+def _shadow(messages: list[Message], *, keeps_texts: bool) -> list[Message]:
+    """The same conversation with a sentinel for each text, which can be found however a template quotes or trims.
+
+    With `keeps_texts` the sentinel follows the text, for a template that takes only some forms, as a translator's does.
+    """
     sentinels = map(sentinel, itertools.count())
+
+    def followed(content: Any) -> Any:
+        if isinstance(content, list):
+            return [part | {"text": followed(part["text"])} if part.get("text") else part for part in content]
+        return without_sentinels(str(content)) + next(sentinels)
+
     shadow = []
     for message in messages:
         copy = {key: "x" if key in ("name", "reasoning_content") else value for key, value in message.items()}
-        copy["content"] = next(sentinels) if text_of(message).strip() else ""
+        if text_of(message).strip():
+            copy["content"] = followed(message["content"]) if keeps_texts else next(sentinels)
+        elif not (keeps_texts and message.get("content")):
+            copy["content"] = ""
         if calls := message.get("tool_calls"):
             copy["tool_calls"] = [
                 call | {"function": call["function"] | {"arguments": {"word": next(sentinels)}}} for call in calls
@@ -171,7 +230,7 @@ def _check_whole(shadow: list[Message], shadow_text: str, tools: list[Tool], tex
         arguments = [call["function"]["arguments"] for call in message.get("tool_calls") or ()]
         if not sentinels_in([message["content"], arguments]) <= found:
             raise RequestError(f"The chat template would leave messages.{index} out of the prompt.", "messages")
-    if any(str(tool.get("function", tool).get("name")) not in text for tool in tools):
+    if any(unmarked(str(tool.get("function", tool).get("name"))) not in text for tool in tools):
         raise RequestError("The chat template would leave tools out of the prompt.", "tools")
 
 

@@ -4,34 +4,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
-
-from tsllm.errors import RequestError, SettingsError, shown
-from tsllm.files import read_json, read_text
+from tsllm.errors import RequestError
 from tsllm.text.jinja import compile_template
+from tsllm.text.plain import unmarked
+from tsllm.text.template_files import model_templates
+from tsllm.text.template_files import template_source as template_source
 from tsllm.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 
 _CUT = "TSLLM_FINAL_MESSAGE_ENDS"
-_THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
-
-
-def template_source(setting: str) -> str:
-    """The setting is a template, or the path of a file that holds one."""
-    if "{{" in setting or "{%" in setting:
-        return setting
-    if len(setting) > 1024 or not Path(setting).expanduser().is_file():
-        raise SettingsError(f"chat_template is neither a Jinja template nor a file: {shown(setting)}.")
-    return read_text(Path(setting).expanduser(), SettingsError)
+THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer, setting: str | None = None) -> None:
         self._named_tokens = tokenizer.named_tokens
-        self._sources = {"default": template_source(setting)} if setting else _model_templates(folder, tokenizer)
-        if setting:
-            _check_syntax(self._sources["default"])
+        self._sources = {"default": template_source(setting)} if setting else model_templates(folder, tokenizer.config)
+        self.is_the_models = not setting
+        self.sources = tuple(self._sources.values())
 
     def source(self, *, tools: bool = False) -> str | None:
         return self._sources.get("tool_use" if tools and "tool_use" in self._sources else "default")
@@ -61,7 +52,8 @@ class ChatTemplate:
                 shown_messages[-1]["content"] = _with_cut(shown_messages[-1]["content"])
             text = compile_template(source).render(options)
         except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(f"The chat template refused these messages: {str(error)[:500]}", "messages") from None
+            reason = unmarked(str(error)[:500])
+            raise RequestError(f"The chat template refused these messages: {reason}", "messages") from None
         if not continue_final_message:
             return text
         text, found, after = text.rpartition(_CUT)
@@ -78,21 +70,5 @@ def _with_cut(content: Any) -> Any:
 
 def _with_every_spelling(message: Message) -> Message:
     """Templates differ in what they call the thinking text."""
-    thought = next((message[key] for key in _THINKING_KEYS if isinstance(message.get(key), str)), None)
-    return dict(message) if thought is None else dict.fromkeys(_THINKING_KEYS, thought) | message
-
-
-def _model_templates(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
-    stored = tokenizer.config.get("chat_template")
-    stored = stored or read_json(folder / "chat_template.json", optional=True).get("chat_template") or []
-    sources = {"default": stored} if isinstance(stored, str) else {entry["name"]: entry["template"] for entry in stored}
-    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    files["default"] = folder / "chat_template.jinja"
-    return sources | {name: read_text(path) for name, path in files.items() if path.exists()}
-
-
-def _check_syntax(source: str) -> None:
-    try:
-        compile_template(source)
-    except TemplateSyntaxError as error:
-        raise SettingsError(f"chat_template, line {error.lineno}: {error.message}") from None
+    thought = next((message[key] for key in THINKING_KEYS if isinstance(message.get(key), str)), None)
+    return dict(message) if thought is None else dict.fromkeys(THINKING_KEYS, thought) | message

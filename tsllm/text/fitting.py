@@ -10,6 +10,7 @@ from typing import Any
 
 from tsllm.text.call_ids import PastCalls
 from tsllm.text.chat_template import Message
+from tsllm.text.plain import unmarked
 from tsllm.text.syntax import Calls
 from tsllm.text.traits import Tool, Traits, as_parts
 
@@ -20,7 +21,7 @@ def fit(
     messages: Sequence[Message], tools: list[Tool], traits: Traits, syntax: Calls
 ) -> tuple[list[Message], list[Tool]]:
     """Return the messages and the tools to render. Calls that become text are written in `syntax`."""
-    fitted = _with_roles(messages, traits)
+    fitted = [_with_joined_parts(message, traits) for message in _with_roles(messages, traits)]
     if not traits.names:
         fitted = _with_names_in_text(fitted)
     fitted = _with_calls(fitted, traits, syntax)
@@ -81,6 +82,16 @@ def _with_roles(messages: Sequence[Message], traits: Traits) -> list[Message]:
     leading = list(itertools.takewhile(lambda message: message.get("role") == "system", fitted))
     rest = [message | {"role": "user"} if message.get("role") == "system" else message for message in fitted]
     return _merged(leading, "system") + rest[len(leading) :]
+
+
+def _with_joined_parts(message: Message, traits: Traits) -> Message:
+    """A template that expects a string drops a list of parts, or prints it as Python does."""
+    content = message.get("content")
+    if not isinstance(content, list) or message.get("role") not in traits.string_roles:
+        return message
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        return message
+    return message | {"content": text_of(message)}
 
 
 def _with_names_in_text(messages: list[Message]) -> list[Message]:
@@ -167,8 +178,8 @@ def _with_json_arguments(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _short_id(call_id: Any) -> str:
-    is_short = isinstance(call_id, str) and re.fullmatch("[A-Za-z0-9]{9}", call_id)
-    return str(call_id) if is_short else hashlib.sha256(str(call_id).encode()).hexdigest()[:9]
+    text = unmarked(str(call_id))
+    return text if re.fullmatch("[A-Za-z0-9]{9}", text) else hashlib.sha256(text.encode()).hexdigest()[:9]
 
 
 def _with_tools(messages: list[Message], tools: list[Tool], traits: Traits, syntax: Calls) -> list[Message]:

@@ -1,13 +1,16 @@
 """Images in a conversation. While it is edited and fitted to a template, each is a placeholder within a text."""
 
 import re
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tsllm.text.chat_template import ChatTemplate, Message
 
-_PLACEHOLDER = re.compile("\ufffc([0-9]{1,6})\ufffc")  # around the image's number, Unicode's sign for an object
+# Between two of Unicode's signs for an object, digits that no user's text can foresee, and then the image's number.
+_KEY = f"\ufffc{secrets.randbelow(10**18):018}"
+_PLACEHOLDER = re.compile(f"{_KEY}([0-9]{{1,6}})\ufffc")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 
 
@@ -26,7 +29,7 @@ def with_placeholders(parts: Sequence[dict[str, Any]], images: list[ImagePart], 
     for index, part in enumerate(parts):
         if is_image(part):
             source = next((part[key] for key in ("image_url", "image", "url") if part.get(key) is not None), None)
-            pieces.append(f"\ufffc{len(images)}\ufffc")
+            pieces.append(f"{_KEY}{len(images)}\ufffc")
             images.append(ImagePart(source.get("url") if isinstance(source, dict) else source, f"{param}.{index}"))
         else:
             follows_text = index > 0 and not is_image(parts[index - 1])
@@ -60,8 +63,6 @@ class ImageMarkup:
         order: list[int] = []
 
         def parts_of(text: str) -> list[dict[str, str]]:
-            for token in self.reserved:
-                text = text.replace(token, f"{token[0]}\u200b{token[1:]}")
             parts: list[dict[str, str]] = []
             for index, piece in enumerate(_PLACEHOLDER.split(text)):
                 if index % 2 and int(piece) < count:

@@ -12,6 +12,8 @@ import tokenizers
 from tsllm.checkpoints.folder import VOCABULARY_FILES
 from tsllm.errors import ModelError, RequestError
 from tsllm.files import read_json, read_text
+from tsllm.text.plain import APART, PLAIN, PlainEncoder, unmarked
+from tsllm.work.lanes import tokenizing
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -30,6 +32,13 @@ def has_tokenizer(folder: Path) -> bool:
 def read_config(folder: Path) -> dict[str, Any]:
     older = read_json(folder / "special_tokens_map.json", optional=True)
     return older | read_json(folder / "tokenizer_config.json", optional=True)
+
+
+def check_characters(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"The text has half of a surrogate pair at character {error.start}.") from None
 
 
 class Tokenizer:
@@ -68,19 +77,34 @@ class Tokenizer:
         return {token for token, token_id in tokens if token_id in self.special_ids and token in joined}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        (ids,) = self.encode_all([text], add_special_tokens=add_special_tokens)
+        """A spelling of an added token becomes that token, unless it has one of the marks of plain.py."""
+        if PLAIN in text or APART in text:
+            check_characters(unmarked(text))
+            before, after = self._frame if add_special_tokens else ([], [])
+            ids = before + self._plain.encode(text) + after
+        else:
+            (ids,) = self.encode_all([text], add_special_tokens=add_special_tokens)
         if add_special_tokens and len(ids) > 1 and ids[0] == ids[1] == self._added_bos:
             del ids[0]  # the text brought its own
         return ids
 
     def encode_all(self, texts: list[str], *, add_special_tokens: bool = False) -> list[list[int]]:
-        try:
-            for text in texts:
-                text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"The text has half of a surrogate pair at character {error.start}.") from None
-        # The batch form lets go of the GIL.
-        return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+        for text in texts:
+            check_characters(text)
+        with tokenizing(sum(map(len, texts))):  # the batch form lets go of the GIL
+            return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+
+    def encode_plain(self, texts: list[str]) -> list[list[int]]:
+        """Like `encode_all`, but the spelling of a special token is ordinary text."""
+        return [
+            ids if self.special_ids.isdisjoint(ids) else self._plain.encode_unmarked(text)
+            for text, ids in zip(texts, self.encode_all(texts), strict=True)
+        ]
+
+    def is_found_after_normalizing(self, added_token: str) -> bool:
+        """Most added tokens are looked for only in a text as it was given."""
+        is_piece = self.backend.model.token_to_id(added_token) is not None
+        return is_piece or bool(self._added[self.added_ids[added_token]].normalized)
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         """The text of a whole sequence, without any space that encoding put in front."""
@@ -102,6 +126,18 @@ class Tokenizer:
     def longest_token(self) -> int:
         """In characters, at most."""
         return max(map(len, self.backend.get_vocab()))
+
+    @functools.cached_property
+    def _plain(self) -> PlainEncoder:
+        unknown = getattr(self.backend.model, "unk_token", None) or self.named_tokens.get("unk_token", "<unk>")
+        return PlainEncoder(self.backend, self.special_ids - {None}, self.backend.token_to_id(unknown))
+
+    @functools.cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that are added before and after a text."""
+        encoding = self.backend.encode("a")
+        own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
     @functools.cached_property
     def _added_bos(self) -> int | None:

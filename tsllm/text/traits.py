@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tsllm.errors import RequestError
@@ -18,6 +18,7 @@ PROBE_SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": ["word"
 PROBE_TOOLS: list[Tool] = [
     {"type": "function", "function": {"name": PROBE_NAME, "description": "Probes.", "parameters": PROBE_SCHEMA}}
 ]
+_LONG_CONVERSATION = "user" + " assistant user" * 64
 _SENTINEL = re.compile(r"probe\d+x", re.IGNORECASE)
 
 
@@ -27,6 +28,15 @@ def sentinel(number: int) -> str:
 
 def sentinels_in(value: Any) -> set[str]:
     return {found.lower() for found in _SENTINEL.findall(str(value))}
+
+
+def without_sentinels(text: str) -> str:
+    return _SENTINEL.sub("x", text)
+
+
+def after_sentinels(text: str) -> list[str]:
+    """What follows each, up to the next."""
+    return _SENTINEL.split(text)[1:]
 
 
 def as_parts(messages: Sequence[Message]) -> list[Message]:
@@ -42,7 +52,8 @@ class Traits:
     """Each says that the template renders something, and loses none of it."""
 
     parts: bool = False  # it needs each text as a list of parts
-    history: bool = True  # earlier turns. A template without them means to drop text, and is left to do so.
+    string_roles: frozenset[str] = frozenset()  # whose texts it cannot take as such a list
+    history: bool = True  # every turn of a long conversation. Without it, each prompt is checked for what it lacks.
     system: bool = True
     late_system: bool = True  # after the first message
     developer: bool = False  # as a role of its own
@@ -109,17 +120,22 @@ class Prober:
             closing = [self.turn("assistant"), self.turn("user")]
             return self._keeps([*self._round(form, **options), *closing], PROBE_TOOLS)
 
-        if not self._keeps_roles("user assistant user"):
-            return Traits(parts=self._parts, history=False, names=True, tools=tools, arguments=form, results=bool(form))
-        return Traits(
+        single_turn = Traits(
             parts=self._parts,
+            string_roles=frozenset(filter(self._needs_string, ("system", "developer", "user", "assistant", "tool"))),
+            names=self._keeps([self.turn("user", name=self._next())]),
+            tools=tools,
+            arguments=form,
+        )
+        if not self._keeps_roles("user assistant user"):
+            return replace(single_turn, history=False, results=bool(form))
+        return replace(
+            single_turn,
+            history=self._keeps_roles(_LONG_CONVERSATION),
             system=self._keeps_roles("system user"),
             late_system=self._keeps_roles("system system user system assistant user"),
             developer=self._knows_developer(),
-            names=self._keeps([self.turn("user", name=self._next())]),
             any_order=self._keeps_roles("assistant user user assistant assistant user"),
-            tools=tools,
-            arguments=form,
             # A template that knows nothing of tools may print any role, though its model has never seen this one.
             results=bool(form or tools == "variable") and keeps_round() and self._marks_results(form),
             parallel=not form or keeps_round(calls=2),
@@ -127,6 +143,17 @@ class Prober:
             user_after_results=not form or self._keeps([*self._round(form), self.turn("user")], PROBE_TOOLS),
             any_id=not form or keeps_round(prefix="toolu_01"),
         )
+
+    def _needs_string(self, role: str) -> bool:
+        if role == "tool":
+            messages = self._round("object")
+        else:
+            roles = {"user": ["user"], "assistant": ["user", role, "user"]}.get(role, [role, "user"])
+            messages = [self.turn(each) for each in roles]
+        own = sentinels_in([message["content"] for message in messages if message["role"] == role])
+        listed = self.render([as_parts([message])[0] if message["role"] == role else message for message in messages])
+        is_lost = not own <= sentinels_in(listed) or bool(re.search(r"""["']type["']: ["']text""", listed))
+        return is_lost and self._keeps([self.turn("user")])
 
     def _place_of_tools(self) -> Literal["variable", "system"] | None:
         if PROBE_NAME in self.render([self.turn("user")], PROBE_TOOLS):
