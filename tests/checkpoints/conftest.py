@@ -1,8 +1,21 @@
 import shutil
+import tarfile
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+
+from support.gguf_samples import RECORDED, file_name
+
+
+@pytest.fixture(scope="session")
+def sample(tmp_path_factory):
+    """The GGUF file that llama.cpp's converter made of a tiny model."""
+    folder = tmp_path_factory.mktemp("gguf")
+    with tarfile.open(RECORDED) as archive:
+        for entry in archive:
+            (folder / entry.name).write_bytes(archive.extractfile(entry).read())
+    return lambda name, **options: folder / file_name(name, **options)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import io
 import random
 import shutil
 import struct
-import tarfile
 
 import gguf
 import numpy as np
@@ -14,9 +13,7 @@ from gguf import GGMLQuantizationType as Type
 
 from support.gguf_samples import (
     FUSED,
-    RECORDED,
     SAMPLES,
-    file_name,
     rewrite,
     round_model,
     sample_model,
@@ -38,15 +35,6 @@ from tsllm.text.tokenizer import Tokenizer
 KEPT = {"Q4_0": 4.5, "Q4_1": 5, "Q4_K": 5, "IQ4_NL": 4.5, "IQ4_XS": 4.5, "MXFP4": 4.5, "Q8_0": 8.5}  # bits a weight
 WIDENED = ("Q2_K", "Q3_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "IQ2_XS", "IQ3_S", "TQ2_0")
 TEXTS = ("Hello the  world, it's 2200!\n\n café", "<|im_start|>user\n  all's well<|im_end|>", " ", "")
-
-
-@pytest.fixture(scope="module")
-def sample(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gguf")
-    with tarfile.open(RECORDED) as archive:
-        for entry in archive:
-            (folder / entry.name).write_bytes(archive.extractfile(entry).read())
-    return lambda name, **options: folder / file_name(name, **options)
 
 
 def weights_of(path):

@@ -137,7 +137,7 @@ def run(engine, generation):
 
 
 def test_every_key_of_transformers_is_accounted_for():
-    ours = [*APPLIED, *REFUSED, *HARMLESS]
+    ours = [key for key in (*APPLIED, *REFUSED, *HARMLESS) if not key.startswith("general.")]
     assert sorted(ours) == sorted({*GenerationConfig().to_dict(), "presence_penalty", "frequency_penalty"})
 
 

@@ -134,9 +134,10 @@ def test_roles_parts_and_template_variables(tiny_api, tiny_text, make_api):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     messages = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": parts}]
     assert prompt(tiny_api, messages).startswith("<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>user\na\nb<")
-    custom = make_api(LLM(tiny_text, chat_template="{{ mood }} {{ tools[0].function.name }}"))
+    template = "{{ mood }} {{ tools[0].function.name }}{% for m in messages %} {{ m.content }}{% endfor %}"
+    custom = make_api(LLM(tiny_text, chat_template=template))
     tools = [{"type": "function", "function": {"name": "f"}}]
-    assert prompt(custom, messages, chat_template_kwargs={"mood": "calm"}, tools=tools) == "calm f"
+    assert prompt(custom, messages, chat_template_kwargs={"mood": "calm"}, tools=tools) == "calm f Be brief a\nb"
     assert "Be brief\n\nKeep your answers brief." in prompt(tiny_api, messages, verbosity="low")
 
 

@@ -112,7 +112,9 @@ def rewrite(source, target, kind=None, *, keys=(), tensors=(), **options):
             writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
     for key, value in keys.items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind_of_value = gguf.GGUFValueType.get_type(value)
+            is_count = type(value) is int and value >= 0  # llama.cpp wants these unsigned
+            writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else kind_of_value)
     own = {}
     for tensor in reader.tensors:
         wanted = kind(tensor.name) if callable(kind) else kind

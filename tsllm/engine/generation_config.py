@@ -92,6 +92,11 @@ REFUSED: dict[str, tuple[str, Any]] = {
     "watermarking_config": ("a watermark", None),
     "token_healing": ("token healing", False),
     "max_time": ("replies that end by the clock", None),
+    # These come from a GGUF file.
+    "general.sampling.mirostat": ("Mirostat", 0),
+    "general.sampling.xtc_probability": ("XTC sampling", 0),
+    "general.sampling.penalty_last_n": ("a penalty on recent tokens only", -1),
+    "general.sampling.sequence": ("another order of samplers", None),
 }
 HARMLESS = frozenset(
     # Only beam search reads these.

@@ -9,7 +9,10 @@ from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.gguf.blocks import read_tensor
 from tsllm.checkpoints.gguf.configs import Source, config_of
 from tsllm.checkpoints.gguf.header import read_header
+from tsllm.checkpoints.gguf.keys import Keys
 from tsllm.checkpoints.gguf.names import renamed
+from tsllm.checkpoints.gguf.pooling import write_pooling
+from tsllm.checkpoints.gguf.sampling import generation_config
 from tsllm.checkpoints.gguf.vocabulary import write_tokenizer
 from tsllm.checkpoints.tensors import FLOAT_FORMATS
 from tsllm.errors import ModelError, shown
@@ -30,11 +33,11 @@ class GgufCheckpoint(Checkpoint):
         try:
             architecture = metadata["general.architecture"]
             tensors = {tensor.name: read_tensor(tensor) for tensor in stored}
-            keys = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+            write_pooling(keys := Keys(metadata, f"{architecture}."), folder)
             config = config_of(architecture, Source(keys, tensors))
             self.tensors = renamed(tensors, config, keys["block_count"])
             config |= {"eos_token_id": write_tokenizer(metadata, folder), "pad_token_id": None}
-            sampling = _sampling(metadata)
+            sampling = generation_config(metadata)
         except ModelError:
             raise
         except KeyError as error:
@@ -75,10 +78,3 @@ def _check(path: Path, metadata: dict[str, Any], num_tensors: int) -> None:
         raise ModelError(
             f"{path} has {shown(rotated[0])}: its weights need their inputs rotated, which tsllm cannot do."
         )
-
-
-def _sampling(metadata: dict[str, Any]) -> dict[str, Any]:
-    names = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-    names["penalty_repeat"] = "repetition_penalty"
-    given = {name: metadata.get(f"general.sampling.{key}") for key, name in names.items()}
-    return {name: round(value, 6) for name, value in given.items() if value is not None}

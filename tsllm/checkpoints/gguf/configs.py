@@ -1,25 +1,45 @@
 """From GGUF's metadata to the config.json that the model had, as far as its text goes."""
 
-import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tsllm.checkpoints.folder import MAX_LAYERS
+from tsllm.checkpoints.gguf.keys import Keys
+from tsllm.checkpoints.gguf.rope import rope_parameters, trained_length
 from tsllm.checkpoints.tensors import Tensor
 from tsllm.errors import ModelError, shown
 
 Json = dict[str, Any]
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+# These keys do no harm where a family's function has not read them.
+_HARMLESS = re.compile(
+    r"""
+    # The tensors say the same, and are checked.
+      vocab_size | expert_(shared_)?feed_forward_length | expert_shared_count | leading_dense_block_count | ssm\..*
+    | full_attention_interval | attention\.recurrent_layers
+    # These are about images and sound. A text token has the same position on every axis.
+    | n_deepstack_layers | deepstack_mapping | rope\.(dimension_sections|section_order) | (vision|audio|mm)\..*
+    # These are for a reranker's head, and for YaRN, where the model has none.
+    | classifier\.(pooling_type|activation) | rope\.scaling\.(original_context_length|yarn_.*)
+    # Converters write these into files of families for which llama.cpp does not apply them.
+    | tensor_data_layout | use_parallel_residual | attn_logit_softcapping | expert_weights_norm
+    | attention\.(layer_norm_epsilon|sliding_window(_pattern)?) | rope\.(freq_base_swa|scaling\.(finetuned|alpha))
+    """,
+    re.VERBOSE,
+)
+# Only GLM has these. At 1 they describe the other families' routers.
+_FACTORS = ("expert_group_count", "expert_group_used_count", "expert_weights_scale", "expert_gating_func")
+_SIGMOID = 2  # as an expert_gating_func
+_ROTATES_A_PART = ("glm4moe", "phi3", "qwen35", "qwen35moe")
 
 
 @dataclass(frozen=True)
 class Source:
     """`keys` are the metadata under the architecture's name, without that name."""
 
-    keys: Mapping[str, Any]
+    keys: Keys
     tensors: Mapping[str, Tensor]
 
     @property
@@ -34,9 +54,24 @@ class Source:
         value = self.keys[key]
         return value[: self.layers] if isinstance(value, list) else [value] * self.layers
 
+    def one(self, key: str) -> Any:
+        """A value that may be given for each layer, and must be the same in all that have one."""
+        values = set(filter(None, self.each(key)))
+        if len(values) > 1:
+            raise self.keys.refusal(key, "and tsllm needs it to be the same in every layer")
+        return values.pop() if values else self.each(key)[0]
+
     def taken(self, **names: str) -> Json:
         """Those of these keys that the file has, under config.json's names."""
-        return {name: self.keys[key] for name, key in names.items() if key in self.keys}
+        return {name: self.one(key) for name, key in names.items() if key in self.keys}
+
+    def layer_types(self, period: int) -> list[str]:
+        """The last of every `period` layers has full attention, unless the file has a pattern of its own."""
+        if not self.keys.get("attention.sliding_window"):
+            return [_FULL] * self.layers
+        if not isinstance(pattern := self.keys.get("attention.sliding_window_pattern", period), list):
+            pattern = [not pattern or (i + 1) % pattern for i in range(self.layers)]
+        return _kinds(pattern[: self.layers], _SLIDING)
 
     @property
     def head_dim(self) -> int:
@@ -44,18 +79,9 @@ class Source:
         return int(self.keys.get("attention.key_length", usual))
 
     def rope(self) -> Json:
-        kind = self.keys.get("rope.scaling.type", "none")
-        options = {"rope_type": "default", "rope_theta": self.keys.get("rope.freq_base", 10_000.0)}
+        options = rope_parameters(self.keys, self.tensors)
         if (rotated := self.keys.get("rope.dimension_count", self.head_dim)) != self.head_dim:
             options["partial_rotary_factor"] = rotated / self.head_dim
-        if kind in ("linear", "yarn"):
-            options |= {"rope_type": kind, "factor": self.keys["rope.scaling.factor"]}
-        if kind == "yarn":
-            options |= self.taken(
-                original_max_position_embeddings="rope.scaling.original_context_length",
-                **{name: f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "truncate")},
-                attention_factor="rope.scaling.yarn_attn_factor",
-            )
         return options
 
 
@@ -64,11 +90,16 @@ def config_of(architecture: str, source: Source) -> Json:
         raise ModelError(
             f"The GGUF file is of the architecture {shown(architecture)}, and tsllm reads {', '.join(_ARCHITECTURES)}."
         )
-    if source.keys.get("attention.causal") is False:
-        raise ModelError("The GGUF file is of an embedding model, not of a causal language model.")
+    if not source.keys.get("attention.causal", True):
+        raise source.keys.refusal(
+            "attention.causal",
+            "so it is of an embedding model that attends both ways. Build that from its original files",
+        )
     if not 1 <= source.layers <= source.keys["block_count"] <= MAX_LAYERS:
         raise ModelError(f"The GGUF file's block_count gives it {source.layers} layers, not 1 to {MAX_LAYERS}.")
-    heads = max(source.each("attention.head_count"))
+    if architecture not in _ROTATES_A_PART:
+        source.keys.require("rope.dimension_count", source.head_dim)
+    heads = source.one("attention.head_count")
     config = {
         "num_hidden_layers": source.layers,
         "hidden_size": source.keys["embedding_length"],
@@ -80,7 +111,6 @@ def config_of(architecture: str, source: Source) -> Json:
         "vocab_size": source.tensors["token_embd.weight"].shape[0],
         "max_position_embeddings": source.keys["context_length"],
         "rms_norm_eps": source.keys["attention.layer_norm_rms_epsilon"],
-        "rope_parameters": source.rope(),
         "tie_word_embeddings": "output.weight" not in source.tensors,
     }
     if "feed_forward_length" in source.keys:
@@ -90,7 +120,20 @@ def config_of(architecture: str, source: Source) -> Json:
     if source.has("ffn_up.bias"):
         config["mlp_bias"] = True
     config |= _ARCHITECTURES[architecture](source)
+    if "rope_parameters" not in config:
+        config["rope_parameters"] = source.rope()
+    _check_the_rest(source, config)
     return {key: value for key, value in config.items() if value is not ...}
+
+
+def _check_the_rest(s: Source, config: Json) -> None:
+    s.keys.require("embedding_length_out", 0, config["hidden_size"])
+    s.keys.require("attention.value_length", s.head_dim)
+    for key in ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"):
+        s.keys.require(key, config["head_dim"])
+    for key in _FACTORS if config["model_type"] != "glm4_moe" else ():
+        s.keys.require(key, 0, 1)
+    s.keys.check_unread(_HARMLESS)
 
 
 def _experts(s: Source, count: str = "num_experts") -> Json:
@@ -108,35 +151,14 @@ def _kinds(flags: list[Any], when_set: str) -> list[str]:
 def _llama(s: Source) -> Json:
     if s.keys.get("expert_count"):
         return {"model_type": "mixtral"} | _experts(s, "num_local_experts")
-    if "rope_freqs.weight" not in s.tensors:
-        return {"model_type": "llama"}
-    return {"model_type": "llama", "rope_parameters": s.rope() | _llama3_scaling(s)}
-
-
-def _llama3_scaling(s: Source) -> Json:
-    """The file has each frequency's divisor. Between 1 and the factor, their inverses lie on a line."""
-    divisors, trained = s.tensors["rope_freqs.weight"].read_floats().astype(float), 8192
-    turns = trained / (2 * math.pi) * s.rope()["rope_theta"] ** -np.linspace(0, 1, len(divisors), endpoint=False)
-    factor, low, high = float(divisors.max()), 1.0, 4.0
-    if factor == 1:
-        return {}
-    share = (1 / divisors - 1 / factor) / (1 - 1 / factor)
-    if (between := (share > 0) & (share < 1)).sum() > 1:
-        width, low = map(float, np.polyfit(share[between], turns[between], 1))
-        high = low + width
-    if not np.allclose(np.clip((turns - low) / (high - low), 0, 1), share, atol=1e-4):
-        raise ModelError("The GGUF file's rope_freqs are not those of Llama 3's scaling.")
-    scaling = {"factor": factor, "low_freq_factor": low, "high_freq_factor": high}
-    return scaling | {"rope_type": "llama3", "original_max_position_embeddings": trained}
+    return {"model_type": "llama"}
 
 
 def _mistral3(s: Source) -> Json:
-    if "attention.temperature_scale" not in s.keys:
+    if not (beta := s.keys.get("attention.temperature_scale")):
         return {"model_type": "mistral", "sliding_window": None}
-    more = s.taken(
-        llama_4_scaling_beta="attention.temperature_scale", mscale_all_dim="rope.scaling.yarn_log_multiplier"
-    )
-    return {"model_type": "ministral3", "rope_parameters": s.rope() | {"mscale": 1.0} | more}
+    more = {"llama_4_scaling_beta": beta, "original_max_position_embeddings": trained_length(s.keys)}
+    return {"model_type": "ministral3", "rope_parameters": more | s.rope()}
 
 
 def _smollm3(s: Source) -> Json:
@@ -145,12 +167,15 @@ def _smollm3(s: Source) -> Json:
 
 
 def _granite(s: Source) -> Json:
-    scales = s.taken(
-        attention_multiplier="attention.scale",
-        embedding_multiplier="embedding_scale",
-        residual_multiplier="residual_scale",
-        logits_scaling="logit_scale",
-    )
+    """As in llama.cpp, a scale of 0 is none."""
+    if not s.keys.get("rope.scaling.finetuned", True):
+        raise s.keys.refusal("rope.scaling.finetuned", "which for Granite turns RoPE off. tsllm's always has it")
+    scales = {
+        "attention_multiplier": s.keys.get("attention.scale") or s.head_dim**-0.5,
+        "embedding_multiplier": s.keys.get("embedding_scale") or 1.0,
+        "residual_multiplier": s.keys.get("residual_scale") or 1.0,
+        "logits_scaling": s.keys.get("logit_scale") or 1.0,
+    }
     routed = _experts(s, "num_local_experts") if s.keys.get("expert_count") else {}
     return {"model_type": "granitemoe" if routed else "granite"} | scales | routed
 
@@ -183,27 +208,28 @@ def _qwen35(s: Source) -> Json:
     return config | {"model_type": "qwen3_5_moe_text"} | _routed(s) | shared
 
 
-def _gemma(s: Source) -> Json:
+def _gemma(s: Source, full: Json) -> Json:
     sliding = {"rope_type": "default", "rope_theta": s.keys.get("rope.freq_base_swa", 10_000.0)}
-    config = s.taken(sliding_window="attention.sliding_window", final_logit_softcapping="final_logit_softcapping")
-    if isinstance(pattern := s.keys.get("attention.sliding_window_pattern"), list):
-        config["layer_types"] = _kinds(pattern, _SLIDING)
-    elif pattern or "sliding_window" not in config:
-        config["sliding_window_pattern"] = pattern or 1
-    return config | {"rope_parameters": {_FULL: s.rope(), _SLIDING: sliding}}
+    return {
+        "layer_types": s.layer_types(6),
+        "sliding_window": s.keys.get("attention.sliding_window") or ...,
+        "final_logit_softcapping": s.keys.get("final_logit_softcapping") or ...,
+        "rope_parameters": {_FULL: full, _SLIDING: sliding},
+    }
 
 
 def _gemma3(s: Source) -> Json:
     """The file does not say how queries are scaled. Only the largest model, of 62 layers, differs from the rest."""
-    scalar = s.keys["embedding_length"] // s.keys["attention.head_count"] if s.layers == 62 else s.head_dim
-    return _gemma(s) | {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar}
+    scalar = s.keys["embedding_length"] // s.one("attention.head_count") if s.layers == 62 else s.head_dim
+    return _gemma(s, s.rope()) | {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar}
 
 
 def _gemma4(s: Source) -> Json:
-    config, sizes, kv_heads = _gemma(s), s.each("feed_forward_length"), s.each("attention.head_count_kv")
-    full, sliding = (config["layer_types"].index(kind) for kind in (_FULL, _SLIDING))
     share = float((s.tensors["rope_freqs.weight"].read_floats() == 1).mean())  # the others are all but infinite
-    config["rope_parameters"][_FULL] |= {"rope_type": "proportional", "partial_rotary_factor": share}
+    s.keys.require("rope.scaling.type", "none", "linear")
+    config = _gemma(s, rope_parameters(s.keys, {}) | {"rope_type": "proportional", "partial_rotary_factor": share})
+    sizes, kv_heads = s.each("feed_forward_length"), s.each("attention.head_count_kv")
+    full, sliding = (config["layer_types"].index(kind) for kind in (_FULL, _SLIDING))
     config |= {
         "model_type": "gemma4_text",
         "head_dim": s.keys["attention.key_length_swa"],
@@ -224,12 +250,9 @@ def _gemma4(s: Source) -> Json:
 
 
 def _phi3(s: Source) -> Json:
-    trained, rope = s.keys.get("rope.scaling.original_context_length", s.keys["context_length"]), s.rope()
-    if "rope_factors_long.weight" in s.tensors:
-        factors = {
-            f"{k}_factor": s.tensors[f"rope_factors_{k}.weight"].read_floats().tolist() for k in ("short", "long")
-        }
-        rope |= {"rope_type": "longrope"} | factors
+    if (rope := s.rope())["rope_type"] not in ("default", "longrope"):  # which are all that transformers' Phi-3 has
+        raise ModelError(f"The GGUF file's RoPE scaling is of the type {rope['rope_type']}, which Phi-3 cannot have.")
+    trained = trained_length(s.keys)
     window = s.keys.get("attention.sliding_window") or None
     config = {"original_max_position_embeddings": trained, "rope_parameters": rope, "sliding_window": window}
     return config | {"model_type": "phi3"}
@@ -240,32 +263,35 @@ def _olmo2(s: Source) -> Json:
         return {"model_type": "olmo2"}
     theta = s.keys.get("rope.freq_base_swa", s.rope()["rope_theta"])
     ropes = {_FULL: s.rope(), _SLIDING: {"rope_type": "default", "rope_theta": theta}}
-    kinds = _kinds(s.keys["attention.sliding_window_pattern"], _SLIDING)
-    config = {"model_type": "olmo3", "layer_types": kinds, "rope_parameters": ropes}
+    config = {"model_type": "olmo3", "layer_types": s.layer_types(4), "rope_parameters": ropes}
     return config | s.taken(sliding_window="attention.sliding_window")
 
 
 def _glm4_moe(s: Source) -> Json:
-    config = s.taken(
-        n_shared_experts="expert_shared_count",
-        first_k_dense_replace="leading_dense_block_count",
-        routed_scaling_factor="expert_weights_scale",
-        norm_topk_prob="expert_weights_norm",
-        n_group="expert_group_count",
-        topk_group="expert_group_used_count",
-    )
+    s.keys.require("expert_gating_func", 0, _SIGMOID)
+    config = {
+        "n_shared_experts": s.keys["expert_shared_count"],
+        "first_k_dense_replace": s.keys.get("leading_dense_block_count", 0),
+        "routed_scaling_factor": s.keys.get("expert_weights_scale") or 1.0,
+        "norm_topk_prob": s.keys.get("expert_weights_norm", False),
+        "n_group": s.keys.get("expert_group_count") or 1,
+        "topk_group": s.keys.get("expert_group_used_count") or 1,
+    }
     config |= {"rope_parameters": {"partial_rotary_factor": 1.0} | s.rope(), "use_qk_norm": s.has("attn_q_norm.weight")}
     return config | {"model_type": "glm4_moe"} | _routed(s, "n_routed_experts")
 
 
 def _gpt_oss(s: Source) -> Json:
     rope = s.rope()
+    s.keys.require("rope.freq_base_swa", rope["rope_theta"])
     config = s.taken(sliding_window="attention.sliding_window", intermediate_size="expert_feed_forward_length")
+    config["layer_types"] = s.layer_types(2)
     config["rope_parameters"] = {"truncate": False} | rope if rope["rope_type"] == "yarn" else rope
     return config | {"model_type": "gpt_oss"} | _experts(s, "num_local_experts")
 
 
 def _lfm2(s: Source) -> Json:
+    s.keys.require("attention.sliding_window", 0)
     return {
         "model_type": "lfm2",
         "layer_types": _kinds([not heads for heads in s.each("attention.head_count_kv")], "conv"),
