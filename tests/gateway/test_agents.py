@@ -45,6 +45,9 @@ def test_openai_responses(gateway):
     assert parsed.output_parsed == Place(town="Bern")
     with pytest.raises(openai.BadRequestError, match="stores no responses"):
         client.responses.create(model="agent", input="Hi", previous_response_id=parsed.id)
+    with pytest.raises(openai.APIError, match="maximum context length") as raised:
+        list(client.responses.create(model="agent", input="Hi", max_output_tokens=10**6, stream=True))
+    assert raised.value.code == "context_length_exceeded" and not isinstance(raised.value, openai.APIStatusError)
 
 
 def test_anthropic(gateway):

@@ -1,6 +1,7 @@
 """The Messages API, against the anthropic package's own types."""
 
 import json
+import re
 
 import pydantic
 import pytest
@@ -15,7 +16,9 @@ TOOLS = [
     {"name": "look_up", "input_schema": SCHEMA},
     {"name": "now", "input_schema": {"type": "object", "properties": {}}},
 ]
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 QUESTION = {"role": "user", "content": "Hi"}
+PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
 THINKING = {"type": "enabled", "budget_tokens": 1024}
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 TURN = f"Why not</think>Sure.\n{WRITTEN['qwen3_xml']}"
@@ -51,9 +54,10 @@ def test_a_message_is_its_stream_joined(xml, say):
     assert usage.input_tokens + usage.cache_read_input_tokens == message.usage.input_tokens == count
 
 
-def test_thinking_that_is_not_shown_comes_back_in_its_signature(xml, say):
+@pytest.mark.parametrize("display", ["omitted", "updates", "titles"])
+def test_thinking_that_is_not_shown_comes_back_in_its_signature(xml, say, display):
     say(xml, TURN)
-    message = create(xml, tools=TOOLS, thinking={"type": "adaptive", "display": "omitted"})
+    message = create(xml, tools=TOOLS, thinking={"type": "adaptive", "display": display, "block_binding": {}})
     assert message.content[0].thinking == ""
     results = [{"type": "tool_result", "tool_use_id": block.id, "content": block.name} for block in message.content[2:]]
     results[1] |= {"is_error": True, "content": [{"type": "text", "text": "late"}]}
@@ -126,11 +130,72 @@ def test_the_shape_of_what_claude_code_sends(xml):
     assert '"name": "deferred"' in xml.prompt_of("v1/messages", **body)
 
 
+def prompt_of(api, **body):
+    return api.prompt_of("v1/messages", **{"messages": [QUESTION], "max_tokens": 1} | body)
+
+
+def test_hosted_tools_are_left_out(xml):
+    assert prompt_of(xml, tools=[SEARCH]) == prompt_of(xml)
+    assert prompt_of(xml, tools=[SEARCH, *TOOLS], tool_choice={"type": "any"}) == prompt_of(xml, tools=TOOLS)
+    finder = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    assert prompt_of(xml, tools=[finder, TOOLS[0], TOOLS[1] | {"defer_loading": True}]) == prompt_of(xml, tools=TOOLS)
+
+
+def test_more_than_128_tools(model_with):
+    api = model_with("{% for tool in tools or () %}{{ tool.function.name }} {% endfor %}" + PLAIN, "<tool_call>")
+    assert "t0 t1 " in (prompt := prompt_of(api, tools=[TOOLS[1] | {"name": f"t{n}"} for n in range(1000)]))
+    assert "t999 " in prompt
+
+
+def test_system_messages_inside_a_conversation(xml):
+    added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": TOOLS[1]}}
+    messages = [
+        QUESTION,
+        {"role": "system", "content": [added]},
+        {"role": "system", "content": "Old hint", "clear_at": "next_user_message"},
+        {"role": "assistant", "content": "Hello"},
+        QUESTION,
+        {"role": "system", "content": "New hint", "clear_at": "next_user_message"},
+        {"role": "system", "output_config": {"effort": "low"}},
+    ]
+    prompt = prompt_of(xml, messages=messages, thinking={"type": "between_tools"}, fallbacks="default")
+    assert [text in prompt for text in ('"name": "now"', "New hint", "Old hint")] == [True, True, False]
+    assert prompt.endswith("New hint<|im_end|>\n<|im_start|>assistant\n<think></think>")
+
+
+def test_what_a_tool_may_return(xml):
+    text = [{"type": "text", "text": "Body"}]
+    blocks = [
+        {"type": "search_result", "title": "Title", "source": "Place", "content": text},
+        {"type": "document", "source": {"type": "content", "content": text}},
+        {"type": "image", "source": {"type": "base64", "data": ""}},
+        {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}},
+    ]
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": blocks}]}
+    prompt = prompt_of(xml, messages=[QUESTION, result])
+    assert re.search(r"Title\nPlace\nBody\nBody\n.*an image, which this model cannot.*\n.*a PDF, which", prompt)
+
+
+@pytest.mark.parametrize("length", [9000, 2_000_000])
+def test_an_overflow_is_put_in_the_words_at_which_claude_code_compacts(xml, length):
+    with pytest.raises(RequestError) as raised:
+        create(xml, messages=[{"role": "user", "content": "a" * length}], stream=True)
+    sent = json.loads(error_body(xml.service.served, Call({}, "v1/messages"), raised.value))
+    found = re.fullmatch(r"prompt is too long: (\d+) tokens > 8192 maximum", sent["error"]["message"])
+    assert 9000 < int(found[1]) < length + 100
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         ({"max_tokens": None}, "max_tokens is required"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "'web_search_20250305'"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, "'web_search_20250305'"),
+        ({"tools": [SEARCH, *TOOLS], "tool_choice": {"type": "tool", "name": "web_search"}}, "'web_search_20250305'"),
+        (
+            {"tools": [SEARCH], "messages": [{"role": "user", "content": "Perform a web search for the query: Bern"}]},
+            "'web_search_20250305'",
+        ),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "'bash_20250124'"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]},
             "neither base64 data nor a URL",

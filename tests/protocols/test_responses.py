@@ -123,6 +123,64 @@ def test_the_shape_of_what_codex_sends(xml, say):
     assert all(text in prompt for text in ("Of goals.", "start: X", "<function=goals__now>", "+a", "Ok"))
 
 
+HOSTED = [
+    {"type": kind}
+    for kind in ("web_search", "web_search_preview_2025_03_11", "file_search", "code_interpreter", "mcp", "tool_search")
+]
+
+
+def test_hosted_tools_are_left_out(xml):
+    def prompt(**body):
+        return xml.prompt_of("v1/responses", **{"input": "Hi"} | body)
+
+    assert prompt(tools=HOSTED) == prompt()
+    assert prompt(tools=[*HOSTED, *TOOLS], tool_choice="required") == prompt(tools=TOOLS)
+    assert prompt(input=[{"type": "web_search_call", "id": "w"}, {"role": "user", "content": "Hi"}]) == prompt()
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [HOSTED[0], TOOLS[1]]}
+    options = {"tools": [*HOSTED, *TOOLS], "tool_choice": allowed, "reasoning": {"effort": "none"}}
+    assert respond(xml, **options)["output"][0]["name"] == "now"
+
+
+def test_tools_that_come_with_the_input(xml, say):
+    search = {"type": "tool_search", "execution": "client", "parameters": {"properties": {"query": {"type": "string"}}}}
+    history = [{"type": "additional_tools", "role": "developer", "tools": [search]}, {"role": "user", "content": "Hi"}]
+    say(xml, "</think><function=tool_search><parameter=query>time</parameter></function>")
+    events = list(map(EVENT.validate_python, respond(xml, input=history, stream=True)))
+    (call,) = events[-1].response.output
+    assert (call.type, call.execution, call.arguments) == ("tool_search_call", "client", {"query": "time"})
+    found = [{"type": "namespace", "name": "clocks", "tools": TOOLS[1:]}]
+    history += [call.to_dict(), {"type": "tool_search_output", "call_id": call.call_id, "tools": found}]
+    say(xml, "</think><function=clocks__now></function>")
+    (call,) = respond(xml, input=history)["output"]
+    assert (call["namespace"], call["name"]) == ("clocks", "now")
+
+
+def test_other_items_that_codex_sends(xml):
+    task = [{"type": "input_text", "text": "Task:"}, {"type": "encrypted_content", "encrypted_content": "Count."}]
+    history = [
+        {"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": task},
+        {"type": "function_call", "call_id": "c", "name": "view_image", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_image", "image_url": "data:,"}]},
+        {"type": "configuration_update", "reasoning": {"effort": "none"}},
+    ]
+    prompt = xml.prompt_of("v1/responses", input=history, reasoning={"effort": "high", "context": "all_turns"})
+    assert "user\nTask:\nCount." in prompt and "an image, which this model cannot read" in prompt
+    assert prompt.endswith("<think></think>")
+
+
+@pytest.mark.parametrize("length", [9000, 2_000_000])
+def test_a_stream_that_overflows_the_context_fails_as_codex_expects(xml, length):
+    events = respond(xml, input="a" * length, stream=True)
+    assert [event["type"] for event in events] == [
+        "response.created",
+        "response.in_progress",
+        "error",
+        "response.failed",
+    ]
+    assert [EVENT.validate_python(event).sequence_number for event in events[:3]] == [0, 1, 2]
+    assert events[-1]["response"]["error"]["code"] == events[2]["code"] == "context_length_exceeded"
+
+
 def test_a_failure_ends_the_stream_in_its_own_form(xml):
     reply = xml.service.open(Call({"body": {"input": "Hi", "stream": True}}, "v1/responses", "application/json"))
     error, failed = map(EVENT.validate_python, named_events(reply.failure(RequestError("Lost.", status=500))))
@@ -134,7 +192,13 @@ def test_a_failure_ends_the_stream_in_its_own_form(xml):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stores no responses"),
         ({"input": [{"type": "item_reference", "id": "m"}]}, "input.0", "stores no responses"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0.type", "hosted tool 'web_search'"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice", "hosted tool 'web_search'"),
+        ({"tools": [{"type": "local_shell"}]}, "tools.0.type", "'local_shell', which is not supported"),
+        (
+            {"tools": [{"type": "namespace", "name": "a", "tools": TOOLS[1:]}, TOOLS[1] | {"name": "a__now"}]},
+            "tools.1.name",
+            "both be called 'a__now'",
+        ),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "hosted tool"),
         ({"background": True}, "background", "not supported"),
         ({"include": ["message.output_text.logprobs"]}, "include", "Log-probabilities"),

@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletionChunk
 
 from support.dialects import BOTH, TOOLS, WRITTEN
 from tsllm import LLM
-from tsllm.errors import RequestError
+from tsllm.errors import ModelError, RequestError
 from tsllm.protocols.hooks import Hooks
 from tsllm.text.dialects import CALLS, THINKING
 
@@ -193,3 +193,99 @@ def test_a_prediction_says_why_it_has_no_answer(xml, say):
 def test_refusals(xml, body, message):
     with pytest.raises(RequestError, match=message):
         xml.chat(**body)
+
+
+def answer_of(choice):
+    return choice["message"]["content"], calls_of(choice)
+
+
+@pytest.mark.parametrize("dialect", ["hermes", "qwen3_xml", "glm47", "openai"])
+def test_a_grammar_makes_no_call_of_an_example(model_with, say, dialect):
+    syntax = CALLS[dialect]
+    api = model_with(PLAIN, WRITTEN[dialect], {"tool_call_parser": dialect})
+    example, marker = syntax.write([("NAME", {"key": "value"})]), syntax.markers[0]
+    texts = [
+        f"Like this:\n```\n{example}\n```\nSee?",
+        f"Write `{example}`.",
+        f"Write {example} now.",
+        f"It opens with {marker}NAME and ends.",
+    ]
+    for text in texts + [f"{marker} opens a call."] * marker.endswith(">"):
+        say(api, text)
+        assert answer_of(api.chat(tools=STRICT)["choices"][0]) == (text, [])
+        say(api, f"{text}\n{syntax.write([('look_up', {'days': 1})])}")
+        with pytest.raises(AssertionError, match="is banned"):
+            api.chat(tools=STRICT)
+
+
+def test_a_call_that_no_grammar_shaped_keeps_to_strict_and_allowed_tools(xml, say):
+    write = CALLS["qwen3_xml"].write
+    only_now = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    good, bad = [("look_up", {"days": 1, "code": "1"})], [("look_up", {"days": 1})]
+    for form in ("Hm.\n@", "</think>I will write @", "</think>```xml\n@\n```"):
+        for calls, options, expected in (
+            (bad, {"tools": TOOLS}, bad),
+            (good, {"tools": STRICT}, good),
+            (bad, {"tools": STRICT}, []),
+            (good, {"tools": TOOLS, "tool_choice": only_now}, []),
+        ):
+            say(xml, form.replace("@", write(calls)))
+            (choice,) = xml.chat(**options)["choices"]
+            assert (calls_of(choice), choice["finish_reason"]) == (expected, "tool_calls" if expected else "stop")
+    say(xml, '</think><tool_call>{"name": "look_up", "arguments": {"days": 1}}</tool_call>')
+    with pytest.raises(AssertionError, match="is banned"):
+        xml.chat(tools=STRICT)
+
+
+def test_a_bare_call_keeps_to_strict_tools_however_it_starts(model_with, say):
+    api = model_with(PLAIN, settings={"tool_call_parser": "llama3_json"})
+    for arguments, count in (({"code": "1"}, 1), ({"days": 1}, 0)):
+        say(api, json.dumps({"type": "function", "name": "look_up", "parameters": arguments}))
+        assert len(calls_of(api.chat(tools=STRICT)["choices"][0])) == count
+
+
+def test_hundreds_of_tools_can_be_enforced(model_with, say):
+    names = "{% for tool in tools or () %}{{ tool.function.name }} {% endfor %}"
+    api = model_with(names + PLAIN, settings={"tool_call_parser": "qwen3_xml"})
+    schema = {"properties": {"code": {"type": "string", "description": "Some words. " * 40}}}
+    tools = [{"type": "function", "function": {"name": f"t{n}", "parameters": schema}} for n in range(300)]
+    say(api, CALLS["qwen3_xml"].write([("t299", {"code": "1"})]))
+    assert calls_of(api.chat(tools=tools, tool_choice="required")["choices"][0]) == [("t299", {"code": "1"})]
+
+
+SHIPPED = {
+    "start_anchor": "assistant: ",
+    "fields": {
+        "thinking": {"open": "<|muse|>", "close": "<|/muse|>"},
+        "tool_calls": {
+            "open_pattern": r"<\|do\|>(?P<name>\w+)\n",
+            "close": "<|done|>",
+            "repeats": True,
+            "content": "kv-lines",
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        },
+        "content": {},
+    },
+}
+
+
+def test_a_shipped_response_template_tells_calls_from_examples_too(model_with, say):
+    made, expected = "<|do|>look_up\ncode: 0042<|done|>", [("look_up", {"code": "0042"})]
+    api = model_with(PLAIN, f"<|muse|><|/muse|>{made}", response_template=SHIPPED)
+    example, mention = f"Like this:\n```\n{made}\n```\nSee?", "Write `<|do|>NAME\n` first."
+    for text, thought, answer in (
+        (f"<|muse|>Hm.\n{made}\n", "Hm.", (None, expected)),
+        (f"<|muse|>Hm.\n{made}<|/muse|>No.", f"Hm.\n{made}", ("No.", [])),
+        (example, None, (example, [])),
+        (f"{mention}\n{made}{made}", None, (mention, expected * 2)),
+    ):
+        say(api, text)
+        (choice,) = api.chat(tools=TOOLS)["choices"]
+        assert (choice["message"].get("reasoning_content"), answer_of(choice)) == (thought, answer)
+
+
+def test_a_response_template_that_cannot_be_run_is_refused(model_with):
+    spec = SHIPPED | {"fields": {"content": {"content": "unheard-of"}}}
+    with pytest.raises(ModelError, match=r"response_template.*unheard-of.*tool_call_parser"):
+        model_with(PLAIN, response_template=spec)
+    assert model_with(PLAIN, settings={"tool_call_parser": "hermes"}, response_template=spec).chat(max_tokens=1)

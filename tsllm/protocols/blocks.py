@@ -1,9 +1,13 @@
 """What the Responses and Messages APIs share: a reply is a list of blocks, each opened, added to and closed."""
 
+import contextlib
 import itertools
+import json
 import uuid
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+
+from pydantic_core import from_json
 
 from tsllm.engine.outputs import Update
 from tsllm.errors import RequestError
@@ -27,6 +31,16 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def arguments(self) -> Json:
+        """An object, whatever was written. Of a call that was cut, the whole ones, as a client's stream would give."""
+        with contextlib.suppress(ValueError):
+            value = from_json(self.text or "{}", allow_partial=self.is_cut)
+            json.dumps(value, allow_nan=False)
+            if isinstance(value, dict):
+                return value
+        return {"unparsed_arguments": self.text}
 
 
 class BlockWriter(ABC):

@@ -44,8 +44,8 @@ def responses_error_event(error: RequestError, sequence_number: int = 0) -> Json
 def _anthropic_object(error: RequestError) -> Json:
     kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     inner: Json = {"type": kind, "message": str(error)}
-    if error.code == "context_length_exceeded":  # at these words Claude Code compacts its history
-        inner["message"] = f"prompt is too long: {error}"
+    if error.overflow:  # at exactly these words Claude Code compacts its history, by as much as the numbers say
+        inner["message"] = "prompt is too long: {} tokens > {} maximum".format(*error.overflow)
     if error.param == "thread":  # at this code the SDK's tool runner sends whole conversations instead
         inner["details"] = {"error_code": "thread_unsupported_request"}
     return {"type": "error", "error": inner}

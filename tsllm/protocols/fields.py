@@ -29,8 +29,8 @@ _NEUTRAL: Json = {
     **dict.fromkeys(("use_beam_search", "early_stopping", "watermark", "background", "echo"), False),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_token_strs"), False),
     **dict.fromkeys(("decoder_input_details", "add_special_tokens", "stream", "details"), False),
-    **dict.fromkeys(("bad_words", "functions", "documents", "mcp_servers", "context_management"), []),  # noqa: RUF024
-    **dict.fromkeys(("length_penalty", "typical_p", "num_beams", "n"), 1),
+    **dict.fromkeys(("functions", "documents", "mcp_servers", "context_management"), []),  # noqa: RUF024
+    **dict.fromkeys(("length_penalty", "num_beams", "n"), 1),
     **dict.fromkeys(("top_logprobs", "top_n_tokens"), 0),
     "include_reasoning": True,
     "modalities": ["text"],
@@ -105,7 +105,8 @@ def spelled(names: Mapping[str, str]) -> Iterator[None]:
     except RequestError as error:
         pattern = re.compile(rf"^(?:{'|'.join(names)})\b|\b(?:{'|'.join(name for name in names if '_' in name)})\b")
         message, param = (pattern.sub(lambda found: names[found[0]], text) for text in (str(error), error.param or ""))
-        raise RequestError(message, param or None, status=error.status, code=error.code) from None
+        error.args, error.param = (message,), param or None
+        raise
 
 
 def _names_a_type(step: int | str) -> bool:

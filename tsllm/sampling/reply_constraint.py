@@ -54,6 +54,7 @@ class ReplyConstraint:
         self._branches: list[_Branch] = []
         self._thought: int | None = None  # tokens so far, while it thinks
         self._prose = Prose()
+        self._follows_mention = False  # of a call's outer marker, which its inner one then belongs to
         self._watch({})
         thinking, literal = rules.thinking, compiler.literal
         # Compiled here, since the later stages start on the engine's thread.
@@ -82,6 +83,7 @@ class ReplyConstraint:
         before, marker, rest = self._scanner.push(self._text.push(token_id))
         if self._rules.triggers and self._thought is None:
             self._prose.add(before)
+            self._follows_mention &= not before.strip()
         if marker:
             return self._on_marker[marker](marker, rest)
         if self._thought is not None:
@@ -155,7 +157,7 @@ class ReplyConstraint:
     def _on_trigger(self, marker: str, rest: str) -> bool:
         """The model stays free in an example, or a call that starts unlike the grammar's. The parser checks those."""
         assert self._rules.calls
-        is_quoting = self._prose.is_quoting
+        is_quoting = self._follows_mention = self._follows_mention or self._prose.is_quoting
         self._prose.add(marker + rest)
         for text in () if is_quoting else (marker + rest, f" {marker}{rest}"):
             if (grammar := self._rules.calls.copy()).try_advance(self._compiler.tokens(text)):

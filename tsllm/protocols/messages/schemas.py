@@ -29,7 +29,10 @@ class ContentBlock(OpenObject):
 
 class InputMessage(OpenObject):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[ContentBlock]
+    content: str | Items[ContentBlock] | None = None
+    # Of a system message.
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: "OutputConfig | None" = None
 
 
 class Tool(OpenObject):
@@ -49,9 +52,12 @@ class ToolChoice(Object):
 
 
 class Thinking(Object):
-    type: Literal["enabled", "adaptive", "disabled"]
+    without_effect = ("block_binding",)  # no block is bound to its conversation here
+    type: Literal[
+        "enabled", "adaptive", "disabled", "between_tools"
+    ]  # the last has notes for the user, and no thinking
     budget_tokens: int | None = Field(default=None, ge=0)
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
 class OutputFormat(Object):
@@ -73,6 +79,8 @@ class ContextManagement(Object):
 
 
 class MessagesRequest(SamplingRequest):
+    # These are about bills, and about refusals and time limits that this server does not have.
+    without_effect = ("billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes", "resumption")
     messages: Items[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: str | Items[ContentBlock] = ""
     max_tokens: int | None = Field(default=None, ge=0)

@@ -1,11 +1,5 @@
 """Writes a turn as a Messages API's events, and as its message object."""
 
-import contextlib
-import json
-from typing import Any
-
-from pydantic_core import from_json
-
 from tsllm.errors import RequestError
 from tsllm.protocols.blocks import Block, BlockWriter
 from tsllm.protocols.errors import ANTHROPIC
@@ -25,7 +19,8 @@ class MessageWriter(BlockWriter):
     def __init__(self, turn: Turn, model: str, request: MessagesRequest) -> None:
         super().__init__(turn, "msg")
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
-        self._hides_thinking = request.thinking is not None and request.thinking.display == "omitted"
+        # No model here writes titles or progress updates, and for such a model Anthropic's API omits the thinking.
+        self._hides_thinking = request.thinking is not None and request.thinking.display != "summarized"
         self._max_tokens = request.max_tokens
 
     def start(self) -> None:
@@ -65,7 +60,7 @@ class MessageWriter(BlockWriter):
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "call":
-            return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": _input(block)}
+            return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": block.arguments}
         shown, hidden = ("", block.text) if self._hides_thinking else (block.text, "")
         return {"type": "thinking", "thinking": shown, "signature": signature(hidden)}
 
@@ -88,13 +83,3 @@ class MessageWriter(BlockWriter):
         details = {"thinking_tokens": self.turn.num_reasoning_tokens}
         output = {"output_tokens": self.generation.num_output_tokens, "output_tokens_details": details}
         return self._input_usage() | output
-
-
-def _input(block: Block) -> Any:
-    """An object, whatever was written. Of a call that was cut, the whole arguments, as a client's stream would give."""
-    with contextlib.suppress(ValueError):
-        value = from_json(block.text or "{}", allow_partial=block.is_cut)
-        json.dumps(value, allow_nan=False)
-        if isinstance(value, dict):
-            return value
-    return {"unparsed_arguments": block.text}

@@ -9,19 +9,6 @@ from tsllm.protocols.schemas import MAX_TOOLS, ContentPart, SamplingRequest, Ver
 from tsllm.text.effort import Effort
 
 
-class Item(OpenObject):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | Items[ContentPart] | None = None
-    summary: Items[ContentPart] = []
-    call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    arguments: str | dict[str, Any] | None = None
-    input: str | None = None
-    output: str | Items[ContentPart] | None = None
-
-
 class Tool(OpenObject):
     type: str
     name: str | None = None
@@ -30,7 +17,7 @@ class Tool(OpenObject):
     strict: bool | None = None
     format: dict[str, Any] | None = None
     tools: Items["Tool"] = Field(default=[], max_length=MAX_TOOLS)
-    external_web_access: bool = True
+    execution: str = "server"  # of a tool_search
 
 
 class ToolChoice(OpenObject):
@@ -44,7 +31,7 @@ class ToolChoice(OpenObject):
 class Reasoning(Object):
     without_effect = ("summary", "generate_summary")  # the whole thinking is returned, and never a summary
     effort: Effort | None = None
-    context: Literal["auto", "current_turn"] = "auto"
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
     mode: Literal["standard"] = "standard"
 
 
@@ -53,8 +40,29 @@ class Text(Object):
     verbosity: Verbosity = "medium"
 
 
+class Part(ContentPart):
+    # Codex passes on what one agent's model wrote for another under this name. Only OpenAI's models encrypt it.
+    encrypted_content: str | None = None
+
+
+class Item(OpenObject):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | Items[Part] | None = None
+    summary: Items[Part] = []
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    output: str | Items[Part] | None = None
+    tools: Items[Tool] | dict[str, Any] = []  # an object in a configuration_update
+    reasoning: Reasoning | None = None
+    text: Text | None = None
+
+
 class ResponsesRequest(SamplingRequest):
-    without_effect = ("stream_options", "max_tool_calls")  # which counts only hosted tools
+    without_effect = ("stream_options", "access_programs", "max_tool_calls")  # which counts only hosted tools
     input: str | Items[Item]
     instructions: str | None = None
     max_output_tokens: int | None = None

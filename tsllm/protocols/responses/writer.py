@@ -4,13 +4,15 @@ import contextlib
 import itertools
 import json
 import time
+import uuid
 from typing import Any
 
 from tsllm.errors import RequestError
 from tsllm.protocols.blocks import Block, BlockWriter
 from tsllm.protocols.errors import responses_error_event
 from tsllm.protocols.fields import Json
-from tsllm.protocols.responses.reader import ToolName
+from tsllm.protocols.reply import EVENTS, Reply, named_events
+from tsllm.protocols.responses.tools import ToolName
 from tsllm.protocols.turn import Turn
 
 # A response repeats these fields of its request.
@@ -22,7 +24,36 @@ _ECHOED: Json = {
     "text": {"format": {"type": "text"}},
     "truncation": "disabled",
 }
+_IN_PROGRESS: Json = {"status": "in_progress", "output": [], "usage": None}
 _TEXT_EVENTS = {"text": "output_text", "thinking": "reasoning_text"}
+
+
+def failed_stream(model: str, body: Json, error: RequestError) -> Reply:
+    """How OpenAI's API refuses a stream that overflows the context. Codex compacts at nothing else."""
+    response_id = f"resp_{uuid.uuid4().hex}"
+    begun = _head(response_id, model, body) | _IN_PROGRESS
+    events = [
+        {"type": "response.created", "sequence_number": 0, "response": begun},
+        {"type": "response.in_progress", "sequence_number": 1, "response": begun},
+        responses_error_event(error, 2),
+        {"type": "response.failed", "sequence_number": 3, "response": begun | _failure(error)},
+    ]
+    reply = Reply([], lambda: named_events(events), EVENTS)
+    reply.error = error
+    return reply.named(response_id)
+
+
+def _head(response_id: str, model: str, body: Json) -> Json:
+    head = {"id": response_id, "object": "response", "created_at": int(time.time()), "model": model}
+    head |= {key: default if body.get(key) is None else body[key] for key, default in _ECHOED.items()}
+    return head | {"previous_response_id": None, "store": False, "error": None, "incomplete_details": None}
+
+
+def _failure(error: RequestError) -> Json:
+    """Codex retries after any code but the first two."""
+    own = "invalid_prompt" if error.status == 400 else "server_error"
+    code = error.code if error.code == "context_length_exceeded" else own
+    return {"status": "failed", "error": {"code": code, "message": str(error)}}
 
 
 class ResponseWriter(BlockWriter):
@@ -30,13 +61,11 @@ class ResponseWriter(BlockWriter):
         super().__init__(turn, "resp")
         self._tools = tools
         self._numbers = itertools.count()
-        self._head = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model}
-        self._head |= {key: default if body.get(key) is None else body[key] for key, default in _ECHOED.items()}
-        self._head |= {"previous_response_id": None, "store": False, "error": None, "incomplete_details": None}
+        self._head = _head(self.id, model, body)
 
     def start(self) -> None:
         for name in ("created", "in_progress"):
-            self._emit(name, response=self._head | {"status": "in_progress", "output": [], "usage": None})
+            self._emit(name, response=self._head | _IN_PROGRESS)
 
     def open(self, block: Block) -> None:
         item = self._item(block) | {"status": "in_progress"}
@@ -49,7 +78,7 @@ class ResponseWriter(BlockWriter):
     def add(self, block: Block, piece: str) -> None:
         if block.kind != "call":
             self._emit_within(block, f"{_TEXT_EVENTS[block.kind]}.delta", delta=piece)
-        elif not self._tool(block).is_custom:
+        elif self._tool(block).kind == "function":
             self._emit_within(block, "function_call_arguments.delta", delta=piece)
 
     def close(self, block: Block) -> None:
@@ -60,7 +89,7 @@ class ResponseWriter(BlockWriter):
         elif "input" in item:
             self._emit_within(block, "custom_tool_call_input.delta", delta=item["input"])
             self._emit_within(block, "custom_tool_call_input.done", input=item["input"])
-        else:
+        elif item["type"] == "function_call":
             self._emit_within(block, "function_call_arguments.done", name=item["name"], arguments=block.text)
         self._emit("output_item.done", output_index=block.index, item=item)
 
@@ -70,8 +99,7 @@ class ResponseWriter(BlockWriter):
 
     def fail(self, error: RequestError) -> None:
         self.emit(responses_error_event(error, next(self._numbers)))
-        failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-        self._emit("failed", response=self.whole() | failure)
+        self._emit("failed", response=self.whole() | _failure(error))
 
     def whole(self) -> Json:
         generation = self.generation
@@ -96,8 +124,11 @@ class ResponseWriter(BlockWriter):
             content = [{"type": "reasoning_text", "text": block.text}]
             return item | {"type": "reasoning", "summary": [], "content": content}
         tool = self._tool(block)
+        if tool.kind == "search":
+            call = {"call_id": block.id, "execution": "client", "arguments": block.arguments}
+            return item | {"type": "tool_search_call", **call}
         item |= {"call_id": block.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
-        if tool.is_custom:
+        if tool.kind == "custom":
             return item | {"type": "custom_tool_call", "input": _custom_input(block.text)}
         return item | {"type": "function_call", "arguments": block.text}
 
