@@ -107,6 +107,40 @@ def test_matrices_that_autogptq_and_autoawq_packed(name, tmp_path):
     np.testing.assert_allclose(matrix.read(), expected, rtol=1e-3, atol=1e-6)
 
 
+MATRIX = torch.randn(32, 64, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("stored", ["gptq", "gptq_v2", "never filled in"])
+def test_a_symmetric_matrix_has_its_zero_in_the_middle_whatever_is_stored(bits, stored, tmp_path):
+    config, pack = gptq(bits, checkpoint_format=stored)
+    parts, expected = pack(MATRIX)
+    parts["qzeros"] *= stored != "never filled in"
+    del config["checkpoint_format"], config["sym"]
+    for stated in (
+        {"sym": True, "checkpoint_format": "gptq"},
+        {"sym": True, "checkpoint_format": "gptq_v2"},
+        {"sym": False, "dynamic": {"+:m": {"sym": True}, "-:other": {}}},
+        {},
+    ):
+        np.testing.assert_allclose(read_matrix(tmp_path, parts, config | stated).read(), expected, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("stored", "stated"),
+    [
+        ("gptq", {"sym": True, "dynamic": {"+:m": {"sym": False}}}),
+        ("gptq", {"format": "gptq_v2"}),
+        ("gptq_v2", {"checkpoint_format": "GPTQ_V2"}),
+        ("gptq_v2", {"checkpoint_format": None, "format": "gptq_v2"}),
+    ],
+)
+def test_zeros_that_differ_follow_the_format(stored, stated, tmp_path):
+    config, pack = gptq(sym=False, checkpoint_format=stored)
+    parts, expected = pack(MATRIX)
+    np.testing.assert_allclose(read_matrix(tmp_path, parts, config | stated).read(), expected, rtol=2e-3)
+
+
 @pytest.mark.parametrize(
     ("family", "scheme"),
     [
@@ -231,6 +265,9 @@ def change_tensors(folder, changes):
     [
         ("gptq", {"bias": lambda _: torch.zeros(96, dtype=torch.float16)}),
         ("gptq short group", {"g_idx": None}),
+        ("gptq", {"g_idx": torch.zeros_like}),
+        ("gptq", {"qzeros": lambda old: old + 0x11111111}),
+        ("w8a8", {"weight_zero_point": lambda _: torch.ones(96, 1, dtype=torch.int8)}),
         ("w4a16", {"weight_g_idx": lambda _: torch.full((64,), -1, dtype=torch.int32)}),
     ],
 )
@@ -250,6 +287,9 @@ def test_what_older_tools_wrote(scheme, changes, tmp_path):
         ("gptq", {"g_idx": lambda old: old.float()}, "not all in a group"),
         ("gptq", {"scales": lambda old: old * torch.nan}, "scale .* is NaN"),
         ("gptq", {"bias": lambda _: torch.ones(96)}, "up_proj.bias, for which .* no place"),
+        ("gptq desc_act", {"g_idx": None}, "activation order, and no g_idx"),
+        ("w4a16 channels", {"weight_zero_point": None}, "not symmetric, and it has no zero_point"),
+        ("int8 zeros", {"weight_zero_point": None}, "not symmetric, and it has no zero_point"),
         ("awq", {"qweight": lambda old: old.float()}, "do not fit awq"),
         ("w4a16", {"weight_scale": lambda old: old[:-1]}, "95 scales do not divide 96 weights"),
         ("w4a16", {"weight_shape": None}, "it has no 'shape'"),
@@ -282,6 +322,11 @@ def groups_of(format_name, **group):
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"-:a": {}, "+:b": {"bits": 3}}}, "gptq and bits 3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin'"),
         ({"quant_method": "awq", "version": "gemv"}, "'gemv'"),
+        ({"quant_method": "awq", "checkpoint_format": "gemv_fast"}, "'gemv_fast'"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation 'hadamard'"),
+        ({"quant_method": "gptq", "adapter": {"name": "lora", "rank": 8}}, "adapter"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
+        (groups_of(PACKED) | {"moe_sparsity_config": {"layers": {}}}, "moe_sparsity_config"),
         (groups_of("marlin-24"), "'marlin-24'"),
         (groups_of("mixed-precision", format="lut-b"), "'lut-b'"),
         (groups_of(PACKED, weights={"num_bits": 3}), "num_bits 3"),

@@ -3,9 +3,8 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -29,27 +28,22 @@ from tsllm.checkpoints.quantization import (
     stored_quantization,
     unpack_nibbles,
 )
+from tsllm.checkpoints.scheme_options import (
+    SCHEMES,
+    WIDTHS,
+    Options,
+    is_in_activation_order,
+    is_symmetric,
+    may_be_symmetric,
+    stated_tiles,
+    stores_zeros_less_one,
+    unreadable_options,
+)
 from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor
 from tsllm.errors import ModelError, shown
 
-Options = Mapping[str, Any]
 Parts = dict[str, Tensor]  # a matrix's tensors, by the ends of their names
 
-_WIDTHS = (2, 4, 8)  # of packed integers: the others straddle words
-_COMPRESSED_FORMATS = (
-    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"),
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
-)
-# For each scheme, the values of its options that can be read. An option that is absent always can.
-_SCHEMES: dict[str, dict[str, tuple[Any, ...]]] = {
-    "gptq": {"bits": _WIDTHS, "checkpoint_format": ("gptq", "gptq_v2"), "format": ("gptq", "gptq_v2")}
-    | {"pack_dtype": ("int32",), "is_marlin_format": (False,)},
-    "awq": {"bits": (4,), "version": ("gemm", "GEMM"), "format": ("gemm",), "backend": ("autoawq", "auto")},
-    "compressed-tensors": {"format": _COMPRESSED_FORMATS, "transform_config": ({},)},
-    "fp8": {},
-    "fbgemm_fp8": {},
-    "mxfp4": {},
-}
 _PART = re.compile(
     r"(.*)\.(qweight|qzeros|scales|g_idx)|(.*?)_(packed|shape|zero_point|g_idx|blocks|scales|(?:global_)?scale|scale_inv)"
 )
@@ -65,11 +59,11 @@ def published_scheme(config: Options) -> str | None:
         return None
     name = options.get("quant_method", options) if isinstance(options, dict) else options
     advice = "Use the original model, with --quantize int8 or int4."
-    if not isinstance(name, str) or name not in _SCHEMES:
-        known = ", ".join(_SCHEMES)
+    if not isinstance(name, str) or name not in SCHEMES:
+        known = ", ".join(SCHEMES)
         raise ModelError(f"The weights are quantized with {shown(name)}, and tsllm reads {known} and GGUF. {advice}")
     try:
-        wrong = next(_unreadable_options(options), None)
+        wrong = next(unreadable_options(options), None)
     except (AttributeError, TypeError):
         raise ModelError(f"config.json's quantization_config is not in the form that {name} writes.") from None
     if wrong:
@@ -78,20 +72,6 @@ def published_scheme(config: Options) -> str | None:
             f"The weights are quantized with {name} and {key} {shown(value)}, which tsllm cannot read. {advice}"
         )
     return name
-
-
-def _unreadable_options(options: Options) -> Iterator[tuple[str, Any]]:
-    """Each as its key and value, also where it is for some matrices only."""
-    known = _SCHEMES[options["quant_method"]]
-    groups = list((options.get("config_groups") or {}).values())  # compressed-tensors'
-    for own in (options, *groups, *(options.get("dynamic") or {}).values()):  # the last are GPTQModel's
-        yield from ((key, own[key]) for key in known if own and own.get(key) not in (None, *known[key]))
-    for group in groups:
-        is_packed = (group.get("format") or options.get("format")) == "pack-quantized"
-        if is_packed and (bits := (group.get("weights") or {}).get("num_bits")) not in (None, *_WIDTHS):
-            yield "num_bits", bits
-    if (sparsity := (options.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        yield "sparsity_config", sparsity
 
 
 def decoded(tensors: Mapping[str, Tensor], config: Options) -> dict[str, Tensor]:
@@ -169,12 +149,13 @@ def _affine(shape: tuple[int, int], bits: int, integers: Rows, scales: Rows, zer
     return coded(shape, values, factors, levels=SIGNED_LEVELS, group_size=size, has_offsets=has_offsets, origin=origin)
 
 
-def _groups(listed: Tensor | None, inputs: int, count: int, options: Options) -> np.ndarray:
-    """The group of each input."""
-    if listed is None or ((groups := listed.read()) == -1).all():  # compressed-tensors' mark for no order
-        return np.arange(inputs, dtype=np.int32) // _tile_size(
-            inputs, count, [tile[1] for tile in _stated_tiles(options)]
-        )
+def _groups(listed: Tensor | None, inputs: int, count: int, options: Options, bits: int) -> np.ndarray:
+    """The group of each input. A list that was never filled in is all -1 in compressed-tensors, and all 0 in GPTQ."""
+    if listed is None or ((groups := listed.read()) == -1).all() or not groups.any():
+        if count > 1 and is_in_activation_order(options, bits):
+            raise ValueError("config.json says that its inputs are in activation order, and no g_idx gives that order")
+        size = _tile_size(inputs, count, [tile[1] for tile in stated_tiles(options)])
+        return np.arange(inputs, dtype=np.int32) // size
     if groups.dtype.kind != "i" or groups.shape != (inputs,) or groups.min() < 0 or groups.max() >= count:
         raise ValueError("its inputs are not all in a group")
     return groups
@@ -190,31 +171,31 @@ def _tile_size(length: int, count: int, stated: Iterable[int]) -> int:
     return length // count
 
 
-def _stated_tiles(options: Options) -> list[tuple[int, int]]:
-    """The outputs and inputs that share a scale, in each kind of matrix that config.json describes."""
-    sections = [options, *(group.get("weights") or {} for group in (options.get("config_groups") or {}).values())]
-    blocks = [each.get("weight_block_size") or each.get("block_structure") for each in sections]
-    tiles = [(block[0], block[1]) for block in blocks if isinstance(block, list)]
-    return tiles + [(1, each["group_size"]) for each in sections if each.get("group_size")]
-
-
 def _gptq(parts: Parts, options: Options, read_whole: Callable[[Tensor], np.ndarray]) -> Tensor:
     count, outputs = parts["scales"].shape
     bits = 32 * parts["qzeros"].shape[1] // outputs  # which may differ from one matrix to the next
-    if bits not in _WIDTHS:
+    if bits not in WIDTHS:
         raise ValueError(f"it has {bits} bits")
     inputs = parts["qweight"].shape[0] * 32 // bits
     _require(parts["qweight"], "I32", inputs * bits // 32, outputs)
     _require(parts["qzeros"], "I32", count, outputs * bits // 32)
-    is_first_version = "gptq_v2" not in (options.get("checkpoint_format"), options.get("format"))
-    ones = np.uint32(is_first_version * 0xFFFFFFFF // ((1 << bits) - 1))  # it stores each zero less one
+    words, each = parts["qzeros"].read().view(np.uint32), 0xFFFFFFFF // ((1 << bits) - 1)  # a 1 in each field
+    # A symmetric matrix's zero is the middle of the range. Tools store that, one less or nothing, under either format.
+    is_fixed = may_be_symmetric(options) and words.flat[0] % each == 0 and (words == words.flat[0]).all()
+    ones = np.uint32(each * stores_zeros_less_one(options))
+
+    def zeros(start: int, stop: int) -> np.ndarray:
+        if is_fixed:
+            return np.full((stop - start, count), 1 << bits - 1, np.uint8)
+        return _unpacked(parts["qzeros"].read().view(np.uint32) + ones, bits).T[start:stop]
+
     return _affine(
         (outputs, inputs),
         bits,
         lambda start, stop: _unpacked(read_whole(parts["qweight"])[:, start:stop].T, bits),
         lambda start, stop: parts["scales"].read_floats().T[start:stop],
-        lambda start, stop: _unpacked(parts["qzeros"].read().view(np.uint32) + ones, bits).T[start:stop],
-        _groups(parts.get("g_idx"), inputs, count, options),
+        zeros,
+        _groups(parts.get("g_idx"), inputs, count, options, bits),
     )
 
 
@@ -233,8 +214,16 @@ def _awq(parts: Parts, options: Options, read_whole: Callable[[Tensor], np.ndarr
         lambda start, stop: columns(read_whole(parts["qweight"]), start, stop),
         lambda start, stop: parts["scales"].read_floats().T[start:stop],
         lambda start, stop: columns(parts["qzeros"].read(), start, stop),
-        _groups(None, inputs, count, options),
+        _groups(None, inputs, count, options, 4),
     )
+
+
+def _with_stated_zeros(parts: Parts, options: Options, bits: int) -> Parts:
+    """compressed-tensors reads a zero point exactly where config.json says that a matrix is not symmetric."""
+    symmetric = is_symmetric(options, bits)
+    if symmetric is False and "zero_point" not in parts:
+        raise ValueError("config.json says that it is not symmetric, and it has no zero_point")
+    return {key: part for key, part in parts.items() if not (symmetric and key == "zero_point")}
 
 
 def _packed_integers(parts: Parts, options: Options) -> Tensor:
@@ -245,7 +234,8 @@ def _packed_integers(parts: Parts, options: Options) -> Tensor:
     if not bits:
         raise ValueError("it does not have 2, 4 or 8 bits")
     _require(parts["packed"], "I32", outputs, words)
-    height = _tile_size(outputs, rows, [tile[0] for tile in _stated_tiles(options)])
+    parts = _with_stated_zeros(parts, options, bits)
+    height = _tile_size(outputs, rows, [tile[0] for tile in stated_tiles(options)])
 
     def scales(start: int, stop: int) -> np.ndarray:
         return parts["scale"].read_floats().reshape(rows, count)[np.arange(start, stop) // height]
@@ -261,7 +251,7 @@ def _packed_integers(parts: Parts, options: Options) -> Tensor:
     def integers(start: int, stop: int) -> np.ndarray:
         return _unpacked(parts["packed"].read(start, stop), bits)[:, :inputs]
 
-    groups = _groups(parts.get("g_idx"), inputs, count, options)
+    groups = _groups(parts.get("g_idx"), inputs, count, options, bits)
     return _affine((outputs, inputs), bits, integers, scales, zeros, groups)
 
 
@@ -312,9 +302,10 @@ def _scaled(weight: Tensor, parts: Parts, options: Options) -> Tensor:
     grid = (*scale.shape, *[1] * (len(weight.shape) - len(scale.shape)))
     if len(grid) != len(weight.shape):
         raise ValueError(f"its scales are {list(grid)} and its weights {list(weight.shape)}")
-    heights = [tile[0] for tile in _stated_tiles(options)]
+    heights = [tile[0] for tile in stated_tiles(options)]
     sizes = [_tile_size(length, count, heights) for length, count in zip(weight.shape[:-1], grid, strict=False)]
-    groups = _groups(parts.get("g_idx"), weight.shape[-1], grid[-1], options)
+    groups = _groups(parts.get("g_idx"), weight.shape[-1], grid[-1], options, 8)
+    parts = _with_stated_zeros(parts, options, 8)
     if "zero_point" in parts:
         _require(parts["zero_point"], parts["zero_point"].dtype, *scale.shape)
 
