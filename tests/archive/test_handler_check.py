@@ -5,6 +5,7 @@ from support.torchserve import tsllm_command
 from tsllm.archive.handler_check import check_handler
 
 METHOD = "\n    def {}(self, data): pass"
+PASSES_ON = "class A(TextHandler):\n    def preprocess(self, data): return super().preprocess(data)"
 
 
 @pytest.mark.parametrize(
@@ -17,12 +18,18 @@ METHOD = "\n    def {}(self, data): pass"
         ),
         ("class A(tsllm.handlers.GenerationHandler):" + METHOD.format("handle"), "A replaces handle"),
         ("class A(GenerationHandler):" + METHOD.format("initialize"), "does not load the model"),
+        ("class A(EmbeddingHandler):" + METHOD.format("postprocess"), "A replaces postprocess"),
         ("class A(BaseHandler): pass", "has no engine"),
     ],
 )
 def test_mistakes(source, message):
     (finding,) = check_handler(source.encode())
-    assert (finding.level, message in finding.message) == ("warning", True)
+    assert (finding.level, message in finding.message) == ("error", True)
+
+
+def test_a_method_that_passes_the_batch_on_is_only_a_warning():
+    (finding,) = check_handler(PASSES_ON.encode())
+    assert finding.level == "warning"
 
 
 def test_the_examples_have_none():
@@ -30,9 +37,7 @@ def test_the_examples_have_none():
 
 
 def test_the_build_and_the_doctor_warn(tiny_text, tmp_path):
-    (tmp_path / "h.py").write_text(
-        "from tsllm.handlers import TextHandler\nclass A(TextHandler):" + METHOD.format("preprocess")
-    )
+    (tmp_path / "h.py").write_text(f"from tsllm.handlers import TextHandler\n{PASSES_ON}")
     built = tsllm_command("build", tiny_text, "--handler", "h.py", "--output", "new/llm-2.mar", cwd=tmp_path)
     assert (built.returncode, "GenerationHandler" in built.stderr) == (0, True)
     assert "A replaces preprocess" in tsllm_command("doctor", "new/llm-2.mar", cwd=tmp_path).stdout

@@ -17,8 +17,13 @@ def run_printed_curl(gateway):
 
 
 def test_serve_builds_prints_what_to_try_and_outlasts_many_signals(tiny_text, tmp_path):
-    (long := tmp_path / ("t" * 100)).mkdir()
-    with serving(tmp_path, tiny_text, "--api-key", KEY, TMPDIR=str(long)) as gateway:
+    """All its folders have awkward names, and the locale is not installed."""
+    (tmp_path := tmp_path / "Zoë 模型 a\\u,%20").mkdir()
+    (long := tmp_path / ("t" * 250)).mkdir()
+    (venv := tmp_path.with_name("vénv 模型")).symlink_to(sys.prefix)
+    program = venv / "bin/python", "-m", "tsllm", "serve"
+    environment = {"TMPDIR": str(long), "HOME": str(tmp_path), "LANG": "zz_ZZ.UTF-8", "LC_ALL": ""}
+    with serving(tmp_path, tiny_text, "--api-key", KEY, program=program, **environment) as gateway:
         assert "Memory plan" in gateway.log
         assert run_printed_curl(gateway)
         again = "serve", "model_store/tiny.mar", "--ts-config", "ts.properties", "--port", free_port()

@@ -13,6 +13,7 @@ from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.checks import check_packages
 from tsllm.archive.reader import Archive
 from tsllm.doctor import properties
+from tsllm.doctor.examination import examine_server
 from tsllm.settings import Settings
 from tsllm.torchserve.config import read_properties
 
@@ -126,6 +127,26 @@ def test_a_bad_line_is_named(line, tmp_path):
     (finding,) = properties.check_file(path)
     assert finding.level != "ok"
     assert ", line 1: " in finding.message
+
+
+@pytest.mark.parametrize("text", ['\ufeffmax_request_size="9000000" ', "disable_token_authorization=true"])
+def test_a_given_file_is_laid_over_ours_unless_it_is_for_stock_torchserve(text, tmp_path, monkeypatch):
+    def problems(**options):
+        findings = examine_server(path, free_port(), **options)
+        return " ".join(finding.message for finding in findings if finding.level != "ok")
+
+    monkeypatch.setenv("TS_CONFIG_FILE", "which serve withholds")
+    (path := tmp_path / "mine.properties").write_text(text)
+    assert problems(is_stock=False) == ""
+    assert all(word in problems(is_stock=True) for word in ("allowed_urls", "metrics_mode", "TS_CONFIG_FILE"))
+    path.write_text(f"inference_address=https://127.0.0.1:{free_port()}")
+    assert ["must be like" in problems(is_stock=is_stock) for is_stock in (False, True)] == [True, False]
+    path.write_text("\nallowed_urls=.*")
+    assert "line 2: allowed_urls" in problems(is_stock=False)
+
+
+def test_settings_are_laid_over_an_archive_as_serve_lays_them(doctor, archive):
+    assert "Did you mean max_model_len" in doctor(archive, TSLLM_M__MAX_MODLE_LEN="5")["settings"]
 
 
 def test_a_value_may_end_in_a_backslash(tmp_path):

@@ -35,7 +35,7 @@ from tsllm.models.weights import DescribedWeights
 from tsllm.settings import Settings
 from tsllm.text.auto_tokenizer import load_tokenizer
 from tsllm.text.chat_format import ChatFormat
-from tsllm.text.chat_template import template_source
+from tsllm.text.template_files import template_source
 from tsllm.text.tokenizer import Tokenizer
 
 

@@ -86,14 +86,16 @@ def check_known_prompt(manifest: Manifest, folder: Path, tokenizer: Tokenizer | 
     )
 
 
-def check_memory(size: Footprint, settings: Settings, replicas: int) -> Iterator[Finding]:
-    available, length = unreserved_memory(), model_length(settings, size.max_positions)
+def check_memory(size: Footprint, settings: Settings, replicas: int, others: int = 0) -> Iterator[Finding]:
+    """`others` is the memory that models need which are to load beside this one."""
+    available, length = max(0, unreserved_memory() - others), model_length(settings, size.max_positions)
     full, least = replicas * full_length_bytes(size, settings), replicas * worker_bytes(size, 1)
     if settings.kv_cache_memory_bytes:
         full = least = replicas * (worker_bytes(size, 0) + settings.kv_cache_memory_bytes)
     who = "A worker needs" if replicas == 1 else f"{replicas} replicas need"
     cache = "kv_cache_memory_bytes" if settings.kv_cache_memory_bytes else f"one request of {length} tokens"
-    message = f"{who} {format_size(full)} with {cache}, and {format_size(available)} is available."
+    beside = " beside the other models" if others else ""
+    message = f"{who} {format_size(full)} with {cache}, and {format_size(available)} is available{beside}."
     fix = "Quantize the model, lower max_model_len, kv_cache_memory_bytes or the replicas, or give more memory."
     if full <= available:
         yield Finding("memory", "ok", message)

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from tsllm.errors import SettingsError
+from tsllm.findings import about
 from tsllm.settings import KEYS, Settings, canonical
 
 # TorchServe reads these from the YAML before there is a worker to look at its environment.
@@ -24,6 +25,11 @@ def from_environment(model_name: str, *, in_worker: bool = True) -> dict[str, st
     """TSLLM_KEY sets a key for every model, and TSLLM_NAME__KEY for one."""
     own = re.sub(r"\W", "_", model_name.upper())
     found = [(match, value) for name, value in os.environ.items() if (match := _VARIABLE.fullmatch(name)) and value]
+    for name in os.environ:
+        if name.startswith(prefix := f"TSLLM_{own}__") and "__" not in name[len(prefix) :] and not is_setting(name):
+            with about(name):
+                Settings.parse({name.removeprefix(prefix).lower(): None})  # which names the nearest key
+                raise SettingsError("A setting's variable is written in capitals.")
     given = {canonical(match[2].lower()): value for name in (None, own) for match, value in found if match[1] == name}
     if in_worker and (fixed := [key for key in _FRONTEND_KEYS if key in given]):
         raise SettingsError(

@@ -25,7 +25,7 @@ from tsllm.loading.selection import fetch_checkpoint
 from tsllm.scratch import scratch_folder
 from tsllm.settings import KEYS, Settings
 from tsllm.sizes import format_size
-from tsllm.text.chat_template import template_source
+from tsllm.text.template_files import template_source
 
 MAX_METADATA_BYTES = 16 << 20
 _TELLING_FILES = (layout.MANIFEST, "*.safetensors", f"{layout.MODEL_FOLDER}/*")  # the second, of torch-model-archiver

@@ -13,6 +13,10 @@ from pathlib import Path
 from tsllm.errors import ModelError, shown
 
 _AT_ONCE = 8
+_DECISIVE_FILES = (
+    *("generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]_*/config.json"),
+)
 
 
 def download(hub_id: str, patterns: list[str], revision: str | None) -> Path:
@@ -66,9 +70,23 @@ def _snapshot(hub_id: str, patterns: list[str], revision: str | None) -> Path:
             return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
         except Exception as error:
             # Offline, with a copy that transformers has cached: it never fetches a licence, for one.
-            if cached := getattr(error, "snapshot_path", None):
-                return Path(cached)
-            raise
+            if not (cached := getattr(error, "snapshot_path", None)):
+                raise
+    _check_cached(hub_id, Path(cached), patterns)
+    return Path(cached)
+
+
+def _check_cached(hub_id: str, folder: Path, patterns: list[str]) -> None:
+    """A model loads without some files, and then gives other results."""
+    from huggingface_hub import get_cached_repo_tree
+
+    for name in (file.path for file in get_cached_repo_tree(hub_id, revision=folder.name)):
+        is_needed = all(any(fnmatchcase(name, each) for each in group) for group in (patterns, _DECISIVE_FILES))
+        if is_needed and not (folder / name).exists():
+            raise ModelError(
+                f"The hub cannot be reached, and the cached copy of {hub_id} lacks {name}, which changes its results. "
+                "Run this once with the network."
+            )
 
 
 @contextlib.contextmanager

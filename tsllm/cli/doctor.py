@@ -18,7 +18,12 @@ def doctor(
     model: Annotated[str | None, typer.Argument(metavar="[MODEL|ARCHIVE]", help="Default: only the host.")] = None,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Explain a TorchServe log instead.")] = None,
     as_json: options.Json = False,
-    ts_config: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: ./config.properties.")] = None,
+    ts_config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="TorchServe properties to change, as for serve.")
+    ] = None,
+    stock: Annotated[
+        bool, typer.Option("--stock", help="Check --ts-config by itself, as stock torchserve reads it.")
+    ] = False,
     port: options.Port = 8000,
     replicas: options.Replicas = 1,
     quantize: options.Quantize = None,
@@ -29,12 +34,12 @@ def doctor(
     """Say what is wrong, and how to mend it, without loading weights. Exits with 1 on an error."""
     if log:
         raise typer.Exit(_tell_story(log, as_json=as_json))
-    from tsllm.doctor.examination import Examination
+    from tsllm.doctor.examination import Examination, examine_server
 
     examination = Examination(
-        model, lambda: options.read_settings(config, assignments, quantize, trust_remote_code), ts_config, replicas
+        model, lambda: options.given_settings(config, assignments, quantize, trust_remote_code), replicas
     )
-    findings = list(examination.findings(port))
+    findings = [*examination.findings(), *examine_server(ts_config, port, is_stock=stock)]
     healthy = all(finding.level != "error" for finding in findings)
     if as_json:
         print(json.dumps({"ok": healthy, "findings": [asdict(finding) for finding in findings]}, indent=2))

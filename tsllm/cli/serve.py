@@ -14,7 +14,7 @@ import typer
 from tsllm.cli import options
 from tsllm.errors import SettingsError
 from tsllm.files import read_text
-from tsllm.findings import enforce
+from tsllm.findings import about, enforce
 from tsllm.settings import Settings
 
 if TYPE_CHECKING:
@@ -146,20 +146,26 @@ def _archives(models: list[str], recipe: "Recipe", *, force: bool) -> "list[Arch
         built_in |= {"--draft": recipe.settings.speculative_model, "--calibration": recipe.calibration}
         if flag := next((flag for flag, is_given in built_in.items() if is_given), None):
             raise SettingsError(f"{flag} changes what an archive holds. Build it again with that.")
-    opened = {model: Archive(model) for model in models if is_archive(model)}
+    opened = {}
+    for model in filter(is_archive, models):
+        with about(model if len(models) > 1 else None):
+            opened[model] = Archive(model)
     names = [recipe.name or (opened[model].name if model in opened else default_name(model)) for model in models]
     if len(set(names)) < len(names):
         raise SettingsError(f"Each model needs a name of its own, and these are named {', '.join(names)}.")
     archives = []
     for model, name in zip(models, names, strict=True):
-        if model in opened:
-            archives.append(opened[model].served_as(name, {}))
-            continue
-        job = Build(replace(recipe, model=model, name=name, keeps_fp8=has_driver()))
-        if not job.is_current():
-            job.recipe.check_target(force=force or job.is_rebuild())
-            write(job)
-        archives.append(Archive(job.recipe.target))
+        label = name if len(models) > 1 else None
+        with about(label):
+            if model in opened:
+                archives.append(opened[model].served_as(name, {}))
+                continue
+            job = Build(replace(recipe, model=model, name=name, keeps_fp8=has_driver()))
+            job.findings = [each.about(label) if each.level == "warning" else each for each in job.findings]
+            if not job.is_current():
+                job.recipe.check_target(force=force or job.is_rebuild())
+                write(job)
+            archives.append(Archive(job.recipe.target))
     return archives
 
 

@@ -2,13 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from tsllm.archive import layout
-from tsllm.archive.builder import check_model
+from tsllm.archive import layout, overrides
+from tsllm.archive.builder import check_model, default_name
 from tsllm.archive.checks import (
     COPY_AGAIN,
     check_known_prompt,
@@ -46,13 +47,13 @@ def _guarded(check: str, fix: str, run: Callable[[], Iterable[Finding]]) -> Iter
 class Examination:
     """`given` reads the settings of the command line, which may fail like any other check."""
 
-    def __init__(self, model: str | None, given: Callable[[], Settings], ts_config: Path | None, replicas: int) -> None:
-        self._model, self._given, self._ts_config, self._replicas = model, given, ts_config, replicas
+    def __init__(self, model: str | None, given: Callable[[], Mapping[str, Any]], replicas: int) -> None:
+        self._model, self._given, self._replicas = model, given, replicas
         self._archive: Archive | None = None
         self._settings = Settings()
         self._size: Footprint | None = None
 
-    def findings(self, port: int) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Finding]:
         logging.getLogger("tsllm").setLevel(logging.ERROR)  # what a load would log is a finding here
         yield from _guarded("archive", COPY_AGAIN, self._open)
         yield from _guarded("settings", "Correct the setting; docs/settings.md lists them all.", self._read_settings)
@@ -74,8 +75,6 @@ class Examination:
                 memory = check_memory(size, self._settings, self._replicas)
                 yield from _guarded("memory", "Lower max_model_len.", lambda: memory)
         yield from _guarded("threads", "Correct it or unset it.", lambda: check_threads(self._settings, self._replicas))
-        yield from _guarded("config", "Correct the file.", lambda: self._examine_config(port))
-        yield from properties.check_surroundings()
 
     def _open(self) -> Iterator[Finding]:
         if self._model and is_archive(self._model):
@@ -86,7 +85,11 @@ class Examination:
             yield Finding("archive", "ok", f"{form} can be read.")
 
     def _read_settings(self) -> Iterator[Finding]:
-        self._settings = Settings.parse(self._archive.settings if self._archive else {}, self._given().changed())
+        """As `tsllm serve` would lay them over each other."""
+        given = self._given()
+        name = self._archive.name if self._archive else default_name(self._model or "llm")
+        stored = self._archive.settings if self._archive else overrides.merged({}, given)
+        self._settings = overrides.applied(stored, overrides.from_environment(name, in_worker=False) | given)
         yield Finding("settings", "ok", "Every setting is known and well typed.")
 
     def _examine_archive(self) -> Iterator[Finding]:
@@ -102,8 +105,8 @@ class Examination:
             tokenizer = load_tokenizer(checkpoint)
             yield from check_known_prompt(self._archive.manifest, checkpoint.folder, tokenizer)
             yield from ChatFormat.load(checkpoint.folder, tokenizer, self._settings).findings()
-            overrides, vocab_size = self._settings.override_generation_config, MAX_SIZE
-            Defaults.read(checkpoint, tokenizer, overrides, vocab_size, task_of(checkpoint, self._settings))
+            override, vocab_size = self._settings.override_generation_config, MAX_SIZE
+            Defaults.read(checkpoint, tokenizer, override, vocab_size, task_of(checkpoint, self._settings))
 
     def _examine_model(self) -> Iterator[Finding]:
         assert self._model
@@ -119,12 +122,25 @@ class Examination:
         yield Finding("model", "ok", "The shards are whole and match config.json, and the tokenizer can be read.")
         yield from findings
 
-    def _examine_config(self, port: int) -> Iterator[Finding]:
-        beside = Path("config.properties")
-        path = self._ts_config or (beside if beside.is_file() else None)
-        if path:
-            yield from properties.check_file(path)
-        yield from host.check_ports({"--port": ("127.0.0.1", port)} | ServerConfig.load(path).addresses())
+
+def examine_server(ts_config: Path | None, port: int, *, is_stock: bool) -> Iterator[Finding]:
+    """A given file is read as `tsllm serve` reads it. One found in the working folder is stock TorchServe's."""
+    if not ts_config and (beside := Path("config.properties")).is_file():
+        ts_config, is_stock = beside, True
+
+    def examine_config() -> Iterator[Finding]:
+        config = ServerConfig.load(ts_config)
+        if ts_config:
+            yield from properties.check_file(ts_config, served=None if is_stock else config)
+        addresses = config.stock_addresses() if is_stock else config.on_free_ports(port).addresses()
+        yield from host.check_ports({"--port": ("127.0.0.1", port)} | addresses)
+
+    yield from _guarded("config", "Correct the file.", examine_config)
+    yield from _guarded(
+        "paths", "Java reads names in its locale's encoding.", lambda: host.check_paths(is_stock=is_stock)
+    )
+    if is_stock or not ts_config:
+        yield from properties.check_surroundings()
 
 
 def _is_downloaded(checkpoint: Checkpoint) -> bool:

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
 from tsllm.sizes import format_size
 from tsllm.torchserve.java import INSTALL, java_fault
+from tsllm.torchserve.locales import encoding_of, locale_for, unreadable
+from tsllm.torchserve.process import torchserve_home
 
 _PROBE_SECONDS = 8
 
@@ -54,6 +57,17 @@ def check_disk(archive: Archive) -> Iterator[Finding]:
         message = f"Unpacking takes {format_size(size)}, and {folder} has {format_size(free)} free."
         fix = "Set TMPDIR and TEMP to a larger disk, or build with --format dir."
         yield Finding("disk", "ok", message) if size <= free else Finding("disk", "error", message, fix)
+
+
+def check_paths(*, is_stock: bool) -> Iterator[Finding]:
+    """Whether Java can open the folders that it needs. Only `tsllm serve` gives it a locale that works."""
+    paths = [Path(tempfile.gettempdir()).resolve(), Path(sys.executable), torchserve_home()]
+    locale_for(paths)
+    if is_stock and (path := unreadable([Path.cwd(), os.environ.get("TEMP", ""), *paths[1:]], encoding_of())):
+        message = f"Stock torchserve cannot open {path}, since Java gets {encoding_of().upper()} from this locale."
+        yield Finding("paths", "warning", message, "Start it with LC_ALL=C.UTF-8, or use `tsllm serve`.")
+    else:
+        yield Finding("paths", "ok", "Java can open the temporary folder and this installation.")
 
 
 def probe_gpu(settings: Settings) -> tuple[Gpu | None, list[Finding]]:

@@ -28,11 +28,11 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def check_file(path: Path) -> Iterator[Finding]:
-    """Check a file as stock torchserve reads it, with none of the shipped file's lines beneath."""
+def check_file(path: Path, served: ServerConfig | None = None) -> Iterator[Finding]:
+    """Check what `tsllm serve` has made of a file, or else the file alone, as stock torchserve reads it."""
     lines, problems = list(property_lines(path)), []
     with path.open("rb") as file:
-        if json.detect_encoding(file.read(4)) != "utf-8":
+        if not served and json.detect_encoding(file.read(4)) != "utf-8":
             problems.append(
                 _warn(f"{path}, line 1, has a byte-order mark, which Java reads as text.", "Save it as ASCII.")
             )
@@ -40,11 +40,12 @@ def check_file(path: Path) -> Iterator[Finding]:
         where = f"{path}, line {number}: {shown(key)}"
         if later := [other for other, same, _ in lines if same == key and other > number]:
             problems.append(_warn(f"{where} is set again on line {later[0]}, which wins.", "Remove one of them."))
-        elif value != value.strip(" \t\"'"):
+        elif not served and value != value.strip(" \t\"'"):
             problems.append(_warn(f"{where} has quotes or trailing spaces, which Java keeps.", "Remove them."))
     numbers = {key: f"{path}, line {number}: " for number, key, _ in lines}
-    problems += check_values(read_properties(path), numbers)
-    yield from problems or [Finding("config", "ok", f"{path} has nothing unsafe or self-defeating.")]
+    problems += check_values(served.properties if served else read_properties(path), numbers)
+    how = "laid over the shipped file by `tsllm serve`" if served else "as stock torchserve reads it"
+    yield from problems or [Finding("config", "ok", f"{path}, {how}, has nothing unsafe or self-defeating.")]
 
 
 def check_values(values: dict[str, str], places: dict[str, str]) -> Iterator[Finding]:

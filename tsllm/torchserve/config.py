@@ -1,5 +1,6 @@
 """TorchServe's config.properties, as `tsllm serve` runs it."""
 
+import json
 import re
 import socket
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from tsllm.files import read_text
 
 SHIPPED = Path(__file__).with_name("config.properties")
 _LINE = re.compile(r"\s*([^#!\s=:][^\s=:]*)\s*[=:]?\s*(.*)")
+_ESCAPES = {"t": "\t", "n": "\n", "r": "\r", "f": "\f"}
 _ADDRESSES = ("inference_address", "management_address", "metrics_address")
 _GRPC = {f"grpc_{api}_port": f"grpc_{api}_address" for api in ("inference", "management")}
 _FILES = ("keystore", "private_key_file", "certificate_file", "metrics_config", "plugins_path")
@@ -26,6 +28,16 @@ def property_lines(path: Path) -> Iterator[tuple[int, str, str]]:
             while (len(value) - len(value.rstrip("\\"))) % 2:  # two backslashes are one of the value's own
                 value = value[:-1] + next(lines, (0, ""))[1].lstrip()
             yield number, match[1], value
+
+
+def unescaped(value: str) -> str:
+    """A value as Java reads it."""
+
+    def character(match: re.Match[str]) -> str:
+        return chr(int(match[1], 16)) if match[1] else _ESCAPES.get(match[2], match[2])
+
+    units = re.sub(r"\\(?:u([0-9A-Fa-f]{4})|(.))", character, value)
+    return units.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def read_properties(path: Path) -> dict[str, str]:
@@ -48,7 +60,8 @@ class ServerConfig:
         own = read_properties(path) if path else {}
         properties = read_properties(SHIPPED) | own
         # TorchServe will run in another folder.
-        properties |= {key: str(Path(properties[key]).absolute()) for key in _FILES if key in properties}
+        for key in properties.keys() & _FILES:
+            properties[key] = str(Path(unescaped(properties[key])).absolute()).replace("\\", "\\\\")
         properties.pop("load_models", None)
         properties |= {"disable_token_authorization": "false", "token_expiration_min": "5256000"}  # ten years
         return cls(properties, frozenset(own))
@@ -89,8 +102,17 @@ class ServerConfig:
             addresses[key] = self.properties[host], int(self.properties[key])
         return addresses
 
+    def stock_addresses(self) -> dict[str, tuple[str, int]]:
+        """Stock TorchServe also takes https and a socket's path, which `tsllm serve` does not."""
+        plain = {key: re.sub("(?i)^https", "http", self.properties[key]) for key in _ADDRESSES}
+        sockets = {key: "http://127.0.0.1:1" for key, value in plain.items() if value.startswith("unix")}
+        addresses = ServerConfig(self.properties | plain | sockets).addresses()
+        return {key: address for key, address in addresses.items() if key not in sockets}
+
     def write(self, path: Path) -> None:
-        path.write_text("".join(f"{key}={value}\n" for key, value in self.properties.items()))
+        """Java reads the file as Latin-1, so all beyond ASCII is escaped."""
+        text = "".join(f"{key}={value}\n" for key, value in self.properties.items())
+        path.write_text(re.sub(r"[^\x00-\x7f]", lambda match: json.dumps(match[0])[1:-1], text))
 
 
 def _is_free(host: str, port: int) -> bool:

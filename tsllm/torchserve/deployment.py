@@ -8,10 +8,12 @@ from typing import Any
 
 from tsllm.archive import overrides
 from tsllm.archive.checks import check_memory, check_model_files, check_packages, check_threads, check_unaltered
+from tsllm.archive.handler_check import check_handler
 from tsllm.archive.reader import Archive
 from tsllm.devices import has_driver
 from tsllm.errors import SettingsError, TsllmError
-from tsllm.findings import Finding, enforce
+from tsllm.findings import Finding, about, enforce
+from tsllm.loading.estimate import worker_bytes
 from tsllm.settings import Settings
 from tsllm.torchserve.loras import model_for_loras, with_loras
 from tsllm.torchserve.shares import divide
@@ -29,7 +31,11 @@ class Deployment:
         self._given, self._replicas = dict(given), replicas
         self._loras = Settings.parse({"lora_modules": self._given.pop("lora_modules", None)}).lora_modules
         self._adapted = model_for_loras(archives) if self._loras else None
-        self.archives = [self._overridden(archive, archive.name) for archive in archives]
+        self._has_several = len(archives) > 1
+        self.archives = []
+        for archive in archives:
+            with about(self._label(archive)):
+                self.archives.append(self._overridden(archive, archive.name))
         _check_names(self.archives)
         self.models: list[StoredModel] = []
 
@@ -38,8 +44,13 @@ class Deployment:
         return [name for model in self.models for name in model.replicas]
 
     def findings(self) -> Iterator[Finding]:
+        others = 0  # the bytes that the models before this one need
         for archive in self.archives:
-            yield from self._findings(archive)
+            with about(label := self._label(archive)):
+                findings = [finding.about(label) for finding in self._findings(archive, others)]
+            yield from findings
+            if _is_on_cpu(Settings.parse(archive.settings)):
+                others += self._replicas * worker_bytes(archive.manifest.footprint, 1)
 
     def fill(self, folder: Path) -> None:
         self.folder = folder
@@ -65,19 +76,28 @@ class Deployment:
     def discard(self, model: StoredModel) -> None:
         remove_from_store(self.folder, model)
 
+    def _label(self, archive: Archive) -> str | None:
+        return archive.name if self._has_several else None
+
     def _overridden(self, archive: Archive, name: str) -> Archive:
         served = archive.served_as(name, overrides.from_environment(name, in_worker=False) | self._given)
         return with_loras(served, self._loras) if self._loras and name == self._adapted else served
 
-    def _findings(self, archive: Archive) -> Iterator[Finding]:
+    def _findings(self, archive: Archive, others: int = 0) -> Iterator[Finding]:
         """The worker checks the rest, and on a GPU the memory too."""
         settings = Settings.parse(archive.settings)
         yield from check_packages(archive.manifest.requirements)
         yield from check_model_files(archive.manifest, archive.files.sizes.get)
         yield from () if archive.files.zipped else check_unaltered(archive.manifest, archive.path)
-        if settings.device == "cpu" or (settings.device == "auto" and not has_driver()):
-            yield from check_memory(archive.manifest.footprint, settings, self._replicas)
+        if archive.is_stock and archive.handler_file in archive.files.sizes:  # a build has checked any other
+            yield from check_handler(archive.files.read(archive.handler_file))
+        if _is_on_cpu(settings):
+            yield from check_memory(archive.manifest.footprint, settings, self._replicas, others)
             yield from check_threads(settings, self._replicas) if self._replicas > 1 else ()
+
+
+def _is_on_cpu(settings: Settings) -> bool:
+    return settings.device == "cpu" or (settings.device == "auto" and not has_driver())
 
 
 def _check_names(archives: Sequence[Archive]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,8 +21,9 @@ import psutil
 
 from tsllm.archive.overrides import is_setting
 from tsllm.errors import TsllmError
-from tsllm.torchserve.config import ServerConfig
+from tsllm.torchserve.config import ServerConfig, unescaped
 from tsllm.torchserve.java import java_command
+from tsllm.torchserve.locales import locale_for
 from tsllm.torchserve.log import LogState, Record, records
 from tsllm.torchserve.private_copy import withdraw_if_changed
 
@@ -36,6 +38,14 @@ _prctl = ctypes.CDLL(None).prctl
 def adopt_orphans() -> None:
     """Workers whose JVM has died then become this process's children, to end and to reap."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def torchserve_home() -> Path:
+    """The folder that holds the package ts."""
+    spec = find_spec("ts")
+    if spec is None or spec.origin is None:
+        raise TsllmError("TorchServe is not installed. Run `pip install torchserve==0.12.0`.")
+    return Path(spec.origin).resolve().parents[1]
 
 
 class TorchServe:
@@ -62,15 +72,17 @@ class TorchServe:
             withdraw_if_changed(folder / "store" / name)
         config.write(folder / "config.properties")
         path = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"  # for torchrun
+        language = locale_for([folder.resolve(), sys.executable, torchserve_home()])
         self._process = subprocess.Popen(
             self._command(quiet),
             cwd=folder,
             env={name: value for name, value in os.environ.items() if name not in _WITHHELD and not is_setting(name)}
-            | {"TEMP": str(folder), "PATH": path},
+            | {"TEMP": str(folder), "PATH": path}
+            | language,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
+            encoding="utf-8",
             errors="replace",
             start_new_session=True,  # so that a terminal's Ctrl-C does not reach it
             preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0),
@@ -93,7 +105,9 @@ class TorchServe:
             if failure is None or failure.kind == "server":
                 raise TsllmError(f"TorchServe did not start. Its last lines:\n{''.join(self._last_lines)}")
             fix = "" if failure.kind in ("exception", "import") else f" {failure.fix}"
-            raise TsllmError(f"The model did not load. {failure.cause}{fix}")
+            worker = self.log_state.workers.get(failure.worker or "")
+            who = f"The worker of {worker.model}" if worker and len(self.names) > 1 else "The model"
+            raise TsllmError(f"{who} did not load. {failure.cause}{fix}")
         return self.ready_names >= set(self.names) and self._call("inference", "GET", "ping")
 
     @property
@@ -173,20 +187,18 @@ class TorchServe:
 
     def _command(self, quiet: bool) -> list[str]:
         """What the `torchserve` command would run, which would stand between us and the JVM."""
-        spec, properties = find_spec("ts"), self.config.properties
-        if spec is None or spec.origin is None:
-            raise TsllmError("TorchServe is not installed. Run `pip install torchserve==0.12.0`.")
-        home = Path(spec.origin).resolve().parents[1]
+        home, properties = torchserve_home(), self.config.properties
         classes = [f"{home}/ts/frontend/*"]
-        if plugins := properties.get("plugins_path"):
+        if plugins := unescaped(properties.get("plugins_path", "")):
             classes.append(plugins if "*" in plugins else f"{plugins}/*")
         options = [
             f"-Dmodel_server_home={home}",
             f"-Djava.io.tmpdir={self._short_folder()}",
             *properties.get("vmargs", "").split(),
         ]
-        if quiet:
-            options.append(f"-Dlog4j.configurationFile={Path(__file__).with_name('log4j2.xml').as_uri()}")
+        if quiet:  # by a relative name, since log4j gives meanings to the commas and escapes of a path
+            shutil.copyfile(Path(__file__).with_name("log4j2.xml"), self.folder / "log4j2.xml")
+            options.append("-Dlog4j.configurationFile=log4j2.xml")
         server = ["org.pytorch.serve.ModelServer", "--python", sys.executable, "-f", "config.properties", "-s", "store"]
         models = [f"{name}={name}" for name in self.names]
         return [java_command(), *options, "-cp", ":".join(classes), *server, "-ncs", "-m", *models]

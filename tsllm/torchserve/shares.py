@@ -8,6 +8,7 @@ from typing import Any
 
 from tsllm.archive.reader import Archive
 from tsllm.devices import find_gpu
+from tsllm.findings import about
 from tsllm.host import count_cores, numa_nodes, usable_cores, usable_threads
 from tsllm.loading.estimate import worker_bytes
 from tsllm.loading.ledger import unreserved_memory
@@ -23,7 +24,9 @@ def divide(archives: Sequence[Archive], replicas: int) -> list[list[dict[str, An
     for archive, own in zip(archives, shares, strict=True):
         settings = Settings.parse(archive.settings)
         ranks = settings.tensor_parallel_size
-        if gpu := find_gpu(settings.wanted_device):
+        with about(archive.name if len(archives) > 1 else None):
+            gpu = find_gpu(settings.wanted_device)
+        if gpu:
             for share in own:
                 cards = [gpu.index] if ":" in settings.device else [(next_card + i) % gpu.count for i in range(ranks)]
                 share |= {"device": f"cuda:{cards[0]}"} if ranks == 1 else {"deviceIds": cards}
