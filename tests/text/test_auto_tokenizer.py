@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from support.models import save_tiny, smol_folder
+from support.models import edit_json, save_tiny, smol_folder
 from support.replies import answer, events, script
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
@@ -113,6 +113,16 @@ def test_a_byte_order_mark_does_not_change_the_ids(tmp_path):
     for path in tmp_path.glob("*.json"):
         path.write_bytes(path.read_text("utf-8").encode("utf-8-sig"))
     assert LLM(tmp_path).encode("a</s>b", add_special_tokens=True) == expected
+
+
+def test_a_config_that_transformers_refuses_does_not_change_the_ids(tmp_path):
+    save_tiny(tmp_path, vocab_size=512)
+    older_tokenizer_json(tmp_path)
+    expected = AutoTokenizer.from_pretrained(tmp_path).encode("a</s>b")
+    edit_json(tmp_path / "config.json", attention_dropout="none")
+    with pytest.raises(Exception, match="attention_dropout"):
+        AutoTokenizer.from_pretrained(tmp_path)
+    assert load_tokenizer(Checkpoint(tmp_path)).encode("a</s>b") == expected
 
 
 def test_an_unreadable_tokenizer_is_refused_before_the_weights_are_looked_for(tiny, tmp_path):

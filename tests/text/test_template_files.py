@@ -5,6 +5,8 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
+from support.models import edit_json
+from support.seers import asking, noise, save_seer
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
 from tsllm.errors import ModelError, RequestError, SettingsError, TsllmError
@@ -152,3 +154,20 @@ def test_a_template_that_takes_only_its_own_form_gets_it(tokenizer):
     enforce(chat.findings(), warn=str)
     content = [{"type": "text", "language": "de", "text": "formal>> Hi"}]
     assert chat.prompt([{"role": "user", "content": content}]).text == "DE: Hi"
+
+
+def test_images_get_the_processors_template_where_the_tokenizers_knows_none(tmp_path):
+    save_seer(tmp_path, "qwen2_vl")
+    question = [asking("What?", noise(32, 24))]
+    expected = LLM(tmp_path).encode_chat(question)
+    jinja, for_text = (
+        tmp_path / "chat_template.jinja",
+        "{{ tools }}{% for m in messages %}{{ '' + m.content }}{% endfor %}",
+    )
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": jinja.read_text()}))
+    jinja.unlink()
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=for_text)
+    llm = LLM(tmp_path)
+    assert llm.encode_chat(question) == expected
+    assert llm.encode_chat(MESSAGES, tools=TOOLS) == llm.encode(f"{TOOLS}Hi")
+    assert len(llm.encode_chat(question, tools=TOOLS).inserts) == 1

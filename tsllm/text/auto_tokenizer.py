@@ -11,7 +11,10 @@ from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError
 from tsllm.files import read_text
 from tsllm.scratch import scratch_folder
+from tsllm.text.template_files import with_processor_template
 from tsllm.text.tokenizer import Tokenizer, has_tokenizer, read_config
+
+_CHOOSING_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")  # of config.json
 
 
 def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool = False) -> Tokenizer:
@@ -28,7 +31,7 @@ def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool = False) -
         raise ModelError(f"The tokenizer in {folder} cannot be read: {reason.rstrip('.')}.{remedy}") from None
     config = {key: value for key, value in config.items() if not key.endswith("_token") or type(value) is bool}
     config |= {name: token for name, token in made.special_tokens_map.items() if isinstance(token, str)}
-    return Tokenizer(folder, made.backend_tokenizer, config)
+    return Tokenizer(folder, made.backend_tokenizer, with_processor_template(folder, config))
 
 
 def _remedy(config: dict[str, Any], *, has_json: bool, trust_remote_code: bool) -> str:
@@ -54,7 +57,12 @@ def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
                 (copy / path.name).symlink_to(path.resolve())
         # With tekken.json it would prefer mistral-common where that is installed, whose tokenizer cannot be stored.
         options = {"mistral_format": False} if (copy / "tekken.json").exists() else {}
-        made = AutoTokenizer.from_pretrained(copy, trust_remote_code=trust_remote_code, **options)
+        try:
+            made = AutoTokenizer.from_pretrained(copy, trust_remote_code=trust_remote_code, **options)
+        except Exception:  # it also checks the model's sizes and options, which have no bearing on a tokenizer
+            choosing = {key: checkpoint.config[key] for key in _CHOOSING_KEYS if key in checkpoint.config}
+            (copy / "config.json").write_text(json.dumps(choosing))
+            made = AutoTokenizer.from_pretrained(copy, trust_remote_code=trust_remote_code, **options)
     if not hasattr(made, "backend_tokenizer"):
         raise ModelError(f"{type(made).__name__} is written in Python, and has no form for the tokenizers library")
     made.encode("Hello, wörld")  # a class that does not suit the vocabulary fails only here

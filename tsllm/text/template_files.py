@@ -45,6 +45,21 @@ def model_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str,
     return {name: source for name, source in sources.items() if source.strip()}
 
 
+def with_processor_template(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, Any]:
+    """A vision-language model's tokenizer may keep its language model's template, which knows no images.
+
+    transformers' processor then uses chat_template.json. The tokenizer's own stays for requests with tools.
+    """
+    own = tokenizer_config.get("chat_template")
+    processors = read_json(folder / "chat_template.json", optional=True).get("chat_template")
+    if not (isinstance(own, str) and isinstance(processors, str)):
+        return tokenizer_config
+    if "image" in literals_of(own).words or "image" not in literals_of(processors).words:
+        return tokenizer_config
+    named = {"default": processors} | ({"tool_use": own} if "tools" in literals_of(own).words else {})
+    return tokenizer_config | {"chat_template": [{"name": name, "template": text} for name, text in named.items()]}
+
+
 def _read(setting: str) -> str:
     try:
         path = Path(setting).expanduser()
