@@ -130,7 +130,11 @@ def test_open_inference_grpc_gives_floats(stock, minilm):
         ("embeddings", {"input": "a", "model": "llm"}, "generates text, and the request is for one that embeds"),
         ("chat/completions", {"messages": [], "model": "embed"}, "embeds texts, and the request is for one that gen"),
         ("rerank", {"query": "a", "documents": [{"title": "b"}]}, "documents.0 must be a text or an object with one"),
-        ("rerank", {"query": "a", "documents": ["b", "c " * 600]}, "documents.1, with the query, has 604 tokens"),
+        (
+            "rerank",
+            {"query": "a", "documents": ["b", "c " * 600], "truncate": False},
+            "documents.1, with the query, has 604 tokens",
+        ),
         ("rerank", {"query": "a", "documents": ["b"], "top_n": 0}, "top_n"),
         ("rerank", {"documents": ["b"]}, "query is required"),
     ],

@@ -11,7 +11,7 @@ from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.schemes import published_scheme
 from tsllm.checkpoints.sentences import length_limit
-from tsllm.checkpoints.tasks import count_labels, task_of
+from tsllm.checkpoints.tasks import count_labels, head_of, task_of
 from tsllm.errors import ModelError, SettingsError, UnsuitedError, shown
 from tsllm.models.registry import describe
 from tsllm.models.weights import DescribedWeights
@@ -34,7 +34,7 @@ def why_not_native(checkpoint: Checkpoint, settings: Settings, *, on_gpu: bool =
 def _obstacle(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> str | None:
     try:
         description = describe(
-            checkpoint.config, trust_remote_code=settings.trust_remote_code, task=task_of(checkpoint, settings)
+            checkpoint.config, trust_remote_code=settings.trust_remote_code, task=head_of(checkpoint, settings)
         )
         if not on_gpu:
             library()
@@ -103,7 +103,7 @@ def open_described_weights(
     weights = DescribedWeights(
         checkpoint, settings.quantization, adapter, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8, task=task
     )
-    _limit_length(weights, checkpoint, settings)
+    _set_task(weights, checkpoint, settings)
     return weights
 
 
@@ -113,18 +113,19 @@ def open_hf_weights(
     from tsllm.runners.hf.modeling.parameters import HfWeights
 
     weights = HfWeights(_architecture(checkpoint, settings, dtype), checkpoint, settings.quantization, adapter)
-    _limit_length(weights, checkpoint, settings)
+    _set_task(weights, checkpoint, settings)
     return weights
 
 
-def _limit_length(weights: Weights, checkpoint: Checkpoint, settings: Settings) -> None:
+def _set_task(weights: Weights, checkpoint: Checkpoint, settings: Settings) -> None:
     """An embedder is often meant for fewer tokens than it has positions. max_model_len may ask for them all."""
+    weights.task = task_of(checkpoint, settings)  # a reranker may pool a model that has no head
     if weights.task != "generate" and not settings.max_model_len:
         weights.max_positions = min(weights.max_positions, length_limit(checkpoint) or weights.max_positions)
 
 
 def _checked_task(checkpoint: Checkpoint, settings: Settings) -> str:
-    task = task_of(checkpoint, settings)
+    task = head_of(checkpoint, settings)
     if task == "rerank" and (count := count_labels(checkpoint)) != 1:
         raise ModelError(f"A reranker is a sequence classifier with one label, and this model has {shown(count)}.")
     if task != "generate" and (settings.speculation or settings.tensor_parallel_size > 1):

@@ -43,7 +43,8 @@ class HfWeights(Weights):
         tensors = model_named(self._model, checkpoint.tensors, converted=bool(checkpoint.config.get(CONVERTED)))
         tensors = with_ties_filled(tensors, ties.values())
         if adapter:
-            tensors = adapter.merged_into(tensors, self.adapted_name)
+            flipped = {each.name for tie in ties.values() for each in tie if each.layout and each.layout.flipped}
+            tensors = adapter.merged_into(tensors, self.adapted_name, flipped)
         # A buffer that the model has filled itself need not be stored.
         needed = [tie for tie in ties.values() if tie[0].name in tensors or self._blanks[tie[0].name].is_meta]
         super().__init__(needed, tensors, checkpoint, quantization)
