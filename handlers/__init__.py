@@ -2,8 +2,8 @@
 
 from tsllm.handlers.classifier import ClassifierHandler
 from tsllm.handlers.embedding import EmbeddingHandler
-from tsllm.handlers.engine_client import RequestCancelled
 from tsllm.handlers.generation import GenerationHandler
 from tsllm.handlers.text import TextHandler
+from tsllm.work.cancellation import RequestCancelled
 
 __all__ = ["ClassifierHandler", "EmbeddingHandler", "GenerationHandler", "RequestCancelled", "TextHandler"]

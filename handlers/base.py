@@ -13,7 +13,7 @@ from ts.torch_handler.base_handler import BaseHandler
 
 import tsllm
 from tsllm.archive import overrides
-from tsllm.archive.layout import MANIFEST, MODEL_FOLDER, settings_in
+from tsllm.archive.layout import MANIFEST, MODEL_FOLDER, RENDEZVOUS, settings_in
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.engine.thread import EngineThread
 from tsllm.errors import ModelError, SettingsError
@@ -32,6 +32,8 @@ from tsllm.text.tokenizer import has_tokenizer
 
 logger = logging.getLogger(__name__)
 
+_RESPONSE_TIMEOUT = 120  # TorchServe's default
+
 
 class LLMHandler(BaseHandler):  # type: ignore[misc]
     """Called over and over with every live request, while the engine runs in a thread of its own.
@@ -47,6 +49,9 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
 
     context: Context
     exclusive_hooks = False
+    response_timeout: float | None = (
+        None  # seconds for a request in its own code; by default the YAML's responseTimeout
+    )
 
     @abstractmethod
     def make_service(self, served: Served) -> Service: ...
@@ -67,6 +72,12 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
         settings = overrides.applied(stored, overrides.from_environment(context.model_name))
         self.model_yaml_config["handler"] = settings.handler or {}
         self.check_settings(settings)
+        backend = (self.model_yaml_config.get("torchrun") or {}).get("rdzv-backend")
+        if settings.tensor_parallel_size > 1 and backend != RENDEZVOUS:
+            raise SettingsError(
+                "With tensor_parallel_size, torchrun would listen on every interface, without authentication. Make the "
+                "archive with `tsllm build`, or run it with `tsllm serve`: both keep the ranks on loopback."
+            )
         version = str(self.manifest["model"].get("modelVersion", "1.0"))
         if os.environ.get("LOCAL_RANK", "0") == "0":
             self._claim = preflight.claim_name(context.model_name, version)
@@ -92,9 +103,10 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
         service = self.make_service(Served(self.model, settings, name, version, Hooks(self)))
         calm_the_collector()
         engine = EngineThread(self.model.engine, on_broken=_end_worker)
-        Publisher(self.model.engine, engine, name, context.model_name)
-        slots = max(settings.max_num_seqs, int(context.system_properties.get("batch_size") or 1))
-        self._batch_loop = BatchLoop(service, engine, slots)
+        slots = int(context.system_properties.get("batch_size") or 1)
+        timeout = float(self.response_timeout or self.model_yaml_config.get("responseTimeout") or _RESPONSE_TIMEOUT)
+        self._batch_loop = BatchLoop(service, engine, slots, timeout, _end_worker)
+        Publisher(self.model.engine, engine, self._batch_loop.monitor, name, context.model_name)
         self.initialized = True
 
     def handle(self, data: list[Row], context: Context) -> list[bytes]:
@@ -117,7 +129,7 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
 
 
 def _end_worker() -> None:
-    """A worker that cannot generate must not look ready. TorchServe starts another."""
+    """A worker that cannot generate, or has a thread that cannot be stopped, must make way for another."""
     time.sleep(4 * FRAME_SECONDS)  # for the errors to go out
     os._exit(1)
 

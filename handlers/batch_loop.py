@@ -5,19 +5,25 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from ts.context import Context
 
 from tsllm.engine.thread import EngineThread
-from tsllm.handlers.exchange import Exchange
+from tsllm.errors import RequestError
+from tsllm.handlers.exchange import Exchange, as_failure
+from tsllm.handlers.monitor import MAX_ABANDONED_THREADS, Monitor
 from tsllm.handlers.rows import Row, RowDecoder
+from tsllm.handlers.scope import RequestScope
 from tsllm.handlers.summary import log_request
 from tsllm.protocols import relayed
 from tsllm.protocols.body import Call
 from tsllm.protocols.reply import Reply
-from tsllm.protocols.routes import LOAD_ROUTE
+from tsllm.protocols.routes import LOAD_ROUTE, route_name
 from tsllm.protocols.service import Service
+from tsllm.work.cancellation import RequestCancelled
+
+T = TypeVar("T")
 
 # Each call costs the JVM a millisecond or two on the engine's cores, so tokens go out in frames. New
 # requests are seen only between calls, and tend to follow an arrival or a reply: then look again soon.
@@ -30,16 +36,22 @@ class BatchLoop:
 
     context: Context  # of the call
 
-    def __init__(self, service: Service, engine: EngineThread, slots: int) -> None:
+    def __init__(
+        self, service: Service, engine: EngineThread, slots: int, timeout: float, end_worker: Callable[[], None]
+    ) -> None:
+        """`slots` is the most rows that a call may have. The last two are for the Monitor."""
         self.service = service
         self.engine = engine
+        self.monitor = Monitor(timeout, lambda: not self._exchanges, end_worker)
         # Answers a request, given with its row, in place of the service; or gives None. It must not block.
-        self.open_own: Callable[[Call, int], Reply | None] = lambda call, row: None
-        # Tokenizing, hooks and grammars can be slow, and must not hold up the streams.
-        self._openers = ThreadPoolExecutor(2 * slots, "tsllm-request")
+        self.open_own: Callable[[Call, int, RequestScope], Reply | None] = lambda call, row, scope: None
+        self._slots = slots
+        # No request waits for a thread: one that is blocked for a client that has gone must not take another's place.
+        self._threads = ThreadPoolExecutor(2 * (slots + MAX_ABANDONED_THREADS), "tsllm-request")
         self._exchanges: dict[str, Exchange] = {}
         self._decoder = RowDecoder()
         self._expecting_requests = False
+        self.monitor.start()
 
     def call(self, data: list[Row], context: Context, steps: Callable[[list[Row]], list[bytes]]) -> list[bytes]:
         self.context = context
@@ -50,25 +62,58 @@ class BatchLoop:
         """Start on the requests that are new, and cancel those whose clients have gone."""
         ids = [self.context.request_ids[row] for row in range(len(data))]
         for request_id in self._exchanges.keys() - ids:
-            self._exchanges.pop(request_id).opening.add_done_callback(self._abort)
+            self.monitor.cancel(self._exchanges.pop(request_id).scope, "hang_up")
         served = self.service.served
         for row, request_id in enumerate(ids):
             if request_id not in self._exchanges:
                 call = _call(data[row], self.context.get_all_request_header(row))
-                opening = self._open(call, row)
-                opening.add_done_callback(functools.partial(self._submit, call))
-                self._exchanges[request_id] = Exchange(served, call, opening, served.hooks.reply and self._run_aside)
+                scope = RequestScope(self.engine, call.arrived)
+                read_aside = served.hooks.reply and functools.partial(self._read_aside, scope)
+                self._exchanges[request_id] = Exchange(served, call, scope, self._open(call, row, scope), read_aside)
                 self._expecting_requests = True
         return [self._exchanges[request_id] for request_id in ids]
 
-    def _open(self, call: Call, row: int) -> Future[Reply]:
-        if call.route == LOAD_ROUTE:
-            return _opened(Reply.of({"requests": len(self.context.request_ids) - 1}))
-        reply = self.open_own(call, row)
-        return _opened(reply) if reply else self._openers.submit(self.service.open, call)
+    def _run_aside(self, scope: RequestScope, function: Callable[[], T]) -> Future[T]:
+        """Tokenizing, images, hooks and grammars can be slow, and must not hold up the streams."""
+        return self._threads.submit(self.monitor.run, scope, function)
 
-    def _run_aside(self, read: Callable[[], bytes]) -> Future[bytes]:
-        reading = self._openers.submit(read)
+    def _open(self, call: Call, row: int, scope: RequestScope) -> Future[Reply]:
+        opening: Future[Reply] = Future()
+        if call.route == LOAD_ROUTE:
+            opening.set_result(Reply.of({"requests": len(self.context.request_ids) - 1}))
+        elif self.monitor.is_stuck and not route_name(call.route).startswith("v1/models"):
+            opening.set_exception(
+                RequestError("The worker is being replaced. Try again.", status=503, code="not_ready")
+            )
+        elif reply := self.open_own(call, row, scope):
+            opening.set_result(reply)
+            return opening
+        else:
+            self._run_aside(scope, functools.partial(self._prepare, call, scope, opening))
+            return opening
+        self.engine.news.set()
+        return opening
+
+    def _prepare(self, call: Call, scope: RequestScope, opening: Future[Reply]) -> None:
+        """Frames, which show a hang-up, go out from when the request is accepted. So the slowest work comes later."""
+        scope.postponed = []
+        try:
+            opening.set_result(reply := self.service.open(call))
+            while scope.postponed:
+                scope.postponed.pop(0)()
+            if reply.choices:
+                scope.add(reply.generations, await_first_token=reply.streams)
+                return
+        except RequestCancelled:
+            pass
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            scope.cancel(as_failure(error))
+        finally:
+            scope.postponed = None
+        self.engine.news.set()
+
+    def _read_aside(self, scope: RequestScope, read: Callable[[], bytes]) -> Future[bytes]:
+        reading = self._run_aside(scope, read)
         reading.add_done_callback(lambda _: self.engine.news.set())
         return reading
 
@@ -83,7 +128,7 @@ class BatchLoop:
     def send_frames(self, exchanges: list[Exchange]) -> list[bytes]:
         """Give each request its next frame."""
         context = self.context
-        frames = [exchange.next_frame() for exchange in exchanges]
+        frames = [exchange.next_frame(is_crowded=len(exchanges) >= self._slots) for exchange in exchanges]
         context.stopping_criteria = [lambda _, frame=frame: frame and frame.stop for frame in frames]
         for row, frame in enumerate(frames):
             if frame is None:
@@ -97,36 +142,15 @@ class BatchLoop:
                 self._finish(row)
         return [frame.data if frame else b"" for frame in frames]
 
-    def _submit(self, call: Call, opening: Future[Reply]) -> None:
-        reply = None if opening.exception() else opening.result()
-        if reply and reply.choices:
-            request = object()
-            for generation in reply.generations:
-                generation.arrived, generation.request = call.arrived, request
-            self.engine.add(reply.generations, await_first_token=reply.streams)
-        elif not (reply and reply.is_deferred):
-            self.engine.news.set()
-
-    def _abort(self, opening: Future[Reply]) -> None:
-        if not opening.exception():
-            opening.result().cancel()
-            self.engine.abort(choice.generation for choice in opening.result().choices)
-
     def _finish(self, row: int) -> None:
         request_id = self.context.request_ids[row]
         exchange = self._exchanges.pop(request_id)
         self._expecting_requests = True
         self.context.metrics.add_time("HandlerTime", round((time.monotonic() - exchange.arrived) * 1000, 2), row, "ms")
         if exchange.error:
-            self._abort(exchange.opening)
+            exchange.scope.cancel()
         error = exchange.error or (exchange.reply.error if exchange.reply else None)
         log_request(request_id, exchange.arrived, exchange.reply, error)
-
-
-def _opened(reply: Reply) -> Future[Reply]:
-    opened: Future[Reply] = Future()
-    opened.set_result(reply)
-    return opened
 
 
 def _call(fields: dict[str, Any], properties: dict[str, Any]) -> Call:

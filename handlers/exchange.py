@@ -1,21 +1,28 @@
 """One request across the many calls in which TorchServe shows it to a handler."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from tsllm.errors import RequestError
+from tsllm.handlers.method_reply import MethodReply
+from tsllm.handlers.scope import RequestScope
+from tsllm.protocols import relayed
 from tsllm.protocols.body import Call
 from tsllm.protocols.envelopes import error_body, is_grpc_infer
 from tsllm.protocols.hooks import log_failure
-from tsllm.protocols.reply import JSON, EventReply, Reply
+from tsllm.protocols.reply import EVENTS, JSON, TEXT, EventReply, Reply
+from tsllm.protocols.routes import error_form
 from tsllm.protocols.served import Served
 
 # TorchServe restarts a worker that sends more than max_response_size, 6.5 MB by default, for one row.
 MAX_FRAME_BYTES = 1 << 20
 MAX_GRPC_REPLY_BYTES = 4_000_000  # also under the 4 MiB that gRPC's clients accept by default
 _MOST_UNSENT_BYTES = 8 << 20  # beyond which a reply is not read further until some has gone
-
+# With every slot taken, how long a request may hold one without a frame, which would show that its client has gone.
+CROWDED_SECONDS = 2.0
+CROWDED_HOOK_SECONDS = 10.0
 
 Read = Callable[[], bytes]
 
@@ -29,22 +36,30 @@ class Frame(NamedTuple):
 
 
 class Exchange:
-    """The first frame fixes the status, so none is sent until the request is known to be good.
+    """The first frame fixes the status, so that is held back until the request is known to be good.
 
     `run_aside` runs a function on another thread. It is given where reading a reply calls the user's `edit_reply`.
     """
 
     def __init__(
-        self, served: Served, call: Call, opening: Future[Reply], run_aside: Callable[[Read], Future[bytes]] | None
+        self,
+        served: Served,
+        call: Call,
+        scope: RequestScope,
+        opening: Future[Reply],
+        run_aside: Callable[[Read], Future[bytes]] | None,
     ) -> None:
-        self.opening = opening
+        self.scope = scope
         self.arrived = call.arrived
         self.reply: Reply | None = None
         self.error: RequestError | None = None
         self._served = served
         self._call = call
+        self._opening = opening
+        self._admitted = time.monotonic()
         self._run_aside = run_aside
         self._reading: Future[bytes] | None = None
+        self._early_type: str | None = None  # of the empty frames that went before the status was known
         self._started = False
         self._complete = False
         self._unsent = bytearray()
@@ -53,11 +68,18 @@ class Exchange:
     def has_backlog(self) -> bool:
         return bool(self._unsent) and not self._call.grpc
 
-    def next_frame(self) -> Frame | None:
+    def next_frame(self, *, is_crowded: bool) -> Frame | None:
         """None defers the reply: the frontend hears nothing of this request, and will show it again."""
-        if not self.opening.done() or (not self.opening.exception() and self.opening.result().is_deferred):
+        opening = self._opening
+        reply = opening.result() if opening.done() and not opening.exception() else None
+        if self.scope.error and not isinstance(reply, MethodReply):
+            if not self._complete:
+                self._fail(self.scope.error)
+        elif not opening.done():
+            return self._early_frame(is_crowded=is_crowded)
+        elif reply and reply.is_deferred:
             return None
-        if not self._complete and len(self._unsent) < _MOST_UNSENT_BYTES:
+        elif not self._complete and len(self._unsent) < _MOST_UNSENT_BYTES:
             self._collect()
         failed = self.error is not None and not self._started
         status, content_type, headers = self.error.status if self.error else 200, JSON, {}
@@ -66,17 +88,28 @@ class Exchange:
         if self._call.grpc:  # one frame, ended as a stream: anything else hangs the call or kills the worker
             return Frame(bytes(self._unsent), status, content_type, True, headers) if self._complete else None
 
+        if self._early_type == relayed.BUILTIN_CONTENT_TYPE and not self._started:
+            self._unsent[:0] = relayed.head(status, {"content-type": content_type}, is_stream=content_type == EVENTS)
         data = bytes(self._unsent[:MAX_FRAME_BYTES])
         del self._unsent[:MAX_FRAME_BYTES]
         last = self._complete and not self._unsent
         # True on a first frame hangs the client, and so does None on the last of several.
-        stop = (True if self._started else None) if last else False
+        stop = (True if self._started or self._early_type else None) if last else False
         self._started = True
         return Frame(data, status, content_type, stop, headers)
 
+    def _early_frame(self, *, is_crowded: bool) -> Frame | None:
+        """An empty frame, by which TorchServe sees a hang-up. Without a gateway, it fixes the status at 200."""
+        call, patience = self._call, CROWDED_HOOK_SECONDS if self.scope.stage == "handler" else CROWDED_SECONDS
+        if call.is_relayed:
+            self._early_type = relayed.BUILTIN_CONTENT_TYPE
+        elif is_crowded and not call.grpc and time.monotonic() - self._admitted > patience:
+            self._early_type = self._early_type or _expected_type(call)
+        return Frame(b"", 200, self._early_type, False, {}) if self._early_type else None
+
     def _collect(self) -> None:
         try:
-            self.reply = self.opening.result()
+            self.reply = self._opening.result()
             if (data := self._read(self.reply)) is None:
                 return
             self._unsent += data
@@ -87,9 +120,8 @@ class Exchange:
                 raise RequestError(f"The reply is over the {MAX_GRPC_REPLY_BYTES} bytes that gRPC can carry; use HTTP.")
         except RequestError as error:
             self._fail(error)
-        except Exception as error:
-            log_failure("A request", error)
-            self._fail(RequestError(f"The request failed with {type(error).__name__}: {error}", status=500))
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            self._fail(self.scope.error or as_failure(error))
 
     def _read(self, reply: Reply) -> bytes | None:
         """None while an edit is due or running. An edited reply has nothing to send before that."""
@@ -106,5 +138,23 @@ class Exchange:
         self.error, self._complete = error, True
         if self._started and isinstance(self.reply, EventReply):
             self._unsent += self.reply.failure(error)
+        elif self._early_type == EVENTS:
+            self._unsent += error_form(self._call.route).event(error)
         else:
             self._unsent[:] = error_body(self._served, self._call, error)
+
+
+def as_failure(error: BaseException) -> RequestError:
+    if isinstance(error, RequestError):
+        error.__traceback__ = error.__context__ = error.__cause__ = None  # whose frames hold the request's data
+        return error
+    log_failure("A request", error)
+    return RequestError(f"The request failed with {type(error).__name__}: {error}", status=500)
+
+
+def _expected_type(call: Call) -> str:
+    """The content type that a request's reply will have, as far as that shows before the request is read."""
+    body = call.fields.get("body", call.fields.get("data"))
+    if isinstance(body, dict):
+        return EVENTS if body.get("stream") else JSON
+    return JSON if call.route or "json" in call.content_type else TEXT

@@ -1,5 +1,6 @@
 """The base class for a handler that is written as TorchServe's are: initialize, preprocess, inference, postprocess."""
 
+import contextlib
 import contextvars
 import functools
 import threading
@@ -12,10 +13,11 @@ from tsllm.engine.outputs import Output
 from tsllm.errors import RequestError, shown
 from tsllm.handlers.base import LLMHandler
 from tsllm.handlers.batch_loop import BatchLoop
-from tsllm.handlers.engine_client import EngineClient, RequestScope, current_scope
+from tsllm.handlers.engine_client import EngineClient
 from tsllm.handlers.method_reply import MethodReply
 from tsllm.handlers.request_context import context_for
 from tsllm.handlers.rows import Row
+from tsllm.handlers.scope import RequestScope
 from tsllm.protocols.body import Call, check_json_size, read_body
 from tsllm.protocols.envelopes import as_infer_response, is_grpc_infer
 from tsllm.protocols.pooling_service import service_for
@@ -24,6 +26,7 @@ from tsllm.protocols.routes import ROUTES, route_name
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import Service
 from tsllm.sampling.params import SamplingParams
+from tsllm.work.cancellation import RequestCancelled
 
 _current_context: contextvars.ContextVar[Context | None] = contextvars.ContextVar("current_context", default=None)
 
@@ -89,25 +92,27 @@ class GenerationHandler(LLMHandler):
         return service
 
 
-def _start_request(handler: GenerationHandler, loop: BatchLoop, call: Call, row: int) -> Reply | None:
+def _start_request(
+    handler: GenerationHandler, loop: BatchLoop, call: Call, row: int, scope: RequestScope
+) -> Reply | None:
     route = route_name(call.route)
     if route.startswith("v1/models") or (handler.builtin_routes and route in ROUTES):
         return None
-    reply = MethodReply(RequestScope(loop.engine, call.arrived), loop.engine.news.set, is_relayed=call.is_relayed)
+    reply = MethodReply(scope, loop.engine.news.set, is_relayed=call.is_relayed)
     context: Context = context_for(loop.context, row, lambda piece: reply.write_piece(context, piece))
 
     def result() -> Any:
         if isinstance(body := call.fields.get("body"), bytes | bytearray) and call.content_type.startswith(JSON):
             check_json_size(body.decode("latin-1"))  # which may be why it is not decoded
-        value = _run_methods(handler, [dict(call.fields)], reply.scope)
+        value = _run_methods(handler, [dict(call.fields)], scope)
         return as_infer_response(loop.service.served, call, value) if is_grpc_infer(call) else value
 
     def run() -> None:
         _current_context.set(context)
-        current_scope.set(reply.scope)
-        reply.write(context, result)
+        with contextlib.suppress(RequestCancelled):
+            loop.monitor.run(scope, lambda: reply.write(context, result))
 
-    # Not a pool's: a handler that is stuck for a client that has gone must not take another's place.
+    # Not a pool's, where what one request's methods leave on a thread would reach the next.
     threading.Thread(target=run, name="tsllm-handler", daemon=True).start()
     return reply
 

@@ -10,11 +10,12 @@ from ts.utils.util import PredictionException
 
 from tsllm.engine.generation import Generation
 from tsllm.errors import RequestError
-from tsllm.handlers.engine_client import RequestCancelled, RequestScope
 from tsllm.handlers.request_context import response_head
+from tsllm.handlers.scope import RequestScope
 from tsllm.protocols import relayed
 from tsllm.protocols.hooks import log_failure
 from tsllm.protocols.reply import EVENTS, JSON, TEXT, Reply, to_json
+from tsllm.work.cancellation import RequestCancelled, Stage
 
 _MOST_UNSENT_BYTES = 4 << 20  # beyond which a stream's iterator is not asked for more
 
@@ -29,13 +30,14 @@ class MethodReply(Reply):
     def __init__(self, scope: RequestScope, wake: Callable[[], None], *, is_relayed: bool) -> None:
         self.scope = scope
         super().__init__([], bytes, relayed.CONTENT_TYPE)
-        self.is_deferred = not is_relayed
+        self.is_deferred = scope.hides_hang_up = not is_relayed
         self._wake = wake
         self._is_relayed = is_relayed
         self._changed = threading.Condition()
         self._unsent = bytearray()
         self._own_type: str | None = None  # set with the head
         self._is_written = False
+        scope.on_cancel(self._end)
 
     @property
     def generations(self) -> list[Generation]:
@@ -48,30 +50,23 @@ class MethodReply(Reply):
             self._changed.notify()
         return data
 
-    def cancel(self) -> None:
-        self.scope.cancel()
-        with self._changed:
-            self._changed.notify()
-
     def write(self, context: Context, make: Callable[[], Any]) -> None:
         """Run the handler's methods, and send what they give or raise."""
         try:
-            result = make()
-            if isinstance(result, Iterator):
-                self._write_all(context, result)
-            elif self._own_type is None:
-                self._start(*response_head(context), *_encoded(result), is_stream=False)
-            else:
-                self.write_piece(context, result)
+            with Stage("handler"):
+                result = make()
+                if isinstance(result, Iterator):
+                    self._write_all(context, result)
+                elif self._own_type is None:
+                    self._start(*response_head(context), *_encoded(result), is_stream=False)
+                else:
+                    self.write_piece(context, result)
         except RequestCancelled:
             pass
         except BaseException as error:  # sys.exit() too, or the client would wait for ever
             self._fail(error)
-        self.scope.cancel()  # whatever it has left running
-        with self._changed:
-            self._is_written = True
-            self.is_deferred = False
-        self._wake()
+        finally:
+            self.scope.cancel()  # whatever it has left running
 
     def write_piece(self, context: Context, piece: Any) -> None:
         """Text and bytes go as they are. Anything else is JSON: a line, or an event if that is the content type."""
@@ -82,10 +77,9 @@ class MethodReply(Reply):
             data, content_type = b"data: %s\n\n" % data if is_event else data + b"\n", "application/x-ndjson"
         if self._own_type is None:
             self._start(status, headers, data, content_type, is_stream=True)
-            self.is_deferred = False
-            self._wake()
         else:
             self._append(data)
+        self.scope.handler_seconds = 0
         self.scope.check()
 
     def _write_all(self, context: Context, pieces: Iterator[Any]) -> None:
@@ -96,21 +90,40 @@ class MethodReply(Reply):
         finally:
             getattr(pieces, "close", bool)()
 
+    def _end(self) -> None:
+        """The reply ends with its scope, whether or not the methods have returned."""
+        with self._changed:
+            if self.scope.error:
+                self._fail(self.scope.error)
+            self._is_written = True
+            self.is_deferred = False
+            self._changed.notify_all()
+        self._wake()
+
     def _start(self, status: int, headers: dict[str, str], data: bytes, content_type: str, *, is_stream: bool) -> None:
-        self._own_type = headers.pop("content-type", content_type)
-        if self._is_relayed:
-            data = relayed.head(status, headers | {"content-type": self._own_type}, is_stream=is_stream) + data
-        else:
-            self.status, self.headers, self.content_type = status, headers, self._own_type
-        self._append(data)
+        with Stage("client"), self._changed:
+            if self._is_written:
+                return
+            self._own_type = headers.pop("content-type", content_type)
+            if self._is_relayed:
+                data = relayed.head(status, headers | {"content-type": self._own_type}, is_stream=is_stream) + data
+            else:
+                self.status, self.headers, self.content_type = status, headers, self._own_type
+            self._append(data)
+            if is_stream:
+                self.is_deferred = self.scope.hides_hang_up = False
+                self._wake()
 
     def _append(self, data: bytes) -> None:
-        with self._changed:
+        with Stage("client"), self._changed:
             self._changed.wait_for(lambda: len(self._unsent) < _MOST_UNSENT_BYTES or self.scope.is_cancelled)
-            self._unsent += data
+            if not self._is_written:
+                self._unsent += data
 
     def _fail(self, error: BaseException) -> None:
         """In the form of TorchServe's own errors, which the clients of a ported handler know."""
+        if self._is_written:
+            return
         if isinstance(error, PredictionException):
             is_status = isinstance(error.error_code, int) and 200 <= error.error_code <= 599
             self.error = RequestError(str(error.message), status=error.error_code if is_status else 500, code="handler")

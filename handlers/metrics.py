@@ -7,6 +7,7 @@ a line that the JVM must parse, so only what has changed is sent, and histograms
 import itertools
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 
 from ts.metrics.caching_metric import CachingMetric
@@ -15,16 +16,18 @@ from ts.metrics.metric_type_enum import MetricTypes
 from tsllm.engine.engine import Engine
 from tsllm.engine.stats import Stats
 from tsllm.engine.thread import EngineThread
+from tsllm.handlers.monitor import Monitor
 
 _SECONDS = 0.25
 _ROUNDS_PER_HISTOGRAM = 8
+_STAGES = ("parse", "handler", "tokenize", "grammar", "fetch", "decode", "tower")
 
 Sample = tuple[str, tuple[tuple[str, str], ...], float]  # the name, further labels, and the value
 
 
 class Publisher:
-    def __init__(self, engine: Engine, thread: EngineThread, model_name: str, replica: str) -> None:
-        self._scheduler, self._thread = engine.scheduler, thread
+    def __init__(self, engine: Engine, thread: EngineThread, monitor: Monitor, model_name: str, replica: str) -> None:
+        self._scheduler, self._thread, self._monitor = engine.scheduler, thread, monitor
         self._stats = engine.stats = Stats()
         self._labels = ("model_name", model_name), ("replica", replica)
         self._sent: dict[object, float] = {}
@@ -54,7 +57,15 @@ class Publisher:
         """A paused engine's requests have no clients, and go at the next call."""
         scheduler, live = self._scheduler, not self._thread.is_paused
         yield "num_requests_running", (), len(scheduler.running) * live
-        yield "num_requests_waiting", (), len(scheduler.waiting) * live
+        scopes = self._monitor.scopes
+        wanted = [scope for scope in scopes if not scope.is_cancelled]
+        unscheduled = sum(not scope.generations and scope.stage != "client" for scope in wanted)
+        yield "num_requests_waiting", (), len(scheduler.waiting) * live + unscheduled
+        stages = Counter[str](scope.stage for scope in wanted)
+        for stage in _STAGES:
+            yield "num_requests_processing", (("stage", stage),), stages[stage]
+        yield "num_abandoned_threads", (), len(scopes) - len(wanted)
+        yield "worker_stuck", (), int(self._monitor.is_stuck)
         yield "kv_cache_usage_perc", (), scheduler.pool.usage * live
 
     def _counters(self) -> Iterator[Sample]:
@@ -68,6 +79,8 @@ class Publisher:
         yield "spec_decode_num_accepted_tokens_total", (), stats.accepted_tokens
         for reason, count in stats.finished.items():
             yield "request_success_total", (("finished_reason", reason),), count
+        for cause, count in self._monitor.cancellations.items():
+            yield "requests_cancelled_total", (("reason", cause),), count
 
     def _histograms(self) -> Iterator[Sample]:
         """TorchServe's own histograms end at 10 s. Counters with an `le` label are the same to Prometheus."""

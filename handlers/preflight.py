@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from tsllm.archive import layout
-from tsllm.archive.checks import check_known_prompt, check_model_files, check_packages, check_threads
+from tsllm.archive.checks import check_known_prompt, check_model_files, check_packages, check_threads, check_unaltered
 from tsllm.archive.manifest import Manifest
 from tsllm.errors import SettingsError
 from tsllm.findings import Finding
@@ -27,6 +27,7 @@ def findings(folder: Path, settings: Settings) -> Iterator[Finding]:
         yield from _check_unchanged(folder, manifest)
         yield from check_packages(manifest.requirements)
         yield from check_model_files(manifest, lambda name: _size(folder / name))
+        yield from check_unaltered(manifest, folder)
         yield from check_known_prompt(manifest, folder / layout.MODEL_FOLDER)
     yield from check_threads(settings)
 

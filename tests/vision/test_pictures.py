@@ -2,11 +2,13 @@
 
 import base64
 import contextlib
+import functools
 import http.server
 import io
 import json
 import struct
 import threading
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,8 +16,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from support.pictures import FLAG, plain_webp
 from support.replies import answer
 from support.seers import asking, data_url, encoded, noise, save_seer
+from support.torchserve import wait_for
 from tsllm import LLM, SamplingParams
 from tsllm.errors import RequestError
 from tsllm.protocols.body import Call
@@ -23,11 +27,12 @@ from tsllm.protocols.hooks import Hooks
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import TextService
 from tsllm.text.images import ImagePart
-from tsllm.vision import urls
+from tsllm.vision import decoder, encoder, urls
+from tsllm.vision.decoder import ImageDecoder
 from tsllm.vision.pictures import Picture
+from tsllm.work.cancellation import RequestCancelled, Work
 
-# Red on the left and blue on the right.
-FLAG = Image.fromarray(np.repeat(np.array([[[200, 30, 30], [30, 30, 200]]], np.uint8), 32, 1).repeat(32, 0))
+DECODER = ImageDecoder()
 
 
 @pytest.fixture(scope="module")
@@ -46,12 +51,19 @@ def service(llm):
 
 
 def shown(source, hosts=()):
-    return np.asarray(Picture(ImagePart(source, "here"), hosts).pixels()).astype(int)
+    return np.asarray(Picture(ImagePart(source, "here"), hosts).pixels(DECODER, has_room=False)).astype(int)
 
 
 def chat_with(*urls, **options):
     content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
     return {"messages": [{"role": "user", "content": content}], "max_tokens": 1, **options}
+
+
+def opened(llm, body):
+    """As a handler opens it. Gives the reply and the work that is postponed."""
+    work, call = Work(), Call({"body": body}, "v1/chat/completions", "application/json")
+    work.postponed = []
+    return work.run(lambda: service(llm).open(call)), work
 
 
 def png_that_claims(width, height):
@@ -71,6 +83,8 @@ def png_that_claims(width, height):
         ("RGBA", "PNG"),
         ("P", "GIF"),
         ("RGB", "BMP"),
+        ("RGB", "AVIF"),
+        ("RGBA", "AVIF"),
     ],
 )
 def test_each_format_reads_as_a_viewer_shows_it(mode, form):
@@ -78,7 +92,7 @@ def test_each_format_reads_as_a_viewer_shows_it(mode, form):
     assert np.abs(shown(data_url(encoded(image, form))) - np.asarray(FLAG)).mean() < 4
 
 
-@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP", "AVIF"])
 @pytest.mark.parametrize(
     ("orientation", "stored"), [(6, "ROTATE_90"), (8, "ROTATE_270"), (3, "ROTATE_180"), (2, "FLIP_LEFT_RIGHT")]
 )
@@ -94,6 +108,8 @@ def test_transparency_is_white_and_sixteen_bits_are_scaled():
     assert shown(encoded(Image.new("LA", (2, 2), (0, 128))))[0, 0].tolist() == [127] * 3
     assert shown(encoded(Image.new("P", (2, 2), 0), transparency=0))[0, 0].tolist() == [255] * 3
     assert shown(encoded(Image.fromarray(np.full((2, 2), 0x8080, np.uint16))))[0, 0].tolist() == [128] * 3
+    keyed = encoded(Image.fromarray(np.array([[0x8080, 0x4040, 0x4041]], np.uint16)), transparency=0x4040)
+    assert shown(keyed)[0, :, 0].tolist() == [128, 255, 64]
 
 
 def test_a_colour_profile_is_applied_and_a_damaged_one_passed_over():
@@ -103,7 +119,8 @@ def test_a_colour_profile_is_applied_and_a_damaged_one_passed_over():
     np.testing.assert_array_equal(shown(encoded(FLAG, icc_profile=b"junk")), FLAG)
 
 
-def test_base64_as_clients_write_it(tmp_path):
+def test_base64_as_clients_write_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(urls, "_PIECE_CHARACTERS", 37)
     data = encoded(noise(9, 9))
     plain = base64.b64encode(data).decode()
     (tmp_path / "a.png").write_bytes(data)
@@ -120,11 +137,14 @@ def test_base64_as_clients_write_it(tmp_path):
 @pytest.mark.parametrize(
     ("url", "message"),
     [
-        (data_url(png_that_claims(9000, 9000)), "has 9000 x 9000 pixels, and the limit is 67108864"),
-        (data_url(png_that_claims(40_000, 1)), "32768 on a side"),
-        (data_url(png_that_claims(30_000, 30_000)), "over the limit of 67108864 pixels"),
-        (data_url(b"<svg/>"), "is not a JPEG, PNG, WEBP, GIF, BMP file"),
-        (data_url(encoded(FLAG, "TIFF")), "is not a JPEG"),
+        (data_url(png_that_claims(300_000, 1)), "has 300000 x 1 pixels, and the limit is 268435456 in all and 262144"),
+        (data_url(png_that_claims(16_385, 16_384)), "over the limit of 268435456 pixels for PNG"),
+        (data_url(png_that_claims(30_000, 30_000)), "over the limit of 268435456 pixels for PNG"),
+        (data_url(plain_webp(8193, 8192)), "over the limit of 67108864 pixels for WEBP"),
+        (data_url(b"<svg/>"), "is not a JPEG, PNG, WEBP, AVIF, GIF, BMP file"),
+        (data_url(encoded(FLAG, "TIFF")), "is not a JPEG.* but TIFF"),
+        (data_url(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"), "is not a JPEG.* but HEIC"),
+        (data_url(encoded(FLAG, "JPEG")[:40]), "cannot be used"),
         ("data:image/png,abc", "is not a data URL of the form"),
         ("data:image/png;base64,é", "is not a data URL of the form"),
         ("file:///picture.png", "neither a data URL nor one of http"),
@@ -136,7 +156,7 @@ def test_base64_as_clients_write_it(tmp_path):
 def test_a_bad_image_is_refused_before_any_is_decoded(url, message, llm, monkeypatch):
     monkeypatch.delattr(Picture, "pixels")
     with pytest.raises(RequestError, match=rf"The image in messages\.0\.content\.1 .*{message}") as caught:
-        answer(llm, service(llm), chat_with(data_url(FLAG), url), "v1/chat/completions")
+        answer(llm, service(llm), chat_with(data_url(noise(5, 5)), url), "v1/chat/completions")
     assert caught.value.status == 400
 
 
@@ -144,18 +164,18 @@ def test_other_limits_are_met_before_the_tower_runs(llm, folder):
     before, short = llm.model.image_encoder.num_encoded, LLM(folder, max_model_len=60)
     for model, body, message in (
         (llm, chat_with(*[data_url(FLAG)] * 4), "has 4 images, and this server's limit_mm_per_prompt is 3"),
-        (llm, chat_with(data_url(encoded(noise(60, 60))[:-900])), "cannot be used: .*truncated"),
-        (llm, chat_with(data_url(noise(900, 2))), "cannot be used: .*aspect ratio"),
+        (llm, chat_with(data_url(encoded(noise(60, 60))[:50])), "cannot be used: .*truncated"),
+        (llm, chat_with(data_url(noise(8, 9)), max_tokens=1 << 20), "maximum context length"),
         (short, chat_with(data_url(noise(64, 64))), "maximum context length is 60"),
     ):
         with pytest.raises(RequestError, match=message):
-            answer(model, service(model), body, "v1/chat/completions")
+            opened(model, body)
     counted = json.loads(
         answer(llm, service(llm), {"messages": chat_with(data_url(noise(32, 24)))["messages"]}, "tokenize")
     )
     assert counted["tokens"].count(3) == 12
     assert (llm.model.image_encoder.num_encoded, short.model.image_encoder.num_encoded) == (before, 0)
-    with pytest.raises(RequestError, match="over the limit of 20 MiB"):
+    with pytest.raises(RequestError, match="over the limit of 128 MiB"):
         shown(bytes(urls.MAX_IMAGE_BYTES + 1))
     with pytest.raises(RequestError, match="would cut a prompt with images"):
         answer(llm, service(llm), chat_with(data_url(FLAG), truncate_prompt_tokens=9), "v1/chat/completions")
@@ -213,7 +233,14 @@ def picture_host():
             kind, _, rest = self.path[1:].partition("/")
             self.send_response({"to": 302, "missing": 404}.get(kind, 200))
             self.send_header("Location", f"http://{rest}")
-            self.end_headers()
+            if kind == "cut":
+                self.send_header("Content-Length", "99999")
+            with contextlib.suppress(OSError):
+                while kind == "dripping":
+                    self.flush_headers()
+                    self.wfile.write(b"x")
+                    time.sleep(0.02)
+                self.end_headers()
             with contextlib.suppress(OSError):
                 while kind == "endless":
                     self.wfile.write(bytes(1 << 20))
@@ -245,10 +272,80 @@ def test_only_listed_hosts_are_fetched_from(llm, folder, monkeypatch):
             (f"http://{listed}@{other}/a.png", "not in this server's allowed_media_domains"),
             (f"http://{listed}/to/{other}/a.png", "not in this server's allowed_media_domains"),
             (f"http://{listed}/missing", "status 404"),
-            (f"http://{listed}/endless", "over the limit of 20 MiB"),
+            (f"http://{listed}/endless", "over the limit of 128 MiB"),
+            (f"http://{listed}/cut", "IncompleteRead"),
         ):
             with pytest.raises(RequestError, match=message):
                 shown(url, [listed, "127.0.0.1"])
         with pytest.raises(RequestError, match="Send it as a data URL"):
             answer(llm, service(llm), chat_with(f"http://{other}/a.png"), "v1/chat/completions")
         assert asked == []
+
+
+def test_a_fetch_ends_with_its_request_or_its_time(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with picture_host() as (listed, asked), ThreadPoolExecutor(1) as pool:
+        fetching = pool.submit((work := Work()).run, lambda: shown(f"http://{listed}/dripping", [listed]))
+        wait_for(lambda: asked)
+        assert work.stage == "fetch"
+        work.cancel()
+        assert isinstance(fetching.exception(urls.FETCH_SECONDS / 2), RequestCancelled)
+        monkeypatch.setattr(urls, "FETCH_SECONDS", 0.2)
+        with pytest.raises(RequestError, match=r"could not be fetched .* within 0\.2 s"):
+            shown(f"http://{listed}/dripping", [listed])
+
+
+@pytest.mark.parametrize("held_bytes", [0, 1 << 27])
+def test_a_postponed_tower_gives_the_same_embeddings(llm, held_bytes, monkeypatch):
+    monkeypatch.setattr(encoder, "_MOST_HELD_BYTES", held_bytes)
+    monkeypatch.setattr(encoder, "image_cache_bytes", lambda settings: 0)
+    images, body = llm.model.image_encoder, chat_with(*(data_url(noise(40, 30, seed)) for seed in (1, 2, 1)))
+    before = images.num_encoded
+    reply, work = opened(llm, body)
+    assert images.num_encoded == before
+    for function in work.postponed:
+        function()
+    assert images.num_encoded == before + 2
+    for late, at_once in zip(reply.generations[0].inserts, llm.encode_chat(body["messages"]).inserts, strict=True):
+        np.testing.assert_array_equal(late.embeddings[3 : late.end - late.start], at_once.embeddings[3:])
+
+
+def test_a_cancelled_request_stops_the_tower_and_leaves_its_queue(llm):
+    images, started, may_go = llm.model.image_encoder, threading.Event(), threading.Event()
+    first = images._tower._model.base_model.visual.patch_embed
+    works, before = [Work() for _ in range(3)], images.num_encoded
+    with (
+        first.register_forward_hook(lambda *_: (started.set(), may_go.wait(60), None)[2]),
+        ThreadPoolExecutor(3) as pool,
+    ):
+        runs = []
+        for seed, work in enumerate(works):
+            runs.append(pool.submit(work.run, functools.partial(llm.encode_chat, [asking(noise(31, 31, seed))])))
+            wait_for(lambda work=work: started.is_set() and work.stage == "tower")
+        works[1].cancel()
+        assert isinstance(runs[1].exception(30), RequestCancelled)
+        works[0].cancel()
+        may_go.set()
+        assert isinstance(runs[0].exception(30), RequestCancelled) and runs[2].result().inserts
+    assert images.num_encoded == before + 1
+
+
+def test_a_tower_takes_memory_beyond_the_plan_only_if_it_is_free(llm, monkeypatch):
+    monkeypatch.setattr(encoder, "_TOWER_BYTES", 0)
+    assert llm.encode_chat([asking(noise(41, 41))]).inserts
+    monkeypatch.setattr(llm.model.image_encoder._tower, "host_bytes", lambda inputs: 1 << 48)
+    with pytest.raises(RequestError, match=r"needs about \d+ MiB more .* mm_processor_kwargs"):
+        opened(llm, chat_with(data_url(noise(42, 42))))
+
+
+def test_an_image_that_needs_the_towers_memory_gets_it(llm, monkeypatch):
+    monkeypatch.setattr(decoder, "USUAL_BYTES", 64 << 20)
+    assert llm.encode_chat([asking(plain_webp(2200, 2200), FLAG)]).inserts
+
+
+@pytest.mark.parametrize("family", ["idefics3", "llava", "gemma3", "gemma4", "qwen2_vl"])
+def test_every_processor_takes_every_shape(family, tmp_path):
+    save_seer(tmp_path, family)
+    with LLM(tmp_path) as llm:
+        for size in ((1, 1), (3, 3), (40, 1), (1, 40), (40, 3), (900, 2), (1, 30_000)):
+            assert llm.encode_chat([asking(noise(*size))]).inserts, size

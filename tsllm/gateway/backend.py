@@ -16,6 +16,7 @@ from tsllm.gateway import relay
 from tsllm.gateway.balancer import Balancer, Replica
 from tsllm.gateway.metrics import GatewayMetrics
 from tsllm.protocols import relayed
+from tsllm.protocols.body import MAX_BODY_BYTES
 from tsllm.torchserve.config import ServerConfig
 from tsllm.torchserve.store import StoredModel
 
@@ -39,6 +40,11 @@ class Model:
     def cards(self) -> dict[str, dict[str, Any]]:
         """Its own and its adapters', by name."""
         return {self.name: self.card} | {name: self.card | {"id": name, "parent": self.name} for name in self.loras}
+
+    @property
+    def max_body_bytes(self) -> int:
+        """An older worker's card has none."""
+        return int(self.card.get("max_body_bytes", MAX_BODY_BYTES))
 
     def switch_to(self, stored: StoredModel, card: dict[str, Any]) -> list[Replica]:
         self.version, self.loras, self.card = stored.version, stored.loras, card
@@ -67,7 +73,7 @@ class Backend:
 
     @property
     def ready(self) -> bool:
-        return all(model.balancer.ready for model in self.models.values())
+        return all(model.balancer.is_healthy for model in self.models.values())
 
     def set_ready(self, replicas: set[str]) -> None:
         """Requests on a replica that is no longer ready fail now, since TorchServe may never end them."""
@@ -76,6 +82,11 @@ class Backend:
             breaker()
         for model in self.models.values():
             model.balancer.set_ready(replicas)
+
+    def stop_using(self, name: str) -> None:
+        """A replica's worker finishes the requests that it has, and then ends."""
+        for model in self.models.values():
+            model.balancer.stop_using(name)
 
     def find(self, name: object, version: str | None = None, task: str | None = None) -> Model:
         """The model that has this name, or such an adapter. A request need not name the only one for its task."""
@@ -100,7 +111,8 @@ class Backend:
 
     async def card_of(self, replica: Replica) -> dict[str, Any]:
         async with self._post(replica, "v1/models", b"", {}) as response:
-            return dict(json.loads((await relay.read_whole(response))[1])["data"][0])
+            _, body = await relay.read_whole(response, response.status, response.content_type)
+            return dict(json.loads(body)["data"][0])
 
     async def is_alive(self, seconds: float) -> bool:
         """Whether the JVM answers at all."""
@@ -122,13 +134,8 @@ class Backend:
                 sent[relayed.WAITED_HEADER] = f"{time.monotonic() - request['arrived']:.4f}"
                 async with self._post(replica, route, body, sent) as upstream:
                     request["replica"], request["id"] = replica.name, upstream.headers.get("x-request-id", "")
-                    headers = {"Content-Type": upstream.headers.get("Content-Type", "application/json")}
-                    headers |= {"X-Request-Id": request["id"], "X-Content-Type-Options": "nosniff"}
-                    if upstream.content_type == "text/event-stream":
-                        return await relay.relay_events(request, upstream, headers)
-                    if upstream.content_type == relayed.CONTENT_TYPE:
-                        return await relay.relay_own(request, upstream, headers)
-                    return await relay.relay_whole(request, upstream, headers)
+                    headers = {"X-Request-Id": request["id"], "X-Content-Type-Options": "nosniff"}
+                    return await relay.relay(request, upstream, headers)
         except (aiohttp.ClientError, TimeoutError):
             raise RequestError(relay.LOST, status=502, code="worker_lost") from None
 

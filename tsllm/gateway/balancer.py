@@ -23,6 +23,12 @@ class Replica:
     ready: bool = False
     load: int = 0
     is_late: bool = False  # in answering the watchdog
+    is_silent: bool = False  # so late that it is taken for stuck, though its worker is busy and may yet answer
+    is_leaving: bool = False  # its worker is about to be replaced
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.ready and not self.is_leaving
 
 
 class Balancer:
@@ -35,7 +41,11 @@ class Balancer:
 
     @property
     def ready(self) -> bool:
-        return any(replica.ready for replica in self.replicas)
+        return any(replica.takes_requests for replica in self.replicas)
+
+    @property
+    def is_healthy(self) -> bool:
+        return any(replica.takes_requests and not replica.is_silent for replica in self.replicas)
 
     @property
     def num_waiting(self) -> int:
@@ -50,6 +60,12 @@ class Balancer:
     def set_ready(self, names: set[str]) -> None:
         for replica in self.watched:
             replica.ready = replica.name in names
+            replica.is_leaving &= replica.ready
+        self.admit()
+
+    def stop_using(self, name: str) -> None:
+        for replica in self.watched:
+            replica.is_leaving |= replica.name == name and replica.ready
         self.admit()
 
     def replace(self, names: list[str], slots: int, version: str) -> list[Replica]:
@@ -87,7 +103,7 @@ class Balancer:
                 self.admit()
 
     def _open(self) -> list[Replica]:
-        ready = [replica for replica in self.replicas if replica.ready]
+        ready = [replica for replica in self.replicas if replica.takes_requests]
         prompt = [replica for replica in ready if not replica.is_late] or ready
         return [replica for replica in prompt if replica.load < self._slots]
 

@@ -10,6 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from tsllm.gateway.stderr import LineWriter
+from tsllm.protocols.relayed import REPLACEMENT_NOTICE
 from tsllm.torchserve.log import Record, replica_of
 
 SETTLE_SECONDS = 0.1  # for the worker's own line about a request to come by way of the JVM
@@ -49,7 +50,7 @@ class Journal(logging.Handler):
             self._summaries[summary[0]] = summary[1]
             if len(self._summaries) > _MOST_SUMMARIES:  # of requests that came another way
                 del self._summaries[next(iter(self._summaries))]
-        elif _WORTH_SHOWING.match(record.message):
+        elif _WORTH_SHOWING.match(record.message) or record.message.startswith(REPLACEMENT_NOTICE):
             replica = replica_of(record.thread)
             self._write({"replica": replica, "message": record.message}, f"{replica}: {record.message}")
 

@@ -28,7 +28,7 @@ class GatewayMetrics:
         text = re.sub(f"(?m)^# TYPE {_WAITING} .*\n", lambda line: line[0] + queues, workers)
         faults = {(name, fault): self.reload_faults.get(name) == fault for name in models for fault in RELOAD_FAULTS}
         ready = "".join(
-            f'tsllm_ready{{model_name="{name}"}} {model.balancer.ready:d}\n' for name, model in models.items()
+            f'tsllm_ready{{model_name="{name}"}} {model.balancer.is_healthy:d}\n' for name, model in models.items()
         )
         return (
             f"{text}# TYPE tsllm_ready gauge\n{ready}"

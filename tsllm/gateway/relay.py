@@ -11,7 +11,7 @@ from aiohttp import web
 from tsllm.errors import RequestError
 from tsllm.gateway.errors import form_for
 from tsllm.protocols import relayed
-from tsllm.protocols.reply import JSON
+from tsllm.protocols.reply import EVENTS, JSON
 
 _MOST_HELD_BYTES = 8 << 20  # of an unstreamed reply; a larger one is passed on as it comes
 # In all, for one reply. While a client does not read, the JVM holds what is generated, so this bounds that.
@@ -45,11 +45,34 @@ class ClientWriter:
             self._patience -= blocked
 
 
-async def relay_events(
-    request: web.Request, upstream: aiohttp.ClientResponse, headers: dict[str, str]
+async def relay(request: web.Request, upstream: aiohttp.ClientResponse, headers: dict[str, str]) -> web.StreamResponse:
+    status, content_type = upstream.status, upstream.headers.get("Content-Type", JSON)
+    if content_type == relayed.BUILTIN_CONTENT_TYPE:
+        head = await _read_head(upstream)
+        status, content_type = head.status, head.headers["content-type"]
+    headers = headers | {"Content-Type": content_type}
+    if content_type.startswith(EVENTS):
+        return await _relay_events(request, upstream, status, headers)
+    if content_type.startswith(relayed.CONTENT_TYPE):
+        return await _relay_own(request, upstream, headers)
+    status, body = await read_whole(upstream, status, content_type)
+    if not upstream.content.at_eof():
+        return await _pass_on(request, body, upstream, status, headers)
+    return await _send(request, status, body, headers if status == 200 else headers | {"Content-Type": JSON})
+
+
+async def _read_head(upstream: aiohttp.ClientResponse) -> relayed.Head:
+    line = await upstream.content.readline()
+    if not line.endswith(b"\n"):
+        raise RequestError(LOST, status=502, code="worker_lost")
+    return relayed.read_head(line)
+
+
+async def _relay_events(
+    request: web.Request, upstream: aiohttp.ClientResponse, status: int, headers: dict[str, str]
 ) -> web.StreamResponse:
     """Only whole events are passed on, so that an error can follow at any point."""
-    writer = ClientWriter(request, upstream.status, headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+    writer = ClientWriter(request, status, headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
     unfinished = b""
     try:
         while True:
@@ -75,14 +98,11 @@ async def relay_events(
     return writer.response
 
 
-async def relay_own(
+async def _relay_own(
     request: web.Request, upstream: aiohttp.ClientResponse, headers: dict[str, str]
 ) -> web.StreamResponse:
     """A GenerationHandler's reply, whose first line is its real head. A stream that fails is broken off."""
-    line = await upstream.content.readline()
-    if not line.endswith(b"\n"):
-        raise RequestError(LOST, status=502, code="worker_lost")
-    head = relayed.read_head(line)
+    head = await _read_head(upstream)
     headers = {name.lower(): value for name, value in headers.items()} | head.headers
     if head.is_stream:
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no"} | headers
@@ -91,15 +111,6 @@ async def relay_own(
     if not upstream.content.at_eof():
         return await _pass_on(request, body, upstream, head.status, headers)
     return await _send(request, head.status, body, headers)
-
-
-async def relay_whole(
-    request: web.Request, upstream: aiohttp.ClientResponse, headers: dict[str, str]
-) -> web.StreamResponse:
-    status, body = await read_whole(upstream)
-    if not upstream.content.at_eof():
-        return await _pass_on(request, body, upstream, status, headers)
-    return await _send(request, status, body, headers if status == 200 else headers | {"Content-Type": JSON})
 
 
 async def _pass_on(
@@ -126,15 +137,15 @@ async def _read_start(upstream: aiohttp.ClientResponse) -> bytes:
     return bytes(body)
 
 
-async def read_whole(upstream: aiohttp.ClientResponse) -> tuple[int, bytes]:
+async def read_whole(upstream: aiohttp.ClientResponse, status: int, content_type: str) -> tuple[int, bytes]:
     """A failure after the first frame comes under status 200, or as a reset. Here it gets a status of its own."""
     body = await _read_start(upstream)
-    if status := _status_of_error(body, upstream.content_type):
-        return (status if upstream.status == 200 else upstream.status), body
-    if upstream.status != 200:  # not the handler's, but TorchServe's own
-        raise RequestError(
-            f"{LOST} (TorchServe answered {upstream.status}.)", status=503 if upstream.status == 503 else 502
-        )
+    if own_status := _status_of_error(body, content_type):
+        return (own_status if status == 200 else status), body
+    if status == 413:
+        raise RequestError("The body is over the max_request_size that --ts-config sets.", status=413)
+    if status != 200:  # not the handler's, but TorchServe's own
+        raise RequestError(f"{LOST} (TorchServe answered {status}.)", status=503 if status == 503 else 502)
     return 200, body
 
 
@@ -143,7 +154,7 @@ def _status_of_error(body: bytes, content_type: str) -> int | None:
     with contextlib.suppress(ValueError, KeyError, TypeError):
         if body.startswith(_ERROR_STARTS):
             return 400 if json.loads(body)["error"]["type"] == "invalid_request_error" else 500
-    return 500 if content_type == JSON and body.startswith(b'{"error":"') else None  # KServe v2's
+    return 500 if content_type.startswith(JSON) and body.startswith(b'{"error":"') else None  # KServe v2's
 
 
 async def _send(request: web.Request, status: int, body: bytes, headers: dict[str, str]) -> web.StreamResponse:

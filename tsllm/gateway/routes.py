@@ -15,7 +15,7 @@ from tsllm.errors import RequestError, shown
 from tsllm.gateway import page
 from tsllm.gateway.backend import Backend, Model
 from tsllm.gateway.bodies import BodyReader
-from tsllm.protocols.body import check_json_size
+from tsllm.protocols.body import check_body_size, check_json_size
 from tsllm.protocols.routes import ROUTES, route_name
 
 _OPEN_PATHS = ("/health", "/ready", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready")
@@ -75,7 +75,7 @@ class Routes:
 
     async def _model(self, request: web.Request) -> web.Response:
         model = self._named(request)
-        ready = model.balancer.ready and not self._is_draining()
+        ready = model.balancer.is_healthy and not self._is_draining()
         name = request["named"]
         return web.json_response(model.cards[name] | {"name": name, "ready": ready}, status=200 if ready else 503)
 
@@ -107,14 +107,16 @@ class Routes:
         ):
             raise RequestError(f"There is no route {shown(route)} under a model. Try v1/chat/completions.", status=404)
         model.balancer.check_room()
-        body = await self.bodies.read(request)
+        body = await self.bodies.read(request, model.max_body_bytes)
         value = _json_object(body) if len(model.balancer.replicas) > 1 else None
-        return await self._backend.forward(request, model, route, body, _content_type(request), _prompt(value, body))
+        prompt, value = _prompt(value, body), None
+        return await self._forward(request, model, route, body, prompt)
 
     async def _by_body(self, request: web.Request) -> web.StreamResponse:
         if len(self._backend.models) == 1:  # so that a refusal is counted for it
             request["model"] = next(iter(self._backend.models))
-        value = _json_object(body := await self.bodies.read(request))
+        limit = max(model.max_body_bytes for model in self._backend.models.values())
+        value = _json_object(body := await self.bodies.read(request, limit))
         route = name if (name := route_name(request.path)) in ROUTES else ""
         if value is None and route and request.method == "POST" and len(self._backend.models) > 1:
             check_json_size(body.decode("latin-1"))
@@ -123,7 +125,15 @@ class Routes:
         model = self._backend.find(named, task=ROUTES[route].task if route else None)
         request["model"], request["named"] = model.name, named
         prompt, value = _prompt(value, body), None  # a waiting request holds no more than its bytes
-        return await self._backend.forward(request, model, route, body, _content_type(request), prompt)
+        if model.max_body_bytes < limit:
+            check_body_size(body, model.max_body_bytes)
+        return await self._forward(request, model, route, body, prompt)
+
+    async def _forward(
+        self, request: web.Request, model: Model, route: str, body: bytes, prompt: str
+    ) -> web.StreamResponse:
+        with self.bodies.holding(body):
+            return await self._backend.forward(request, model, route, body, _content_type(request), prompt)
 
     def _named(self, request: web.Request) -> Model:
         model = self._backend.find(request.match_info["name"], request.match_info.get("version"))

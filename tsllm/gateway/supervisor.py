@@ -6,7 +6,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import aiohttp
 from aiohttp import web
@@ -20,9 +20,11 @@ from tsllm.gateway.origins import Origins
 from tsllm.gateway.reloader import Reloader
 from tsllm.gateway.routes import Routes, with_plain_path
 from tsllm.gateway.watchdog import Watchdog
+from tsllm.protocols.body import MAX_IMAGE_BODY_BYTES
+from tsllm.protocols.relayed import REPLACEMENT_NOTICE
 from tsllm.torchserve.config import ServerConfig
 from tsllm.torchserve.deployment import Deployment
-from tsllm.torchserve.log import Record
+from tsllm.torchserve.log import Record, replica_of
 from tsllm.torchserve.process import TorchServe, adopt_orphans
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -44,7 +46,8 @@ class GatewayOptions:
 
 class Supervisor:
     def __init__(self, deployment: Deployment, config: ServerConfig, options: GatewayOptions, journal: Journal) -> None:
-        self._deployment, self._config = deployment, config
+        sizes = {"max_request_size": str(MAX_IMAGE_BODY_BYTES)}  # the gateway keeps each model's own limit
+        self._deployment, self._config = deployment, replace(config, properties=sizes | config.properties)
         self._options, self._journal = options, journal
         self._loaded: TorchServe | None = None
 
@@ -170,6 +173,8 @@ class Supervisor:
         self._journal.worker(record)
         if record.logger != "MODEL_LOG":
             self._update_readiness()
+        elif record.message.startswith(REPLACEMENT_NOTICE):
+            self._backend.stop_using(replica_of(record.thread))
 
     def _update_readiness(self) -> None:
         """From the log, which tells of a death at once. The watchdog turns a hang into a death."""

@@ -21,7 +21,7 @@ _TICKS_BETWEEN_PROBES = 4
 _LATE_TICKS = 2  # after which other replicas get the new requests
 _STUCK_TICKS = 12
 _PING_SECONDS = 5
-_BUSY_SHARE = 0.1  # of a core; a worker that uses more is left to TorchServe's responseTimeout
+_BUSY_SHARE = 0.1  # of a core; a worker that uses more is called not ready, and left to TorchServe's responseTimeout
 
 
 class Watchdog:
@@ -57,8 +57,11 @@ class Watchdog:
                 elif _cpu_seconds(family) - before < _BUSY_SHARE * ticks * _TICK_SECONDS and not answer.done():
                     self._report(f"The worker of {replica.name} does not answer, and is taken for stuck.")
                     self._end(family)
+                elif not replica.is_silent and not answer.done():
+                    replica.is_silent = True
+                    self._report(f"The worker of {replica.name} is busy and does not answer, so it is not ready.")
         finally:
-            replica.is_late = False
+            replica.is_late = replica.is_silent = False
             answer.cancel()
 
     def _end(self, family: list[psutil.Process]) -> None:

@@ -1,11 +1,14 @@
 """Whether a model will see images, and with what."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.parameters import Weights
 from tsllm.errors import SettingsError, UnsuitedError, shown
+from tsllm.loading.ledger import Claim
 from tsllm.models.multimodal import SIGHTS, Sight
 from tsllm.models.weights import DescribedWeights
 from tsllm.settings import Settings
@@ -29,6 +32,12 @@ def has_tower(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.config.get("vision_config"))
 
 
+@contextlib.contextmanager
+def _reserved(nbytes: int) -> Iterator[bool]:
+    with contextlib.closing(Claim()) as claim:
+        yield claim.add(nbytes)
+
+
 def open_vision(checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer | None, settings: Settings) -> Vision:
     """Raises UnsuitedError with the reason why the model takes text only."""
     model_type = str(checkpoint.config.get("model_type"))
@@ -50,7 +59,8 @@ def open_vision(checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer |
         from tsllm.vision.processor import ImageProcessor  # torch and transformers take seconds to import
         from tsllm.vision.tower import Tower
 
-        processor, tower = ImageProcessor(checkpoint, tokenizer, settings.mm_processor_kwargs or {}), Tower(checkpoint)
+        processor = ImageProcessor(checkpoint, tokenizer, settings.mm_processor_kwargs or {})
+        tower = Tower(checkpoint, _reserved)
         text, token = processor(Image.new("RGB", (64, 64))).text, tokenizer.backend.id_to_token(tower.token_id)
     except (SettingsError, UnsuitedError):
         raise

@@ -12,12 +12,14 @@ from typing import Any
 from tsllm.errors import RequestError, shown
 
 MAX_BODY_BYTES = 6_553_500  # TorchServe's own default, which a config may raise
+MAX_IMAGE_BODY_BYTES = 64 << 20  # of which all beyond MAX_BODY_BYTES must be images
 MAX_DEPTH = 64
 # A parsed value takes up to fifty times its bytes in the body, and a validated one more.
 MAX_CONTAINERS = 1 << 16  # arrays and objects
 MAX_STRINGS = 1 << 18  # with the keys
 MAX_KEYS = 1 << 14  # of one object
 
+_LEAST_IMAGE_BYTES = 1 << 12  # of a string that counts as one
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]{1,40})""", re.IGNORECASE)
 _CHARSETS = re.compile(r"utf-(8|16|32).*|ascii|iso8859-\d+|cp\d+|gbk|gb\d+|big5|shift_jis|euc_(jp|kr)|koi8-.")
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark beats the header
@@ -80,9 +82,21 @@ def _payload(call: Call, media_type: str) -> Any:
     return call.fields[names[0]] if names else next(iter(call.fields.values()), b"")
 
 
-def _decode(data: bytes, content_type: str) -> str:
+def check_body_size(data: bytes, limit: int) -> None:
+    """Without parsing it. An image is known as a long string of ASCII without spaces, which base64 is."""
+    if len(data) > limit:
+        raise RequestError(f"The body has {len(data)} bytes, and the limit is {limit}.", status=413)
     if len(data) > MAX_BODY_BYTES:
-        raise RequestError(f"The body has {len(data)} bytes, and the limit is {MAX_BODY_BYTES}.", status=413)
+        strings = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_STRINGS)[1:-1:2]
+        images = (each for each in strings if len(each) > _LEAST_IMAGE_BYTES and each.isascii() and b" " not in each)
+        if (rest := len(data) - sum(map(len, images))) > MAX_BODY_BYTES:
+            raise RequestError(
+                f"The body has {rest} bytes besides images, and the limit is {MAX_BODY_BYTES}.", status=413
+            )
+
+
+def _decode(data: bytes, content_type: str) -> str:
+    check_body_size(data, MAX_IMAGE_BODY_BYTES)
     charset = _CHARSET.search(content_type)
     marked = json.detect_encoding(data)
     encoding = marked if marked in _MARKED_ENCODINGS else charset[1] if charset else "utf-8"

@@ -96,9 +96,6 @@ class Reply:
         self.id = reply_id
         return self
 
-    def cancel(self) -> None:
-        """Stop any work besides `choices`, since nobody will read the rest."""
-
     def drain(self) -> bytes:
         """The bytes that are ready. Raises RequestError if the request has failed."""
         for choice in self.choices:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tsllm.errors import RequestError, SettingsError, shown
 from tsllm.protocols import tgi
-from tsllm.protocols.body import Call, read_body
+from tsllm.protocols.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, Call, read_body
 from tsllm.protocols.chat import ChatWriter, chat, chat_writers
 from tsllm.protocols.completions import complete, completion_writers
 from tsllm.protocols.envelopes import BatchItem, open_envelope
@@ -40,6 +40,7 @@ class Service(ABC):
         self.card |= {
             "task": inputs.task,
             "max_images": served.settings.limit_mm_per_prompt * bool(served.model.image_encoder),
+            "max_body_bytes": MAX_IMAGE_BODY_BYTES if served.model.image_encoder else MAX_BODY_BYTES,
         }
 
     def open(self, call: Call) -> Reply:
@@ -131,7 +132,8 @@ class TextService(Service):
 
     def _greedy_unless_asked(self, options: Json) -> Json:
         """Outside the chat APIs, a model that does not ask for sampling is greedy, as in transformers."""
-        asks = any(options.get(name) is not None for name in ("temperature", "do_sample", "top_p", "top_k", "seed"))
+        sampling = ("temperature", "do_sample", "top_p", "top_k", "min_p", "typical_p", "seed")
+        asks = any(options.get(name) is not None for name in sampling)
         return options if asks or self.served.input_processor.defaults.samples else options | {"temperature": 0}
 
 

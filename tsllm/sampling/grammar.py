@@ -10,6 +10,7 @@ import llguidance
 import numpy as np
 
 from tsllm.errors import RequestError
+from tsllm.work.lanes import TEXT_LANE
 
 if TYPE_CHECKING:
     from tsllm.engine.input_processor import InputProcessor
@@ -18,6 +19,7 @@ MAX_GRAMMAR_BYTES = 100_000
 _MOST_LEXER_STATES = 50_000  # of a kilobyte or two each
 _REPEATED_GROUP = re.compile(r"(?<!\\)[)\w]\s*\{(\d*,)?\d\d")  # or a rule, ten times or more
 _WALKED_TOKENS = 256
+_SECONDS_PER_CHARACTER = 1e-5  # of compiling, roughly
 
 # With free whitespace, a small model can fill max_tokens with blank lines.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -77,7 +79,7 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """Compiles on the caller's thread, without the GIL. `param` names the request's field, for errors."""
+    """Compiles on the caller's thread, in turns and without the GIL. `param` names the request's field, for errors."""
 
     def __init__(self, inputs: "InputProcessor") -> None:
         """Indexes the vocabulary now, since that one step holds the GIL and would stall running streams."""
@@ -155,9 +157,10 @@ class GrammarCompiler:
 
     def _matcher(self, source: str, param: str) -> llguidance.LLMatcher:
         limits = llguidance.LLParserLimits(max_lexer_states=_MOST_LEXER_STATES, verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._require_vocabulary(param), source, log_level=0, limits=limits)
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # the first mask is the dear one, and shows a grammar that nothing matches
+        with TEXT_LANE.turn("grammar", len(source) * _SECONDS_PER_CHARACTER):
+            matcher = llguidance.LLMatcher(self._require_vocabulary(param), source, log_level=0, limits=limits)
+            if not matcher.is_error():
+                matcher.compute_bitmask()  # the first mask is the dear one, and shows a grammar that nothing matches
         failed = _walk(matcher) if _REPEATED_GROUP.search(source) else matcher
         if failed.is_error():
             raise RequestError(f"{param} cannot be enforced: {_problem(failed)}", param)
@@ -170,9 +173,11 @@ def _walk(start: llguidance.LLMatcher) -> llguidance.LLMatcher:
     for _ in range(_WALKED_TOKENS):
         if matcher.is_stopped():
             break
-        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little"))
-        if len(allowed) and not matcher.is_error():
-            matcher.consume_token(int(chance.choice(allowed)))
+        with TEXT_LANE.turn("grammar"):
+            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            allowed = np.flatnonzero(np.unpackbits(bits, bitorder="little"))
+            if len(allowed) and not matcher.is_error():
+                matcher.consume_token(int(chance.choice(allowed)))
     return matcher
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
+from tsllm.protocols.relayed import REPLACEMENT_NOTICE
+
 _TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{3}"
 _START = re.compile(rf"(?={_TIME}\s+\[[A-Z]{{4,5}}\s*\])")
 _RECORD = re.compile(rf"({_TIME}) \[([A-Z]+) ?\] (\S+) (\S+) -(?: (.*))?")
@@ -30,6 +32,7 @@ _FIXES = {
     "memory": "Give it more memory, quantize the model, or lower kv_cache_memory_bytes; `tsllm doctor` shows the need.",
     "killed": "Look for 'oom' in dmesg or the pod's status. `tsllm doctor ARCHIVE` shows the memory that it needs.",
     "timeout": "Raise startup_timeout if it was loading. Otherwise look for a handler that blocks, or too few cores.",
+    "stuck": "Give the handler's calls time limits, or set a longer response_timeout on its class.",
     "server": "Run `tsllm doctor` with the archive and --ts-config.",
 }
 
@@ -134,6 +137,8 @@ class LogState:
             if worker.state != "stopped":
                 worker.state, worker.stops = "stopped", worker.stops + 1
             self._fail(self._raised.get(name) or Failure("exception", record.time, name, message))
+        elif message.startswith(REPLACEMENT_NOTICE):
+            self._fail(Failure("stuck", record.time, name, message))
         elif message.startswith("The above exception was the direct cause"):
             self._wrapping.add(name)
         elif message.startswith(("Request ", "Backend received")) and worker.state == "ready":

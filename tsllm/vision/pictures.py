@@ -1,21 +1,26 @@
-"""An image of a request, checked from its header, and its pixels as a viewer shows them."""
+"""An image of a request: its file, and its pixels as a viewer shows them."""
 
 import contextlib
 import hashlib
 import io
 import os
+import tempfile
+import weakref
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import IO
 
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from tsllm.errors import RequestError, shown
+from tsllm.sizes import MIB
 from tsllm.text.images import ImagePart
+from tsllm.vision.decoder import ImageDecoder, NeedsRoomError
+from tsllm.vision.formats import FORMATS, HEAD_BYTES, check_pixels, format_of
+from tsllm.vision.pixels import fitted, flattened, orientation
 from tsllm.vision.urls import MAX_IMAGE_BYTES, check_size, read_url
 
-MAX_PIXELS = 1 << 26  # a phone's 50 million fit
-MAX_SIDE = 1 << 15
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+_MOST_HELD_BYTES = MIB // 4  # of a file from a URL. Hundreds may be waiting, so the rest lie in temporary files.
 
 
 class Picture:
@@ -23,28 +28,33 @@ class Picture:
 
     def __init__(self, part: ImagePart, hosts: Collection[str]) -> None:
         self.param, source = part.param, part.source
+        self._source: Image.Image | IO[bytes]
         with self.explained():
             if isinstance(source, Image.Image):
-                self._source: Image.Image | bytes = source
-                _check_pixels(source)
-                seen = source.mode, source.size, source.getpalette(), source.info, dict(source.getexif())
-                content = repr(seen).encode() + source.tobytes()
+                self._source = source
+                check_pixels(source.size, FORMATS["PNG"].max_pixels)
+                seen = source.mode, source.size, source.getpalette(), source.info, orientation(source)
+                digest = hashlib.sha256(repr(seen).encode())
+                digest.update(source.tobytes())
             else:
-                content = self._source = _bytes_of(source, hosts)
-                _check_pixels(self._open())
-        self.key = hashlib.sha256(content).digest()
+                file = self._source = self._file_of(source, hosts)
+                file.seek(0)
+                self._format, digest = format_of(head := file.read(HEAD_BYTES)), hashlib.sha256(head)
+                while chunk := file.read(MIB):
+                    digest.update(chunk)
+        self.key = digest.digest()
 
-    def pixels(self) -> Image.Image:
+    def check_header(self, decoder: ImageDecoder) -> None:
+        if not isinstance(self._source, Image.Image):
+            with self.explained():
+                decoder.check_header(self._source, self._format)
+
+    def pixels(self, decoder: ImageDecoder, *, has_room: bool) -> Image.Image:
         """Upright and in sRGB, on white where it is transparent. Of an animation, the first frame."""
         with self.explained():
-            image = ImageOps.exif_transpose(self._open())
-            if image.mode.startswith("I;16"):
-                image = image.point(lambda value: value / 257 + 0.5).convert("L")
-            if not image.has_transparency_data:
-                return _in_srgb(image, image.info.get("icc_profile"))
-            layered = image.convert("RGBA")
-            colours = _in_srgb(layered.convert("RGB"), image.info.get("icc_profile"))
-            return Image.composite(colours, Image.new("RGB", image.size, "white"), layered)
+            if isinstance(self._source, Image.Image):
+                return fitted(flattened(self._source), orientation(self._source))
+            return decoder.decode(self._source, self._format, has_room=has_room)
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
@@ -52,55 +62,27 @@ class Picture:
         start = f"The image in {self.param}"
         try:
             yield
+        except NeedsRoomError:
+            raise
         except RequestError as error:
             raise RequestError(
                 f"{start} {error}", self.param, status=error.status, code=error.code or "invalid_image"
             ) from None
-        except Image.DecompressionBombError:
-            raise RequestError(
-                f"{start} is over the limit of {MAX_PIXELS} pixels.", self.param, code="invalid_image"
-            ) from None
-        except UnidentifiedImageError:
-            raise RequestError(
-                f"{start} is not a {', '.join(_FORMATS)} file.", self.param, code="invalid_image"
-            ) from None
-        except (OSError, ValueError, SyntaxError, EOFError, ArithmeticError) as error:
-            raise RequestError(
-                f"{start} cannot be used: {str(error)[:200]}.", self.param, code="invalid_image"
-            ) from None
+        except Exception as error:
+            reason = str(error)[:200] or type(error).__name__
+            raise RequestError(f"{start} cannot be used: {reason}.", self.param, code="invalid_image") from None
 
-    def _open(self) -> Image.Image:
-        return (
-            Image.open(io.BytesIO(self._source), formats=_FORMATS) if isinstance(self._source, bytes) else self._source
-        )
-
-
-def _bytes_of(source: object, hosts: Collection[str]) -> bytes:
-    """A text is a URL. Only a path object, which no JSON can hold, names a file."""
-    if isinstance(source, str):
-        return read_url(source, hosts)
-    if isinstance(source, os.PathLike):
-        with Path(source).open("rb") as file:
-            source = file.read(MAX_IMAGE_BYTES + 1)
-    if not isinstance(source, bytes | bytearray):
-        raise RequestError(f"is {shown(source)}, not a URL.")
-    check_size(len(source))
-    return bytes(source)
-
-
-def _check_pixels(image: Image.Image) -> None:
-    if not 0 < image.width * image.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
-        size = f"{image.width} x {image.height}"
-        raise RequestError(f"has {size} pixels, and the limit is {MAX_PIXELS} in all and {MAX_SIDE} on a side.")
-
-
-def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """As in a browser, a profile that is damaged or for other channels is passed over."""
-    if profile:
-        with contextlib.suppress(ImageCms.PyCMSError):
-            own = image.convert("RGB") if image.mode == "P" else image
-            return (
-                ImageCms.profileToProfile(own, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
-                or own
-            )
-    return image.convert("RGB")
+    def _file_of(self, source: object, hosts: Collection[str]) -> IO[bytes]:
+        """A text is a URL. Only a path object, which no JSON can hold, names a file."""
+        if isinstance(source, str):
+            spooled = tempfile.SpooledTemporaryFile(_MOST_HELD_BYTES)  # noqa: SIM115
+            weakref.finalize(self, spooled.close)
+            read_url(source, hosts, spooled)
+            return spooled
+        if isinstance(source, os.PathLike):
+            with Path(source).open("rb") as file:
+                source = file.read(MAX_IMAGE_BYTES + 1)
+        if not isinstance(source, bytes | bytearray):
+            raise RequestError(f"is {shown(source)}, not a URL.")
+        check_size(len(source))
+        return io.BytesIO(source)

@@ -3,7 +3,8 @@
 import inspect
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,19 @@ from tsllm.checkpoints.tensors import TensorType, check_tensor
 from tsllm.errors import UnsuitedError
 from tsllm.runners.hf.modeling.architecture import explained, weightless
 from tsllm.runners.hf.modeling.names import model_named
+from tsllm.work.cancellation import check_cancelled
 
 _OF_THE_TOWER = re.compile(r"(^|\.)(vision_model|vision_tower|visual|connector|multi_modal_projector|embed_vision)\.")
 
 
 class Tower:
-    """Making one reads the files' headers, and `load` the weights. It takes one call at a time."""
+    """Making one reads the files' headers, and `load` the weights. It takes one call at a time.
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    `reserved` holds so many bytes of the host's memory beyond the plan, and says whether they were free.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, reserved: Callable[[int], AbstractContextManager[bool]]) -> None:
+        self.reserved = reserved
         stored = {name: tensor for name, tensor in checkpoint.tensors.items() if _OF_THE_TOWER.search(name)}
         if not stored:
             raise UnsuitedError("its weights have no vision tower")
@@ -41,6 +47,7 @@ class Tower:
         self.token_id: int = config.image_token_id
         self.padding_id: int = config.get_text_config().pad_token_id or 0
         self._merged = getattr(config.vision_config, "spatial_merge_size", 1)
+        self._sizes = config.vision_config.to_dict()
         self._device, self._dtype, self._threads = torch.device("cpu"), torch.float32, 1
 
     @property
@@ -56,6 +63,8 @@ class Tower:
         owner = self._model.base_model
         for name, module in list(owner.named_children()):
             setattr(owner, name, module.to(self._device) if _OF_THE_TOWER.search(f"{name}.") else None)
+        for module in owner.modules():
+            module.register_forward_pre_hook(lambda *_: check_cancelled())
 
     def load_on_cpu(self, threads: int, *, may_round: bool) -> None:
         """bfloat16 is twice as fast with AMX. With AVX-512 BF16 alone, torch's can be slower than its float32."""
@@ -66,8 +75,20 @@ class Tower:
         """The width in tokens of an image whose tokens have positions on a grid, or 0."""
         return int(inputs["image_grid_thw"][0, 2]) // self._merged if "image_grid_thw" in inputs else 0
 
+    def host_bytes(self, inputs: Mapping[str, Any]) -> int:
+        """About the most of the host's memory that `embed` takes: a layer's activations for every patch."""
+        sizes, values = self._sizes, inputs["pixel_values"].numel()
+        patches = values // (3 * sizes["patch_size"] ** 2 * sizes.get("temporal_patch_size", 1))
+        hidden = sizes.get("embed_dim") or sizes["hidden_size"]
+        inner = sizes.get("intermediate_size") or sizes.get("mlp_ratio", 4) * hidden
+        activations = patches * (2 * inner + 8 * hidden) * self._dtype.itemsize
+        return int(4 * values + activations * (self._device.type == "cpu"))
+
     def embed(self, inputs: Mapping[str, Any]) -> np.ndarray:
-        """[tokens, parts, hidden]: each token's embedding, then what is added after each of the first layers."""
+        """[tokens, parts, hidden]: each token's embedding, then what is added after each of the first layers.
+
+        For a request that is cancelled, it stops before its next module.
+        """
         method = self._model.base_model.get_image_features
         wanted = {
             name: value.to(self._device, self._dtype if value.is_floating_point() else None)

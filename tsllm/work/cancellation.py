@@ -36,7 +36,7 @@ class Work:
         self.helpers: set[object] = set()  # the stages that other threads, with a copy of the context, are in
         self._thread: int | None = None
         self._on_cancel: list[Callable[[], object]] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may close a stream, which switches stages, at any time
 
     def run(self, function: Callable[[], T]) -> T:
         token = current_work.set(self)
@@ -58,20 +58,20 @@ class Work:
             if self.is_cancelled:
                 return
             self.error, self.is_cancelled = error, True
-            callbacks = list(self._on_cancel)
+            callbacks, self._on_cancel = self._on_cancel, []
         for callback in callbacks:
             callback()
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
         """It is called once, on the thread that cancels; or now, if that has happened."""
         with self._lock:
-            self._on_cancel.append(callback)
-            is_due = self.is_cancelled
-        if is_due:
-            callback()
+            if not self.is_cancelled:
+                self._on_cancel.append(callback)
+                return
+        callback()
 
     def forget(self, callback: Callable[[], object]) -> None:
-        with self._lock:
+        with self._lock, contextlib.suppress(ValueError):
             self._on_cancel.remove(callback)
 
     def interrupt(self) -> bool:
