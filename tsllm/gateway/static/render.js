@@ -1,12 +1,10 @@
 // Draws messages. A user's text goes in as text. A model's is Markdown with HTML and images off, sanitised as well.
 
-import { pictureView } from "./pictures.js";
+import { button, element } from "./dom.js";
 
-const markdown = window.markdownit({ html: false, breaks: true }).disable("image");
-
-function element(tag, className, textContent = "") {
-  return Object.assign(document.createElement(tag), { className, textContent });
-}
+// With references on, a line such as "[1]: https://example.com" would not be shown.
+const markdown = window.markdownit({ html: false, breaks: true }).disable(["image", "reference"]);
+const shownPlain = new WeakSet(); // of replies
 
 // navigator.clipboard is missing on plain HTTP beyond localhost.
 async function copy(text) {
@@ -20,13 +18,12 @@ async function copy(text) {
 }
 
 function copyButton(label, text) {
-  const button = element("button", "copy", "Copy");
-  button.setAttribute("aria-label", label);
-  button.onclick = async () => {
-    button.textContent = await copy(text).then(() => "Copied", () => "Select it and copy");
-    setTimeout(() => (button.textContent = "Copy"), 2000);
+  const view = button("Copy", null, { className: "quiet", label });
+  view.onclick = async () => {
+    view.textContent = await copy(text).then(() => "Copied", () => "Select it and copy");
+    setTimeout(() => (view.textContent = "Copy"), 2000);
   };
-  return button;
+  return view;
 }
 
 function formatted(text) {
@@ -41,13 +38,49 @@ function formatted(text) {
   return view;
 }
 
-export function messageView({ role, content, pictures = [], thinking = "", note = "", isForgotten = false }, isWriting = false) {
-  const view = role === "user" ? element("div", "user", content) : element("div", "turn");
-  view.classList.toggle("forgotten", isForgotten);
-  view.prepend(...pictures.map(pictureView));
-  if (role === "user") return view;
-  const waiting = content || thinking ? "" : "Waiting for the model…";
-  view.append(element("div", "thinking", thinking), formatted(content), element("div", "note", isWriting ? waiting : note));
-  if (content && !isWriting) view.append(copyButton("Copy the reply", content));
+export function pictureView({ name, url, problem }, index, { isReading = false, isLeftOut = false } = {}) {
+  const title = name || `Picture ${index + 1}`;
+  if (isReading) return element("span", "placeholder", `Reading ${title}…`);
+  if (!url) return element("span", "placeholder error", `${title} ${problem ? "cannot be read" : "was not saved"}.`);
+  const image = Object.assign(new Image(), { src: url, alt: title, className: "picture" });
+  if (!isLeftOut) return image;
+  const view = element("figure", "left-out");
+  view.append(image, element("figcaption", "caption", "Not sent to this model"));
+  return view;
+}
+
+// `stateOf` gives pictureView's options for a picture.
+export function questionView({ content, pictures = [] }, stateOf) {
+  const view = element("div", "user", content);
+  view.prepend(...pictures.map((picture, index) => pictureView(picture, index, stateOf(picture))));
+  return view;
+}
+
+// Markdown does not show everything, such as a table's surplus cells or the backslashes of a formula.
+function plainButton(reply, view) {
+  const toggle = button("Plain text", null, { className: "quiet" });
+  const draw = () => toggle.setAttribute("aria-pressed", shownPlain.has(reply));
+  toggle.onclick = () => {
+    if (!shownPlain.delete(reply)) shownPlain.add(reply);
+    view.querySelector(":scope > .assistant").replaceWith(contentView(reply));
+    draw();
+  };
+  draw();
+  return toggle;
+}
+
+const contentView = (reply) => (shownPlain.has(reply) ? element("div", "assistant plain", reply.content) : formatted(reply.content));
+
+export function replyView(reply, { isWriting = false, retry = null } = {}) {
+  const { content, thinking, note, isUnfinished, earlier = [] } = reply, view = element("div", "turn");
+  if (earlier.length && !isWriting) {
+    const attempts = view.appendChild(element("details", "earlier"));
+    const title = earlier.length > 1 ? `${earlier.length} earlier attempts` : "Earlier attempt";
+    attempts.append(element("summary", "", title), ...earlier.map((attempt) => replyView(attempt)));
+  }
+  const waiting = content || thinking ? "" : "Waiting for the model…", ending = note || (isUnfinished ? "This reply was not finished." : "");
+  view.append(element("div", "thinking", thinking), contentView(reply), element("div", "note", isWriting ? waiting : ending));
+  if (content && !isWriting) view.append(copyButton("Copy the reply", content), plainButton(reply, view));
+  if (retry && !isWriting) view.append(button("Retry", retry, { className: isUnfinished ? "" : "quiet" }));
   return view;
 }

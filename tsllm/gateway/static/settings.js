@@ -1,5 +1,7 @@
 // Reads the settings' fields, and marks those that are wrong.
 
+import { $ } from "./dom.js";
+
 const READERS = {
   temperature(text) {
     const number = /^(\d+[.,]?\d*|[.,]\d+)$/.test(text) ? Number(text.replace(",", ".")) : NaN;
@@ -16,15 +18,16 @@ const READERS = {
 };
 
 export const CHECKED = Object.keys(READERS);
+export const SAVED = ["system", "temperature", "max_tokens"]; // with each chat
 
 export function mark(name, problem = "") {
-  document.getElementById(name).setAttribute("aria-invalid", Boolean(problem));
-  document.getElementById(`${name}-problem`).textContent = problem;
+  $(name).setAttribute("aria-invalid", Boolean(problem));
+  $(`${name}-problem`).textContent = problem;
 }
 
 // Gives { value } or { problem }. An empty field has neither.
 export function read(name) {
-  const text = document.getElementById(name).value.trim();
+  const text = $(name).value.trim();
   const result = text ? READERS[name](text) : {};
   mark(name, result.problem);
   return result;
