@@ -1,9 +1,13 @@
 """Names that Java reads otherwise than Python does. test_serve.py runs a server among them."""
 
+import shutil
 import subprocess
 
 import pytest
 
+from tsllm.archive.builder import Build, Recipe
+from tsllm.archive.verify import damage_in
+from tsllm.cli.options import split_paths
 from tsllm.errors import TsllmError
 from tsllm.torchserve import locales
 from tsllm.torchserve.config import ServerConfig
@@ -34,6 +38,17 @@ def test_the_jvm_gets_utf8_and_a_locale_that_works_is_kept(variables, language, 
     language(**variables | changes)
     told = subprocess.run([java_command(), "-XshowSettings:properties", "-version"], capture_output=True, check=True)
     assert b"sun.jnu.encoding = UTF-8" in told.stderr
+
+
+def test_a_build_among_long_and_awkward_names(tiny_text, tmp_path, monkeypatch):
+    source = shutil.copytree(tiny_text, tmp_path / f"{NAME} [1]")
+    monkeypatch.chdir(source)
+    for name in (extras := [letter * 200 for letter in "ab"]):
+        (source / name).touch()
+    output, extra_files = tmp_path / NAME / ("模" * 85), split_paths([",".join(extras)])
+    job = Build(Recipe(str(source), "m", zipped=False, output=output, extra_files=extra_files))
+    assert job.write() == job.write() == output
+    assert list(damage_in(output)) == []
 
 
 def test_a_name_that_is_no_text_is_refused(language):

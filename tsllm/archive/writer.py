@@ -144,7 +144,7 @@ def _replace(new: Path, target: Path) -> None:
     if not (new.is_dir() and target.exists()):
         new.replace(target)
         return
-    old = target.rename(target.with_name(f".{target.name}.{secrets.token_hex(4)}.old"))
+    old = target.rename(target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.old"))
     try:
         new.rename(target)
     except BaseException:

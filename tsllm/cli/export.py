@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shlex
 import shutil
 from enum import StrEnum
 from pathlib import Path
@@ -51,7 +52,7 @@ def export(
         raise ModelError(f"{path} is damaged: {damage} Build or copy it again.")
     workload = PodPlan(archive, image, cpus, gpus)
     whole = output.resolve()
-    partial = whole.with_name(f".{whole.name}.{secrets.token_hex(4)}.partial")
+    partial = whole.with_name(f".{whole.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
         archive.files.unpack(partial if platform is Platform.sagemaker else partial / "model")
         if platform is not Platform.sagemaker:
@@ -82,5 +83,5 @@ def _next_steps(platform: Platform, workload: "PodPlan", output: Path, storage_u
     return (
         f"Wrote {output}. Put the contents of {output}/model in {place}. Then:\n"
         f"  kubectl create secret generic {workload.name}-api-key --from-literal=key=YOUR_KEY\n"
-        f"  kubectl apply -f {output}/{platform}.yaml"
+        f"  kubectl apply -f {shlex.quote(f'{output}/{platform}.yaml')}"
     )

@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -50,7 +51,9 @@ Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", hel
 
 def split_paths(given: list[str] | None) -> tuple[str, ...]:
     """Commas separate paths, as for torch-model-archiver, unless the whole is a path."""
-    return tuple(part for text in given or () for part in ([text] if Path(text).exists() else text.split(",")) if part)
+    # Path.exists would raise for a list that is longer than a name may be.
+    lists = ([text] if os.path.lexists(text) else text.split(",") for text in given or ())
+    return tuple(part for parts in lists for part in parts if part)
 
 
 def one_adapter(given: list[str] | None) -> str | None:

@@ -5,24 +5,29 @@ server and user in the network namespace, and ends with its process. Nothing lis
 """
 
 import contextlib
+import gc
 import itertools
 import re
 import secrets
 import socket
+import weakref
 from collections import Counter
 from pathlib import Path
 
 from tsllm import host
-from tsllm.sizes import MIB
 
 _SOCKETS = Path("/proc/net/unix")
-_NAME = re.compile(rb"@tsllm-memory/(\w{12})/([0-9]{1,9})/([0-9]{1,9})/([\w,]+)")  # owner, version, MiB, limits
+_NAME = re.compile(rb"@tsllm-memory/(\w{12})/([0-9]{1,9})/([0-9]{1,16})/([\w,]+)")  # owner, version, bytes, limits
 _MOST_LIMITS = 6  # a socket's name has 107 bytes
+_own_claims: "weakref.WeakSet[Claim]" = weakref.WeakSet()
 
 
 def unreserved_memory() -> int:
     """Bytes that can still be allocated, and that no worker has reserved."""
-    return max(0, _balance())
+    if sum(claim.nbytes for claim in list(_own_claims)) > max(0, balance := _balance()):
+        gc.collect()  # a model that this process has dropped keeps its claim until it is collected
+        balance = _balance()
+    return max(0, balance)
 
 
 def _balance() -> int:
@@ -41,7 +46,7 @@ def _claimed() -> Counter[str]:
     latest = {owner: (size, limits) for owner, _, size, limits in sorted(listed, key=lambda claim: int(claim[1]))}
     claimed: Counter[str] = Counter()
     for size, limits in latest.values():
-        claimed.update(dict.fromkeys(limits.decode().split(","), int(size) * MIB))
+        claimed.update(dict.fromkeys(limits.decode().split(","), int(size)))
     return claimed
 
 
@@ -52,22 +57,19 @@ class Claim:
         self._owner, self._versions = secrets.token_hex(6), itertools.count()
         self._limits = ",".join(list(host.memory_by_limit())[:_MOST_LIMITS])
         self._socket: socket.socket | None = None
-        self._mib = 0
-
-    @property
-    def nbytes(self) -> int:
-        return self._mib * MIB
+        self.nbytes = 0
+        _own_claims.add(self)
 
     def set(self, nbytes: int) -> None:
-        if (mib := -(-nbytes // MIB)) == self._mib:
+        if nbytes == self.nbytes:
             return
         # A process without sockets claims nothing, but it still grows only into memory that is free.
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             new = stack.enter_context(socket.socket(socket.AF_UNIX))
-            new.bind(f"\0tsllm-memory/{self._owner}/{next(self._versions)}/{mib}/{self._limits}")
+            new.bind(f"\0tsllm-memory/{self._owner}/{next(self._versions)}/{nbytes}/{self._limits}")
             stack.pop_all()
             self.close()
-            self._socket, self._mib = new, mib
+            self._socket, self.nbytes = new, nbytes
 
     def add(self, nbytes: int, spare: int = 0) -> bool:
         """Claim more, if `spare` bytes then stay free.
@@ -86,4 +88,4 @@ class Claim:
     def close(self) -> None:
         if self._socket:
             self._socket.close()
-        self._socket, self._mib = None, 0
+        self._socket, self.nbytes = None, 0

@@ -5,6 +5,7 @@ need it. A cache that is only planned thus leaves room for models that load late
 """
 
 import functools
+import gc
 import math
 import random
 import threading
@@ -108,9 +109,11 @@ class Reservation:
         return False
 
     def _insist(self, nbytes: int) -> bool:
-        for _ in range(_ATTEMPTS):
+        for attempt in range(_ATTEMPTS):
             if self._claim.add(nbytes):
                 return True
+            if attempt == _ATTEMPTS - 2:
+                gc.collect()  # a model that this process has closed may still hold its memory
             time.sleep(random.SystemRandom().uniform(0, _BACKOFF_SECONDS))
         return False
 

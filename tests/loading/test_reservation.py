@@ -1,0 +1,172 @@
+"""Workers in one cgroup, of which the kernel's files are modelled. The ledger is the real one."""
+
+import functools
+import gc
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from support.models import random_ids
+from support.torchserve import wait_for
+from tsllm import LLM, SamplingParams, host
+from tsllm.errors import RequestError, SettingsError
+from tsllm.loading.ledger import unreserved_memory
+from tsllm.loading.memory import fixed_bytes, plan_memory
+from tsllm.loading.reservation import Reservation
+from tsllm.runners.base import Footprint
+from tsllm.scheduling.blocks import BlockPool
+from tsllm.scheduling.groups import WindowGroup
+from tsllm.scheduling.states import StateGroup
+from tsllm.settings import Settings
+from tsllm.sizes import MIB
+
+SIZE = Footprint(weight_bytes=30 * MIB, working_bytes=6 * MIB, block_bytes=MIB, block_size=16, max_positions=1 << 20)
+FIXED = fixed_bytes(SIZE) // MIB
+READ_LIMITS = host.memory_by_limit
+OTHER_WORKER = """
+import functools, pathlib, sys
+from tsllm import host
+from tsllm.loading.ledger import Claim
+host.memory_by_limit = functools.partial(host.memory_by_limit, pathlib.Path(sys.argv[1]))
+claim = Claim()
+print(claim.add(600 << 20), flush=True)
+sys.stdin.read()
+"""
+
+
+class Cgroups:
+    """A pod of 1000 MiB, in which we are the container `a`."""
+
+    def __init__(self, root):
+        self.root = root
+        self.write("proc/meminfo", f"MemAvailable: {1 << 40} kB")
+        self.write("proc/self/mountinfo", "30 25 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw")
+        self.enter("pod/a")
+        self.set("pod", "max", 1000)
+
+    def write(self, name, text):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / f"{name}.new").write_text(text)
+        (self.root / f"{name}.new").rename(self.root / name)
+
+    def enter(self, group):
+        self.write("proc/self/cgroup", f"0::/{group}")
+
+    def set(self, group, key, mib):
+        self.write(f"sys/fs/cgroup/{group}/memory.{key}", str(mib * MIB))
+
+
+@pytest.fixture
+def cgroups(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "memory_by_limit", functools.partial(READ_LIMITS, tmp_path))
+    monkeypatch.setattr(host, "resident_bytes", lambda: 0)
+    return Cgroups(tmp_path)
+
+
+def load(size=SIZE, **settings):
+    reservation, settings = Reservation(size), Settings(**settings)
+    return reservation.cover(plan_memory(size, settings, reservation.available_bytes), settings)
+
+
+def test_caches_that_are_planned_leave_room_for_later_models_and_never_grow_into_each_other(cgroups):
+    hybrid = replace(SIZE, window_block_bytes=MIB, window_blocks=4, state_bytes=2 * MIB, max_positions=2048)
+    plans, groups = [load(size) for size in (SIZE, hybrid, SIZE, SIZE)], []
+    assert sum(plan.caches.nbytes(plan.footprint) for plan in plans) > 1000 * MIB
+    for plan in plans:
+        size, caches = plan.footprint, plan.caches
+        pool = BlockPool(caches.blocks, 16)
+        if caches.states:
+            pool.windows, pool.states = WindowGroup(caches.window_blocks, 32, 4), StateGroup(caches.states)
+        plan.reservation.govern(pool)
+        groups += [(group, mib) for group, mib in ((pool.full, 1), (pool.windows, 1), (pool.states, 2)) if group]
+        assert pool.full.can_take(plan.reserved_cache_bytes // size.block_bytes // 2)
+    cgroups.set("pod", "current", 4 * 30)  # the weights
+    for group, _ in groups:
+        while group.can_take(1):
+            group.take()
+    assert 900 < 4 * FIXED + sum(group.num_touched * mib for group, mib in groups) <= 1000
+
+
+def test_a_context_that_was_asked_for_is_reserved_whole(cgroups):
+    first = load(max_model_len=600 * 16)
+    assert (first.reserved_cache_bytes, unreserved_memory()) == (600 * MIB, (400 - FIXED) * MIB)
+    with pytest.raises(SettingsError, match="Lower max_model_len"):
+        load(max_model_len=600 * 16)
+
+
+def test_of_workers_that_load_at_the_same_moment_those_that_fit_do(cgroups):
+    def attempt(_):
+        together.wait()
+        try:
+            return Reservation(replace(SIZE, weight_bytes=230 * MIB))
+        except SettingsError as error:
+            assert "unload another model" in str(error)
+            return None
+
+    together = threading.Barrier(5)
+    with ThreadPoolExecutor(5) as pool:
+        assert len(list(filter(None, pool.map(attempt, range(5))))) == 3
+
+
+def test_a_claim_ends_with_its_process(cgroups):
+    command = [sys.executable, "-c", OTHER_WORKER, cgroups.root]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
+        assert (worker.stdout.readline(), unreserved_memory()) == (b"True\n", 400 * MIB)
+        worker.kill()
+    assert unreserved_memory() == 1000 * MIB
+
+
+def test_a_claim_counts_only_against_the_limits_that_bind_its_worker(cgroups):
+    held = Reservation(SIZE)
+    cgroups.set("other", "max", 500)
+    cgroups.set("pod/b", "max", 950)
+    left = []
+    for group in ("other", "pod/b"):
+        cgroups.enter(group)
+        left.append(unreserved_memory() // MIB)
+    assert left == [500, 1000 - FIXED]
+    del held
+    wait_for(lambda: unreserved_memory() == 950 * MIB)
+
+
+def test_a_model_that_was_dropped_gives_way(cgroups):
+    cycle = [Reservation(replace(SIZE, weight_bytes=700 * MIB))]
+    cycle.append(cycle)
+    del cycle
+    wait_for(lambda: unreserved_memory() == 1000 * MIB, 5)
+
+
+def test_memory_that_has_been_touched_is_not_counted_twice(cgroups, monkeypatch):
+    reservation = Reservation(SIZE)
+    monkeypatch.setattr(host, "resident_bytes", lambda: 20 * MIB)
+    cgroups.set("pod", "current", 20)
+    reservation.refresh()
+    assert unreserved_memory() == (1000 - FIXED) * MIB
+
+
+@pytest.mark.parametrize("runner", ["native", "packed"])
+def test_without_memory_requests_take_turns_and_only_one_that_cannot_run_alone_fails(tiny, cgroups, runner):
+    greedy, prompts = (
+        SamplingParams(max_tokens=20, temperature=0, ignore_eos=True),
+        [random_ids(60, n) for n in range(8)],
+    )
+    with LLM(tiny, runner=runner) as llm:
+        expected, size = llm.generate(prompts, greedy), llm.model.plan.footprint
+    gc.collect()
+    wait_for(lambda: unreserved_memory() == 1000 * MIB)
+    cgroups.write("sys/fs/cgroup/pod/memory.max", str(fixed_bytes(size) + 8 * size.cache_bytes(200)))
+    with LLM(tiny, runner=runner) as llm:
+        cgroups.set("pod", "current", 1000)  # another program
+        assert [each.token_ids for each in llm.generate(prompts, greedy)] == [each.token_ids for each in expected]
+        for prompt in (random_ids(500), random_ids(llm.model.engine.scheduler.pool.full.num_reserved * 16 - 5)):
+            with pytest.raises(RequestError, match="no memory for the KV cache") as raised:
+                llm.generate([prompt], greedy)
+            assert raised.value.status == 503
+        llm.model.engine.scheduler.pool.audit([])
+        cgroups.set("pod", "max", 2000)
+        llm.model.plan.reservation.refresh()
+        assert len(llm.generate([random_ids(500)], greedy)[0].token_ids) == 20
