@@ -45,14 +45,6 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The handler of {{ $labels.model_name }} passes its deadline. The log names the line."
-      - alert: TsllmStalled
-        expr: |
-          tsllm_num_requests_running > 0
-            unless rate(tsllm_generation_tokens_total[5m]) + rate(tsllm_prompt_tokens_total[5m]) > 0
-        for: 15m
-        labels: {severity: critical}
-        annotations:
-          summary: "{{ $labels.replica }} has running requests and gives no tokens. A GPU kernel may hang; restart the server."
       - alert: TsllmReloadFailed
         expr: tsllm_reload_failed == 1
         labels: {severity: warning}

@@ -1,6 +1,7 @@
 """What every handler shares: the load of the model, and the batch loop that then serves it."""
 
 import logging
+import math
 import os
 import threading
 import time
@@ -8,6 +9,7 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
+import torch
 from ts.context import Context
 from ts.torch_handler.base_handler import BaseHandler
 
@@ -33,6 +35,7 @@ from tsllm.text.tokenizer import has_tokenizer
 logger = logging.getLogger(__name__)
 
 _RESPONSE_TIMEOUT = 120  # TorchServe's default
+_LONGEST_GPU_STEP_SECONDS = 600  # which leaves time to compile kernels
 
 
 class LLMHandler(BaseHandler):  # type: ignore[misc]
@@ -102,7 +105,8 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
         name = settings.served_model_name or context.model_name
         service = self.make_service(Served(self.model, settings, name, version, Hooks(self)))
         calm_the_collector()
-        engine = EngineThread(self.model.engine, on_broken=_end_worker)
+        longest_step = _LONGEST_GPU_STEP_SECONDS if torch.cuda.is_initialized() else math.inf
+        engine = EngineThread(self.model.engine, longest_step=longest_step, on_broken=_end_worker)
         slots = int(context.system_properties.get("batch_size") or 1)
         timeout = float(self.response_timeout or self.model_yaml_config.get("responseTimeout") or _RESPONSE_TIMEOUT)
         self._batch_loop = BatchLoop(service, engine, slots, timeout, _end_worker)

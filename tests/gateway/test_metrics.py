@@ -99,7 +99,6 @@ def test_each_alert_fires_on_its_fault_and_none_on_a_healthy_server(tmp_path):
         "TsllmLongQueue": (bucket("1.0"), rising, flat),
         "TsllmPreempting": ('tsllm_num_preemptions_total{model_name="m"}', flat, rising),
         "TsllmHandlerTimeouts": ('tsllm_requests_cancelled_total{model_name="m",reason="timeout"}', flat, rising),
-        "TsllmStalled": ('tsllm_generation_tokens_total{model_name="m"}', rising, flat),
         "TsllmReloadFailed": ('tsllm_reload_failed{model_name="m",reason="no_memory"}', flat, one),
     }
     assert set(faults) == set(re.findall(r"alert: (\w+)", ALERTS.read_text()))
@@ -107,7 +106,6 @@ def test_each_alert_fires_on_its_fault_and_none_on_a_healthy_server(tmp_path):
     for firing in (None, *faults):
         series = {name: bad if alert == firing else good for alert, (name, good, bad) in faults.items()}
         series |= dict.fromkeys((responses(200), bucket("40.0"), bucket("+Inf")), rising)
-        series |= {'tsllm_num_requests_running{model_name="m"}': one, 'tsllm_prompt_tokens_total{model_name="m"}': flat}
         samples = [{"labels": f'{{alertname="{firing}"}}', "value": 1}] if firing else []
         check = {
             "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',

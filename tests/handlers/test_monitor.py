@@ -11,6 +11,7 @@ import pytest
 
 from support.torchserve import wait_for
 from tsllm import LLM
+from tsllm.engine.thread import EngineThread
 from tsllm.errors import RequestError
 from tsllm.handlers import exchange, monitor
 from tsllm.handlers.monitor import Monitor
@@ -117,6 +118,23 @@ def test_our_own_stages_have_no_deadline_unless_a_hang_up_cannot_be_seen(stage):
         scope.hides_hang_up = True
         tick(watcher, 200)
         assert (scope.error.status, watcher.is_stuck) == (504, False)
+
+
+def test_a_step_that_spins_is_reported_where_steps_have_a_limit():
+    broken = threading.Event()
+
+    def step():
+        while not broken.is_set():
+            pass
+        return []
+
+    engine = SimpleNamespace(busy=True, step=step)
+    thread = EngineThread(engine, stuck_after=10, longest_step=0.5, on_broken=broken.set)
+    with contextlib.closing(thread), thread.reading():
+        try:
+            assert broken.wait(9)
+        finally:
+            broken.set()
 
 
 def test_an_unchecked_request_is_sent_a_frame_only_when_it_keeps_others_from_a_slot():

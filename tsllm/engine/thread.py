@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +25,7 @@ class EngineThread:
     `pause_after` seconds after the reader left, which is harmless if it was only slow, and drops the
     work after `drop_after`. `on_broken` is called when step after step fails, as after a CUDA error,
     or when the thread itself dies, or when it has used no processor time in `stuck_after` seconds of one step.
-    A slow step keeps it busy, however long that takes.
+    A slow step keeps it busy, and so does a wait for a GPU that hangs: for that, `longest_step` limits any step.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class EngineThread:
         pause_after: float = 0.5,
         drop_after: float = 30.0,
         stuck_after: float = 20.0,
+        longest_step: float = math.inf,
         on_broken: Callable[[], None] = lambda: None,
     ) -> None:
         # Set when a generation with no listener ends, or gives a first token that is awaited.
@@ -53,7 +55,8 @@ class EngineThread:
         self._step_started: float | None = None
         self._thread.start()
         clock = time.pthread_getcpuclockid(self._thread.ident or 0)
-        threading.Thread(target=self._watch, args=(clock, stuck_after), name="tsllm-watchdog", daemon=True).start()
+        limits = clock, stuck_after, longest_step
+        threading.Thread(target=self._watch, args=limits, name="tsllm-watchdog", daemon=True).start()
 
     @property
     def is_paused(self) -> bool:
@@ -98,16 +101,18 @@ class EngineThread:
             logger.exception("A step failed")
             self._on_broken()
 
-    def _watch(self, clock: int, stuck_after: float) -> None:
+    def _watch(self, clock: int, stuck_after: float, longest_step: float) -> None:
         """Counts its own checks and not the time, so that a pause of the whole process is no hang."""
-        idle_checks, last_step, last_used = 0, None, 0.0
+        idle_checks, step_seconds, last_step, last_used = 0, 0.0, None, 0.0
         with contextlib.suppress(OSError):  # the engine's thread has ended
-            while idle_checks < _STUCK_CHECKS:
-                time.sleep(stuck_after / _STUCK_CHECKS)
+            while idle_checks < _STUCK_CHECKS and step_seconds < longest_step:
+                time.sleep(pause := stuck_after / _STUCK_CHECKS)
                 step, used = self._step_started, time.clock_gettime(clock)
-                is_idle = step is not None and step == last_step and used - last_used < _LEAST_BUSY_SECONDS
-                idle_checks, last_step, last_used = (idle_checks + 1) * is_idle, step, used
-            logger.error("A step failed: it has made no progress for %g s", stuck_after)
+                is_same = step is not None and step == last_step
+                is_idle = is_same and used - last_used < _LEAST_BUSY_SECONDS
+                idle_checks, step_seconds = (idle_checks + 1) * is_idle, (step_seconds + pause) * is_same
+                last_step, last_used = step, used
+            logger.error("A step failed: it has not ended after %.0f s", step_seconds)
             self._on_broken()
 
     def _step_until_closed(self) -> None:

@@ -130,7 +130,10 @@ def openai_reply(
         for index, writer in enumerate(writers):
             is_scored = _is_scored(writer)
             for update in writer.choice.read() if len(data) < _DRAIN_BYTES else ():
-                num_sent += update.token_id is not None
+                if not writer.choice.unedited:
+                    num_sent += update.token_id is not None
+                elif update.finish_reason:  # an edited text comes whole, and perhaps without its tokens
+                    num_sent += writer.choice.generation.num_output_tokens
                 end = b',"usage":%s}' % to_json(usage(num_sent)) if options.continuous_usage_stats else ending
                 deltas = writer.deltas(update)
                 for delta in deltas:

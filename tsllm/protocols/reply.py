@@ -58,7 +58,12 @@ class Choice:
         if self.finish_reason is None:
             return []
         text, self.unedited = self.edit(self.text), self.updates
-        self.updates = [update._replace(text="") for update in self.updates]
+        # The tokens and their log-probabilities would spell out what an edit has removed.
+        is_same = text.strip() == self.text.strip()
+        self.updates = [
+            update._replace(text="") if is_same else Update(None, "", None, update.finish_reason)
+            for update in self.updates
+        ]
         self.updates[-1] = self.updates[-1]._replace(text=text)
         return self.updates
 
