@@ -125,7 +125,7 @@ def test_an_adapter_of_sixteen_bits_is_held_as_it_is(dtype, tuned, tmp_path):
 def test_an_embedder_takes_adapters_too(tmp_path):
     base = AutoModel.from_pretrained(save_embedder(tmp_path / "base", "bert"))
     model = save_lora(tmp_path / "a", base, target_modules=["query", "intermediate.dense"])
-    llm = LLM(tmp_path / "base", lora_modules={"a": tmp_path / "a"})
+    llm = LLM(tmp_path / "base", pooling="mean", lora_modules={"a": tmp_path / "a"})
     with torch.no_grad():
         expected = model(torch.tensor([llm.encode(TEXTS[0], add_special_tokens=True)])).last_hidden_state.mean(1)
     np.testing.assert_allclose(llm.embed(TEXTS[:2], lora=["a", None])[:1], expected, atol=1e-5)

@@ -14,7 +14,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
 from support.families import assert_serves_as, save_family
-from support.models import SMOL, edit_json, save_tiny, smol_folder
+from support.models import SMOL, copy_tokenizer, edit_json, save_tiny, smol_folder
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
 from tsllm.checkpoints.hub import find_checkpoint
@@ -23,7 +23,7 @@ from tsllm.settings import Settings
 
 
 def build(folder, **options):
-    shutil.copy(smol_folder() / "tokenizer.json", folder)
+    copy_tokenizer(folder)
     return Build(Recipe(str(folder), "m", store=folder / "store", zipped=False, **options)).write()
 
 
@@ -83,7 +83,8 @@ def test_an_adapter_is_merged(family, options, tmp_path):
     folder = tmp_path / "base"
     model = save_tiny(folder, tie_word_embeddings=True) if family == "native" else save_family(folder, family)
     tuned = save_adapter(model, tmp_path / "adapter", **options)
-    assert_serves_as(LLM(build(folder, adapter=str(tmp_path / "adapter"))), tuned)
+    text_only = Settings(limit_mm_per_prompt=0)
+    assert_serves_as(LLM(build(folder, adapter=str(tmp_path / "adapter"), settings=text_only)), tuned)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from support.families import assert_serves_as, save_family
-from support.models import random_ids, smol_folder
+from support.models import copy_tokenizer, random_ids, smol_folder
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
 from tsllm.checkpoints import tensors
@@ -89,12 +89,13 @@ def test_fused_tensors_may_be_read_in_pieces_of_any_size(family, quantization, t
     ("family", "targets"),
     [("gemma3", ["q_proj", "up_proj"]), ("phi3", ["qkv_proj"]), ("qwen3_5", ["in_proj_z", "qkv"])],
 )
-def test_an_adapter_is_merged_into_the_decoder_and_its_towers_are_passed_over(family, targets, tmp_path):
+def test_an_adapter_is_merged_into_the_decoder_and_its_towers_are_left_out_if_text_is_enough(family, targets, tmp_path):
     model = save_family(tmp_path / "model", family)
-    shutil.copy(smol_folder() / "tokenizer.json", tmp_path / "model")
+    copy_tokenizer(tmp_path / "model")
     tuned = get_peft_model(model, LoraConfig(r=2, lora_alpha=1, target_modules=targets, init_lora_weights=False))
     tuned.save_pretrained(tmp_path / "adapter")
-    recipe = Recipe(str(tmp_path / "model"), "m", store=tmp_path, adapter=str(tmp_path / "adapter"))
+    text_only = Settings(limit_mm_per_prompt=0)
+    recipe = Recipe(str(tmp_path / "model"), "m", store=tmp_path, adapter=str(tmp_path / "adapter"), settings=text_only)
     assert_serves_as(LLM(Build(recipe).write(), runner="native"), tuned.eval())
 
 

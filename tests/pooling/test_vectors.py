@@ -9,7 +9,19 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from support.embedders import E5, MARCO, MINILM, NATIVE, OPTIONS, QUERY, TEXTS, save_embedder
+from support.embedders import (
+    E5,
+    LONG,
+    MARCO,
+    MINILM,
+    NATIVE,
+    OPTIONS,
+    QUERY,
+    TEXTS,
+    in_order,
+    save_embedder,
+    save_sentence_model,
+)
 from support.models import edit_json
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
@@ -18,23 +30,9 @@ from tsllm.errors import ModelError, RequestError, SettingsError
 from tsllm.native.runtime import instruction_sets
 from tsllm.settings import Settings
 
-LONG = "The river runs past the old stone bridge and into the valley. " * 60
-
-
-def save_sentence_model(folder, family="bert", mode="mean", *, after=(), pools_prompt=True, **options):
-    transformer = modules.Transformer(str(save_embedder(folder / "bare", family)))
-    pooling = modules.Pooling(40, mode, include_prompt=pools_prompt)
-    model = SentenceTransformer(modules=[transformer, pooling, *after], device="cpu", **options)
-    model.save(str(folder / "model"), create_model_card=False)
-    return folder / "model", model
-
 
 def cosines(a, b):
     return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
-
-
-def in_order(ranked):
-    return [each.relevance_score for each in sorted(ranked)]
 
 
 @pytest.mark.parametrize("name", [MINILM, E5])
@@ -90,7 +88,7 @@ def test_each_family_reranks_on_each_of_its_runners(family, tmp_path):
 @pytest.mark.parametrize(("family", "scores"), [("bert", False), ("bert", True), ("roberta", True), ("qwen3", False)])
 def test_a_quantized_archive_from_either_side_runs_on_the_other(family, scores, tmp_path):
     folder = save_embedder(tmp_path / "model", family, scores=scores)
-    task = {"task": "rerank" if scores else "embed"}
+    task = {"task": "rerank"} if scores else {"task": "embed", "pooling": "mean"}
 
     def result(llm):
         return np.array([in_order(llm.rerank(QUERY, TEXTS))]) if scores else llm.embed(TEXTS)
@@ -143,15 +141,14 @@ def test_a_decoder_reuses_the_instruction_that_its_texts_share(tmp_path):
 
 def test_old_names_and_spare_heads_are_read(tmp_path):
     save_embedder(tmp_path, "bert")
-    expected, path = LLM(tmp_path).embed(TEXTS), tmp_path / "model.safetensors"
+    expected, path = LLM(tmp_path, pooling="mean").embed(TEXTS), tmp_path / "model.safetensors"
     old = {
         "bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
         for name, tensor in load_file(path).items()
     }
     save_file(old | {"cls.predictions.bias": torch.ones(3), "bert.embeddings.position_ids": torch.arange(9)}, path)
     edit_json(tmp_path / "config.json", architectures=["BertForMaskedLM"])
-    job = Build(Recipe(str(tmp_path), "m", store=tmp_path / "store"))
-    assert "pooling is a guess" in job.findings[0].message
+    job = Build(Recipe(str(tmp_path), "m", store=tmp_path / "store", settings=Settings(pooling="mean")))
     np.testing.assert_array_equal(LLM(job.write(), runner="native").embed(TEXTS), expected)
 
 
@@ -168,7 +165,11 @@ def test_the_length_limit_comes_from_the_files_and_can_be_raised(minilm):
     [
         ("modules.json", [{"type": "sentence_transformers.models.LSTM", "path": "1_LSTM"}], "has a 'LSTM'"),
         ("modules.json", [{"type": "x.Pooling", "path": "../1_Pooling"}], "not a module with a type and a folder"),
-        ("modules.json", [{"type": "x.Dense", "path": "1_Pooling"}], "no weights for a linear layer"),
+        (
+            "modules.json",
+            [{"type": "sentence_transformers.models.Dense", "path": "1_Pooling"}],
+            "no weights for a linear layer",
+        ),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "'median' is not one of"),
         ("config_sentence_transformers.json", {"default_prompt_name": "q"}, "no prompt has the default name"),
     ],

@@ -4,8 +4,11 @@ import json
 import shutil
 
 import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
+from support.models import smol_folder
 from tsllm.checkpoints.hub import find_checkpoint
 
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
@@ -29,6 +32,7 @@ OPTIONS = {
 }
 NATIVE = list(OPTIONS)[:6]
 
+LONG = "The river runs past the old stone bridge and into the valley. " * 60
 QUERY = "How many people live in Berlin?"
 TEXTS = [
     "Berlin has a population of 3,520,031 registered inhabitants in an area of 891.82 square kilometers.",
@@ -58,3 +62,24 @@ def save_embedder(folder, family, *, scores=False, **changes):
     tokenizer = {"tokenizer_class": "BertTokenizer", "model_max_length": 560, "model_input_names": names}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
     return folder
+
+
+def save_decoder(folder, template=None, *, scores=False):
+    """With SmolLM2's tokenizer, whose padding token is the one that ends a turn."""
+    save_embedder(folder, "qwen3", scores=scores, vocab_size=49152, pad_token_id=2)
+    shutil.copyfile(smol_folder() / "tokenizer.json", folder / "tokenizer.json")
+    config = {"tokenizer_class": "GPT2Tokenizer", "pad_token": "<|im_end|>", "model_max_length": 200}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
+    return str(folder)
+
+
+def save_sentence_model(folder, family="bert", mode="mean", *, after=(), pools_prompt=True, **options):
+    transformer = modules.Transformer(str(save_embedder(folder / "bare", family)))
+    pooling = modules.Pooling(40, mode, include_prompt=pools_prompt)
+    model = SentenceTransformer(modules=[transformer, pooling, *after], device="cpu", **options)
+    model.save(str(folder / "model"), create_model_card=False)
+    return folder / "model", model
+
+
+def in_order(ranked):
+    return [each.relevance_score for each in sorted(ranked)]

@@ -15,5 +15,7 @@ def save_lora(folder, model, seed=0, *, spread=0.1, **options):
         for name, parameter in tuned.named_parameters():
             if "lora_B" in name:
                 parameter.normal_(0, spread)
+            elif parameter.requires_grad and "lora_A" not in name:  # biases, and modules that are trained whole
+                parameter.add_(torch.randn_like(parameter) * spread)
     tuned.save_pretrained(folder)
     return tuned.eval()

@@ -1,5 +1,6 @@
 """Find a model or an adapter: on disk, or by a download from the Hugging Face hub."""
 
+import contextlib
 import glob
 import re
 from collections.abc import Callable
@@ -8,7 +9,9 @@ from pathlib import Path
 from tsllm.checkpoints.downloads import download, download_files, file_names
 from tsllm.checkpoints.folder import CODE_FILES, INDEXES, SMALL_FILES, WEIGHT_FILES, Checkpoint
 from tsllm.checkpoints.llama2c import Llama2cCheckpoint
-from tsllm.checkpoints.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
+from tsllm.checkpoints.lora import ADAPTER_WEIGHTS, Adapter
+from tsllm.checkpoints.lora_config import ADAPTER_CONFIG
+from tsllm.checkpoints.sentences import SENTENCE_FILES
 from tsllm.errors import ModelError, SettingsError, shown
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -45,11 +48,18 @@ def find_checkpoint(
 
 
 def _in_file(path: Path) -> Checkpoint:
-    if path.suffix.lower() != ".gguf":
+    if path.suffix.lower() != ".gguf" and not _starts_as_gguf(path):
         return Llama2cCheckpoint(path)
     from tsllm.checkpoints.gguf.checkpoint import GgufCheckpoint
 
     return GgufCheckpoint(path)
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    """A blob of Ollama's, or of the hub's cache, has no suffix."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
 
 
 def _download_gguf(hub_id: str, file: str | None, kind: str | None, revision: str | None) -> Path:
@@ -85,7 +95,8 @@ def fetch_weights(hub_id: str, checkpoint: Checkpoint) -> None:
 
 def find_adapter(adapter: str) -> Adapter:
     path = Path(adapter).expanduser()
-    return Adapter(path if path.exists() else download(_hub_id(adapter), [ADAPTER_CONFIG, *ADAPTER_WEIGHTS], None))
+    patterns = [ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *SENTENCE_FILES]
+    return Adapter(path if path.exists() else download(_hub_id(adapter), patterns, None))
 
 
 def _hub_id(model: str | Path) -> str:

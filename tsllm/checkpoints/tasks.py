@@ -1,7 +1,7 @@
 """What a model is for: to generate, to embed or to rerank."""
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.files import read_json
+from tsllm.checkpoints.sentences import has_pooling, saved_task
 from tsllm.settings import Settings
 
 # Encoders that are embedders even with no files of sentence-transformers.
@@ -20,9 +20,8 @@ def task_of(checkpoint: Checkpoint, settings: Settings) -> str:
     name = str(classes[0]) if classes and isinstance(classes, list) else ""
     if name.endswith("ForSequenceClassification") and count_labels(checkpoint) == 1:
         return "rerank"
-    if (folder / "modules.json").exists():
-        kind = read_json(folder / "config_sentence_transformers.json", optional=True).get("model_type")
-        return "generate" if kind == "CrossEncoder" else "embed"  # the former answers yes or no
+    if saved := saved_task(folder):
+        return saved if saved == "embed" or has_pooling(folder) else "generate"  # such a reranker answers yes or no
     is_encoder = str(config.get("model_type")) in _ENCODERS and not config.get("is_decoder")
     is_bare = (
         not name
@@ -34,7 +33,8 @@ def task_of(checkpoint: Checkpoint, settings: Settings) -> str:
 
 def head_of(checkpoint: Checkpoint, settings: Settings) -> str:
     """The task of the transformer itself, which decides the head that its weights have."""
-    return task_of(checkpoint, settings)
+    task, folder = task_of(checkpoint, settings), checkpoint.folder
+    return "embed" if task == "rerank" and saved_task(folder) == task and has_pooling(folder) else task
 
 
 def count_labels(checkpoint: Checkpoint) -> object:

@@ -16,9 +16,9 @@ _NO_SAMPLING = SamplingParams(max_tokens=0, seed=0)
 class Pooling(Generation):
     """One text, or one pair, in the engine. Its tokens from `first` on are pooled, in one step or over several."""
 
-    def __init__(self, tokens: list[int], model: SentenceModel, first: int = 0) -> None:
+    def __init__(self, tokens: list[int], model: SentenceModel, first: int = 0, param: str = "input") -> None:
         super().__init__(tokens, _NO_SAMPLING, 0, frozenset(), None)
-        self._model = model
+        self._model, self._param = model, param
         self._first = self.logits_from = (
             len(tokens) - 1 if model.modes == ("lasttoken",) else min(first, len(tokens) - 1)
         )
@@ -51,7 +51,8 @@ class Pooling(Generation):
         for layer in self._model.layers:
             x = layer(x)
         if not np.isfinite(x).all():
-            raise RequestError("The model's result is not finite: its weights may hold NaN or infinity.", status=500)
+            message = f"The model's result for {self._param} is not finite: its weights may hold NaN or infinity."
+            raise RequestError(message, status=500)
         return x
 
 

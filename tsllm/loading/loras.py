@@ -1,14 +1,18 @@
 """The adapters that requests choose among: where they come from, and whether they suit the model."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub import find_adapter
-from tsllm.checkpoints.lora import ADAPTER_CONFIG, Adapter, Changes
+from tsllm.checkpoints.lora import Adapter, Changes
+from tsllm.checkpoints.lora_config import ADAPTER_CONFIG
 from tsllm.checkpoints.parameters import Weights
 from tsllm.errors import ModelError, SettingsError
+from tsllm.loading.lora_changes import changes_of
 from tsllm.settings import MAX_LORAS, Settings
 
 LORA_FOLDER = "tsllm_loras"  # within an archive's model folder, with a folder for each
@@ -30,27 +34,34 @@ class Lora:
     changes: Changes
 
 
-def open_loras(checkpoint: Checkpoint, weights: Weights, settings: Settings, source: str = "") -> list[Lora]:
+def open_loras(
+    checkpoint: Checkpoint, weights: Weights, settings: Settings, source: str = "", *, only_given: bool = False
+) -> list[Lora]:
     """An archive's own, and those of the settings, which win. `source` is the model's hub id, if that is known."""
     stored = {path.name: path for path in sorted((checkpoint.folder / LORA_FOLDER).glob("*"))}
-    sources = stored | (settings.lora_modules or {})
+    given = settings.lora_modules or {}
+    sources = stored | given
     if len(sources) > MAX_LORAS:
         raise SettingsError(f"There are {len(sources)} adapters, and the limit is {MAX_LORAS}.")
     if sources and settings.tensor_parallel_size > 1:
         raise SettingsError("--lora does not work with tensor_parallel_size. Merge one adapter in with --adapter.")
-    single = (slot for slot in weights.slots if slot.layout and len(slot.shape) == 2)
-    matrices = {name: (s.layout.outputs, s.layout.inputs) for s in single for name in s.names if s.layout}
     loras = []
-    for name, place in sources.items():
-        try:
+    for name, place in (given if only_given else sources).items():
+        with naming_lora(name):
             adapter = find_adapter(str(place))
-            changes = adapter.changes_to(matrices, weights.adapted_name)
-            if name in (settings.lora_modules or {}):
-                _check_base(adapter.base_name, source or str(checkpoint.source_path))
-        except ModelError as error:
-            raise ModelError(f"--lora {name}: {error}") from None
+            changes = changes_of(adapter, weights, compares_matrices=name in given)  # or else the build did
+            if name in given:
+                _check_base(adapter.config.base_name, source or str(checkpoint.source_path))
         loras.append(Lora(name, adapter, changes))
     return loras
+
+
+@contextlib.contextmanager
+def naming_lora(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"--lora {name}: {error}") from None
 
 
 def _check_base(trained_on: str, model: str) -> None:

@@ -1,4 +1,4 @@
-"""OpenAI's v1/embeddings, and v1/rerank as Cohere and Jina have it."""
+"""OpenAI's v1/embeddings, and reranking as Cohere and Jina have it."""
 
 import base64
 import uuid
@@ -9,7 +9,7 @@ import numpy as np
 import pydantic_core
 from pydantic import Field
 
-from tsllm.engine.embedder import ranking
+from tsllm.engine.embedder import ranking, score
 from tsllm.engine.input_processor import Prompt
 from tsllm.engine.pooling import Pooling
 from tsllm.errors import RequestError, shown
@@ -19,17 +19,21 @@ from tsllm.protocols.reply import Choice, Reply
 from tsllm.protocols.served import Served
 
 MAX_TEXTS = 2048  # of one request, as at OpenAI
+_V2_DOCUMENT_TOKENS = 4096  # Cohere's default
 
 
 class PoolingRequest(Object):
-    truncate: bool = False
-    truncation: bool = False  # Jina's and Voyage's name for it
+    truncate: bool | None = None
+    truncation: bool | None = None  # Jina's and Voyage's name for it
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)  # vLLM's
     priority: int = 0
 
     @property
-    def cut(self) -> bool | int:
-        return self.truncate or self.truncation if self.truncate_prompt_tokens is None else self.truncate_prompt_tokens
+    def cut(self) -> bool | int | None:
+        """Whether a long text is cut, or the length that it is cut to. None if the request does not say."""
+        if self.truncate_prompt_tokens is not None:
+            return self.truncate_prompt_tokens
+        return self.truncation if self.truncate is None else self.truncate or bool(self.truncation)
 
 
 class EmbeddingRequest(PoolingRequest):
@@ -46,6 +50,8 @@ class RerankRequest(PoolingRequest):
     top_n: int | None = Field(default=None, ge=1)
     return_documents: bool = False
     max_tokens_per_doc: int | None = Field(default=None, ge=1)
+    max_chunks_per_doc: int | None = Field(default=None, ge=1)
+    rank_fields: list[str] = Field(default=["text"], min_length=1)
 
 
 def create_embeddings(served: Served, body: Json) -> Reply:
@@ -72,20 +78,28 @@ def start_embeddings(served: Served, request: EmbeddingRequest) -> tuple[list[Po
     embedder, given = served.model.require_embedder("embed"), request.input
     inputs: list[Prompt] = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
     _check_count(len(inputs), "input")
-    if not all(isinstance(each, str | list) for each in inputs):
-        raise RequestError("input must be a text, a list of token ids, or a list of either.", "input")
+    for index, each in enumerate(inputs):
+        if not isinstance(each, str | list):
+            message = f"input must be a text, a list of token ids, or a list of either, and input.{index} is"
+            raise RequestError(f"{message} {shown(each)}.", f"input.{index}")
     embedder.check_dimensions(request.dimensions)
     edited = [served.hooks.prompt(each) if isinstance(each, str) else each for each in inputs]
-    poolings = embedder.texts(edited, embedder.prompt(request.prompt_name, request.input_type), request.cut)
+    prompt = embedder.prompt(request.prompt_name, request.input_type)
+    poolings = embedder.texts(edited, prompt, False if request.cut is None else request.cut, request.input_type)
     return _placed(served, poolings, request), lambda: [embedder.vector(each, request.dimensions) for each in poolings]
 
 
-def rerank(served: Served, body: Json) -> Reply:
+def rerank_v2(served: Served, body: Json) -> Reply:
+    return rerank(served, body, truncates=True)
+
+
+def rerank(served: Served, body: Json, *, truncates: bool = False) -> Reply:
     request = parse(RerankRequest, body)
-    poolings, reply_id = start_pairs(served, request), f"rerank-{uuid.uuid4().hex}"
+    documents, reply_id = start_pairs(served, request, truncates=truncates), f"rerank-{uuid.uuid4().hex}"
+    poolings = [chunk for chunks in documents for chunk in chunks]
 
     def render() -> bytes:
-        results = [each._asdict() for each in ranking(poolings, request.top_n)]
+        results = [each._asdict() for each in ranking([max(chunks, key=score) for chunks in documents], request.top_n)]
         for result in results if request.return_documents else ():
             document = request.documents[result["index"]]
             result["document"] = document if isinstance(document, dict) else {"text": document}
@@ -96,18 +110,35 @@ def rerank(served: Served, body: Json) -> Reply:
     return PooledReply(poolings, render).named(reply_id)
 
 
-def start_pairs(served: Served, request: RerankRequest) -> list[Pooling]:
+def start_pairs(served: Served, request: RerankRequest, *, truncates: bool = False) -> list[list[Pooling]]:
+    """The query with each chunk of each document.
+
+    Unless the request says otherwise, a long document is read whole, in chunks, as Cohere's v1 reads it. With
+    `truncates` it is cut, as in v2.
+    """
     embedder = served.model.require_embedder("rerank")
     _check_count(len(request.documents), "documents")
-    texts = [each.get("text") if isinstance(each, dict) else each for each in request.documents]
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            message = f"documents.{index} must be a text or an object with one, not {shown(request.documents[index])}."
-            raise RequestError(message, f"documents.{index}")
+    texts = [_text_of(each, request.rank_fields, f"documents.{index}") for index, each in enumerate(request.documents)]
+    cut, tokens, max_chunks = request.cut, request.max_tokens_per_doc, request.max_chunks_per_doc
+    if truncates and cut is None:
+        tokens = tokens or _V2_DOCUMENT_TOKENS
+    if cut is None and (tokens or max_chunks):
+        cut = True
+    if cut is not None:
+        max_chunks = max_chunks or 1
     query = served.hooks.prompt(request.query)
-    return _placed(
-        served, embedder.pairs(query, list(map(str, texts)), request.cut, request.max_tokens_per_doc), request
-    )
+    documents = embedder.chunks(query, texts, False if cut is None else cut, tokens, max_chunks)
+    _placed(served, [chunk for chunks in documents for chunk in chunks], request)
+    return documents
+
+
+def _text_of(document: Any, fields: list[str], param: str) -> str:
+    """An object's fields go in their order, a line for each."""
+    values = [document[name] for name in fields if name in document] if isinstance(document, dict) else [document]
+    if not values or not all(isinstance(value, str) for value in values):
+        message = f"{param} must be a text or an object with one in {shown(', '.join(fields))}, not {shown(document)}."
+        raise RequestError(message, param)
+    return "\n".join(values)
 
 
 class PooledReply(Reply):

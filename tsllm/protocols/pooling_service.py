@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tsllm.engine.embedder import relevance
+from tsllm.engine.embedder import relevance, score
 from tsllm.errors import RequestError
 from tsllm.protocols import embeddings
 from tsllm.protocols.envelopes import BatchItem
@@ -56,10 +56,10 @@ class RerankService(Service):
             item = {"query": item.get("text"), "document": item["text_pair"]}
         given = dict(item) if isinstance(item, dict) else {"document": item}
         documents = [given.pop("document", None) or given.pop("text", "")]
-        (pair,) = embeddings.start_pairs(
+        (chunks,) = embeddings.start_pairs(
             self.served, parse(embeddings.RerankRequest, _with_flags(options) | given | {"documents": documents})
         )
-        return BatchItem([Choice(pair)], lambda: relevance(pair))
+        return BatchItem([Choice(chunk) for chunk in chunks], lambda: relevance(max(chunks, key=score)))
 
 
 _SPELLINGS = {"text": "input", "content": "input"}

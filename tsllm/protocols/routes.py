@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tsllm.protocols import tokenization
 from tsllm.protocols.chat import chat
 from tsllm.protocols.completions import complete
-from tsllm.protocols.embeddings import create_embeddings, rerank
+from tsllm.protocols.embeddings import create_embeddings, rerank, rerank_v2
 from tsllm.protocols.errors import ANTHROPIC, KSERVE_V2, OPENAI, RESPONSES, ErrorForm
 from tsllm.protocols.fields import Json
 from tsllm.protocols.messages import count_tokens, create_message
@@ -29,7 +29,8 @@ ROUTES = {
     "v1/messages": Route(create_message, ANTHROPIC),
     "v1/messages/count_tokens": Route(count_tokens, ANTHROPIC),
     "v1/embeddings": Route(create_embeddings, task="embed"),
-    **dict.fromkeys(("v1/rerank", "v2/rerank", "rerank"), Route(rerank, task="rerank")),
+    **dict.fromkeys(("v1/rerank", "rerank"), Route(rerank, task="rerank")),
+    "v2/rerank": Route(rerank_v2, task="rerank"),
     **dict.fromkeys(("v1/tokenize", "tokenize"), Route(tokenization.tokenize, task=None)),
     **dict.fromkeys(("v1/detokenize", "detokenize"), Route(tokenization.detokenize, task=None)),
     **dict.fromkeys(

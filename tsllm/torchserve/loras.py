@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tsllm.archive.reader import Archive
+from tsllm.checkpoints.hub import find_adapter
 from tsllm.errors import SettingsError
 from tsllm.loading import loras
 from tsllm.loading.selection import open_weights
@@ -23,7 +24,12 @@ def with_loras(archive: Archive, given: Mapping[str, str]) -> Archive:
     if not archive.is_stock and f"{loras.__name__.replace('.', '/')}.py" not in archive.files.sizes:
         raise SettingsError(f"{archive.path} has an engine from before --lora. Build it again.")
     settings = replace(Settings.parse(archive.settings, {"lora_modules": given}), trust_remote_code=False)
-    with archive.checkpoint(weights=False) as checkpoint:
-        opened = loras.open_loras(checkpoint, open_weights(checkpoint, settings), settings, archive.manifest.source)
-    folders = {lora.name: str(lora.adapter.files[0].parent.absolute()) for lora in opened if lora.name in given}
+    has_copies = False  # of the model's tensors, which only its real weights can be compared with
+    for name, place in given.items():
+        with loras.naming_lora(name):
+            has_copies |= bool(find_adapter(str(place)).whole)
+    with archive.checkpoint(weights=has_copies) as checkpoint:
+        weights = open_weights(checkpoint, settings)
+        opened = loras.open_loras(checkpoint, weights, settings, archive.manifest.source, only_given=True)
+    folders = {lora.name: str(lora.adapter.folder.absolute()) for lora in opened}
     return archive.served_as(archive.name, {"lora_modules": folders})

@@ -1,0 +1,142 @@
+"""What lies around the runner in an embedder or a reranker: from its files, its head and the settings."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.lora import Adapter
+from tsllm.checkpoints.parameters import Weights
+from tsllm.checkpoints.sentence_inputs import MessageOptions
+from tsllm.checkpoints.sentence_layers import Linear
+from tsllm.checkpoints.sentences import MODES, SentenceModel, check_activation, read_sentence_model, saved_task
+from tsllm.checkpoints.tasks import head_of
+from tsllm.errors import ModelError, SettingsError
+from tsllm.models.encoders import ENCODERS
+from tsllm.models.weights import DescribedWeights
+from tsllm.settings import Settings
+from tsllm.text.chat_template import ChatTemplate
+from tsllm.text.message_frame import MessageFrame, format_of
+from tsllm.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tsllm.runners.hf.modeling.parameters import HfWeights
+
+
+def sentence_model(
+    checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer, settings: Settings, adapters: list[Adapter]
+) -> SentenceModel:
+    head, config = head_of(checkpoint, settings), checkpoint.config
+    width = 1 if head == "rerank" else _hidden_size(weights)
+    model = read_sentence_model(checkpoint.folder, weights.task, head, width, is_strict=not _is_built(checkpoint))
+    if head == "embed":
+        model = replace(model, modes=_modes(checkpoint, model, settings))
+    elif settings.pooling:
+        raise SettingsError("pooling is for an embedder, and this model is a classifier, which has its own.")
+    for adapter in adapters:
+        if saved_task(adapter.folder) == weights.task:
+            _check_alike(model, read_sentence_model(adapter.folder, weights.task, head, width), width, adapter)
+    if head == "rerank":
+        model = _with_head(model, checkpoint, weights)
+    if ENCODERS.get(str(config.get("model_type"))) == "roberta.":
+        model = replace(model, unnumbered_token=config.get("pad_token_id", 1))
+    messages = _messages(checkpoint, model, tokenizer, settings, weights.task)
+    lengths = {} if settings.max_model_len else model.inputs.lengths
+    return replace(model, inputs=replace(model.inputs, messages=messages, lengths=lengths))
+
+
+def _hidden_size(weights: Weights) -> int:
+    if isinstance(weights, DescribedWeights):
+        return weights.description.hidden
+    return int(cast("HfWeights", weights).architecture.text_config.hidden_size)
+
+
+def _is_built(checkpoint: Checkpoint) -> bool:
+    """Whether it is an archive's. Its build has checked it, unless that was before these checks: it opens as it did."""
+    return checkpoint.has_final_tokenizer and type(checkpoint) is Checkpoint
+
+
+def _modes(checkpoint: Checkpoint, model: SentenceModel, settings: Settings) -> tuple[str, ...]:
+    if settings.pooling and len(model.modes) > 1 and model.layers:
+        raise SettingsError(f"pooling is {settings.pooling}, and the model's layers take {' and '.join(model.modes)}.")
+    if modes := (settings.pooling,) if settings.pooling else model.modes:
+        return modes
+    config = checkpoint.config
+    is_decoder = str((config.get("architectures") or [""])[0]).endswith("ForCausalLM")
+    looks_ahead = config.get("is_causal") is False or config.get("use_bidirectional_attention")
+    if _is_built(checkpoint):
+        return ("lasttoken" if is_decoder else "mean",)
+    if is_decoder and not looks_ahead:  # only its last token has seen the whole text
+        return ("lasttoken",)
+    raise SettingsError(
+        "The model has no files of sentence-transformers that say how its hidden states become one vector. Its model "
+        f"card should: give that with --set pooling=MODE, where MODE is one of {', '.join(MODES)}."
+    )
+
+
+def _with_head(model: SentenceModel, checkpoint: Checkpoint, weights: Weights) -> SentenceModel:
+    config = checkpoint.config
+    own = config.get("sentence_transformers")
+    check_activation(own.get("activation_fn") if isinstance(own, dict) else None, "config.json")
+    check_activation(config.get("sbert_ce_default_activation_function"), "config.json")
+    if not isinstance(weights, DescribedWeights):  # transformers' own head gives the score
+        return replace(model, modes=("lasttoken",))
+    description = weights.description
+    scorer = [
+        Linear(
+            weights.floats(each.weight).reshape(-1, description.hidden),
+            weights.floats(each.bias) if each.bias else None,
+            np.tanh if each.tanh else None,
+        )
+        for each in description.scorer
+    ]
+    model = replace(model, layers=(*scorer, *model.layers))
+    if description.is_encoder:
+        return replace(model, modes=("cls",))
+    return replace(model, modes=("lasttoken",), unscored_token=config.get("pad_token_id"))
+
+
+def _messages(
+    checkpoint: Checkpoint, model: SentenceModel, tokenizer: Tokenizer, settings: Settings, task: str
+) -> MessageOptions | None:
+    """A reranker without sentence-transformers' files takes its template too, as there, if that can carry a pair."""
+    asked = model.inputs.messages
+    if not asked and (task == "embed" or saved_task(checkpoint.folder) == task):
+        return None
+    source = ChatTemplate(checkpoint.folder, tokenizer, settings.chat_template).source()
+    fault: str | None = "it has no chat template"
+    if source:
+        options = asked or MessageOptions()
+        form = format_of(source, str(checkpoint.config.get("model_type")), options.format)
+        options = replace(options, source=source, format=form)
+        if not (fault := MessageFrame(tokenizer, options, 2 if task == "rerank" else 1).fault()):
+            return options
+    if asked:
+        raise ModelError(
+            f"The model's modality_config sends its texts through a chat template, but {fault}. "
+            "Give the right one with --set chat_template=FILE."
+        )
+    return None
+
+
+def _check_alike(model: SentenceModel, tuned: SentenceModel, width: int, adapter: Adapter) -> None:
+    """sentence-transformers saves its own files beside an adapter, and training may have changed them."""
+
+    def parts(each: SentenceModel) -> dict[str, object]:
+        vector = np.sin(np.arange(1, width * max(1, len(each.modes)) + 1, dtype=np.float32))
+        for layer in each.layers:
+            vector = layer(vector)
+        return {
+            "pooling": (each.modes, each.pools_prompt),
+            "layers after the pooling": (vector.tolist(), each.dimensions),
+            "prompts": ({name: text for name, text in each.prompts.items() if text}, each.default_prompt),
+            "input options": (each.inputs.lowers_case, each.inputs.messages),
+        }
+
+    theirs = parts(tuned)
+    if other := [name for name, part in parts(model).items() if part != theirs[name]]:
+        raise ModelError(
+            f"The adapter in {adapter.folder} was saved with other {other[0]} than this model has. Copy its "
+            "modules.json, its modules' folders and its two configs of sentence-transformers into the model's folder."
+        )
