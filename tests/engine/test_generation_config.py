@@ -233,6 +233,7 @@ def test_a_request_wins_over_the_config(llm, saved):
 
 def test_a_model_that_asks_for_nothing_has_no_bias(llm, saved):
     neutral = GenerationConfig._get_default_generation_params() | {"do_sample": True, "penalty_alpha": 0.6}
+    neutral |= {"min_length": -1, "top_k": 0.0}  # as fine-tuning scripts leave them
     generation = inputs_for(llm, saved(**neutral, chat_format="chatml")).prepare(PROMPT, SamplingParams())
     assert (generation.rules, generation.warpers, sample_row(0, generation, generation.tokens, 9).bias) == (None,) * 3
 

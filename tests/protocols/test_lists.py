@@ -54,6 +54,9 @@ def test_typical_p_is_an_option(tiny_api):
         ({"instances": ["a", {"prompt": "a", "allowed_token_ids": [2], "min_tokens": 1}]}, r"instances\[1\]: No token"),
         ({"inputs": [{"name": "text", "data": ["a", LONG]}]}, r"inputs\[1\]: This model's maximum"),
         ({"inputs": [{"name": "text", "data": ["a", 5]}]}, "The input 'text' .* its item 1 is 5"),
+        ({"inputs": [{"name": "text", "data": ["a"]}] * 2}, "Two of inputs have the same name"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["AAAA"]}]}, r"messages\.0\.images: .*image_url"),
+        ({"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, r"messages\.0\.prefix: .*continue_f"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -44,11 +44,15 @@ def test_a_grammar_in_gbnf_or_lark(tiny_api, grammar):
         assert all(re.fullmatch("a[0-9]!", text) for text in contents(tiny_api.chat(**body, n=3, seed=0)))
 
 
-def test_a_keyword_that_cannot_be_enforced_is_refused_only_under_strict(tiny_api):
+def test_a_keyword_that_cannot_be_enforced_is_refused_where_the_whole_schema_is_promised(tiny_api):
     schema = {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2, "uniqueItems": True}
     form = {"type": "json_schema", "json_schema": {"name": "f", "schema": schema}}
-    for body in ({"response_format": form}, {"guided_json": schema}):
-        assert set(json.loads(contents(tiny_api.chat(**body, seed=0))[0])) <= {1, 2}
+    assert set(json.loads(contents(tiny_api.chat(response_format=form, seed=0))[0])) <= {1, 2}
+    for promised in ({"guided_json": schema}, {"structured_outputs": {"json": schema}}):
+        with pytest.raises(RequestError, match=r"uniqueItems.*response_format without strict"):
+            tiny_api.chat(**promised)
+    with pytest.raises(RequestError, match=r"'response_format\.json_schema\.items' is not supported"):
+        tiny_api.chat(response_format={"type": "json_schema", "json_schema": schema})  # not under "schema"
     form["json_schema"]["strict"] = True
     with pytest.raises(RequestError, match="uniqueItems"):
         tiny_api.chat(response_format=form)

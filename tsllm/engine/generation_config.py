@@ -27,6 +27,11 @@ def _whole(value: Any, low: float = 0) -> int:
     return int(number)
 
 
+def _count(value: Any) -> int:
+    """Some files have -1 for none."""
+    return max(0, _whole(value, -math.inf))
+
+
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
@@ -72,9 +77,8 @@ APPLIED: dict[str, tuple[Callable[[Any], Any], str]] = {
     "top_k": (partial(_whole, low=-1), "a whole number"),
     "do_sample": (lambda value: FLAG_WORDS[str(value).strip().lower()], "true or false"),
     **dict.fromkeys((*_TOKEN_LISTS, *_FORCED), (_ids, "token ids")),
-    **dict.fromkeys(("max_new_tokens", "max_length"), (partial(_whole, low=1), "a whole number above 0")),
-    **dict.fromkeys(("min_new_tokens", "min_length"), (_whole, "a whole number")),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), (_whole, "a whole number")),
+    **dict.fromkeys(("max_new_tokens", "max_length", "min_new_tokens", "min_length"), (_count, "a whole number")),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), (_count, "a whole number")),
     **dict.fromkeys(("top_h", "epsilon_cutoff", "eta_cutoff"), (partial(_number, low=0, high=1), "from 0 to 1")),
     "encoder_repetition_penalty": (partial(_number, low=0.01, high=100), "from 0.01 to 100"),
     "exponential_decay_length_penalty": (_decay, "a number of tokens and a positive factor, such as [16, 1.05]"),

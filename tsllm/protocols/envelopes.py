@@ -126,6 +126,8 @@ def _infer(predictor: Predictor, body: Json, *, encoded: bool) -> Reply:
     """One BYTES tensor holds the texts. Any other is an option, since gRPC's parameters never arrive."""
     options = _options(body, "inputs", "id", "outputs", "model_name", "model_version")
     tensors = dict(_tensor(tensor, encoded) for tensor in body["inputs"])
+    if len(tensors) < len(body["inputs"]):
+        raise RequestError("Two of inputs have the same name. Put all the texts in one tensor.", "inputs")
     name = next((name for name in _TEXT_INPUTS if name in tensors), next(iter(tensors), ""))
     texts = tensors.pop(name, [])
     for index, text in enumerate(texts):

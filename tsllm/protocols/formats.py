@@ -10,15 +10,16 @@ from tsllm.sampling.grammar import Grammar, GrammarCompiler
 
 
 def output_format(compiler: GrammarCompiler, request: GeneratingRequest) -> Grammar | None:
+    enforced = functools.partial(_whole_schema, compiler)
     asked: list[tuple[Any, Any, str]] = [
-        (compiler.json_schema, request.guided_json, "guided_json"),
+        (enforced, request.guided_json, "guided_json"),
         (compiler.regex, request.guided_regex, "guided_regex"),
         (compiler.choice, request.guided_choice, "guided_choice"),
         (compiler.grammar, request.guided_grammar, "guided_grammar"),
     ]
     if outputs := request.structured_outputs:
         asked += [
-            (compiler.json_schema, outputs.json_schema, "structured_outputs.json"),
+            (enforced, outputs.json_schema, "structured_outputs.json"),
             (
                 compiler.json_schema,
                 {"type": "object"} if outputs.json_object else None,
@@ -38,3 +39,13 @@ def output_format(compiler: GrammarCompiler, request: GeneratingRequest) -> Gram
     if len(asked) > 1:
         raise RequestError(f"Give one output format, not both {asked[0][2]} and {asked[1][2]}.", asked[1][2])
     return next((compile_one(source, param) for compile_one, source, param in asked), None)
+
+
+def _whole_schema(compiler: GrammarCompiler, schema: dict[str, Any], param: str) -> Grammar:
+    """vLLM's options promise the whole schema, where OpenAI's does so only if it is strict."""
+    try:
+        return compiler.json_schema(schema, param, strict=True)
+    except RequestError as error:
+        compiler.json_schema(schema, param)  # which raises if no advice would help
+        advice = "Take that out of the schema, or send it as a response_format without strict to enforce the rest."
+        raise RequestError(f"{str(error).rstrip('. ')}. {advice}", param) from None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from tsllm.protocols.fields import Items, Json, Object, OpenObject
 from tsllm.sampling.params import MAX_LOGPROBS
@@ -21,7 +21,8 @@ class StreamOptions(Object):
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(OpenObject):
+class JsonSchema(Object):
+    without_effect = ("name", "description", "type")  # labels; the schema alone shapes the reply
     definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
     strict: bool = False
 
@@ -108,6 +109,16 @@ class ContentPart(OpenObject):
     image_url: str | dict[str, Any] | None = None
 
 
+def _refused(advice: str) -> AfterValidator:
+    """For a field of another API that would change the reply, among those of a message that are passed over."""
+
+    def check(value: Any) -> None:
+        if value:
+            raise ValueError(advice)
+
+    return AfterValidator(check)
+
+
 class ChatMessage(OpenObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[ContentPart] | None = None
@@ -118,6 +129,11 @@ class ChatMessage(OpenObject):
     reasoning: str | None = None
     refusal: str | None = None
     function_call: Any = None
+    images: Annotated[Any, _refused("images go in content, as image_url parts")] = None
+    audio: Annotated[Any, _refused("a message takes text and images")] = None
+    tools: Annotated[Any, _refused("tools go beside messages")] = None
+    prefix: Annotated[Any, _refused("a message is continued by continue_final_message")] = None
+    partial: Annotated[Any, _refused("a message is continued by continue_final_message")] = None
 
 
 class Function(Object):
