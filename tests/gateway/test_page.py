@@ -291,23 +291,20 @@ def test_all_of_a_reply_can_be_seen(page):
     assert page.inner_text(".assistant") == text
 
 
-@pytest.mark.parametrize(
-    ("status", "error", "message"),
-    [
+def test_a_refusal_is_named_and_the_message_kept(page):
+    for status, error, message in (
         (401, None, "A proxy or the server answered with status 401"),
         (403, {"message": "unless --allowed-origins has them."}, "start the server with --allowed-origins http://127"),
         (408, {"message": "Late."}, "The connection is too slow"),
         (413, None, "a proxy in front of the server refuses that much"),
         (503, None, "A proxy or the server answered with status 503"),
         (200, None, "Something other than tsllm answered"),
-    ],
-)
-def test_a_refusal_is_named_and_the_message_kept(page, status, error, message):
-    answer = {"json": {"error": error}} if error else {"body": "<h1>No</h1>", "content_type": "text/html"}
-    page.route(CHAT, lambda route: route.fulfill(status=status, **answer))
-    send(page, "Hi")
-    expect(page.locator("#status")).to_contain_text(message)
-    assert page.input_value("#prompt") == "Hi"
+    ):
+        answer = {"json": {"error": error}} if error else {"body": "<h1>No</h1>", "content_type": "text/html"}
+        page.route(CHAT, lambda route, _, status=status, answer=answer: route.fulfill(status=status, **answer))
+        send(page, "Hi")
+        expect(page.locator("#status")).to_contain_text(message)
+        assert page.input_value("#prompt") == "Hi"
 
 
 @pytest.mark.parametrize("end", ["", 'data: {"error": {"message": "The worker failed."}}\n\n', "data: {\n\n"])
@@ -342,6 +339,25 @@ def test_a_reload_in_mid_reply_keeps_what_has_come(page):
     expect(page.get_by_role("button", name="Retry")).to_be_visible()
     assert len(page.text_content(".assistant")) >= len(seen) > 0
     assert len(listed(page)) == 1
+
+
+def test_what_is_typed_as_the_page_closes_is_kept_and_an_older_backup_does_not_replace_it(page):
+    type_and_leave = """(text) => {
+        Object.assign(document.getElementById("prompt"), { value: text }).dispatchEvent(new Event("input"));
+        dispatchEvent(new Event("pagehide"));
+        return { ...localStorage };
+    }"""
+    page.evaluate("() => void (IDBDatabase.prototype.transaction = () => { throw new Error('Closing.'); })")
+    page.evaluate(type_and_leave, "Last words")
+    reload(page)
+    assert (page.input_value("#prompt"), page.evaluate("localStorage.length")) == ("Last words", 0)
+
+    older = page.evaluate(type_and_leave, "Old")
+    page.fill("#prompt", "New")
+    assert len(listed(page)) == 1
+    page.evaluate("(older) => void Object.assign(localStorage, older)", older)  # as a crash would leave it
+    reload(page)
+    assert (page.input_value("#prompt"), len(listed(page))) == ("New", 1)
 
 
 def test_an_idle_tab_writes_nothing(page):

@@ -37,7 +37,9 @@ export async function restore() {
   const isOwn = ({ area, key }) => area === "sessionStorage" || key === backupKey(before.page, before.id);
   const own = (await store.adoptLeftovers()).filter(({ sources }) => sources.some(isOwn)).map((each) => each.chat);
   let { chats, error } = await store.list();
-  const found = own.sort((a, b) => b.updated - a.updated)[0] ?? chats.find(({ id }) => id === before.id) ?? chats[0];
+  // After a crash, the database may be ahead of the backup.
+  const wanted = own.sort((a, b) => b.updated - a.updated)[0] ?? { id: before.id, clock: {} };
+  const found = chats.find(({ id, clock }) => id === wanted.id && includes(clock, wanted.clock)) ?? own[0] ?? chats[0];
   if (found) chat = await store.load(found).catch((failure) => ((error = failure), found));
   [isRestored, isAuthor] = [true, chat.id === before.id && Boolean(before.isAuthor)];
   remember();
