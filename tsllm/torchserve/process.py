@@ -175,8 +175,10 @@ class TorchServe:
         self._process.kill()
         self._process.wait()
         deadline = time.monotonic() + 10
-        while (family := list(filter(_remains, family))) and time.monotonic() < deadline:
+        while list(filter(_remains, family)) and time.monotonic() < deadline:
             time.sleep(0.02)
+        for process in family:  # zombies that became ours only with their parent's end
+            _remains(process)
 
     def _owns(self, process: psutil.Process) -> bool:
         """torchrun's ranks have sessions of their own, and the dead have no environment."""
