@@ -1,8 +1,11 @@
+import math
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.models import reference_logits
+from tsllm import SamplingParams
 from tsllm.errors import RequestError
 from tsllm.protocols.classifier import ClassifierService
 from tsllm.settings import Settings
@@ -32,6 +35,18 @@ def test_each_label_gets_the_models_probability_for_all_of_its_tokens(judge, tin
     assert list(verdict["probabilities"].values()) == pytest.approx(
         torch.tensor([*expected.values()]).softmax(0).tolist(), abs=1e-3
     )
+
+
+def test_a_label_that_starts_another_does_not_take_its_probability(api, make_api):
+    judge = make_api(api.llm, ClassifierService, Settings(labels=["1", "10", "100", "7"], prompt_template="{content}"))
+    question = [{"role": "user", "content": "Write the number 100 and nothing else."}]
+    prompt, digits = api.llm.encode_chat(question), api.llm.encode("100")
+    (scored,) = api.llm.generate(prompt + digits, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    one, ten, hundred = torch.tensor([each.logprob for each in scored.prompt_logprobs[-3:]]).cumsum(0).exp().tolist()
+    verdict = judge.post(content=question[0]["content"])
+    shares = [math.exp(verdict["logprobs"][label]) for label in ("1", "10", "100")]
+    assert shares == pytest.approx([one - ten, ten - hundred, hundred], abs=1e-4)
+    assert verdict["label"] == "100"
 
 
 def test_a_list_shares_its_policy_and_a_bad_item_fails_alone(judge, monkeypatch):

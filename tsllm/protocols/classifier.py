@@ -19,6 +19,7 @@ from tsllm.sampling.params import SamplingParams
 # The policy comes first, so that the prefix cache computes it once for all contents.
 DEFAULT_TEMPLATE = "{policy}\n\nText: {content}\n\nAnswer with one of: {labels}."
 _PLACEHOLDER = re.compile(r"\{(policy|content|labels)\}")
+_LEAST_SHARE = 1e-9  # where rounding leaves a label none
 
 
 class ClassifierService(Service):
@@ -83,7 +84,8 @@ class ClassifierService(Service):
             choices[stem].generation.adapter = self.served.adapter
 
         def result() -> Json:
-            return self._verdict([_logprob(choices[tokens[:-1]], tokens[-1]) for tokens in sequences])
+            logprobs = [_logprob(choices[tokens[:-1]], tokens[-1]) for tokens in sequences]
+            return self._verdict(_exclusive([tokens[start:] for tokens in sequences], logprobs))
 
         return BatchItem(list(choices.values()), result)
 
@@ -123,6 +125,19 @@ class ClassifierService(Service):
             "probabilities": {name: weight / sum(weights) for name, weight in zip(self._labels, weights, strict=True)},
             "logprobs": dict(zip(self._labels, logprobs, strict=True)),
         }
+
+
+def _exclusive(labels: list[tuple[int, ...]], logprobs: list[float]) -> list[float]:
+    """A label whose tokens start others', as 1 starts 10, keeps only the share that goes on to none of them."""
+    own: dict[tuple[int, ...], float] = {}
+    given = dict(zip(labels, logprobs, strict=True))
+    taken = dict.fromkeys(labels, 0.0)  # the share of each that longer ones have
+    for label in sorted(given, key=len, reverse=True):
+        own[label] = given[label] + math.log(max(1 - taken[label], _LEAST_SHARE))
+        for stem in (label[:length] for length in range(1, len(label))):
+            if stem in given:
+                taken[stem] += math.exp(own[label] - given[stem])
+    return [own[label] for label in labels]
 
 
 def _logprob(choice: Choice, last_token: int) -> float:
