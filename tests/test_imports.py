@@ -1,16 +1,21 @@
 import subprocess
 import sys
 
+from tsllm.archive.builder import Build, Recipe
+
 SCRIPT = """
 import sys
-sys.modules.update(dict.fromkeys(["ts", "pydantic", "aiohttp", "typer", "torch", "transformers"]))
+sys.modules.update(dict.fromkeys(["ts", "pydantic", "aiohttp", "typer", *sys.argv[2:]]))
 from tsllm import LLM, SamplingParams
 print(len(LLM(sys.argv[1]).generate("Hello", SamplingParams(max_tokens=3, ignore_eos=True))[0].token_ids))
 """
 
 
-def test_the_engine_generates_without_the_serving_stack(tiny_text):
-    assert subprocess.check_output([sys.executable, "-I", "-c", SCRIPT, tiny_text], text=True) == "3\n"
+def test_the_engine_generates_without_the_serving_stack(tiny_text, tmp_path):
+    """A folder needs transformers for its tokenizer, which an archive holds ready."""
+    archive = Build(Recipe(str(tiny_text), "m", store=tmp_path, zipped=False)).write()
+    for arguments in ([archive, "torch", "transformers"], [tiny_text, "torch"]):
+        assert subprocess.check_output([sys.executable, "-I", "-c", SCRIPT, *arguments], text=True) == "3\n"
 
 
 QUIET = """

@@ -7,8 +7,7 @@ from typing import Any
 from tsllm.errors import RequestError
 from tsllm.text.jinja import compile_template
 from tsllm.text.plain import unmarked
-from tsllm.text.template_files import model_templates
-from tsllm.text.template_files import template_source as template_source
+from tsllm.text.template_files import model_templates, template_source
 from tsllm.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]

@@ -106,7 +106,7 @@ class PlainEncoder:
         return ids
 
     def _by_character(self, token_id: int, source: str) -> Iterator[int]:
-        token = self._bare.id_to_token(token_id)
+        token = str(self._bare.id_to_token(token_id))
         if _BYTE_TOKEN.fullmatch(token) or (token_id == self._unknown_id and token not in source):
             yield token_id
         else:

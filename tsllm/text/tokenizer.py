@@ -130,7 +130,8 @@ class Tokenizer:
     @functools.cached_property
     def _plain(self) -> PlainEncoder:
         unknown = getattr(self.backend.model, "unk_token", None) or self.named_tokens.get("unk_token", "<unk>")
-        return PlainEncoder(self.backend, self.special_ids - {None}, self.backend.token_to_id(unknown))
+        special_ids = {token_id for token_id in self.special_ids if token_id is not None}
+        return PlainEncoder(self.backend, special_ids, self.backend.token_to_id(unknown))
 
     @functools.cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
