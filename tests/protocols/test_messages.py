@@ -54,7 +54,7 @@ def test_a_message_is_its_stream_joined(xml, say):
     assert usage.input_tokens + usage.cache_read_input_tokens == message.usage.input_tokens == count
 
 
-@pytest.mark.parametrize("display", ["omitted", "updates", "titles"])
+@pytest.mark.parametrize("display", ["omitted", "updates", "titles", "highlights"])
 def test_thinking_that_is_not_shown_comes_back_in_its_signature(xml, say, display):
     say(xml, TURN)
     message = create(xml, tools=TOOLS, thinking={"type": "adaptive", "display": display, "block_binding": {}})
@@ -117,9 +117,10 @@ def test_the_shape_of_what_claude_code_sends(xml):
         "max_tokens": 32000,
         "thinking": {"type": "adaptive", "display": "omitted"},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-        "output_config": {"effort": "high"},
+        "output_config": {"effort": "high", "task_budget": {"type": "tokens", "total": 50000}},
     }
     prompt = xml.prompt_of("v1/messages", **body)
+    assert "within 50000 tokens" in prompt
     assert [text in prompt for text in ("Rules", "Environment", "look_up", "billing", "deferred")] == [1, 1, 1, 0, 0]
     found = {
         "type": "tool_result",

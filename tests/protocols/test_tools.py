@@ -282,6 +282,10 @@ def test_a_shipped_response_template_tells_calls_from_examples_too(model_with, s
         say(api, text)
         (choice,) = api.chat(tools=TOOLS)["choices"]
         assert (choice["message"].get("reasoning_content"), answer_of(choice)) == (thought, answer)
+    assert calls_of(api.chat(tools=STRICT)["choices"][0]) == expected * 2
+    say(api, "<|do|>look_up\ndays: 1<|done|>")
+    with pytest.raises(RequestError, match=r"^The model's call to 'look_up' breaks strict"):
+        api.chat(tools=STRICT)
 
 
 def test_a_response_template_that_cannot_be_run_is_refused(model_with):

@@ -86,16 +86,16 @@ def _parser(
     """A maker of parsers, and the markup that they look for."""
     dialect = served.chat_format.dialect
     schemas = {tool.function.name: tool.function.parameters for tool in request.tools}
+    admits = functools.partial(is_allowed_call, served.grammars, plan.functions) if plan.is_enforced else None
     if (shipped := dialect.shipped) and rules.is_free and not syntax:
-        return functools.partial(ResponseTemplateParser, shipped, prompt.text, schemas), shipped.markup
+        return functools.partial(ResponseTemplateParser, shipped, prompt.text, schemas, admits), shipped.markup
     # Where nothing but a format can be written, text that looks like markup is the format's.
     may_have_markup = rules.is_free or prompt.is_thinking or prompt.may_think or bool(dialect.thinking.frames)
     thinking = dialect.thinking if may_have_markup else None
     calls = syntax if rules.is_free or rules.calls else None
     call_rules = None
-    if calls and rules.triggers:
-        starts = calls.starts([function.name for function in plan.functions])
-        call_rules = CallRules(starts, functools.partial(is_allowed_call, served.grammars, plan.functions))
+    if calls and admits and rules.triggers:
+        call_rules = CallRules(calls.starts([function.name for function in plan.functions]), admits)
     make_parser = functools.partial(
         AssistantParser,
         thinking,

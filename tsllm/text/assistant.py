@@ -1,7 +1,6 @@
 """Splits an assistant's text, as it arrives, into thinking, the answer and tool calls."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import regex
@@ -10,7 +9,7 @@ from tsllm.text.cursor import Cursor, Reading, Sink, any_of
 from tsllm.text.events import Event, EventQueue, Trimmer
 from tsllm.text.prose import Prose
 from tsllm.text.syntax import Calls, Thinking
-from tsllm.text.tool_calls import CallReader, Schemas
+from tsllm.text.tool_calls import Admits, CallReader, Schemas
 
 _FENCE_LINE = regex.compile(r"(`{3,8}+|~{3,8}+)[\w -]{0,32}+\n")
 _BARE_CALL = '{"name"'
@@ -21,7 +20,7 @@ class CallRules(NamedTuple):
     """For a request with strict or allowed tools. A call that the grammar did not shape is checked once it is whole."""
 
     shaped_starts: tuple[str, ...]
-    admits: Callable[[str, str], bool]  # a name with its arguments
+    admits: Admits
 
 
 class AssistantParser:

@@ -9,13 +9,13 @@ from typing import Any
 
 import regex
 
-from tsllm.errors import RequestError
+from tsllm.errors import RequestError, shown
 from tsllm.text.cursor import Cursor, Pattern, Reading
 from tsllm.text.events import Event, EventQueue, Kind, Trimmer
 from tsllm.text.prose import Prose
 from tsllm.text.shapes import Shape
 from tsllm.text.syntax import Thinking
-from tsllm.text.tool_calls import Schemas
+from tsllm.text.tool_calls import Admits, Schemas
 from tsllm.text.values import retyped
 
 _KINDS: dict[str, Kind] = dict.fromkeys(("thinking", "reasoning", "reasoning_content"), "thinking")
@@ -49,7 +49,7 @@ class ResponseTemplateParser:
     As in AssistantParser, a call in thinking, in code or inside a sentence stands only if the model stops after it.
     """
 
-    def __init__(self, template: ResponseTemplate, prompt: str, schemas: Schemas) -> None:
+    def __init__(self, template: ResponseTemplate, prompt: str, schemas: Schemas, admits: Admits | None = None) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
         # With no anchor, transformers would read the users' messages as the reply.
@@ -63,6 +63,7 @@ class ResponseTemplateParser:
         self._schemas = schemas
         self._queue = EventQueue()
         self._trimmer: Trimmer | None = None  # of the field that is open, once it has more than blank space
+        self._admits = admits
         self._template = template
         self._cursor = Cursor()
         self._prose = Prose()
@@ -138,10 +139,16 @@ class ResponseTemplateParser:
             raise ValueError("a tool call has no name")
         arguments = function.get("arguments") or {}
         text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        text = retyped(text, Shape.of(self._schemas.get(name))) or text
+        if self._admits and not self._admits(name, text):  # no grammar can be made from such a template
+            message = f"The model's call to {shown(name)} breaks strict or allowed_tools."
+            raise RequestError(f'{message} Try again, or set tool_choice to "required".', status=500)
         self.call_ids.append(str(call.get("id") or ""))
         self._queue.add("call", name)
-        self._queue.add("arguments", retyped(text, Shape.of(self._schemas.get(name))) or text)
+        self._queue.add("arguments", text)
 
 
 def _unreadable(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
     return RequestError(f"The model's reply does not fit its response_template: {str(error)[:500]}", status=500)

@@ -16,8 +16,9 @@ class TaggedReader:
     A value may spell any tag, as a file about tool calls does. So a tag ends it only where what follows agrees.
     """
 
-    def __init__(self, syntax: Calls, pairs: Pairs, cursor: Cursor, emit: Sink) -> None:
+    def __init__(self, syntax: Calls, pairs: Pairs, cursor: Cursor, emit: Sink, *, must_be_sure: bool) -> None:
         self.is_sure = True  # that no value has run on into the model's prose
+        self._must_be_sure = must_be_sure
         self._syntax = syntax
         self._pairs = pairs
         self._cursor = cursor
@@ -88,6 +89,8 @@ class TaggedReader:
                     return
             elif tag in self._heads:
                 shown = yield from cursor.ahead(self._shown_calls())
+                if self._must_be_sure and not shown:
+                    raise MalformedError
                 self.is_sure &= bool(shown)
                 length = shown or length
             elif may_be_unclosed and not (yield from cursor.ahead(self._is_closed_later())):
@@ -117,12 +120,14 @@ class TaggedReader:
     def _shown_calls(self) -> Reading[int]:
         """The length of the whole calls that start here, if the value goes on after them. Else 0."""
         cursor, start, closer = self._cursor, self._cursor.position, self._syntax.closers[0]
-        while (yield from cursor.until(any_of(closer), _discard)):
+        while (yield from cursor.take(*self._heads)):
+            if (yield from cursor.until(any_of(closer, *self._heads), _discard)) != closer:
+                break
             cursor.advance(len(closer))
             length = cursor.position - start
             if (yield from cursor.until(any_of(self._end, *self._heads), _discard)) == self._end:
                 return length
-        return cursor.position - start if cursor.cut else 0
+        return cursor.position - start if cursor.cut and cursor.is_at_end else 0
 
 
 def _opening_of(form: str) -> str:

@@ -1,7 +1,7 @@
 """Reads tool calls in any syntax of dialects.py, and gives their arguments as JSON while they are written."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import regex
@@ -14,6 +14,7 @@ from tsllm.text.tagged import TaggedReader
 from tsllm.text.values import NULLS, QUOTES, MalformedError, ValueReader, retyped
 
 Schemas = Mapping[str, Any]  # of each tool's arguments, by its name
+Admits = Callable[[str, str], bool]  # whether a name with these arguments keeps to strict and allowed tools
 
 _NAME_KEYS = ("name", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -155,7 +156,7 @@ class CallReader:
         if (yield from cursor.peek("{", "(")):
             yield from self._values.value(shape)
         elif syntax.pairs and syntax.pairs.after:
-            tagged = TaggedReader(syntax, syntax.pairs, cursor, self._emit)
+            tagged = TaggedReader(syntax, syntax.pairs, cursor, self._emit, must_be_sure=self._is_asked_to_hold)
             yield from tagged.arguments(shape)
             self.is_whole &= tagged.is_sure
         elif (yield from cursor.peek(*QUOTES)):  # JSON in a string, as OpenAI's API has it

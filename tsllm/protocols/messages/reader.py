@@ -38,7 +38,7 @@ def read_request(request: MessagesRequest, chat_format: ChatFormat) -> Json:
         "continue_final_message": request.messages[-1].role == "assistant" and "tool_calls" not in messages[-1],
         "tools": tools,
         "stop": request.stop_sequences,
-        "response_format": form and {"type": "json_schema", "json_schema": {"schema": form.definition}},
+        "response_format": form and {"type": "json_schema", "json_schema": {"schema": form.definition, "strict": True}},
         "reasoning_effort": _effort(request, chat_format),
         "thinking_token_budget": request.thinking and request.thinking.budget_tokens,
         "chat_template_kwargs": request.chat_template_kwargs,
@@ -109,6 +109,8 @@ class _ConversationReader:
         if not isinstance(system, str):
             system = [block for block in system if not (block.text or "").startswith(_BILLING_HEADER)]
         parts = self._parts(system, "system")
+        if budget := request.output_config and request.output_config.task_budget:
+            parts.append({"type": "text", "text": f"Aim to finish the whole task within {budget.total} tokens."})
         messages: list[Json] = [{"role": "system", "content": parts}] if any(p.get("text", True) for p in parts) else []
         last_user = max((index for index, each in enumerate(request.messages) if each.role == "user"), default=0)
         for index, message in enumerate(request.messages):

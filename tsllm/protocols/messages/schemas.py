@@ -57,7 +57,7 @@ class Thinking(Object):
         "enabled", "adaptive", "disabled", "between_tools"
     ]  # the last has notes for the user, and no thinking
     budget_tokens: int | None = Field(default=None, ge=0)
-    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
+    display: str = "summarized"  # Claude Code sends values that no client library lists yet
 
 
 class OutputFormat(Object):
@@ -65,7 +65,14 @@ class OutputFormat(Object):
     definition: dict[str, Any] = Field(alias="schema")
 
 
+class TaskBudget(Object):
+    without_effect = ("remaining",)  # it changes with every request, and would spoil the prefix cache
+    type: Literal["tokens"]
+    total: int = Field(ge=0)
+
+
 class OutputConfig(Object):
+    task_budget: TaskBudget | None = None  # advice to the model, and no limit
     effort: Effort | None = None
     format: OutputFormat | None = None
 

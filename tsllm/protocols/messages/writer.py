@@ -19,7 +19,7 @@ class MessageWriter(BlockWriter):
     def __init__(self, turn: Turn, model: str, request: MessagesRequest) -> None:
         super().__init__(turn, "msg")
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
-        # No model here writes titles or progress updates, and for such a model Anthropic's API omits the thinking.
+        # No model here writes titles, highlights or progress updates. Without them, those displays show no text.
         self._hides_thinking = request.thinking is not None and request.thinking.display != "summarized"
         self._max_tokens = request.max_tokens
 
