@@ -59,6 +59,8 @@ class CallReader:
             here = cursor.keep()
             if (yield from self._call(marked)):
                 start, loose, follows_call = None, None, True
+                if hold and not self.is_whole:  # nothing that follows can make these stand
+                    break
                 continue
             cursor.rewind(here)
             tag = yield from cursor.take(*(tag for tag in syntax.tags if follows_call or tag != _FENCE))
