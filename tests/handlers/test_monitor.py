@@ -1,6 +1,8 @@
 """Lanes, the monitor's rules tick by tick, and the frames of a request that is still being checked."""
 
+import asyncio
 import contextlib
+import itertools
 import sys
 import threading
 import time
@@ -13,6 +15,8 @@ from support.torchserve import wait_for
 from tsllm import LLM
 from tsllm.engine.thread import EngineThread
 from tsllm.errors import RequestError
+from tsllm.gateway import watchdog
+from tsllm.gateway.balancer import Balancer
 from tsllm.handlers import exchange, monitor
 from tsllm.handlers.monitor import Monitor
 from tsllm.handlers.scope import RequestScope
@@ -135,6 +139,26 @@ def test_a_step_that_spins_is_reported_where_steps_have_a_limit():
             assert broken.wait(9)
         finally:
             broken.set()
+
+
+def test_a_busy_worker_that_does_not_answer_is_not_ready_until_it_does(monkeypatch):
+    async def check():
+        balancer, answers, reports = Balancer(["m"], 1, 1), asyncio.Event(), []
+        balancer.set_ready({"m"})
+        backend = SimpleNamespace(card_of=lambda replica: answers.wait(), is_alive=lambda _: asyncio.sleep(0, True))
+        dog = watchdog.Watchdog(backend, SimpleNamespace(worker_processes=lambda name: []), reports.append)
+        probe = asyncio.create_task(dog._probe(balancer.replicas[0]))
+        while not reports:
+            await asyncio.sleep(0.01)
+        assert "is busy and does not answer" in reports[0] and not balancer.is_healthy
+        answers.set()
+        await probe
+        assert balancer.is_healthy
+
+    monkeypatch.setattr(watchdog, "_TICK_SECONDS", 0.001)
+    clock = itertools.count()
+    monkeypatch.setattr(watchdog, "_cpu_seconds", lambda family: next(clock))
+    asyncio.run(check())
 
 
 def test_an_unchecked_request_is_sent_a_frame_only_when_it_keeps_others_from_a_slot():

@@ -111,7 +111,7 @@ def test_a_method_that_spins_ends_with_its_client(front):
     front.wait_until_idle()
     with front.send({"do": "spin_in_a_stream"}):
         wait_for(lambda: front.metric("num_requests_processing", "handler") == 1)
-    wait_for(lambda: re.search(r"interrupted at \w+.py line \d+ in spin", front.server.log))
+    wait_for(lambda: re.search(r"interrupted at \w+.py line \d+ in do_spin_in_a_stream", front.server.log))
     front.wait_until_idle()
 
 
@@ -121,7 +121,7 @@ def test_the_deadline_counts_only_the_handlers_own_time_since_its_last_piece(fro
         hook = pool.submit(front.post, chat("spin"), CHAT)
         spun, slow = pool.map(front.post, [{"do": "spin"}, {"do": "stream_slowly"}])
     assert (spun.status_code, hook.result().status_code, slow.text) == (504, 504, "aaaaa")
-    assert "ran for over 4 s" in spun.json()["message"] and hook.result().json()["error"]["code"] == "timeout"
+    assert "ran for over 2 s" in spun.json()["message"] and hook.result().json()["error"]["code"] == "timeout"
     assert front.post({"do": "generate_for_long"}).text == "done"
     front.wait_until_idle()
     assert front.metric("requests_cancelled_total", "timeout") == before + 2

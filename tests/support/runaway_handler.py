@@ -4,6 +4,7 @@ import time
 
 from tsllm import SamplingParams
 from tsllm.handlers import GenerationHandler
+from tsllm.work.cancellation import current_work
 
 ENDLESS_PIXEL_VALUES = 5000  # of an image on which the tower runs again and again
 
@@ -14,7 +15,7 @@ def spin():
 
 
 class Runaway(GenerationHandler):
-    response_timeout = 4
+    response_timeout = 2
 
     def initialize(self, context):
         super().initialize(context)
@@ -41,18 +42,19 @@ class Runaway(GenerationHandler):
 
     def do_spin_in_a_stream(self):
         yield "a"
-        spin()
+        while True:
+            current_work.get().handler_seconds = 0  # so that only a hang-up can end it
 
     def do_sleep(self):
         time.sleep(1e6)
 
     def do_stream_slowly(self):
         for _ in range(5):
-            time.sleep(1)
+            time.sleep(0.5)
             yield "a"
 
     def do_generate_for_long(self):
-        ends = time.monotonic() + 5
+        ends = time.monotonic() + 2.5
         while time.monotonic() < ends:
             self.llm.generate(["Hi"] * 4, SamplingParams(max_tokens=200, ignore_eos=True))
         return "done"

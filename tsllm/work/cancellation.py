@@ -15,6 +15,8 @@ from tsllm.errors import RequestError
 
 T = TypeVar("T")
 
+_MOST_POSTPONED = 32  # for one request, since each may hold a file
+
 # "handler" is a user's own code. "engine" is a wait for generations, and "client" for a reply to be read.
 StageName = Literal["parse", "handler", "tokenize", "grammar", "fetch", "decode", "tower", "engine", "client"]
 
@@ -139,5 +141,7 @@ def postpone(function: Callable[[], None]) -> None:
     work = current_work.get()
     if work and work.postponed is not None:
         work.postponed.append(function)
+        if len(work.postponed) > _MOST_POSTPONED:
+            work.postponed.pop(0)()
     else:
         function()
