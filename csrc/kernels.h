@@ -105,7 +105,7 @@ struct Kernels {
   void (*write_row)(const Activations&, int row, const float* x, const float* norm, int size, float eps);
   // A row of activations as floats.
   void (*read_row)(const Activations&, int row, float* out);
-  // `gate` and `up` have kBlock floats in each row. `up` may be null.
+  // `gate` and `up` have input_group() blocks of floats in each row. `up` may be null.
   void (*write_gated)(const Activations&, int first_row, int rows, int block, const float* gate, const float* up,
                       const tsllm_activation&);
   // out = scale * norm(x), or scale * x if `norm` is null. `out` may be `x`.
@@ -127,6 +127,8 @@ struct Kernels {
   void (*quantize)(const float* x, int groups, int size, int format, int8_t* codes, Half* scales);
   void (*round_block)(const RoundingTask&);
   void (*widen)(const void* source, int format, int n, float* out);
+  // The rotation of TSLLM_INT8_ROTATED, or its inverse, in place.
+  void (*rotate_blocks)(float* x, int blocks, bool back);
 
   float (*largest)(const float* x, int n);
   void (*exponentiate)(const float* x, int n, float shift, float scale, float* out);

@@ -20,11 +20,12 @@ constexpr int kStrip = 32; // outputs that are stored together
 static constexpr int ceil_div(int n, int d) { return (n + d - 1) / d; }
 static constexpr int round_up(int n, int d) { return ceil_div(n, d) * d; }
 static constexpr bool is_4_bit(int format) { return format == TSLLM_INT4 || format == TSLLM_INT4_OFFSET; }
-static constexpr bool is_quantized(int format) { return format == TSLLM_INT8 || is_4_bit(format); }
+static constexpr bool is_8_bit(int format) { return format == TSLLM_INT8 || format == TSLLM_INT8_ROTATED; }
+static constexpr bool is_quantized(int format) { return is_8_bit(format) || is_4_bit(format); }
 
 // Bytes that one output's weights take for one block of inputs, without the scale.
 static constexpr int value_bytes(int format) {
-  return format == TSLLM_F32 ? 128 : format == TSLLM_INT8 ? 32 : is_4_bit(format) ? 16 : 64;
+  return format == TSLLM_F32 ? 128 : is_8_bit(format) ? 32 : is_4_bit(format) ? 16 : 64;
 }
 // A group's scale, and its offset if it has one.
 static constexpr int scale_count(int format) { return format == TSLLM_INT4_OFFSET ? 2 : is_quantized(format); }
@@ -39,6 +40,10 @@ static constexpr int unit_bytes(int format) { return format == TSLLM_F16 ? 2 : 4
 // weight of largest magnitude lands near -127, so scales have a sign. Part of the archive format.
 alignas(16) constexpr int8_t kInt4Levels[16] = {-127, -101, -80, -63, -48, -35, -23, -11,
                                                 0,    12,   24,  37,  51,  67,  86,  110};
+
+// A block is rotated by negating the values whose bits are set here, and then by a Walsh-Hadamard transform. Without
+// the signs, a block of equal values would become one large value. Part of the archive format.
+constexpr uint32_t kRotationSigns = 0xa3f2c9bf;
 
 // A matrix is [strip][group] cells, and a group is one block unless its scale spans several. A cell is kStrip
 // scales and kStrip offsets, if it has them, then [unit][kStrip] units.
@@ -67,13 +72,16 @@ struct Int8Block {
   float sum;      // of the inputs as they are rounded, for weights with offsets
 };
 
-enum InputKind { kFloats, kBf16s, kInt8s, kInputKinds };
+enum InputKind { kFloats, kBf16s, kInt8s, kRotatedInt8s, kInputKinds };
 
+static constexpr bool is_int8(InputKind kind) { return kind == kInt8s || kind == kRotatedInt8s; }
 static constexpr InputKind input_kind(int format) {
+  if (format == TSLLM_INT8_ROTATED)
+    return kRotatedInt8s;
   return is_quantized(format) ? kInt8s : format == TSLLM_BF16_DOT ? kBf16s : kFloats;
 }
 static constexpr size_t block_bytes(InputKind kind) {
-  return kind == kInt8s ? sizeof(Int8Block) : kind == kBf16s ? sizeof(Bf16Block) : sizeof(FloatBlock);
+  return is_int8(kind) ? sizeof(Int8Block) : kind == kBf16s ? sizeof(Bf16Block) : sizeof(FloatBlock);
 }
 
 struct Activations {
@@ -81,6 +89,11 @@ struct Activations {
   int blocks;
   InputKind kind;
 };
+
+// How many neighbouring blocks share a scale. Rotated values are even enough for two, in weights and inputs alike, so
+// that a product adds up 64 of them as integers. Each block of a pair has the scale and the offset of both.
+static constexpr int rotated_group(int blocks) { return blocks % 2 ? 1 : 2; }
+static constexpr int input_group(const Activations& a) { return a.kind == kRotatedInt8s ? rotated_group(a.blocks) : 1; }
 
 constexpr int kKvBlock = TSLLM_KV_BLOCK;
 

@@ -38,7 +38,7 @@ template <class Unit, class Convert> void scatter(uint8_t* units, const uint8_t*
 }
 
 uint32_t int8_flip(const Kernels& kernels, int format) {
-  return format == TSLLM_INT8 && kernels.unsigned_weights ? 0x80808080 : 0;
+  return is_8_bit(format) && kernels.unsigned_weights ? 0x80808080 : 0;
 }
 
 void read_block(const Kernels& kernels, const Matrix& m, int output, int block, float* out) {
@@ -58,6 +58,8 @@ void read_block(const Kernels& kernels, const Matrix& m, int output, int block, 
     const int level = is_4_bit(m.format) ? m.levels[bytes[i / 8 * 4 + i % 4] >> (i & 4) & 15] : int8_t(bytes[i] ^ flip);
     out[i] = scale_and_offset[0] * level + scale_and_offset[1];
   }
+  if (m.format == TSLLM_INT8_ROTATED)
+    kernels.rotate_blocks(out, 1, true);
 }
 
 } // namespace
@@ -98,7 +100,7 @@ void read_output(const Kernels& kernels, const Matrix& m, int output, int first_
 void quantize_rows(Runtime runtime, const void* source, int source_format, int rows, int columns, int format, int group,
                    uint8_t* values, Half* scales) {
   require(source_format >= TSLLM_F32 && source_format <= TSLLM_BF16, "only float weights can be quantized");
-  require(format == TSLLM_INT8 || format == TSLLM_INT4, "weights are quantized to int8 or int4");
+  require(is_8_bit(format) || format == TSLLM_INT4, "weights are quantized to int8 or int4");
   require(rows >= 0 && columns > 0, "a matrix needs at least one column");
   constexpr int kRows = 16; // in a task
   const int blocks = ceil_div(columns, kBlock);
@@ -112,9 +114,13 @@ void quantize_rows(Runtime runtime, const void* source, int source_format, int r
     const size_t first = size_t(task) * kRows, count = std::min<size_t>(kRows, rows - first);
     float* x = &wide[thread * per_thread];
     int8_t* codes = &all_codes[thread * per_thread];
-    for (size_t row = 0; row < count; row++)
+    for (size_t row = 0; row < count; row++) {
       runtime.kernels.widen((const uint8_t*)source + (first + row) * row_bytes(source_format, columns), source_format,
                             columns, x + row * width);
+      std::fill(x + row * width + columns, x + (row + 1) * width, 0.0f);
+    }
+    if (format == TSLLM_INT8_ROTATED)
+      runtime.kernels.rotate_blocks(x, int(count) * blocks, false);
     int bad = 0;
     for (size_t i = 0; i < count * width; i++)
       bad |= !(std::fabs(x[i]) <= 65504.0f * 100);
@@ -122,7 +128,7 @@ void quantize_rows(Runtime runtime, const void* source, int source_format, int r
       finite = false;
     runtime.kernels.quantize(x, int(count) * groups, group * kBlock, format, codes, scales + first * groups);
     uint8_t* out = values + first * row_bytes(format, columns);
-    if (format == TSLLM_INT8)
+    if (is_8_bit(format))
       std::memcpy(out, codes, count * width);
     else
       for (size_t i = 0; i < count * width / 2; i++)

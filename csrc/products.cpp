@@ -55,7 +55,7 @@ const Activations& Input::tiled_for(const Stack& stack) {
     tiled = take_activations(runtime, stack, rows);
     for_each_row(runtime.pool, rows,
                  [&](int row) { runtime.kernels.write_row(tiled, row, x_[row], norm_, stack.inputs, eps_); });
-    if (const int count = int(batch.refined_rows.size()); count && tiled.kind == kInt8s && !norm_) {
+    if (const int count = int(batch.refined_rows.size()); count && is_int8(tiled.kind) && !norm_) {
       const Buffer exact = Buffer::take(runtime.scratch, count, stack.inputs);
       for (int index = 0; index < count; index++)
         std::copy_n(x_[batch.refined_rows[index]], stack.inputs, exact[index]);
@@ -77,7 +77,7 @@ Remainders::Remainders(const Batch& batch, const Stack& consumer, const Activati
 }
 
 void Remainders::add_to(const Kernels& kernels, const LinearTask& done) const {
-  if (!rows || done.input.kind != kInt8s)
+  if (!rows || done.input.kind != tiled.kind)
     return;
   const auto index_of = [&](int row) { return int(std::lower_bound(rows->begin(), rows->end(), row) - rows->begin()); };
   const int begin = index_of(done.first_row), end = index_of(done.first_row + done.rows), tile = kernels.int8_tile_rows;
@@ -121,25 +121,49 @@ void multiply(Input& input, std::initializer_list<Product> products) {
   });
 }
 
-void run_gated(const Kernels& kernels, const GatedTask& t, const tsllm_activation& activation) {
+GatedJob::GatedJob(Runtime runtime, const Activations& out, int chunks, int longest_chunk,
+                   const tsllm_activation& activation)
+    : tasks_per_chunk(out.blocks / input_group(out)), kernels_(runtime.kernels), activation_(activation) {
+  if (input_group(out) == 1 || chunks * tasks_per_chunk >= runtime.pool.threads())
+    return;
+  const int pairs = chunks * tasks_per_chunk;
+  shared_ = Buffer::take(runtime.scratch, 2 * pairs, longest_chunk * 2 * kBlock);
+  finished_ = std::vector<std::atomic<int>>(pairs);
+  tasks_per_chunk = out.blocks;
+}
+
+void GatedJob::run(int task, const GatedTask& t) {
   static_assert(kStrip == kBlock);
-  alignas(kLine) float gate[kMostChunkRows * kStrip], up[kMostChunkRows * kStrip];
+  alignas(kLine) float own[2][kMostChunkRows * 2 * kStrip];
+  const bool is_shared = shared_.data;
+  const int group = input_group(t.out), strips = is_shared ? 1 : group;
+  const int first_strip = task % tasks_per_chunk * strips, block = first_strip / group * group;
+  const size_t width = group * kBlock;
+  float* gate = is_shared ? shared_[task / 2 * 2] : own[0];
+  float* ups = !t.up.cells ? nullptr : is_shared ? shared_[task / 2 * 2 + 1] : own[1];
   const auto project = [&](const Matrix& matrix, const Adaptation* adaptation, float* out) {
-    const LinearTask linear = {&matrix, t.block, t.input, t.first_input, t.rows, out, kStrip, false};
-    kernels.linear(linear);
-    t.remainders.add_to(kernels, linear);
-    if (adaptation)
-      adaptation->add_to(linear);
-    return out;
+    for (int strip = first_strip; strip < first_strip + strips; strip++) {
+      float* to = out + (strip - block) * kStrip;
+      const LinearTask linear = {&matrix, strip, t.input, t.first_input, t.rows, to, width, false};
+      kernels_.linear(linear);
+      t.remainders.add_to(kernels_, linear);
+      if (adaptation)
+        adaptation->add_to(linear);
+    }
   };
   project(t.gate, t.adapted_gate, gate);
-  const float* ups = t.up.cells ? project(t.up, t.adapted_up, up) : nullptr;
-  kernels.write_gated(t.out, t.first_output, t.rows, t.block, gate, ups, activation);
+  if (ups)
+    project(t.up, t.adapted_up, ups);
+  if (is_shared && finished_[task / 2]++ == 0)
+    return;
+  kernels_.write_gated(t.out, t.first_output, t.rows, block, gate, ups, activation_);
   for (int index = 0; t.exact_out.data && index < int(t.remainders.rows->size()); index++)
-    if (const int row = (*t.remainders.rows)[index] - t.first_input; row >= 0 && row < t.rows) {
-      const Activations one_block = {t.exact_out[index] + t.block * kBlock, 1, kFloats};
-      kernels.write_gated(one_block, 0, 1, 0, gate + row * kStrip, ups ? ups + row * kStrip : nullptr, activation);
-    }
+    if (const int row = (*t.remainders.rows)[index] - t.first_input; row >= 0 && row < t.rows)
+      for (int i = 0; i < group; i++) {
+        const Activations one_block = {t.exact_out[index] + (block + i) * kBlock, 1, kFloats};
+        const size_t at = row * width + i * kBlock;
+        kernels_.write_gated(one_block, 0, 1, 0, gate + at, ups ? ups + at : nullptr, activation_);
+      }
 }
 
 } // namespace tsllm

@@ -63,18 +63,35 @@ Product into_scratch(Input&, const Stack*);
 // Up to four products of one input, as one job.
 void multiply(Input&, std::initializer_list<Product>);
 
-// One block of a gated MLP's inner activations, for at most kMostChunkRows rows. A strip of the gate and one of
-// the up projection make exactly that block, so the floats between them never leave the first-level cache.
+// A chunk of at most kMostChunkRows rows on its way into a gated MLP.
 struct GatedTask {
   Matrix gate, up; // the latter has no cells in an MLP that has no gating
   Activations input;
-  int first_input, rows, block;
+  int first_input, rows;
   Activations out;
   int first_output;
   const Adaptation *adapted_gate = nullptr, *adapted_up = nullptr;
   Remainders remainders = {};
   Buffer exact_out = {}; // optional: gets the result unrounded for each of the remainders' rows
 };
-void run_gated(const Kernels&, const GatedTask&, const tsllm_activation&);
+
+// Makes a gated MLP's inner activations. A task makes one input_group() of them for a chunk: a strip of the gate and
+// one of the up projection give exactly one block, so the floats between them never leave the core's own caches.
+class GatedJob {
+public:
+  GatedJob(Runtime, const Activations& out, int chunks, int longest_chunk, const tsllm_activation&);
+
+  // `task / tasks_per_chunk` is the number of the chunk.
+  void run(int task, const GatedTask&);
+
+  int tasks_per_chunk;
+
+private:
+  const Kernels& kernels_;
+  tsllm_activation activation_;
+  // Where some threads would have no task, two share a pair of blocks, and the later one rounds it.
+  Buffer shared_ = {};
+  std::vector<std::atomic<int>> finished_;
+};
 
 } // namespace tsllm

@@ -36,7 +36,7 @@ public:
     std::vector<uint8_t> values(rows * row_bytes(format_, inputs));
     std::vector<Half> scales(rows * blocks * scale_count(format_));
     if (is_quantized(format_))
-      quantize_rows(runtime_, wide, TSLLM_F32, rows, inputs, std::min<int>(format_, TSLLM_INT4), 1 + pairs,
+      quantize_rows(runtime_, wide, TSLLM_F32, rows, inputs, is_4_bit(format_) ? TSLLM_INT4 : format_, 1 + pairs,
                     values.data(), scales.data());
     else if (format_ == TSLLM_F32)
       std::memcpy(values.data(), wide, values.size());
@@ -172,17 +172,23 @@ void self_check(Runtime runtime, const TestModel& model) {
   const int chunk = std::max(1, model.tokens - 1);
   const std::vector<float> got = test_logits(runtime, model, chunk);
   const std::vector<float> expected = test_logits(runtime.with(portable_kernels()), model, chunk);
-  double error = 0, size = 0;
-  for (size_t i = 0; i < got.size(); i++) {
-    error += std::pow(got[i] - expected[i], 2);
-    size += std::pow(expected[i], 2);
-  }
   // A difference in a float's last bit can change how it is rounded to eight or sixteen.
   const bool is_coarse = input_kind(model.weight_format) != kFloats || model.kv_format == TSLLM_INT8;
   const double allowed = is_coarse ? 2e-2 : model.kv_format == TSLLM_F32 ? 2e-5 : 1e-3;
-  if (const double relative = std::sqrt(error / size); !(relative <= allowed))
-    throw std::runtime_error(std::string("the ") + runtime.kernels.name + " kernels differ from the portable ones by " +
-                             std::to_string(100 * relative) + "%");
+  const auto compare = [&](size_t begin, size_t end, double most) {
+    double error = 0, size = 0;
+    for (size_t i = begin; i < end; i++) {
+      error += std::pow(got[i] - expected[i], 2);
+      size += std::pow(expected[i], 2);
+    }
+    if (const double relative = std::sqrt(error / size); !(relative <= most))
+      throw std::runtime_error(std::string("the ") + runtime.kernels.name +
+                               " kernels differ from the portable ones by " + std::to_string(100 * relative) + "%");
+  };
+  compare(0, got.size(), allowed);
+  // The whole would hide a fault in one row. Rounding alone moves a single row further than it moves them all.
+  for (size_t stride = got.size() / model.tokens, row = 0; row < got.size(); row += stride)
+    compare(row, row + stride, 3 * allowed);
 }
 
 } // namespace tsllm

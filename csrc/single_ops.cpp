@@ -37,7 +37,8 @@ void multiply_groups(const Stack& stack, int first_matrix, int matrices, const i
 
   const Activations input = take_activations(runtime, stack, groups.tiled_rows);
   for_each_row(runtime.pool, rows, [&](int row) {
-    kernels.write_row(input, tiled_rows[row], x + size_t(row) * input.blocks * kBlock, nullptr, stack.inputs, 0);
+    const int width = input.blocks * kBlock;
+    kernels.write_row(input, tiled_rows[row], x + size_t(row) * width, nullptr, width, 0);
   });
   const int strips = stack.strips();
   const Buffer to = {out, size_t(strips) * kStrip};

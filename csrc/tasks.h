@@ -17,7 +17,7 @@ template <class F> void for_each_row(Pool& pool, int rows, const F& f) {
 }
 
 inline int tile_rows(const Kernels& kernels, const Activations& input) {
-  return input.kind == kInt8s ? kernels.int8_tile_rows : kernels.float_tile_rows;
+  return is_int8(input.kind) ? kernels.int8_tile_rows : kernels.float_tile_rows;
 }
 
 // A strip is multiplied by at most this many rows at once, and by fewer where their activations

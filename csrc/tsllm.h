@@ -14,23 +14,25 @@ extern "C" {
 
 #define TSLLM_API __attribute__((visibility("default")))
 
-enum { TSLLM_ABI_VERSION = 5, TSLLM_KV_BLOCK = 16 };
+enum { TSLLM_ABI_VERSION = 6, TSLLM_KV_BLOCK = 16 };
 
 enum tsllm_format {
   TSLLM_F32,
   TSLLM_F16,
   TSLLM_BF16,
-  TSLLM_INT8,        // scale * value
-  TSLLM_INT4,        // scale * levels[index]
-  TSLLM_INT4_OFFSET, // scale * levels[index] + offset
-  TSLLM_BF16_DOT,    // bfloat16 weights whose inputs may be rounded to bfloat16 too, where that is faster
-  TSLLM_INT16        // for a KV cache only
+  TSLLM_INT8,         // scale * value
+  TSLLM_INT4,         // scale * levels[index]
+  TSLLM_INT4_OFFSET,  // scale * levels[index] + offset
+  TSLLM_BF16_DOT,     // bfloat16 weights whose inputs may be rounded to bfloat16 too, where that is faster
+  TSLLM_INT8_ROTATED, // as TSLLM_INT8, of weights whose blocks are rotated; so are their inputs before they are rounded
+  TSLLM_INT16         // for a KV cache only
 };
 
 // `count` matrices of [outputs][inputs], whose rows are numbered through.
 typedef struct {
   int32_t format, count, outputs, inputs;
-  int32_t group;        // blocks of 32 inputs that share a scale: 1, or if quantized any divisor of a row's blocks
+  int32_t group;        // blocks of 32 inputs that share a scale: 1, or if quantized any divisor of a row's blocks; if
+                        // rotated, 2 where that divides them
   const int8_t* levels; // [16], or NULL for tsllm's own
 } tsllm_stack_config;
 
@@ -193,7 +195,7 @@ TSLLM_API int32_t tsllm_forward(tsllm_model*, const tsllm_step*);
 TSLLM_API int32_t tsllm_sample(tsllm_runtime*, tsllm_sample_row* rows, int32_t count, int32_t vocab);
 
 // The rest serves models whose other layers run elsewhere. Rows of floats that go into a stack or come
-// out of one are padded to a multiple of 32.
+// out of one are padded to a multiple of 32; those that go in, with zeros.
 
 TSLLM_API int32_t tsllm_stack_read_rows(tsllm_stack*, const int64_t* rows, int32_t count, float* out);
 // The first counts[0] rows of `x` meet `first_matrix`, and so on. Without counts, all of them meet that one.

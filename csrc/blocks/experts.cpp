@@ -56,23 +56,23 @@ private:
     std::vector<Gathered> all_gathered(runtime_.pool.threads());
     for (Gathered& gathered : all_gathered)
       gathered = {take_activations(runtime_, gate_, groups.longest_chunk), -1};
-    runtime_.pool.run(int(groups.chunks.size()) * inner.blocks, [&](int task, int thread) {
-      const int index = task / inner.blocks;
+    GatedJob job(runtime_, inner, int(groups.chunks.size()), groups.longest_chunk, activation_);
+    runtime_.pool.run(int(groups.chunks.size()) * job.tasks_per_chunk, [&](int task, int thread) {
+      const int index = task / job.tasks_per_chunk;
       const RowGroups::Chunk& chunk = groups.chunks[index];
       Gathered& gathered = all_gathered[thread];
       if (std::exchange(gathered.chunk, index) != index)
         for (int row = 0; row < chunk.rows; row++)
           gather_row(gathered.rows, row, x, targets[chunk.first + row].row);
-      run_gated(kernels_,
-                {gate_.matrix(chunk.matrix), up_.matrix(chunk.matrix), gathered.rows, 0, chunk.rows,
-                 task % inner.blocks, inner, chunk.first_tiled},
-                activation_);
+      job.run(task, {gate_.matrix(chunk.matrix), up_.matrix(chunk.matrix), gathered.rows, 0, chunk.rows, inner,
+                     chunk.first_tiled});
     });
   }
 
   void gather_row(const Activations& to, int to_row, const Activations& from, int from_row) const {
     switch (from.kind) {
-    case kInt8s: return copy_row<Int8Block>(to, to_row, from, from_row);
+    case kInt8s:
+    case kRotatedInt8s: return copy_row<Int8Block>(to, to_row, from, from_row);
     case kBf16s: return copy_row<Bf16Block>(to, to_row, from, from_row);
     default: return copy_row<FloatBlock>(to, to_row, from, from_row);
     }

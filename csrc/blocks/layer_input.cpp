@@ -27,7 +27,7 @@ public:
       read_output(kernels_, table_.matrix(), context_.batch.rows[row].token, first_column_, size_, looked_up[row]);
       norm_.apply(kernels_, own[row], own[row], mix_scale_);
       kernels_.normalize(own[row], looked_up[row], nullptr, size_, 0, table_scale_ * mix_scale_, true);
-      for (int block = 0; block < inner.blocks; block++)
+      for (int block = 0; block < inner.blocks; block += input_group(inner))
         kernels_.write_gated(inner, row, 1, block, gate.out[row] + block * kBlock, own[row] + block * kBlock,
                              activation_);
     });

@@ -16,19 +16,19 @@ public:
   void run() override {
     Input input = wiring_.input(context_);
     const Activations x = input.tiled_for(gate_), inner = take_activations(runtime_, down_, rows());
-    const int blocks = inner.blocks, chunk = shared_chunk_rows(runtime_, x, rows(), blocks);
+    const int chunk = shared_chunk_rows(runtime_, x, rows(), inner.blocks);
     const Adaptation adapted_gate(context_.batch, &gate_, x), adapted_up(context_.batch, up_, x);
     Adaptation::lower({&adapted_gate, &adapted_up});
     const Matrix up = up_ ? up_->matrix() : Matrix{};
-    const bool is_refined = input.remainders.rows && inner.kind == kInt8s;
+    const bool is_refined = input.remainders.rows && is_int8(inner.kind);
     const Buffer exact =
         is_refined ? Buffer::take(runtime_.scratch, int(input.remainders.rows->size()), down_.inputs) : Buffer{};
-    runtime_.pool.run(ceil_div(rows(), chunk) * blocks, [&](int task, int) {
-      const int first = task / blocks * chunk, count = std::min(chunk, rows() - first);
-      run_gated(kernels_,
-                {gate_.matrix(), up, x, first, count, task % blocks, inner, first, &adapted_gate, &adapted_up,
-                 input.remainders, exact},
-                activation_);
+    const int chunks = ceil_div(rows(), chunk);
+    GatedJob job(runtime_, inner, chunks, std::min(chunk, rows()), activation_);
+    runtime_.pool.run(chunks * job.tasks_per_chunk, [&](int task, int) {
+      const int first = task / job.tasks_per_chunk * chunk, count = std::min(chunk, rows() - first);
+      job.run(task,
+              {gate_.matrix(), up, x, first, count, inner, first, &adapted_gate, &adapted_up, input.remainders, exact});
     });
     Product down = wiring_.output(down_);
     if (output_gate_)

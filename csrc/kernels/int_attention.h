@@ -14,27 +14,11 @@ constexpr float kMostWeight = (1 << 21) - kSegment, kLargestWeight = 32767;
 
 // A few channels of a key are far larger than the rest. A Walsh-Hadamard transform of each 16 or 64, applied to
 // queries too, spreads them out and leaves every dot product as it was.
-template <int Distance = 1> INLINE Floats mix_lanes(Floats x) {
-  if constexpr (Distance == kLanes) {
-    return x;
-  } else {
-    Floats sign;
-    UNROLLED (i, kLanes)
-      sign[i] = i & Distance ? -1 : 1;
-    return mix_lanes<2 * Distance>(fma(x, sign, exchange<Distance>(x)));
-  }
-}
-
 template <int Size> INLINE void mix_channels(const float* x, float* out) {
   Floats v[Size / kLanes];
   UNROLLED (i, Size / kLanes)
-    v[i] = mix_lanes(load(x + i * kLanes) * (Size == 64 ? 0.125f : 0.25f));
-  for (int distance = 1; distance < Size / kLanes; distance *= 2)
-    UNROLLED (i, Size / kLanes)
-      if (!(i & distance)) {
-        const Floats a = v[i], b = v[i + distance];
-        v[i] = a + b, v[i + distance] = a - b;
-      }
+    v[i] = load(x + i * kLanes) * (Size == 64 ? 0.125f : 0.25f);
+  hadamard(v);
   UNROLLED (i, Size / kLanes)
     store(out + i * kLanes, v[i]);
 }

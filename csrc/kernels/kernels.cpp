@@ -4,6 +4,7 @@
 #include TSLLM_ISA_HEADER
 
 #include "exp.h"
+#include "hadamard.h"
 
 #include "adapters.h"
 #include "attention.h"
@@ -46,11 +47,11 @@ void write_kv(const KvHead& kv, int block, int slot, const float* key, const flo
 } // namespace
 
 extern const Kernels TSLLM_KERNELS = {
-    kName,        kUnsignedWeights, kBf16Dots,  kFloatTileRows, kInt8TileRows, linear,    amx_linear,
-    adapter_down, adapter_up,       pack_query, attend,         merge,         write_row, read_row,
-    write_gated,  normalize,        layer_norm, rotate,         apply_gate,    soft_cap,  filter,
-    delta,        write_kv,         quantize,   round_block,    widen,         largest,   exponentiate,
-    sum_above,
+    kName,        kUnsignedWeights, kBf16Dots,  kFloatTileRows, kInt8TileRows, linear,        amx_linear,
+    adapter_down, adapter_up,       pack_query, attend,         merge,         write_row,     read_row,
+    write_gated,  normalize,        layer_norm, rotate,         apply_gate,    soft_cap,      filter,
+    delta,        write_kv,         quantize,   round_block,    widen,         rotate_blocks, largest,
+    exponentiate, sum_above,
 };
 
 } // namespace tsllm

@@ -118,13 +118,16 @@ template <int Format> INLINE Weights int_weights(const uint8_t* units, int quad,
   }
 }
 
-template <int Format, int R, int C>
-INLINE void dot_block(const uint8_t* units, const Int8Block* x, Ints table, Prefetcher& ahead, Ints (&dots)[R][C]) {
-  constexpr int kQuads = kBlock / 4, kLinesPerQuad = kStrip * value_bytes(Format) / kQuads / kLine;
+template <int R, int C> INLINE void start_dots(const Int8Block* x, Ints (&dots)[R][C]) {
   UNROLLED (r, R)
     UNROLLED (c, C) {
       dots[r][c] = splat(kUnsignedWeights ? x[r].offset : 0);
     }
+}
+
+template <int Format, int R, int C>
+INLINE void dot_block(const uint8_t* units, const Int8Block* x, Ints table, Prefetcher& ahead, Ints (&dots)[R][C]) {
+  constexpr int kQuads = kBlock / 4, kLinesPerQuad = kStrip * value_bytes(Format) / kQuads / kLine;
   UNROLLED (quad, kQuads) {
     UNROLLED (line, kLinesPerQuad)
       ahead.advance();
@@ -158,6 +161,7 @@ template <int Format, int R, int C> __attribute__((noinline)) void int_tile(cons
     NO_UNROLL
     do {
       Ints dots[R][C];
+      start_dots(x, dots);
       dot_block<Format>(next + t.column * 4, x, table, ahead, dots);
       UNROLLED (r, R) {
         UNROLLED (c, C)
@@ -173,6 +177,28 @@ template <int Format, int R, int C> __attribute__((noinline)) void int_tile(cons
         if constexpr (Format == TSLLM_INT4_OFFSET)
           sums[r][c] = fma(load(scales + kStrip + c * kLanes), splat(inputs[r]), sums[r][c]);
       }
+    }
+  }
+  finish(t, sums);
+}
+
+// For int8 whose blocks share their scales in pairs, as its inputs' do: two multiplications for 16 dot products.
+template <int R, int C> __attribute__((noinline)) void pair_tile(const Tile& t) {
+  Floats sums[R][C] = {};
+  Prefetcher ahead = t.ahead;
+  const uint8_t* next = t.cells;
+  const Int8Block *x = (const Int8Block*)t.input, *end = x + t.blocks * kInt8TileRows;
+  for (; x < end; x += 2 * kInt8TileRows, next += cell_bytes(TSLLM_INT8, 2)) {
+    ahead.advance();
+    Ints dots[R][C];
+    start_dots(x, dots);
+    UNROLLED (half, 2)
+      dot_block<TSLLM_INT8>(next + cell_bytes(TSLLM_INT8, half) + t.column * 4, x + half * kInt8TileRows, Ints{}, ahead,
+                            dots);
+    UNROLLED (c, C) {
+      const Floats scale = load((const Half*)next + t.column + c * kLanes);
+      UNROLLED (r, R)
+        sums[r][c] = fma(to_floats(dots[r][c]), scale * x[r].scale, sums[r][c]);
     }
   }
   finish(t, sums);
@@ -220,7 +246,9 @@ template <int Format> void linear_in(const LinearTask& task) {
       constexpr int R = decltype(rows)::value, C = vectors(R);
       for (int column = 0; column < kStrip; column += C * kLanes) {
         const Tile tile = tile_at<Format>(task, row, column, ahead);
-        if constexpr (kQuantized)
+        if constexpr (Format == TSLLM_INT8_ROTATED)
+          pair_tile<R, C>(tile);
+        else if constexpr (kQuantized)
           int_tile<Format, R, C>(tile);
         else if constexpr (Format == TSLLM_BF16_DOT)
           bf16_tile<R, C>(tile);
@@ -237,6 +265,8 @@ void linear(const LinearTask& task) {
   case TSLLM_F32: return linear_in<TSLLM_F32>(task);
   case TSLLM_F16: return linear_in<TSLLM_F16>(task);
   case TSLLM_BF16: return linear_in<TSLLM_BF16>(task);
+  case TSLLM_INT8_ROTATED:
+    return task.matrix->group == 2 ? linear_in<TSLLM_INT8_ROTATED>(task) : linear_in<TSLLM_INT8>(task);
   case TSLLM_INT8: return linear_in<TSLLM_INT8>(task);
   case TSLLM_INT4: return linear_in<TSLLM_INT4>(task);
   case TSLLM_INT4_OFFSET: return linear_in<TSLLM_INT4_OFFSET>(task);

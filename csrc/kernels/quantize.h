@@ -84,7 +84,7 @@ template <int Format> void quantize_to(const float* source, int groups, int size
 }
 
 void quantize(const float* x, int groups, int size, int format, int8_t* codes, Half* scales) {
-  if (format == TSLLM_INT8)
+  if (is_8_bit(format))
     quantize_to<TSLLM_INT8>(x, groups, size, codes, scales);
   else
     quantize_to<TSLLM_INT4>(x, groups, size, codes, scales);

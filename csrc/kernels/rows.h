@@ -4,8 +4,6 @@
 namespace tsllm {
 namespace {
 
-constexpr int kBlockVectors = kBlock / kLanes;
-
 template <int TileRows, class Block> INLINE Block& block_at(const Activations& a, int row, int block) {
   return ((Block*)a.data)[(size_t(unsigned(row) / TileRows) * a.blocks + block) * TileRows + unsigned(row) % TileRows];
 }
@@ -25,7 +23,10 @@ INLINE void write_int8_blocks(const Activations& a, const SomeBlocks& x, int cou
       UNROLLED (i, kBlockVectors)
         tops[b] = max(tops[b], abs(x[b][i]));
   }
-  const Floats largest = fold_each(tops, [](Floats p, Floats q) { return max(p, q); });
+  const bool in_pairs = input_group(a) == 2;
+  Floats largest = fold_each(tops, [](Floats p, Floats q) { return max(p, q); });
+  if (in_pairs)
+    largest = max(largest, exchange<1>(largest));
   float inverses[kLanes], scales[kLanes], sums[kLanes];
   store(inverses, 127.0f / largest);
   Int8Block* out[kLanes] = {};
@@ -39,7 +40,8 @@ INLINE void write_int8_blocks(const Activations& a, const SomeBlocks& x, int cou
         totals[b] += (Words)q;
       }
     }
-  const Words total = fold_each(totals, [](Words p, Words q) { return p + q; }), offsets = 0 - 128 * total;
+  const Words total = fold_each(totals, [](Words p, Words q) { return p + q; });
+  const Words offsets = 0 - 128 * (in_pairs ? total + exchange<1>(total) : total);
   store(scales, largest * (1.0f / 127));
   store(sums, load(scales) * to_floats((Ints)total));
   UNROLLED (b, kLanes)
@@ -47,9 +49,11 @@ INLINE void write_int8_blocks(const Activations& a, const SomeBlocks& x, int cou
       out[b]->scale = scales[b], out[b]->offset = int32_t(offsets[b]), out[b]->sum = sums[b];
 }
 
-template <class PlaceOf>
-INLINE void write_blocks(const Activations a, const SomeBlocks& x, int count, PlaceOf place_of) {
-  if (a.kind == kInt8s)
+template <class PlaceOf> INLINE void write_blocks(const Activations a, SomeBlocks& x, int count, PlaceOf place_of) {
+  if (a.kind == kRotatedInt8s)
+    for (int b = 0; b < count; b++)
+      rotate_block(x[b]);
+  if (is_int8(a.kind))
     return write_int8_blocks(a, x, count, place_of);
   for (int b = 0; b < count; b++) {
     const auto [row, block] = place_of(b);
@@ -93,7 +97,7 @@ void read_row(const Activations& tiled, int row, float* out) {
       UNROLLED (i, kBlockVectors)
         store(out + block * kBlock + i * kLanes, read_vector(block, i * kLanes));
   };
-  if (a.kind == kInt8s)
+  if (is_int8(a.kind))
     each_vector([&](int block, int at) {
       const Int8Block& from = block_at<kInt8TileRows, Int8Block>(a, row, block);
       return load(from.values + at) * from.scale;
@@ -105,17 +109,21 @@ void read_row(const Activations& tiled, int row, float* out) {
   else
     each_vector(
         [&](int block, int at) { return load(block_at<kFloatTileRows, FloatBlock>(a, row, block).values + at); });
+  if (a.kind == kRotatedInt8s)
+    rotate_blocks(out, a.blocks, true);
 }
 
-// `activated` gives the vector at an offset into rows of kBlock floats.
+// `activated` gives the vector at an offset into rows of one group of blocks.
 template <class F> INLINE void write_activated(const Activations& a, int first_row, int rows, int block, F activated) {
-  for (int first = 0; first < rows; first += kLanes) {
-    const int count = min(kLanes, rows - first);
+  const int in_pairs = input_group(a) - 1, blocks = rows << in_pairs;
+  for (int first = 0; first < blocks; first += kLanes) {
+    const int count = min(kLanes, blocks - first);
     SomeBlocks v;
     for (int b = 0; b < count; b++)
       UNROLLED (i, kBlockVectors)
         v[b][i] = activated((first + b) * kBlock + i * kLanes);
-    write_blocks(a, v, count, [=](int b) { return Place{first_row + first + b, block}; });
+    write_blocks(a, v, count,
+                 [=](int b) { return Place{first_row + ((first + b) >> in_pairs), block + (b & in_pairs)}; });
   }
 }
 

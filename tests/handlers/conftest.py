@@ -48,7 +48,7 @@ def server(tmp_path_factory, tiny_text):
     for name, model, handler, settings in (
         ("llm", SMOL, "text", {}),
         ("one_slot", SMOL, "text", {"max_num_seqs": 1, "quantization": "int8"}),
-        ("question", SMOL, ROOT / "examples" / "question_handler.py", {}),
+        ("question", SMOL, ROOT / "examples" / "question_handler.py", {"quantization": "int8"}),
         ("hooks", tiny_text, store / "hooks.py", {}),
         ("judge", tiny_text, "classifier", {"labels": ["good", "very bad"]}),
     ):

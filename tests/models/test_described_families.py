@@ -7,6 +7,7 @@ import pytest
 
 from support.families import NATIVE, assert_serves_as, save_family
 from support.models import copy_tokenizer, random_ids
+from support.rounded import with_archived_weights
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.models.multimodal import WRAPPERS
@@ -111,6 +112,18 @@ def test_an_archive_from_either_side_runs_on_the_other(family, saved, tmp_path, 
     ways = [("ours", "native", modules), ("theirs", modules, "native")]
     for name, built_for, run_on in ways if family in BOTH_WAYS else ways[:1]:
         settings = Settings.parse({"quantize": "int8", "runner": built_for}, SMALL)
-        with LLM(Build(Recipe(str(folder), name, store=tmp_path, settings=settings)).write(), runner=run_on) as llm:
-            assert_serves_as(llm, model, tolerance=0.25 if "moe" in family else 0.1)
+        archive, expected = (
+            Build(Recipe(str(folder), name, store=tmp_path, zipped=False, settings=settings)).write(),
+            model,
+        )
+        if family == "gemma4_text":
+            # Its error is near the bound in any 8 bits: 0.055 to 0.091 over ten seeds in Q8_0. So the weights are
+            # checked exactly, and the bound holds the rest.
+            expected = with_archived_weights(model, archive)
+            with LLM(archive, runner="reference", kv_cache_dtype="float32") as llm:
+                assert_serves_as(llm, expected)
+            for rounded, original in zip(expected.parameters(), model.parameters(), strict=True):
+                assert (rounded - original).norm() <= 0.006 * original.norm()
+        with LLM(archive, runner=run_on) as llm:
+            assert_serves_as(llm, expected, tolerance=0.25 if "moe" in family else 0.08)
     assert "Falling back" not in caplog.text

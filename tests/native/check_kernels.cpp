@@ -22,10 +22,12 @@ static void check_model(Runtime runtime, const TestModel& model) {
 
 static void check_models(Runtime runtime) {
   constexpr int kKvFormats[] = {TSLLM_INT16, TSLLM_F16, TSLLM_INT8};
-  for (int format = TSLLM_F32; format <= TSLLM_BF16_DOT; format++) {
+  for (int format = TSLLM_F32; format <= TSLLM_INT8_ROTATED; format++) {
     check_model(runtime, {format, TSLLM_F32});
     check_model(runtime, {format, kKvFormats[format % 3], 33, 31, 7, 1, 6, 97, 35, 3});
   }
+  // One pair of blocks, which the two threads share when a step has one chunk of rows.
+  check_model(runtime, {TSLLM_INT8_ROTATED, TSLLM_INT16, 64, 64, 2, 1, 32, 20, 21, 9});
   // Past a segment and past a chunk of rows, with a window that leaves whole segments out.
   check_model(runtime, {TSLLM_BF16, TSLLM_F32, 16, 16, 2, 1, 16, 20, 530, 40});
   check_model(runtime, {TSLLM_INT8, TSLLM_INT16, 32, 32, 1, 1, 8, 20, 300, 270});
@@ -38,12 +40,12 @@ static void check_quantizer(Runtime runtime) {
   std::vector<float> source(kRows * kColumns);
   for (size_t i = kColumns; i < source.size(); i++) // the first row stays zero
     source[i] = float(std::pow(random.uniform() - 0.5, 3));
-  for (const int format : {TSLLM_INT8, TSLLM_INT4}) {
+  for (const int format : {TSLLM_INT8, TSLLM_INT8_ROTATED, TSLLM_INT4}) {
     const auto bytes = [&](Runtime on) {
       const size_t values = kRows * row_bytes(format, kColumns);
       std::vector<uint8_t> out(values + kRows * kBlocks * sizeof(Half));
-      quantize_rows(on, source.data(), TSLLM_F32, kRows, kColumns, format, format == TSLLM_INT8 ? kBlocks : 1,
-                    out.data(), (Half*)&out[values]);
+      quantize_rows(on, source.data(), TSLLM_F32, kRows, kColumns, format, is_8_bit(format) ? kBlocks : 1, out.data(),
+                    (Half*)&out[values]);
       return out;
     };
     require(bytes(runtime) == bytes(runtime.with(portable_kernels())), "quantized bytes depend on the processor");

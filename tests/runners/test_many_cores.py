@@ -5,6 +5,7 @@ import pytest
 from support.families import save_family
 from support.models import random_ids
 from tsllm import LLM, SamplingParams
+from tsllm.quality import all_logits
 
 THREADS = 64
 # Narrower than any model of a few billion parameters.
@@ -44,6 +45,12 @@ def test_one_stream_wherever_it_reads_weights_or_its_cache(llm):
     _, counts = tasks(llm, [random_ids(2000)])
     assert sum(count >= THREADS for count in counts) == 7  # K and V, Q, attention, output, gate and up, down, head
     assert max(count for count in counts if count < THREADS) <= SHAPE["num_key_value_heads"]
+
+
+def test_threads_that_share_a_pair_of_blocks_give_the_same_bits(tmp_path):
+    save_family(tmp_path, "qwen3_moe", moe_intermediate_size=128, intermediate_size=128, mlp_only_layers=[0])
+    one, many = (all_logits(LLM(tmp_path, quantization="int8", num_threads=n), random_ids(30)) for n in (1, THREADS))
+    assert (one == many).all()
 
 
 def test_a_narrow_model_is_divided_by_rows_too(tmp_path):

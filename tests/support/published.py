@@ -18,19 +18,25 @@ def logits(source, **settings):
         return all_logits(llm, IDS)
 
 
-def error(source, expected, **settings):
-    """The median over several texts, since rounding sends a token to another expert, and that moves all after it."""
+def errors(source, expected, **settings):
+    """For each text, at each position."""
     with LLM(source, **SMALL | settings) as llm:
-        got = np.concatenate([all_logits(llm, ids) for ids in TEXTS])
-    return np.median((got - expected).std(-1) / expected.std(-1))
+        got = np.stack([all_logits(llm, ids) for ids in TEXTS])
+    return (got - expected).std(-1) / expected.std(-1)
 
 
 def assert_as_close_as_int8(source, model, scratch, **settings):
-    """`model` has the dequantized weights. The measure is what our own int8 makes of it."""
+    """`model` has the dequantized weights. The measure is what our own int8 makes of it.
+
+    With experts, one text is no measure: rounding sends a token to another expert, and that moves all after it. Q8_0
+    and our int8, both right, then differ by up to 40% on ten seeds of the tiny Mixtral.
+    """
     model.save_pretrained(folder := scratch / "dequantized")
-    expected = np.concatenate([reference_logits(model, ids) for ids in TEXTS])
-    got, allowed = error(source, expected, **settings), 1.25 * error(folder, expected, quantization="int8", **settings)
-    assert got < allowed < 0.2, (got, allowed)
+    expected = np.stack([reference_logits(model, ids) for ids in TEXTS])
+    got, own = errors(source, expected, **settings), errors(folder, expected, quantization="int8", **settings)
+    has_experts = any(".experts." in name for name, _ in model.named_parameters())
+    for texts in [slice(None)] if has_experts else [slice(None), 0]:
+        assert np.median(got[texts]) < 1.25 * np.median(own[texts]) < 0.2, (got[texts], own[texts])
 
 
 def build(source, scratch):

@@ -10,6 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from support.cards import stand_in
 from support.families import save_family
 from support.models import copy_tokenizer
+from support.rounded import with_archived_weights
 from support.seers import SEERS, SMOLVLM, asking, noise, save_seer
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
@@ -96,15 +97,20 @@ def test_a_picture_reaches_the_gpu_runner(saved, monkeypatch):
 @pytest.mark.parametrize("family", ["idefics3", "llava", "gemma3", "gemma4 moe", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
 def test_a_quantized_archive_keeps_its_tower(family, saved, tmp_path, monkeypatch):
     folder, model, processor = saved(family)
-    job = Build(Recipe(str(folder), "m", store=tmp_path, settings=Settings(quantization="int8")))
+    job = Build(Recipe(str(folder), "m", store=tmp_path, zipped=False, settings=Settings(quantization="int8")))
     assert [finding for finding in job.findings if finding.check == "images"] == []
-    archive, errors = job.write(), []
+    archive, errors, settings = job.write(), [], {}
+    if "moe" in family:
+        assert errors_against(LLM(archive).chat(CHAT, scored(model))[0], model, processor, CHAT).median() < 0.25
+        # Rounding sends tokens to other experts, so that Q8_0 too misses 0.1, on four seeds of ten. With the
+        # same weights on both sides, and activations that are not rounded, a float32 tower must match exactly.
+        model, settings = with_archived_weights(model, archive), {"runner": "reference", "kv_cache_dtype": "float32"}
     for capabilities in ({}, {"amx_bf16": True}):  # the tower in float32, and in bfloat16
         monkeypatch.setattr(torch.cpu, "get_capabilities", capabilities.copy)
-        (output,) = LLM(archive).chat(CHAT, scored(model))
+        (output,) = LLM(archive, **settings).chat(CHAT, scored(model))
         errors.append(errors_against(output, model, processor, CHAT))
-        assert errors[-1].median() < (0.25 if "moe" in family else 0.1)
-    assert not torch.equal(*errors)
+        assert errors[-1].median() < 0.1
+    assert errors[0].max() < 3e-4 if settings else not torch.equal(*errors)
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3", "gemma4 moe", "qwen3_vl", "qwen3_5"])

@@ -18,6 +18,7 @@ from tsllm.checkpoints.quantization import (
     FP8_COLUMNS,
     INT4_LEVELS,
     LEVELS_SUFFIX,
+    ROTATED_GROUP,
     SCALE_SUFFIX,
     Weight,
     largest_group,
@@ -29,7 +30,6 @@ from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, as_bflo
 from tsllm.errors import ModelError, SettingsError
 
 CONVERTED = "tsllm_converted"  # in config.json: the tensors have the model's own names and shapes
-_MOST_INT8_GROUP = 8  # blocks that share a scale: a tenth faster than one, and weights have few outliers
 
 
 class Precision(Enum):
@@ -183,11 +183,13 @@ class Weights:
         tensor = self._tensors[name]
         if layout and self.stored_quantization and tensor.dtype in ("I8", "U8"):
             stored, scales = "int8" if tensor.dtype == "I8" else "int4", self._tensors.get(name + SCALE_SUFFIX)
-            value_type, scale_type = quantized_types((layout.count * layout.outputs, layout.inputs), stored)
+            shape = layout.count * layout.outputs, layout.inputs
+            value_type, scale_type = quantized_types(shape, stored)
             check_tensor(name, tensor, value_type)
             if scales and scales.shape[1:2] > (0,) and scale_type.shape[1] % scales.shape[1] == 0:
-                has_offsets = stored == "int4" and len(scales.shape) > 2
-                scale_type = TensorType("F16", (scale_type.shape[0], scales.shape[1], *[2] * has_offsets))
+                scale_type = TensorType("F16", (scale_type.shape[0], scales.shape[1], *[2] * (len(scales.shape) > 2)))
+            if scales and stored == "int8" and len(scales.shape) > 2:
+                scale_type = quantized_types(shape, "int8_rotated", largest_group(layout.inputs, ROTATED_GROUP))[1]
             check_tensor(name + SCALE_SUFFIX, scales, scale_type)
             return Weight(name, tensor, stored, scales, _levels(name, self._tensors.get(name + LEVELS_SUFFIX)))
 
@@ -207,11 +209,12 @@ class Weights:
         was_plain = self.stored_quantization or tensor.origin in FLOAT_FORMATS.values()
         if self.quantization == "fp8" and was_plain:
             return Weight(name, tensor)
-        if parameter.precision is Precision.INT8 or self.scheme or self.stored_quantization:
-            return Weight(name, _as_rows(tensor, layout), "int8")
-        is_coarse = self.quantization == "int8" and parameter.precision is Precision.LOW
-        group = largest_group(layout.inputs, _MOST_INT8_GROUP) if is_coarse else 1
-        return Weight(name, _as_rows(tensor, layout), self.quantization, wanted_group=group)
+        rows = _as_rows(tensor, layout)
+        if self.scheme or self.stored_quantization:  # not rotated, since it may share its input with one that is kept
+            return Weight(name, rows, "int8")
+        if self.quantization != "int8":
+            return Weight(name, rows, "int8" if parameter.precision is Precision.INT8 else self.quantization)
+        return Weight(name, rows, "int8", wanted_group=largest_group(layout.inputs, ROTATED_GROUP), wants_rotation=True)
 
 
 def _is_fp8(tensor: Tensor) -> bool:

@@ -13,9 +13,11 @@ from tsllm.native.abi import FORMATS, NativeError, check, library
 from tsllm.native.runtime import Runtime
 
 BLOCK = 32
+ROTATED_GROUP = 2  # blocks of rotated int8 that share a scale, unless a row has an odd number
 FP8_COLUMNS = 128  # that share a float32 scale, in FP8 weights that are kept for a GPU
 SCALE_SUFFIX, LEVELS_SUFFIX = "_scale", "_levels"
 INT4_LEVELS = (-127, -101, -80, -63, -48, -35, -23, -11, 0, 12, 24, 37, 51, 67, 86, 110)  # as in csrc/layout.h
+_ROTATION_SIGNS = 0xA3F2C9BF  # likewise
 
 
 def quantization_config(quantization: str) -> dict[str, Any]:
@@ -47,11 +49,19 @@ def largest_group(inputs: int, most: int) -> int:
     return next(group for group in range(most, 0, -1) if -(-inputs // BLOCK) % group == 0)
 
 
-def quantized_types(shape: tuple[int, ...], quantization: str, group: int = 1) -> tuple[TensorType, TensorType]:
-    """The types of a matrix's values and of its scales."""
+@functools.cache
+def rotation() -> np.ndarray:
+    """The orthogonal matrix R for which `block @ R` is the rotated block. It spreads an outlier over all 32 places."""
+    places = range(BLOCK)
+    flips = [[(i & j).bit_count() + (_ROTATION_SIGNS >> i & 1) for j in places] for i in places]
+    return np.asarray((-1.0) ** np.array(flips) / BLOCK**0.5, np.float32)
+
+
+def quantized_types(shape: tuple[int, ...], form: str, group: int = 1) -> tuple[TensorType, TensorType]:
+    """The types of a matrix's values and of its scales, in int4, int8 or int8_rotated."""
     rows, blocks = shape[0], -(-shape[1] // BLOCK)
-    values = ("I8", (rows, blocks * BLOCK)) if quantization == "int8" else ("U8", (rows, blocks * BLOCK // 2))
-    return TensorType(*values), TensorType("F16", (rows, blocks // group))
+    values = ("U8", (rows, blocks * BLOCK // 2)) if form == "int4" else ("I8", (rows, blocks * BLOCK))
+    return TensorType(*values), TensorType("F16", (rows, blocks // group, *[1] * (form == "int8_rotated")))
 
 
 @dataclass(frozen=True)
@@ -61,10 +71,11 @@ class Weight:
     name: str
     tensor: Tensor
     quantization: str | None = None  # that it is to have; the tensor is then a matrix with a row for each output
-    scales: Tensor | None = None  # if it has that already: [rows, groups], or [rows, groups, 2] with offsets
+    scales: Tensor | None = None  # if it has that already: [rows, groups], and then 1 if rotated or 2 with offsets
     levels: tuple[int, ...] = INT4_LEVELS  # what each 4-bit index stands for
     rounds_inputs: bool = False  # to bfloat16, which the tensor is too
     wanted_group: int = 1  # if it has no scales yet
+    wants_rotation: bool = False  # likewise
 
     def widen(self, values: np.ndarray, scales: np.ndarray, columns: int) -> np.ndarray:
         """The float32 weights that some of its rows stand for."""
@@ -81,8 +92,26 @@ class Weight:
         """The name of the kernels' format."""
         if self.rounds_inputs:
             return "bfloat16_dot"
-        has_offsets = self.scales is not None and len(self.scales.shape) == 3
+        if self.is_rotated:
+            return "int8_rotated"
+        has_offsets = self.scales is not None and self.scales.shape[2:] == (2,)
         return "int4_offset" if has_offsets else self.quantization or FLOAT_FORMATS[self.tensor.dtype]
+
+    @property
+    def is_rotated(self) -> bool:
+        return self.wants_rotation if self.scales is None else self.scales.shape[2:] == (1,)
+
+    def unrotated(self, columns: int) -> "Weight":
+        """As plain int8, with a scale for each block. Stored weights are rounded a second time for that."""
+        if not self.is_rotated:
+            return self
+        if not (scales := self.scales):
+            return Weight(self.name, self.tensor, "int8")
+
+        def read(start: int, stop: int) -> np.ndarray:
+            return np.ascontiguousarray(self.widen(self.tensor.read(start, stop), scales.read(start, stop), columns))
+
+        return Weight(self.name, Tensor("F32", (self.tensor.num_rows, columns), read), "int8")
 
     @property
     def group(self) -> int:
@@ -106,7 +135,7 @@ class Weight:
             table = {self.name + LEVELS_SUFFIX: TensorType("I8", (16,))} if self.levels != INT4_LEVELS else {}
             return {self.name: self.tensor, self.name + SCALE_SUFFIX: self.scales, **table}
         if self.quantization:
-            values, scales = quantized_types(self.tensor.shape, self.quantization, self.group)
+            values, scales = quantized_types(self.tensor.shape, self.format, self.group)
             return {self.name: values, self.name + SCALE_SUFFIX: scales}
         return {self.name: self.tensor}
 
@@ -117,7 +146,7 @@ class Weight:
                 yield start, self.tensor.read(start, stop), self.scales.read(start, stop) if self.scales else None
                 continue
             try:
-                values, scales = quantize(runtime or Runtime(), self.tensor, start, stop, self.quantization, self.group)
+                values, scales = quantize(runtime or Runtime(), self.tensor, start, stop, self.format, self.group)
             except NativeError as error:
                 raise ModelError(f"Cannot quantize {self.name}: {error}.") from None
             yield start, values, scales
@@ -129,7 +158,7 @@ def quantize(
     """The values and scales of some rows."""
     rows = tensor.read(start, stop)
     value_type, scale_type = quantized_types(rows.shape, to, group)
-    values = np.empty(value_type.shape, np.int8 if to == "int8" else np.uint8)
+    values = np.empty(value_type.shape, np.uint8 if to == "int4" else np.int8)
     scales = np.empty(scale_type.shape, np.float16)
     source = rows.ctypes.data, FORMATS[FLOAT_FORMATS[tensor.dtype]], *rows.shape
     results = values.ctypes.data, scales.ctypes.data
@@ -143,8 +172,10 @@ def dequantize(values: np.ndarray, scales: np.ndarray, columns: int, levels: Seq
         values = np.array(levels, np.int8)[unpack_nibbles(values)]
     factors = scales.astype(np.float32).reshape(*scales.shape[:2], -1)
     groups = values.reshape(*scales.shape[:2], -1) * factors[..., :1]
-    if scales.ndim == 3:
+    if scales.shape[2:] == (2,):
         groups += factors[..., 1:]
+    elif scales.shape[2:] == (1,):
+        groups = groups.reshape(-1, BLOCK) @ rotation().T
     return np.asarray(groups.reshape(len(scales), -1)[:, :columns])
 
 

@@ -161,6 +161,8 @@ def _open_weights(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, w
         return open_hf_weights(checkpoint, settings, _dtype(checkpoint, settings, gpu))
     in_bfloat16, keeps_fp8 = settings.dtype == "bfloat16" and not gpu, bool(gpu and gpu.fp8)
     weights = open_described_weights(checkpoint, settings, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8)
+    if gpu:
+        weights.unrotate()
     if unknown := weights.description.unknown_keys:
         logger.warning("runner is %s, which ignores these keys of config.json: %s", settings.runner, shown(unknown))
     return weights

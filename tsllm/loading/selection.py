@@ -12,6 +12,7 @@ from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.schemes import published_scheme
 from tsllm.checkpoints.sentences import length_limit
 from tsllm.checkpoints.tasks import count_labels, head_of, task_of
+from tsllm.devices import find_gpu
 from tsllm.errors import ModelError, SettingsError, UnsuitedError, shown
 from tsllm.models.registry import describe
 from tsllm.models.weights import DescribedWeights
@@ -83,7 +84,11 @@ def open_weights(
     """The weights for a build. Either kind writes an archive that every runner of that model reads."""
     if not why_not_native(checkpoint, _as_built(settings)):
         keeps_fp8 = settings.device.startswith("cuda") or (keeps_fp8 and settings.device == "auto")
-        return open_described_weights(checkpoint, settings, adapter, keeps_fp8=keeps_fp8)
+        described = open_described_weights(checkpoint, settings, adapter, keeps_fp8=keeps_fp8)
+        may_be_for_gpu = keeps_fp8 and "int8_rotated" in described.formats and not described.stored_quantization
+        if may_be_for_gpu and (settings.device != "auto" or find_gpu("auto")):
+            described.unrotate()  # or the GPU's loader would have to round them a second time
+        return described
     from tsllm.runners.hf.choice import own_slots
 
     weights = open_hf_weights(checkpoint, settings, "float32", adapter)

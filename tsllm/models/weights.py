@@ -72,6 +72,10 @@ class DescribedWeights(BaseWeights):
         self.slots = [replace(slot, weight=new.get(slot.weight.name, slot.weight)) for slot in self.slots]
         self._by_name = {name: slot for slot in self.slots for name in slot.names}
 
+    def unrotate(self) -> None:
+        """For the GPU's kernels, which take activations as they are, and so need no rotation to round them."""
+        self.replace_weights(slot.weight.unrotated(slot.layout.inputs) for slot in self.slots if slot.layout)
+
     def floats(self, vector: Vector) -> np.ndarray:
         stored = self._read(vector.stored) if vector.stored else np.zeros(vector.size, np.float32)
         return np.asarray((stored + np.float32(vector.offset)) * np.float32(vector.scale))

@@ -13,13 +13,13 @@ from typing import Any
 import tsllm
 from tsllm.errors import TsllmError
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 KV_BLOCK = 16
 STRIP = 32  # rows of logits are padded to this
 LIBRARY = "native/libtsllm.so"  # within the package
 
 FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
-FORMATS |= {"int4_offset": 5, "bfloat16_dot": 6, "int16": 7}
+FORMATS |= {"int4_offset": 5, "bfloat16_dot": 6, "int8_rotated": 7, "int16": 8}
 _KV_ITEM_BYTES = {"float32": 4, "float16": 2, "int16": 2, "int8": 1}
 
 # tsllm_sample_row. Packing bytes is several times faster than filling a ctypes structure.

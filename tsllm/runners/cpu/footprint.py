@@ -90,12 +90,16 @@ def _scratch_floats(block: Block, step: StepSize, quantized: bool) -> int:
             partials = attention_bytes(block.heads // block.kv_heads, block.head_dim, step.threads) // 4
             return _rows(tokens, *[queries] * (4 if block.gate else 3), keys, keys) + partials
         case Mlp():
-            return _rows(tokens, block.gate.outputs, 1, 1)
+            return _rows(tokens, block.gate.outputs, 1, 1) + _shared_pairs(step, tokens, block.gate.outputs) * quantized
         case Experts():
             count, size, routes = block.gate.layout.count, block.gate.outputs, tokens * block.router.top_k
             gathered = step.threads * _rows(min(tokens, _MOST_CHUNK_ROWS), block.gate.layout.inputs)
             tiled = _rows(routes + _MOST_TILE_ROWS * min(count, routes), size) + gathered
-            return _rows(tokens, count, 2 * count) + 4 * routes + (tiled // 3 if quantized else tiled)
+            return (
+                _rows(tokens, count, 2 * count)
+                + 4 * routes
+                + (tiled // 3 + _shared_pairs(step, count * tokens, size) if quantized else tiled)
+            )
         case ShortConv():
             return _rows(tokens, *[block.filter.channels] * 4) + step.sequences * _history_floats(block.filter)
         case DeltaRule():
@@ -105,6 +109,13 @@ def _scratch_floats(block: Block, step: StepSize, quantized: bool) -> int:
             return buffers + step.sequences * _history_floats(block.filter) + step.threads * work
         case LayerInput():
             return _rows(tokens, *[block.gate.outputs] * 4)
+
+
+def _shared_pairs(step: StepSize, rows: int, size: int) -> int:
+    """Floats of a gate and an up projection that tasks share, in a step with fewer pairs of blocks than threads."""
+    if size // (2 * STRIP) >= step.threads:
+        return 0
+    return min(step.threads * _rows(min(rows, _MOST_CHUNK_ROWS), 4 * STRIP), 2 * _rows(rows, size, size))
 
 
 def _state_floats(block: Block) -> int:

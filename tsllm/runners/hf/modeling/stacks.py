@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tsllm.checkpoints.parameters import Layout
-from tsllm.checkpoints.quantization import BLOCK, Weight
+from tsllm.checkpoints.quantization import BLOCK, Weight, rotation
 from tsllm.native import objects
 from tsllm.native.abi import STRIP, check, library
 from tsllm.native.runtime import Runtime
@@ -41,6 +41,8 @@ class NativeStack:
     def __init__(self, weight: Weight, layout: Layout, runtime: Runtime) -> None:
         self.layout = layout
         self.quantized = bool(weight.quantization)
+        self._rotation = torch.from_numpy(rotation()) if weight.is_rotated else torch.eye(BLOCK)
+        self._input_group = weight.group if weight.is_rotated else 1
         self.precise = False  # all but cancel the rounding of activations, at twice the cost
         self._padding = -layout.inputs % BLOCK
         self._width = layout.outputs + -layout.outputs % STRIP
@@ -68,9 +70,11 @@ class NativeStack:
             raise ValueError(f"A matrix with {self.layout.inputs} float32 inputs met {x.dtype} {list(x.shape)}.")
         x = (F.pad(x, (0, self._padding)) if self._padding else x).contiguous()
         if self.precise and self.quantized:
-            blocks = x.unflatten(-1, (-1, BLOCK))
-            unit = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-            rounded = ((blocks / unit).round() * unit).flatten(-2)  # as the kernels would, so they lose nothing
+            blocks = x.unflatten(-1, (-1, BLOCK)) @ self._rotation
+            groups = blocks.flatten(-2).unflatten(-1, (-1, self._input_group * BLOCK))
+            unit = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+            # As the kernels would round them, so that they lose nothing.
+            rounded = (((groups / unit).round() * unit).view_as(blocks) @ self._rotation.T).flatten(-2)
             out = self._call(rounded, first, counts) + self._call(x - rounded, first, counts)
         else:
             out = self._call(x, first, counts)
@@ -98,6 +102,7 @@ class TorchStack:
         _, values, scales = zip(*weight.rows(runtime), strict=True)
         self._values = torch.cat([torch.from_numpy(part) for part in values]).to(device)
         self._scales = torch.cat([torch.from_numpy(part) for part in scales]).to(device)
+        self._rotation = torch.from_numpy(rotation()).to(device) if weight.is_rotated else None
         self._pairs = None  # the two weights that each byte stands for
         if weight.quantization == "int4":
             pairs = [(weight.levels[byte & 15], weight.levels[byte >> 4]) for byte in range(256)]
@@ -106,7 +111,11 @@ class TorchStack:
     def multiply(self, x: torch.Tensor, matrix: int) -> torch.Tensor:
         first, end = matrix * self.layout.outputs, (matrix + 1) * self.layout.outputs
         step = max(1, _DEQUANTIZED_AT_ONCE // self.layout.inputs)
-        parts = [F.linear(x, self._widened(slice(row, min(row + step, end)))) for row in range(first, end, step)]
+        if self._rotation is not None:
+            blocks = F.pad(x, (0, -self.layout.inputs % BLOCK)).unflatten(-1, (-1, BLOCK))
+            x = (blocks.float() @ self._rotation).flatten(-2).to(x.dtype)
+        spans = (slice(row, min(row + step, end)) for row in range(first, end, step))
+        parts = [F.linear(x, self._widened(rows)[:, : x.shape[-1]].to(self.dtype)) for rows in spans]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def multiply_groups(self, x: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
@@ -115,14 +124,18 @@ class TorchStack:
         return torch.cat(parts) if parts else x.new_empty((0, self.layout.outputs))
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        return self._widened(ids)
+        rows = self._widened(ids)
+        if self._rotation is not None:
+            rows = (rows.unflatten(-1, (-1, BLOCK)) @ self._rotation.T).flatten(-2)
+        return rows[..., : self.layout.inputs].to(self.dtype)
 
     def _widened(self, rows: slice | torch.Tensor) -> torch.Tensor:
+        """Whole blocks of float32, still rotated if they are stored so."""
         values, scales = self._values[rows], self._scales[rows]
         if self._pairs is not None:
             values = self._pairs[values.int()].flatten(-2)
         factors = scales.float() if self._scales.dim() == 3 else scales.float().unsqueeze(-1)
         blocks = values.unflatten(-1, (self._scales.shape[1], -1)) * factors[..., :1]
-        if self._scales.dim() == 3:
+        if factors.shape[-1] == 2:
             blocks += factors[..., 1:]
-        return blocks.flatten(-2)[..., : self.layout.inputs].to(self.dtype)
+        return blocks.flatten(-2)
