@@ -85,7 +85,7 @@ def test_an_archive_has_some_matrices_in_int8_and_runs_on_every_runner(text, tmp
     for runner in ("native", "packed"):
         with LLM(path, runner=runner) as llm:
             ids = llm.model.input_processor.encode(PROSE.read_text("utf-8"))[:60]
-            assert compare(reference_logits(model, ids), all_logits(llm, ids), ids).kl_divergence < 0.25
+            assert compare(reference_logits(model, ids), all_logits(llm, ids), ids).kl_divergence < 0.15
 
 
 def test_none_gives_the_nearest_levels_and_another_text_another_recipe(tiny_text, text, tmp_path):
