@@ -24,6 +24,8 @@ class LLM(TextGenerator):
     def __init__(self, model: str | Path | Checkpoint, *, revision: str | None = None, **settings: Any) -> None:
         with open_model(model, settings, revision) as (checkpoint, self.settings):
             self._model: LoadedModel | None = load_model(checkpoint, self.settings)
+        if reservation := self._model.plan.reservation:
+            reservation.release_working_memory()
         self._lock = threading.Lock()
         self._dropped: list[Generation] = []  # of streams that were closed, perhaps by the collector during a step
 

@@ -1,6 +1,5 @@
 """Workers in one cgroup, of which the kernel's files are modelled. The ledger is the real one."""
 
-import functools
 import gc
 import subprocess
 import sys
@@ -28,10 +27,10 @@ SIZE = Footprint(weight_bytes=30 * MIB, working_bytes=6 * MIB, block_bytes=MIB, 
 FIXED = fixed_bytes(SIZE) // MIB
 READ_LIMITS = host.memory_by_limit
 OTHER_WORKER = """
-import functools, pathlib, sys
+import sys
 from tsllm import host
 from tsllm.loading.ledger import Claim
-host.memory_by_limit = functools.partial(host.memory_by_limit, pathlib.Path(sys.argv[1]))
+host.memory_by_limit = lambda: {sys.argv[1]: 1000 << 20}
 claim = Claim()
 print(claim.add(600 << 20), flush=True)
 sys.stdin.read()
@@ -62,7 +61,11 @@ class Cgroups:
 
 @pytest.fixture
 def cgroups(tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "memory_by_limit", functools.partial(READ_LIMITS, tmp_path))
+    def own_limits():
+        """Without the host's, so that these claims take nothing from other tests."""
+        return {limit: room for limit, room in READ_LIMITS(tmp_path).items() if limit != "host"}
+
+    monkeypatch.setattr(host, "memory_by_limit", own_limits)
     monkeypatch.setattr(host, "resident_bytes", lambda: 0)
     return Cgroups(tmp_path)
 
@@ -96,6 +99,9 @@ def test_a_context_that_was_asked_for_is_reserved_whole(cgroups):
     assert (first.reserved_cache_bytes, unreserved_memory()) == (600 * MIB, (400 - FIXED) * MIB)
     with pytest.raises(SettingsError, match="Lower max_model_len"):
         load(max_model_len=600 * 16)
+    gc.collect()
+    with pytest.raises(SettingsError, match=r"300 MiB is available\. Models have reserved 700 MiB more"):
+        load(replace(SIZE, weight_bytes=500 * MIB))
 
 
 def test_of_workers_that_load_at_the_same_moment_those_that_fit_do(cgroups):
@@ -113,7 +119,7 @@ def test_of_workers_that_load_at_the_same_moment_those_that_fit_do(cgroups):
 
 
 def test_a_claim_ends_with_its_process(cgroups):
-    command = [sys.executable, "-c", OTHER_WORKER, cgroups.root]
+    command = [sys.executable, "-c", OTHER_WORKER, *host.memory_by_limit()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
         assert (worker.stdout.readline(), unreserved_memory()) == (b"True\n", 400 * MIB)
         worker.kill()
@@ -156,6 +162,7 @@ def test_without_memory_requests_take_turns_and_only_one_that_cannot_run_alone_f
     )
     with LLM(tiny, runner=runner) as llm:
         expected, size = llm.generate(prompts, greedy), llm.model.plan.footprint
+        assert unreserved_memory() > 1000 * MIB - size.working_bytes - 64 * MIB  # which only a server keeps
     gc.collect()
     wait_for(lambda: unreserved_memory() == 1000 * MIB)
     cgroups.write("sys/fs/cgroup/pod/memory.max", str(fixed_bytes(size) + 8 * size.cache_bytes(200)))

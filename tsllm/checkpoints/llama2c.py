@@ -75,10 +75,6 @@ def _read_header(path: Path) -> _Header:
             start = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
-    if start.startswith(b"GGUF"):
-        raise ModelError(
-            f"{path} is in the GGUF format, which tsllm cannot run. Use the original model, with --quantize."
-        )
     if start.startswith(_MAGIC):
         header = _Header(*_HEADER.unpack(start)[1:])
         if header.version not in (1, 2):

@@ -89,7 +89,7 @@ class Examination:
         given = self._given()
         name = self._archive.name if self._archive else default_name(self._model or "llm")
         stored = self._archive.settings if self._archive else overrides.merged({}, given)
-        self._settings = overrides.applied(stored, overrides.from_environment(name, in_worker=False) | given)
+        self._settings = overrides.applied(stored, {**overrides.from_environment(name, in_worker=False), **given})
         yield Finding("settings", "ok", "Every setting is known and well typed.")
 
     def _examine_archive(self) -> Iterator[Finding]:

@@ -30,6 +30,12 @@ def unreserved_memory() -> int:
     return max(0, balance)
 
 
+def reserved_memory() -> int:
+    """Bytes that could still be allocated, if workers had not reserved them."""
+    claimed, rooms = _claimed(), host.memory_by_limit()
+    return max(0, min(rooms.values()) - max(0, min(room - claimed[limit] for limit, room in rooms.items())))
+
+
 def _balance() -> int:
     """Claims are read first: a claim that shrinks meanwhile has become used memory, which is then counted."""
     claimed = _claimed()

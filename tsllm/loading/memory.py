@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tsllm.devices import Gpu
 from tsllm.errors import SettingsError
+from tsllm.loading.ledger import reserved_memory
 from tsllm.runners.base import CacheSizes, Footprint
 from tsllm.settings import Settings
 from tsllm.sizes import MIB, format_size
@@ -91,9 +92,11 @@ def fixed_bytes(size: Footprint) -> int:
 
 
 def no_room_for(size: Footprint, available: int) -> SettingsError:
+    reserved = reserved_memory()
+    others = f" Models have reserved {format_size(reserved)} more, which the system shows as free." if reserved else ""
     return SettingsError(
         f"The model needs {format_size(fixed_bytes(size))} before any KV cache, and {format_size(available)} is "
-        "available. Quantize it (--quantize int8 or int4), unload another model, or raise the memory limit."
+        f"available.{others} Quantize it (--quantize int8 or int4), unload another model, or raise the memory limit."
     )
 
 

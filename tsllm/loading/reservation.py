@@ -84,6 +84,11 @@ class Reservation:
                     group.reserve = functools.partial(self._grow, weakref.proxy(group), block_bytes)
                     self._groups.append((weakref.ref(group), block_bytes))
 
+    def release_working_memory(self) -> None:
+        """For a model that is no server's. A program may hold many idle ones, which must not keep workers out."""
+        self._fixed = 0
+        self.refresh()
+
     def refresh(self) -> None:
         """Take what has been touched out of the claim, since the kernel counts that now."""
         with self._lock:

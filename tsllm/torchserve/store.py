@@ -46,7 +46,9 @@ def store_one(
             if part.name != archive.yaml_file:
                 (replica / part.name).symlink_to(part)
         (replica / layout.PIN).symlink_to(archive.manifest.fingerprint)
-        own = archive.yaml | loras | share | {"served_model_name": archive.name, "maxRetryTimeoutInSec": 0}
+        own: dict[str, Any] = (
+            archive.yaml | loras | share | {"served_model_name": archive.name, "maxRetryTimeoutInSec": 0}
+        )
         own["batchSize"] = slots + 1  # so that the watchdog's call never waits for a request to end
         if "torchrun" in own:
             own["torchrun"] = own["torchrun"] | {"rdzv-backend": layout.RENDEZVOUS}
