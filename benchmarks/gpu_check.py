@@ -14,7 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 _PYTEST = ("-m", "pytest", "-p", "no:cacheprovider", "--confcutdir", "tests/gpu", "--tb=short", "--show-capture=log")
-_WITHOUT_A_CARD = ("tests/gpu/test_compiling.py", "tests/gpu/test_ranks.py")  # which a card adds nothing to
+# A card adds nothing to these, and a planted fault could cost it a process.
+_WITHOUT_A_CARD = ("tests/gpu/test_compiling.py", "tests/gpu/test_ranks.py", "tests/gpu/test_planted_faults.py")
 _RESULT = re.compile(r"^(tests/gpu/\S+?::.*?) (PASSED|FAILED|SKIPPED|ERROR)\b", re.MULTILINE)
 # The share of the time by which each part must end. What one leaves, the next may use.
 _TESTS_END, _PARTS_END = 0.33, {"throughput": 0.6, "int4": 0.75, "policy": 1.0}

@@ -8,7 +8,7 @@ import torch
 from random_model import random_checkpoint
 from transformers import AutoConfig, AutoModel
 
-from support.cards import HAS_CARD, compare, errors_against_twin, open_card, runner_for, weights_of
+from support.cards import compare, errors_against_twin, open_card, runner_for, weights_of
 from support.families import BASE, NATIVE, save_family
 from tsllm.checkpoints.lora import LowRank
 from tsllm.checkpoints.tensors import tensor_of
@@ -102,7 +102,7 @@ def test_quantized_experts_and_layers(quantization, card, tmp_path):
     assert compare(card, weights, ((5, 2, 1),)).max() < 1e-3
 
 
-@pytest.mark.parametrize("dtype", ["float16", *["bfloat16"] * HAS_CARD])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("family", ["gemma4_text moe", "qwen3_5_text"])
 def test_sixteen_bits(family, dtype, tmp_path):
     save_family(tmp_path, family)

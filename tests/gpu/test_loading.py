@@ -17,7 +17,7 @@ from tsllm.loading import hf
 from tsllm.runners.gpu import attention, blocks, check, model
 from tsllm.runners.gpu.card import Card
 from tsllm.runners.gpu.parts import Parts
-from tsllm.sampling import gpu_sampler
+from tsllm.sampling import gpu_sampler_check
 
 SMALL = {"device": "cuda", "dtype": "float32", "gpu_memory_utilization": 0.1, "allow_fallbacks": False}
 SMALL |= {"max_model_len": 48, "max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_memory_bytes": "1MB"}
@@ -35,7 +35,7 @@ def found_card(monkeypatch, caplog):
 def short_check(monkeypatch):
     """The interpreter takes seconds over the whole."""
     monkeypatch.setattr(check, "STEPS", ((17, 2), (1, 1)))
-    monkeypatch.setattr(gpu_sampler, "_CHECKED", gpu_sampler._CHECKED[:2])
+    monkeypatch.setattr(gpu_sampler_check, "CHECKED", gpu_sampler_check.CHECKED[:2])
 
 
 def test_a_model_is_checked_recorded_and_served_a_step_ahead(tmp_path, caplog):
@@ -47,11 +47,11 @@ def test_a_model_is_checked_recorded_and_served_a_step_ahead(tmp_path, caplog):
     assert_serves_as(llm, reference, lengths=(21, 3, 14))
 
 
-def test_the_check_pads_a_step_to_the_largest_size_too(card, tmp_path, short_check, monkeypatch):
+def test_the_check_fills_a_step_to_the_largest_size_too(card, tmp_path, short_check, monkeypatch):
     save_family(tmp_path, "mixtral", **ONE_LAYER)
     loaded, real = model.GpuModel(Parts(card, weights_of(tmp_path))), blocks.combine
     monkeypatch.setattr(blocks, "combine", lambda results, weights: real(results, weights) * (len(weights) < 50))
-    with pytest.raises(ModelError, match=r"Experts kernels differ .* on a step of 70 tokens"):
+    with pytest.raises(ModelError, match=r"Experts kernels differ .* of a step of 70 tokens"):
         check.KernelCheck(loaded, 99, 70).confirm()
 
 
@@ -121,6 +121,9 @@ def test_graphs_that_replay_wrongly_are_dropped(tmp_path, monkeypatch, caplog, s
         ("gpt2", {}, "allow_fallbacks is false.* Not the native runner"),
         ("llama", {"speculation": "draft"}, "draft model runs only on a CPU"),
         ("llama", {"runner": "reference"}, "the device is a GPU"),
+        ("llama", {"kv_cache_dtype": "float32", "dtype": "float16"}, "Set dtype=float32, or kv_cache_dtype=auto"),
+        ("gpt2", {"kv_cache_dtype": "float32", "dtype": "float16", "runner": "packed"}, "Set dtype=float32"),
+        ("llama", {"kv_cache_dtype": "int8"}, "allow_fallbacks is false.* kv_cache_dtype=int8 to float32"),
         ("llama", {"gpu_memory_utilization": 0.001}, "before any KV cache"),
     ],
 )

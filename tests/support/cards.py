@@ -1,13 +1,12 @@
 """A card for the GPU tests: the real one, or the CPU standing in, with the kernels in Triton's interpreter."""
 
-import dataclasses
 import functools
 
 import torch
-import triton
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from triton.runtime.jit import KernelInterface
 
+from support import interpreter
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.devices import Gpu
 from tsllm.models.weights import DescribedWeights
@@ -25,23 +24,9 @@ STAND_IN = Gpu(0, "stand-in", 16 << 30, 16 << 30, False, 1, "float8_e4m3fn")
 _READS = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "equal", "repeat_interleave")
 _NO_WORK = ("empty", "new_empty", "_unsafe_view", "lift_fresh")
 
-
-def _hasten_the_interpreter():
-    """It spends half its time on setting itself up again for each inner call, and on checks that it never reports."""
-    from triton.runtime import interpreter
-
-    def call(function, *args, **options):
-        if triton.language.core.is_builtin(triton.language.core.load):
-            interpreter._patch_lang(function.fn)
-        return function.rewrite()(*args, **options)
-
-    interpreter.InterpretedFunction.__call__ = call
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-
 if not HAS_CARD:
-    _hasten_the_interpreter()
+    interpreter.hasten()
+    interpreter.add_narrow_floats()
 
 
 class Trace(TorchDispatchMode):

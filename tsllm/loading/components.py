@@ -1,5 +1,6 @@
 """What loading yields for any runner, and the sizes of a step."""
 
+import logging
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,12 +8,15 @@ from typing import NoReturn
 
 from tsllm.checkpoints.parameters import Weights
 from tsllm.errors import SettingsError
+from tsllm.fallbacks import fall_back
 from tsllm.loading.memory import MemoryPlan, model_length
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.base import Runner
 from tsllm.runners.cpu.footprint import StepSize
 from tsllm.sampling.base import Sampler
 from tsllm.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 # Tokens in a step: enough for nearly full speed while streams are running, and more while none is.
 _TOKENS_PER_THREAD = 72
@@ -93,3 +97,15 @@ def kv_format_for(settings: Settings, weights: Weights) -> str:
     if wanted.startswith("int") and not has_integers:
         raise SettingsError(f"kv_cache_dtype is {wanted}, which only the native runner has, for heads of up to 1024.")
     return wanted
+
+
+def check_gpu_kv_dtype(settings: Settings, dtype: str) -> None:
+    """A GPU caches keys and values as it computes them, in `dtype`. No other format could hold them more exactly."""
+    wanted = settings.kv_cache_dtype
+    if wanted == "float32" != dtype:
+        raise SettingsError(
+            f"kv_cache_dtype is float32, but a GPU computes and caches keys and values in dtype, which is {dtype}. "
+            "Set dtype=float32, or kv_cache_dtype=auto."
+        )
+    if wanted not in ("auto", dtype):
+        fall_back(logger, f"Falling back from kv_cache_dtype={wanted} to {dtype}, the only KV cache on this GPU.")

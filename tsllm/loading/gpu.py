@@ -14,14 +14,15 @@ from tsllm.errors import SettingsError, TsllmError, UnsuitedError
 from tsllm.fallbacks import fall_back
 from tsllm.host import usable_threads
 from tsllm.loading.additions import Additions
-from tsllm.loading.components import Components, StepLimits
+from tsllm.loading.components import Components, StepLimits, check_gpu_kv_dtype
 from tsllm.loading.memory import MemoryPlan, gpu_budget, log_plan, model_length, plan_gpu_memory
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import CacheSizes, Footprint
 from tsllm.runners.gpu.card import Card
-from tsllm.runners.gpu.check import GraphCheck, KernelCheck
+from tsllm.runners.gpu.check import KernelCheck
+from tsllm.runners.gpu.checks.graphs import GraphCheck
 from tsllm.runners.gpu.inputs import Bounds
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.gpu.parts import WHOLE, Parts, Share
@@ -29,6 +30,7 @@ from tsllm.runners.gpu.ranks import GpuLeader, follow
 from tsllm.runners.gpu.runner import GpuRunner
 from tsllm.runners.process_group import Ranks, neediest
 from tsllm.sampling.gpu_sampler import BYTES_PER_LOGIT, GpuSampler
+from tsllm.sampling.gpu_sampler_check import confirm_sampler
 from tsllm.sampling.torch_sampler import ROWS_AT_ONCE
 from tsllm.settings import Settings
 
@@ -41,8 +43,7 @@ def load_gpu(weights: DescribedWeights, settings: Settings, gpu: Gpu, dtype: str
     limits, length = StepLimits.for_model(weights, settings, None), model_length(settings, weights.max_positions)
     added = additions.added_to(Footprint(0, 0, 0, KV_BLOCK, weights.max_positions), weights, settings)
     budget = gpu_budget(gpu, settings, _least_bytes(weights, dtype) // size + added.weight_bytes)
-    if settings.kv_cache_dtype not in ("auto", dtype):
-        logger.warning("kv_cache_dtype is %s, but on a GPU the cache is in %s", settings.kv_cache_dtype, dtype)
+    check_gpu_kv_dtype(settings, dtype)
     ranks = Ranks(size, gpu.index) if size > 1 else None
     # Only quantizing needs the native library.
     must_quantize = any(slot.weight.quantization and not slot.weight.scales for slot in weights.slots)
@@ -64,9 +65,9 @@ def load_gpu(weights: DescribedWeights, settings: Settings, gpu: Gpu, dtype: str
         if not graph_check.is_finite:
             narrow = ", or float16 is too narrow for this model (set dtype)" * (dtype == "float16")
             raise UnsuitedError(f"its results are not finite: the weights may hold NaN or infinity{narrow}")
-        KernelCheck(model, length, limits.tokens).confirm()
+        KernelCheck(model, length, bounds.tokens).confirm()
         if model.has_head:
-            GpuSampler.confirm(model.logits(card.zeros(1, description.hidden), None))
+            confirm_sampler(model.logits(card.zeros(1, description.hidden), None))
 
     needs = _footprint(runner, added, peak, graph_check.sizes)
     plan = plan_gpu_memory(

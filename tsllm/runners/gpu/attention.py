@@ -55,15 +55,23 @@ class AttentionBlock:
         self._norms = [parts.norm(norm) for norm in norms]
         self._turns = block.rope and Turns(block.rope, size, parts)
         sinks = parts.vector(block.sinks, self.share.of(block.heads))
-        self._scoring = Scoring(block.scale, block.window, block.softcap, sinks)
-        self.kv_heads = len(keys) // size
+        self.scoring = Scoring(block.scale, block.window, block.softcap, sinks)
+        self.heads, self.kv_heads = len(queries) // size, len(keys) // size
         self.chunk_tokens = chunk_queries(parts.card, size) // (len(queries) // len(keys))
         group, shape = "window_blocks" if block.window else "blocks", (self.kv_heads, 2, KV_BLOCK, size)
         self.memories = {block.cache: Memory(group, shape, parts.card.dtype)} if block.key else {}
 
     def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
-        block, numbers, cache = self._block, step.numbers, step.caches[self._block.cache]
         queries, keys, values, gate = self._inputs(x, step.adapted)
+        cache = step.caches[self._block.cache]
+        attended = self.attend(self.rotate(queries, keys, values, cache, step), cache, gate, step)
+        return self._out(attended, step.adapted)[0]
+
+    def rotate(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor | None, cache: torch.Tensor, step: Step
+    ) -> torch.Tensor:
+        """Cache the keys and values, and return the queries."""
+        block, numbers = self._block, step.numbers
         query, key, value = (
             Heads(rms_norm(rows, norm), NO_NORM) if is_wide else Heads(rows, norm)
             for rows, norm, is_wide in zip(
@@ -71,7 +79,7 @@ class AttentionBlock:
             )
         )
         turns = self._turns
-        queries = rotate_and_cache(
+        return rotate_and_cache(
             (query, key, value),
             cache,
             numbers["live"],
@@ -80,8 +88,10 @@ class AttentionBlock:
             block.rope.distance if block.rope else 0,
             step.once((block.growth, block.growth_period), lambda: self._growth(step)) if block.growth else None,
         )
-        horizons = numbers["horizons"] if block.looks_ahead else None
-        return self._out(attend(self._card, queries, cache, step.tiles, self._scoring, gate, horizons), step.adapted)[0]
+
+    def attend(self, queries: torch.Tensor, cache: torch.Tensor, gate: torch.Tensor | None, step: Step) -> torch.Tensor:
+        horizons = step.numbers["horizons"] if self._block.looks_ahead else None
+        return attend(self._card, queries, cache, step.tiles, self.scoring, gate, horizons)
 
     def _growth(self, step: Step) -> torch.Tensor:
         return 1 + self._block.growth * torch.log1p((step.numbers["positions"] // self._block.growth_period).float())

@@ -10,6 +10,7 @@ from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, Filter, La
 from tsllm.runners.gpu.attention import AttentionBlock
 from tsllm.runners.gpu.kernels.activation import activate
 from tsllm.runners.gpu.kernels.norms import rms_norm
+from tsllm.runners.gpu.kernels.products import Groups
 from tsllm.runners.gpu.kernels.recurrent import causal_filter, delta_rule
 from tsllm.runners.gpu.kernels.routing import combine, route
 from tsllm.runners.gpu.kernels.weights import look_up
@@ -56,7 +57,7 @@ class ExpertsBlock:
         self._block, self._card, router, count = block, parts.card, block.router, block.gate.layout.count
         self.share = parts.share_of(count)
         self.memories: Memories = {}
-        own = self._own = self.share.of(count)
+        own = self.own = self.share.of(count)
         self._router, self._router_norm = (
             parts.projection(router.projection, dtype=torch.float32),
             parts.norm(router.norm),
@@ -66,11 +67,16 @@ class ExpertsBlock:
         self._down = parts.projection(Cut(block.down, experts=own))
 
     def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
-        router, live = self._block.router, step.numbers["live"]
-        (logits,) = self._router(rms_norm(stream, self._router_norm) if router.norm else x, step.adapted)
-        groups, weights = route(self._card, router, logits, self._choice_bias, self._expert_scale, live, self._own)
+        groups, weights = self.route(self.router_logits(x, stream, step), step)
         inner = activate(self._block.activation, *self._inputs(x, None, groups))
         return combine(self._down(inner, None, groups)[0], weights)
+
+    def router_logits(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
+        return self._router(rms_norm(stream, self._router_norm) if self._block.router.norm else x, step.adapted)[0]
+
+    def route(self, logits: torch.Tensor, step: Step) -> tuple[Groups, torch.Tensor]:
+        router, live = self._block.router, step.numbers["live"]
+        return route(self._card, router, logits, self._choice_bias, self._expert_scale, live, self.own)
 
 
 class _Filter:

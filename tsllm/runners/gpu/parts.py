@@ -91,6 +91,7 @@ class Parts:
         self.card, self.weights, self.runtime, self.adapters, self.share = card, weights, runtime, adapters, share
         self.multiply = Multiplier(card)
         self.nbytes = 0
+        self.adapted: list[tuple[Sequence[Cut], Factors]] = []  # each merged product that an adapter changes
         self._norms: dict[Norm | LayerNorm, LoadedNorm] = {}
         self._whole: dict[object, Packed] = {}  # so that a tied head is the embedding
 
@@ -110,6 +111,7 @@ class Parts:
     def factors(self, cuts: Sequence[Cut]) -> Factors | None:
         if factors := pack_factors(self.card, self.adapters, cuts):
             self._count(factors.values)
+            self.adapted.append((cuts, factors))
         return factors
 
     def floats(self, values: np.ndarray) -> torch.Tensor:

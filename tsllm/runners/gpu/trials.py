@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Iterable, Iterator
 from collections.abc import Sequence as Listed
 
+import torch
+
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.base import CacheSizes
 from tsllm.scheduling.sequence import Sequence, Span, Store
@@ -45,3 +47,12 @@ class Trial:
                     spans.append(Span(sequence, start, tokens, 1, source, stores))
                     done[index] = start + len(tokens)
             yield spans
+
+
+def with_stand_ins(spans: list[Span], device: torch.device) -> tuple[list[Span], torch.Tensor]:
+    """The same step as the engine queues it: each single token stands for one that was sampled on the device."""
+    sampled = torch.tensor([span.tokens[0] for span in spans], dtype=torch.int32, device=device)
+    return [
+        span._replace(tokens=array("i", [-1 - index])) if len(span.tokens) == 1 else span
+        for index, span in enumerate(spans)
+    ], sampled

@@ -88,6 +88,33 @@ class Blocks:
             case LayerInput():
                 return self._layer_input(block, x, step)
 
+    def keys(self, block: Attention, projected: torch.Tensor, step: Step) -> torch.Tensor:
+        """[tokens, heads, size], as they are cached."""
+        return _rotated(block.rope, _heads(block, self._tensors.norm(block.key_norm, projected)), step)
+
+    def queries(self, block: Attention, projected: torch.Tensor, step: Step) -> torch.Tensor:
+        """[tokens, heads, size], as they meet the keys."""
+        queries = _rotated(block.rope, _heads(block, self._tensors.norm(block.query_norm, projected)), step)
+        growth = 1 + block.growth * torch.log1p((step.positions // block.growth_period).float())
+        return queries * growth[:, None, None]
+
+    def router_logits(self, router: Router, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+        return self._linear(router.projection, self._tensors.norm(router.norm, residual) if router.norm else x)
+
+    def ranks(self, router: Router, logits: torch.Tensor) -> torch.Tensor:
+        """What the experts are chosen by."""
+        scores = _scores(router, logits)
+        return scores + self._tensors.vector(router.choice_bias) if router.choice_bias else scores
+
+    def choose(self, router: Router, ranks: torch.Tensor) -> torch.Tensor:
+        """Each token's top_k experts."""
+        if router.top_groups < router.groups:
+            grouped = ranks.unflatten(-1, (router.groups, -1))
+            best = grouped.topk(2).values.sum(-1).topk(router.top_groups).indices
+            closed = F.one_hot(best, router.groups).sum(1) == 0
+            ranks = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
+        return ranks.topk(router.top_k).indices
+
     def _attention(self, block: Attention, x: torch.Tensor, step: Step) -> torch.Tensor:
         norm, positions, cache = self._tensors.norm, step.positions, self._kv[block.cache]
 
@@ -95,21 +122,16 @@ class Blocks:
             table = span.sequence.window_blocks if block.window else span.sequence.blocks
             return [(table[position // KV_BLOCK], position % KV_BLOCK) for position in wanted]
 
-        def heads(rows: torch.Tensor) -> torch.Tensor:
-            return rows.unflatten(-1, (-1, block.head_dim))
-
         if block.key:
-            keys = _rotated(block.rope, heads(norm(block.key_norm, self._linear(block.key, x))), step)
-            values = heads(norm(block.value_norm, self._linear(block.value or block.key, x)))
+            keys = self.keys(block, self._linear(block.key, x), step)
+            values = _heads(block, norm(block.value_norm, self._linear(block.value or block.key, x)))
             for span, rows in step.split(torch.stack([keys, values], 1)):
                 cache.update(zip(places(span, range(span.position, span.position + len(rows))), rows, strict=True))
 
-        queries = _rotated(block.rope, heads(norm(block.query_norm, self._linear(block.query, x))), step)
-        growth = 1 + block.growth * torch.log1p((positions // block.growth_period).float())
-        attended = []
+        queries, attended = self.queries(block, self._linear(block.query, x), step), []
         horizons = step.details["horizon"] if block.looks_ahead else positions
         for span, rows in step.split(torch.arange(len(x))):
-            own = queries[rows] * block.scale * growth[rows, None, None]
+            own = queries[rows] * block.scale
             seen = range(max(0, span.position + 1 - block.window) if block.window else 0, span.position + len(own))
             cached = torch.stack([cache[place] for place in places(span, seen)])
             keys, values = cached.repeat_interleave(block.heads // block.kv_heads, 2).unbind(1)
@@ -135,25 +157,16 @@ class Blocks:
         return self._linear(block.down, inner, expert)
 
     def _experts(self, block: Experts, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
-        router = block.router
-        chosen, weights = self._route(router, self._tensors.norm(router.norm, residual) if router.norm else x)
+        chosen, weights = self._route(block.router, self.router_logits(block.router, x, residual))
         out = torch.zeros_like(x)
         for expert in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == expert)
             out[rows] += weights[rows, ranks, None] * self._gated(block, x[rows], expert)
         return out
 
-    def _route(self, router: Router, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        logits = self._linear(router.projection, x)
-        scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
-        ranks = scores + self._tensors.vector(router.choice_bias) if router.choice_bias else scores
-        if router.top_groups < router.groups:
-            grouped = ranks.unflatten(-1, (router.groups, -1))
-            best = grouped.topk(2).values.sum(-1).topk(router.top_groups).indices
-            closed = F.one_hot(best, router.groups).sum(1) == 0
-            ranks = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
-        chosen = ranks.topk(router.top_k).indices
-        weights = scores.gather(1, chosen)
+    def _route(self, router: Router, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        chosen = self.choose(router, self.ranks(router, logits))
+        weights = _scores(router, logits).gather(1, chosen)
         if router.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return chosen, weights * self._tensors.vector(router.expert_scale)[chosen]
@@ -200,6 +213,14 @@ class Blocks:
         looked_up = self._tensors.look_up(block.table, step.tokens).narrow(1, block.first_column, block.gate.outputs)
         own = (self._tensors.norm(block.context_norm, context) + looked_up * block.table_scale) * block.mix_scale
         return self._linear(block.out, _activated(block.activation, self._linear(block.gate, x), own))
+
+
+def _heads(block: Attention, rows: torch.Tensor) -> torch.Tensor:
+    return rows.unflatten(-1, (-1, block.head_dim))
+
+
+def _scores(router: Router, logits: torch.Tensor) -> torch.Tensor:
+    return logits.sigmoid() if router.sigmoid else logits.softmax(-1)
 
 
 def _activated(f: Activation, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

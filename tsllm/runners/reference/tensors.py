@@ -85,7 +85,7 @@ class LoadedTensors(AdaptedTensors):
 
 
 class LazyTensors(AdaptedTensors):
-    """Reads a matrix each time that it is used, and of a table only as far as the tokens go."""
+    """Reads a matrix each time that it is used, and of a table only the tokens' rows."""
 
     def __init__(self, weights: DescribedWeights, runtime: Runtime | None, adapters: Sequence[Changes] = ()) -> None:
         super().__init__(weights, adapters)
@@ -97,7 +97,8 @@ class LazyTensors(AdaptedTensors):
         return self.rows(matrix, expert * whole.outputs, (expert + 1) * whole.outputs)
 
     def look_up(self, table: Matrix, tokens: torch.Tensor) -> torch.Tensor:
-        return self.rows(table, 0, int(tokens.max()) + 1)[tokens]
+        distinct, places = tokens.unique(return_inverse=True)
+        return torch.cat([self.rows(table, token, token + 1) for token in distinct.tolist()])[places]
 
     def rows(self, matrix: Matrix, start: int, stop: int) -> torch.Tensor:
         """The matrix's own among these rows of the tensor that holds it."""

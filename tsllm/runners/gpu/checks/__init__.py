@@ -1,0 +1,1 @@
+"""The parts of the checks at load. runners/gpu/check.py runs them."""

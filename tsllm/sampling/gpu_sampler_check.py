@@ -1,0 +1,53 @@
+"""The check at load of the sampling kernel, which must draw every token that the sampler that sorts draws.
+
+Each request draws the lightest token that its filters keep, with a number just inside one end of that token's
+interval. A token too many or too few, or a wrong weight, moves the interval away from one of the two numbers.
+"""
+
+import numpy as np
+import torch
+
+from tsllm.errors import UnsuitedError
+from tsllm.runners.gpu.kernels.sampling import sample
+from tsllm.runners.transfers import upload
+from tsllm.sampling.torch_sampler import sorted_draw
+
+# temperature, top_k (0 for all), top_p and min_p
+CHECKED = ((0, 0, 1, 0), (1, 0, 1, 0), (0.7, 40, 1, 0), (1.3, 0, 0.9, 0), (1, 20, 0.8, 0.02), (2, 0, 1, 0.4))
+_LIKELY = 48  # tokens in a row; all others lie far below them
+_ENDS = (0.02, 0.98)
+
+
+def confirm_sampler(like: torch.Tensor) -> None:
+    """Raise UnsuitedError unless the kernel draws as its twin does, from logits laid out like this row."""
+    vocab, random = like.shape[1], torch.Generator().manual_seed(0)
+    rows, options = [], []
+    for number, (temperature, top_k, top_p, min_p) in enumerate(CHECKED):
+        row = (torch.randn(vocab, generator=random) - 20).to(like.dtype).float()
+        likely = torch.randperm(vocab, generator=random)[:_LIKELY]
+        if vocab - 1 not in likely:
+            likely[number] = vocab - 1
+        row[likely] = 1 - torch.arange(len(likely)) / 16
+        filters = temperature, top_k or vocab, top_p, min_p
+        rows += [row] * len(_ENDS)
+        options += [(*filters, uniform) for uniform in _uniforms(row, likely, *filters)]
+    logits = like.new_empty((len(rows), like.stride(0)))[:, :vocab].copy_(torch.stack(rows))
+    expected = sorted_draw(torch.stack(rows), np.array(options)).flip(0)
+    requests = [(row, len(rows) - 1 - row, *own) for row, own in enumerate(options)]
+    for given in (logits, logits.float().contiguous())[: 1 + (logits.dtype != torch.float32)]:
+        tokens = torch.full((len(rows),), -1, dtype=torch.int32, device=like.device)
+        sample(given, upload(requests[1:] + requests[:1], like.device, np.float64), tokens)
+        if (tokens.cpu() != expected).any():
+            raise UnsuitedError("its sampling kernel differs from the plain twin")
+
+
+def _uniforms(
+    row: torch.Tensor, likely: torch.Tensor, temperature: float, top_k: int, top_p: float, min_p: float
+) -> list[float]:
+    """`likely` has the likely tokens, from the best down."""
+    weights = ((row.double() - row.max()) / (temperature or 1)).exp()
+    ranked = weights.sort(descending=True).values[:top_k]
+    nucleus = ranked[ranked.cumsum(0) - ranked < top_p * ranked.sum()]
+    weights[weights < max(float(nucleus[-1]), min_p)] = 0
+    token = int(likely[weights[likely] > 0][-1])
+    return [float((weights[:token].sum() + end * weights[token]) / weights.sum()) for end in _ENDS]
