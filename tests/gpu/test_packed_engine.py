@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from support.families import assert_serves_as, save_family
+from support.faults import plant
 from tsllm import LLM, SamplingParams
 from tsllm.devices import Gpu
+from tsllm.fallbacks import FallbackError
 from tsllm.loading import hf, loader
 from tsllm.runners.hf.modeling.decoder import Placement
 from tsllm.runners.hf.packed import triton_attention
@@ -20,6 +22,7 @@ SMALL = {"device": "cuda", "dtype": "float32", "gpu_memory_utilization": 0.1, "m
 SMALL |= {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_memory_bytes": "1MB"}
 SMALL |= {"runner": "packed", "allow_fallbacks": False}
 FALLING = SMALL | {"allow_fallbacks": True}
+ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1}
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -66,6 +69,36 @@ def test_a_kernel_that_differs_is_dropped(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(triton_attention.TritonAttention, "_attend", lambda self, batch, layer, query, *_: query)
     assert_serves_as(LLM(tmp_path, **FALLING), model, lengths=(30, 3))
     assert "Falling back from Triton attention" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("visible & (distance < WINDOW)", "visible & (distance <= WINDOW)"),
+        ("visible = visible & (distance < WINDOW)", "pass"),
+        ("fade = tl.exp(top - tl.max(top, 0))", "fade = tl.where(used, 1.0, 0.0)"),
+        ("tl.where(split == 0, 1.0, 0.0)", "1.0"),
+    ],
+    ids=["a window a key too wide", "no window within a tile", "splits are not rescaled", "each split counts the sink"],
+)
+def test_a_fault_that_only_long_sequences_show_is_caught(right, wrong, tmp_path, monkeypatch):
+    save_family(tmp_path, "gpt_oss", **ONE_LAYER, sliding_window=100, layer_types=["sliding_attention"])
+    plant(monkeypatch, tmp_path, triton_attention, right, wrong)
+    with pytest.raises(FallbackError, match=r"Falling back from Triton attention.* its attention kernel differs"):
+        LLM(tmp_path, **SMALL | {"dtype": "bfloat16", "max_model_len": 200})
+
+
+def test_one_wrong_row_of_the_largest_graph_is_caught(tmp_path, monkeypatch):
+    save_family(tmp_path, "llama", **ONE_LAYER)
+    record = GraphRunner._work
+
+    def spoiled(self, batch):
+        work = record(self, batch)
+        return lambda: (work(), self._logits[7].mul_(1.03))
+
+    monkeypatch.setattr(GraphRunner, "_work", spoiled)
+    with pytest.raises(FallbackError, match="the graph for 8 tokens differs"):
+        LLM(tmp_path, **SMALL | {"dtype": "bfloat16", "max_num_seqs": 8})
 
 
 def test_sixteen_bits_and_enforce_eager(tmp_path, caplog):

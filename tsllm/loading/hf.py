@@ -13,7 +13,7 @@ from tsllm.errors import ModelError, SettingsError, UnsuitedError
 from tsllm.fallbacks import fall_back
 from tsllm.host import usable_cores, usable_threads
 from tsllm.loading.additions import Additions
-from tsllm.loading.components import Components, StepLimits, kv_format_for
+from tsllm.loading.components import Components, StepLimits, check_gpu_kv_dtype, kv_format_for
 from tsllm.loading.estimate import hf_working_bytes
 from tsllm.loading.ledger import unreserved_memory
 from tsllm.loading.memory import MemoryPlan, gpu_budget, log_plan, model_length, plan_gpu_memory, plan_memory
@@ -45,8 +45,10 @@ _MOST_TAKING_TURNS = 16  # more sequences would hold more state and give no more
 def load_hf(weights: HfWeights, settings: Settings, gpu: Gpu | None, additions: Additions) -> Components:
     architecture, size = weights.architecture, settings.tensor_parallel_size
     slots = own_slots(weights, settings, int(os.environ.get("RANK", 0)))
+    if gpu:
+        check_gpu_kv_dtype(settings, str(architecture.dtype).removeprefix("torch."))
     ranks = Ranks(size, gpu.index if gpu else None) if size > 1 else None
-    kv_format = kv_format_for(settings, weights)
+    kv_format = "float32" if gpu else kv_format_for(settings, weights)  # of the native kernels
     placement = _placement(weights, settings, gpu, kv_format)
     limits = StepLimits.of(settings, None if gpu else placement.threads)
     length = model_length(settings, architecture.max_positions)
@@ -88,12 +90,12 @@ def load_hf(weights: HfWeights, settings: Settings, gpu: Gpu | None, additions: 
         additions.vision.tower.load(
             str(placement.device), str(placement.dtype).removeprefix("torch."), placement.threads
         )
-    runner = candidate.make(plan.num_blocks + NUM_BLOCKS)  # spares, for padding and for a small pool's check
+    runner = candidate.make(plan.num_blocks + NUM_BLOCKS)  # spares, for padding and for the graphs' check
     detail = candidate.detail
     # A rank whose capture failed would leave the others waiting, so graphs are for one rank only.
     if candidate.replayable and not settings.enforce_eager and not ranks:
         assert isinstance(runner, PackedRunner)
-        runner = with_graphs(runner, CudaRecorder(), check, plan, limits)
+        runner = with_graphs(runner, CudaRecorder(), plan, limits)
         detail += ", CUDA graphs" * isinstance(runner, GraphRunner)
     sampler: Sampler = NativeSampler(placement.runtime) if placement.runtime and placement.is_native else TorchSampler()
     where = f"{gpu.name} in {str(placement.dtype).removeprefix('torch.')}" if gpu else f"{placement.threads} threads"
@@ -122,9 +124,7 @@ def load_hf_pooling(weights: HfWeights, settings: Settings, gpu: Gpu | None) -> 
     return Components("padded", detail, runner, TorchSampler(), plan, limits)
 
 
-def with_graphs(
-    runner: PackedRunner, record: Recorder, check: LoadCheck, plan: MemoryPlan, limits: StepLimits
-) -> Runner:
+def with_graphs(runner: PackedRunner, record: Recorder, plan: MemoryPlan, limits: StepLimits) -> Runner:
     """The runner as it is, if its steps cannot be recorded or replay wrongly."""
     try:
         graphs = GraphRunner(
@@ -134,7 +134,7 @@ def with_graphs(
             blocks_each=-(-plan.max_model_len // KV_BLOCK) + NUM_BLOCKS,
             spare_block=plan.num_blocks + NUM_BLOCKS - 1,
         )
-        check.confirm(graphs)
+        graphs.confirm(plan.max_model_len)
     except (RuntimeError, UnsuitedError) as error:
         fall_back(logger, "Falling back to steps without CUDA graphs: " + str(error).strip().partition("\n")[0])
         return runner

@@ -15,7 +15,7 @@ from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.base import Runner
 from tsllm.runners.hf.load_check import NUM_BLOCKS, LoadCheck
 from tsllm.runners.hf.modeling.architecture import Architecture
-from tsllm.runners.hf.modeling.decoder import Decoder
+from tsllm.runners.hf.modeling.decoder import Decoder, failure_as_unsuited
 from tsllm.runners.hf.modeling.parameters import HfWeights
 from tsllm.runners.hf.modeling.sharding import shard
 from tsllm.runners.hf.packed.attention import PagedAttention, TorchAttention, torch_block_bytes
@@ -38,6 +38,7 @@ class Candidate:
     block_bytes: int
     sequence_bytes: int = 0  # that each running sequence holds, whatever its length
     replayable: bool = False  # by a CUDA graph
+    confirm: Callable[[], None] | None = None  # a further check, which raises UnsuitedError
 
 
 def why_not_packed(architecture: Architecture, settings: Settings) -> str | None:
@@ -92,6 +93,9 @@ def _first_confirmed(
     for candidate, shortcuts in itertools.product(candidates, (True, False)):
         decoder.use_shortcuts(shortcuts)
         try:
+            if candidate.confirm:
+                with failure_as_unsuited(), decoder.running():
+                    candidate.confirm()
             check.confirm(candidate.make(NUM_BLOCKS))
         except UnsuitedError as error:
             failures.append((candidate, error))
@@ -121,9 +125,9 @@ def _packed(decoder: Decoder, kv_format: str, max_positions: int) -> Iterator[Ca
             fall_back(logger, f"Falling back to attention in plain torch, which is slow: {error}.")
         else:
             kernel = maker(functools.partial(TritonAttention, **plain))
-            yield Candidate(
-                "packed", "Triton attention", kernel, torch_block_bytes(layers, place.dtype), replayable=True
-            )
+            confirm = functools.partial(TritonAttention(layers, 0, **plain).confirm, max_length=max_positions, **plain)
+            block_bytes = torch_block_bytes(layers, place.dtype)
+            yield Candidate("packed", "Triton attention", kernel, block_bytes, replayable=True, confirm=confirm)
     reference = maker(functools.partial(TorchAttention, **plain))
     yield Candidate("packed", "attention in plain torch", reference, torch_block_bytes(layers, place.dtype))
 

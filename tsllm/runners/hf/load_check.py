@@ -1,5 +1,6 @@
 """The check at load: a runner must give what the model's own eager forward gives."""
 
+import contextlib
 import math
 import re
 import statistics
@@ -14,6 +15,7 @@ from tsllm.errors import UnsuitedError
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.base import Runner
 from tsllm.runners.hf.modeling.decoder import Decoder, failure_as_unsuited
+from tsllm.runners.hf.routing import HeldRouting
 from tsllm.scheduling.sequence import Sequence, Span
 
 # For each step, the tokens that each of three sequences adds. They sit side by side in changing order, and cross
@@ -25,6 +27,9 @@ _STEPS = (
 _BLOCKS_EACH = 3
 _LOGITS_EACH = 3  # of a span
 _WORST_ROW = 5  # times what is allowed of most rows
+_NOISE_MARGIN = 2.5  # times what rounding alone does to the model's own forward
+_LOST_ROW = 0.9  # never allowed: a row of zeros has an error of 1
+_MOST_REROUTED = 0.25  # of all choices of an expert; rounding changes a few in a hundred
 NUM_BLOCKS = _BLOCKS_EACH * len(_STEPS[0])
 
 
@@ -40,19 +45,21 @@ class LoadCheck:
         self._decoder = decoder
         narrow = decoder.placement.dtype != torch.float32
         rounded = kv_format == "float16" or decoder.is_quantized
-        # A near tie may send a token to another expert, and sixteen bits may blur one row, so there a few may differ.
-        routed = any(re.search("expert|moe", name) for name, _ in decoder.model.named_modules())
-        self._allows_outliers = routed or narrow
         self._allowed = 0.1 if narrow else 0.01 if rounded else 0.001
-        if routed and rounded:  # with real routers such a token is common, and moves all later rows by 1 or 2%
-            self._allowed = max(self._allowed, 0.04)
+        routed = any(re.search("expert|moe", name) for name, _ in decoder.model.named_modules())
+        self._routing = HeldRouting(decoder) if routed else None
         random = torch.Generator().manual_seed(0)
         # Special tokens, which some models treat apart, are at the ends of a vocabulary.
         low, high = decoder.vocab_size // 8, decoder.vocab_size // 2 + 1
         lengths = [min(sum(counts), max_positions) for counts in zip(*_STEPS, strict=True)]
         self._tokens = [torch.randint(low, high, (length,), generator=random) for length in lengths]
         with decoder.running(), decoder.precise():
-            self._expected = [self._eager(ids.to(decoder.device)) for ids in self._tokens]
+            self._expected = list(map(self._recorded, range(len(lengths))))
+            noise = self._noise() if narrow else torch.zeros(1)
+        # In sixteen bits, rounding alone moves a quarter of SmolLM2's rows by 10%, and one by half.
+        worst = max(_WORST_ROW * self._allowed, _NOISE_MARGIN * float(noise.max()))
+        self._allowed_worst = min(worst, _LOST_ROW)
+        self._allowed = max(self._allowed, min(_NOISE_MARGIN * float(noise.quantile(0.75)), _LOST_ROW / 3))
 
     @property
     def is_finite(self) -> bool:
@@ -60,29 +67,55 @@ class LoadCheck:
 
     def confirm(self, runner: Runner) -> None:
         """Raise UnsuitedError unless the runner gives those logits. Its cache needs NUM_BLOCKS blocks."""
-        with failure_as_unsuited(), self._decoder.precise():
-            rows = self._compare(runner.run)
+        sequences = [Sequence(ids.tolist()) for ids in self._tokens]
+        with failure_as_unsuited(), self._decoder.precise(), self._holding(sequences):
+            rows = self._compare(runner.run, sequences)
         if not all(math.isfinite(row.error) for row in rows):
             raise UnsuitedError("some of its logits are not finite")
         errors = sorted(row.error for row in rows)
         gaps = {"a quarter of the rows": errors[(len(errors) - 1) * 3 // 4]}
-        # A fault in paging or batching may spare most rows, but not most of those of the kind that it concerns.
+        # A small fault in paging or batching may spare most rows, but not most of those of the kind that it concerns.
         by_kind = defaultdict(list)
         for row in rows:
             for kind in row.kinds:
                 by_kind[kind].append(row.error)
         gaps |= {kind: statistics.median_low(own) for kind, own in by_kind.items()}
-        if not self._allows_outliers and errors[-1] > _WORST_ROW * self._allowed:
+        if errors[-1] > self._allowed_worst:
             gaps["one row"] = errors[-1]
         for where, gap in gaps.items():
             if gap > self._allowed:
                 raise UnsuitedError(f"its logits differ from those of the model's own forward by {gap:.1%} in {where}")
+        if self._routing and (share := self._routing.changed_share) > _MOST_REROUTED:
+            raise UnsuitedError(f"{share:.0%} of its choices of experts differ from those of the model's own forward")
 
     def _eager(self, ids: torch.Tensor) -> torch.Tensor:
+        ids = ids.to(self._decoder.device)
         return self._decoder(ids, torch.arange(len(ids), device=ids.device), use_cache=False)[0].float().cpu()
 
-    def _compare(self, run: Callable[[list[Span]], object]) -> list[_Row]:
+    def _recorded(self, number: int) -> torch.Tensor:
+        with self._routing.recording(number) if self._routing else contextlib.nullcontext():
+            return self._eager(self._tokens[number])
+
+    def _holding(self, sequences: list[Sequence]) -> contextlib.AbstractContextManager[None]:
+        return self._routing.holding(sequences) if self._routing else contextlib.nullcontext()
+
+    def _noise(self) -> torch.Tensor:
+        """Each row's error when some embeddings change in their last bit, after which everything rounds otherwise."""
+        decoder, random, errors = self._decoder, torch.Generator().manual_seed(0), []
+
+        def nudge(module: object, given: object, x: torch.Tensor) -> torch.Tensor:
+            factors = 1 + torch.finfo(x.dtype).eps / 4 * torch.randn(x.shape, generator=random)
+            return (x * factors.to(x.device)).to(x.dtype)
+
         sequences = [Sequence(ids.tolist()) for ids in self._tokens]
+        with decoder.model.get_input_embeddings().register_forward_hook(nudge), self._holding(sequences):
+            for sequence, ids, expected in zip(sequences, self._tokens, self._expected, strict=True):
+                decoder.spans = [Span(sequence, 0, sequence.tokens, len(ids))]
+                errors.append(_errors(self._eager(ids), expected))
+        decoder.spans = []
+        return torch.cat(errors).nan_to_num(0, 0)
+
+    def _compare(self, run: Callable[[list[Span]], object], sequences: list[Sequence]) -> list[_Row]:
         for index, sequence in enumerate(sequences):
             sequence.blocks = array("i", range(index, NUM_BLOCKS, len(sequences)))[::-1]
             assert len(sequence.tokens) <= _BLOCKS_EACH * KV_BLOCK
@@ -99,9 +132,12 @@ class LoadCheck:
                     positions = range(end - spans[-1].num_logits, end)
                     kinds += [(f"sequence {index}", f"KV block {at // KV_BLOCK}", size) for at in positions]
             if spans:
-                got, wanted = torch.as_tensor(run(spans)).float().cpu(), torch.cat(expected)
-                errors = (got - wanted).std(-1) / wanted.std(-1).clamp(min=1e-6)
+                errors = _errors(torch.as_tensor(run(spans)).float().cpu(), torch.cat(expected))
                 rows += map(_Row, errors.tolist(), kinds)
         for sequence in sequences:
             del sequence.blocks[:]
         return rows
+
+
+def _errors(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    return (got - wanted).std(-1) / wanted.std(-1).clamp(min=1e-6)

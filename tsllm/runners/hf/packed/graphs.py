@@ -10,6 +10,9 @@ from collections.abc import Callable
 
 import torch
 
+from tsllm.errors import UnsuitedError
+from tsllm.native.abi import KV_BLOCK
+from tsllm.runners.bounds import replay_error
 from tsllm.runners.details import given_embeddings
 from tsllm.runners.hf.packed.batch import Batch, decoding_buffer_size
 from tsllm.runners.hf.packed.runner import PackedRunner
@@ -77,6 +80,32 @@ class GraphRunner:
             self._write(spans, rows)
             self._replays[rows]()
         return self._logits[: len(spans)]
+
+    def confirm(self, max_length: int) -> None:
+        """Raise UnsuitedError unless every row of every graph is what the same forward gives without one.
+
+        The sequences share their first block and have one of their own, so the blocks before the spare one are used.
+        """
+        decoder, spare = self._runner.decoder, self._padding.sequence.blocks[0]
+        history = KV_BLOCK * (max_length >= 2 * KV_BLOCK)
+
+        def spans_of(count: int, position: int, length: int = 1) -> list[Span]:
+            spans = []
+            for row in range(min(count, spare - 1)):
+                sequence = Sequence((7 + 13 * row + position + at) % self.vocab_size for at in range(length))
+                sequence.blocks = array("i", [0] * bool(history) + [1 + row])
+                spans.append(Span(sequence, position, sequence.tokens, 1))
+            return spans
+
+        self._runner.run(spans_of(1, 0, max(1, history)))
+        for number, rows in enumerate(reversed(self._buckets)):
+            spans = spans_of(rows, history + number % min(KV_BLOCK, max_length))
+            with decoder.running():
+                batch = self._write(spans, rows)
+                self._replays[rows]()  # first, so that it cannot find its keys in the cache already
+                got, expected = (each[: len(spans)] for each in (self._logits, self._runner.forward(batch)))
+                if error := replay_error(got, expected, decoder.placement.dtype):
+                    raise UnsuitedError(f"the graph for {rows} tokens differs from its own forward by {error:.1%}")
 
     def _write(self, spans: list[Span], rows: int) -> Batch:
         return Batch.of(spans + [self._padding] * (rows - len(spans)), self._buffer.device, self._buffer)

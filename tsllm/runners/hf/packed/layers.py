@@ -34,6 +34,7 @@ class Layer:
     softcap: float  # 0 for none
     cache: int  # the layer whose keys and values it reads
     writes: bool = True  # that is itself
+    has_sinks: bool = False
 
 
 def _attend(module: Any, *tensors: Any, tsllm_attend: Any = None, **options: Any) -> tuple[torch.Tensor, None]:
@@ -75,7 +76,8 @@ def learn_layers(decoder: Decoder, max_positions: int) -> list[Layer]:
             windows[function] = _window(function, max_positions, decoder.device)
         sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
         scale = key.shape[3] ** -0.5 if scale is None else float(scale)
-        layer = Layer(*sizes, scale, windows[function], float(softcap or 0), len(layers))
+        has_sinks = options.get("s_aux") is not None
+        layer = Layer(*sizes, scale, windows[function], float(softcap or 0), len(layers), has_sinks=has_sinks)
         for earlier, (earlier_key, earlier_value) in zip(layers, seen, strict=True):
             if key is earlier_key and value is earlier_value and earlier.heads == layer.heads:
                 layer = replace(layer, cache=earlier.cache, writes=False)

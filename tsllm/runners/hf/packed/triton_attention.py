@@ -5,16 +5,20 @@ When there are too few programs to fill the card, each query's keys are split am
 kernel merges their sums.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from tsllm.errors import UnsuitedError
 from tsllm.native.abi import KV_BLOCK
+from tsllm.runners.attention_probe import AttentionProbe, ProbedAttention
 from tsllm.runners.hf.packed.attention import TorchAttention
 from tsllm.runners.hf.packed.batch import TILE_TOKENS, Batch
 from tsllm.runners.hf.packed.layers import Layer
+from tsllm.scheduling.sequence import Span
 
 _PROGRAMS_WANTED = 512  # a few for each multiprocessor of a large card
 _MOST_SPLITS = 16
@@ -130,6 +134,24 @@ def kernel_constants(layer: Layer, itemsize: int, *, decoding: bool, sinks: bool
 
 class TritonAttention(TorchAttention):
     """Reads only the batch's tensors and their sizes, never its spans, so a CUDA graph can replay it."""
+
+    def confirm(self, device: torch.device, dtype: torch.dtype, max_length: int) -> None:
+        """Raise UnsuitedError unless each kind of layer is right on long sequences, which LoadCheck does not have."""
+        for layer in dict.fromkeys(replace(each, cache=0, writes=True) for each in self._layers):
+            if fault := self._probe(layer, device, dtype, max_length):
+                raise UnsuitedError(f"its attention kernel differs from the plain one {fault}")
+
+    def _probe(self, layer: Layer, device: torch.device, dtype: torch.dtype, max_length: int) -> str | None:
+        sizes = layer.heads, layer.kv_heads, layer.key_size, layer.value_size
+        probed = ProbedAttention(*sizes, layer.scale, layer.window, layer.softcap, layer.has_sinks)
+        probe = AttentionProbe(probed, dtype, max_length, TILE_TOKENS)
+        keys, values = (each.flatten(0, 1).to(device) for each in (probe.keys, probe.values))
+        sinks = None if probe.sinks is None else probe.sinks.to(device, dtype)
+
+        def attend(spans: list[Span], queries: torch.Tensor) -> torch.Tensor:
+            return self._attend(Batch.of(spans, device), layer, queries.to(device), keys, values, sinks)
+
+        return next(probe.faults(attend), None)
 
     def _attend(
         self,
