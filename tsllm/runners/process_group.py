@@ -28,6 +28,10 @@ class Ranks:
                 f"tensor_parallel_size is {size}, which needs TorchServe to start that many ranks, as it does for an "
                 "archive built with that setting. To run in one process, set tensor_parallel_size=1."
             )
+        if os.environ.get("LOCAL_WORLD_SIZE", str(size)) != str(size):
+            raise SettingsError(f"The {size} ranks of tensor_parallel_size must all be on one host.")
+        # As runners/rendezvous.py does, for a launcher that is the caller's own.
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="=lo")
         if gpu is not None:
             torch.cuda.set_device(gpu)
         if not dist.is_initialized():
