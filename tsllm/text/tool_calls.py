@@ -121,7 +121,7 @@ class CallReader:
         yield from cursor.skip_space()
         if name in self._schemas and ("\n" in cursor.since(start) or cursor.is_finished):
             return True
-        if (yield from cursor.peek(*self.syntax.closers, *filter(None, [pairs and pairs.open]))):
+        if (yield from cursor.peek(*self.syntax.closers, *([pairs.open] if pairs and pairs.open else []))):
             return True
         here = cursor.position
         found = yield from cursor.match(_OPENS_ARGUMENTS, *([pairs.key_pattern] if pairs and pairs.after else []))
