@@ -85,6 +85,7 @@ class Reply:
         self.error: RequestError | None = None  # that it has answered with itself
         self.finish_reason: Callable[[], str | None] = lambda: None  # if the engine's is not the whole story
         self._render = render
+        self._num_finished = 0  # of the first choices
         # A text that is to be edited is not read until it is whole, so its log-probabilities are held too.
         held = max((choice.generation.params.logprobs or 0 for choice in choices if choice.edit), default=0)
         OutputAllowance(self.generations, MAX_OUTPUT_TOKENS // (1 + held))
@@ -103,9 +104,13 @@ class Reply:
 
     def drain(self) -> bytes:
         """The bytes that are ready. Raises RequestError if the request has failed."""
-        for choice in self.choices:
-            choice.read()
-        self.done = all(choice.finish_reason for choice in self.choices)
+        for index in range(self._num_finished, len(self.choices)):
+            (choice := self.choices[index]).read()
+            if choice.finish_reason:
+                self._num_finished += index == self._num_finished
+            elif choice.generation.num_cached_tokens is None:  # it has not started, and they start in order
+                break
+        self.done = self._num_finished == len(self.choices)
         return self._render() if self.done else b""
 
 

@@ -22,9 +22,9 @@ _MOST_MISSING_SHARE = 0.02  # of a WebP's picture, whose decoder makes noise of 
 
 def _jpeg_repairs(data: bytes) -> Iterator[bytes]:
     """With an end marker, and then with less and less metadata."""
-    for found in _JPEG_MARKER.finditer(data, max(0, len(data) - _MOST_TABLE_BYTES)):
-        if found[0][1] in (0xC4, 0xDA) and _segment_end(data, found) > len(data):  # cut between two scans
-            data = data[: found.start()]
+    for late in _JPEG_MARKER.finditer(data, max(0, len(data) - _MOST_TABLE_BYTES)):
+        if late[0][1] in (0xC4, 0xDA) and _segment_end(data, late) > len(data):  # cut between two scans
+            data = data[: late.start()]
             break
     yield data + b"\xff\xd9"
     for wanted in ((0xE1, 0xE2), (0xE1,), (0xE2,), ()):
