@@ -14,8 +14,10 @@ from tsllm.checkpoints.parameters import CONVERTED, Parameter, Slot, with_ties_f
 from tsllm.checkpoints.parameters import Weights as BaseWeights
 from tsllm.checkpoints.quantization import Weight
 from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, check_tensor, no_place_for
+from tsllm.errors import UnsuitedError
 from tsllm.models.blocks import Matrix, Rows, Vector
 from tsllm.models.registry import describe
+from tsllm.native.abi import NativeError, library
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +76,11 @@ class DescribedWeights(BaseWeights):
 
     def unrotate(self) -> None:
         """For the GPU's kernels, which take activations as they are, and so need no rotation to round them."""
+        try:
+            if "int8_rotated" in self.formats:
+                library()
+        except NativeError:
+            raise UnsuitedError("int8 must be rounded again, by a native library that does not load here") from None
         self.replace_weights(slot.weight.unrotated(slot.layout.inputs) for slot in self.slots if slot.layout)
 
     def floats(self, vector: Vector) -> np.ndarray:
