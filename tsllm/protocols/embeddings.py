@@ -70,7 +70,7 @@ def create_embeddings(served: Served, body: Json) -> Reply:
         items = ({"object": "embedding", "index": i, "embedding": encoded(each)} for i, each in enumerate(vectors()))
         return pydantic_core.to_json({"object": "list", "data": items, "model": served.name, "usage": _usage(poolings)})
 
-    return PooledReply(poolings, render)
+    return pooled_reply(poolings, render)
 
 
 def start_embeddings(served: Served, request: EmbeddingRequest) -> tuple[list[Pooling], Callable[[], list[np.ndarray]]]:
@@ -107,7 +107,7 @@ def rerank(served: Served, body: Json, *, truncates: bool = False) -> Reply:
             {"id": reply_id, "model": served.name, "results": results, "usage": _usage(poolings)}
         )
 
-    return PooledReply(poolings, render).named(reply_id)
+    return pooled_reply(poolings, render).named(reply_id)
 
 
 def start_pairs(served: Served, request: RerankRequest, *, truncates: bool = False) -> list[list[Pooling]]:
@@ -141,24 +141,10 @@ def _text_of(document: Any, fields: list[str], param: str) -> str:
     return "\n".join(values)
 
 
-class PooledReply(Reply):
-    """A handler drains every reply for every frame, so this one looks only at the texts that have just finished."""
-
-    def __init__(self, poolings: Sequence[Pooling], render: Callable[[], bytes]) -> None:
-        super().__init__([Choice(pooling) for pooling in poolings], render)
-        self._num_finished = 0
-        for pooling in poolings[:-1]:
-            pooling.wakes_reader = False
-
-    def drain(self) -> bytes:
-        while self._num_finished < len(self.choices):
-            choice = self.choices[self._num_finished]
-            choice.read()
-            if not choice.finish_reason:
-                return b""
-            self._num_finished += 1
-        self.done = True
-        return self._render()
+def pooled_reply(poolings: Sequence[Pooling], render: Callable[[], bytes]) -> Reply:
+    for pooling in poolings[:-1]:
+        pooling.wakes_reader = False
+    return Reply([Choice(pooling) for pooling in poolings], render)
 
 
 def _check_count(count: int, param: str) -> None:
