@@ -146,6 +146,16 @@ def test_a_model_that_was_dropped_gives_way(cgroups):
     wait_for(lambda: unreserved_memory() == 1000 * MIB, 5)
 
 
+def test_a_reservation_ends_with_its_pool_though_the_groups_remain(cgroups):
+    plan = load()
+    plan.reservation.govern(pool := BlockPool(plan.num_blocks, 16))
+    group, most = pool.full, plan.num_blocks
+    del plan
+    assert group.can_take(most)
+    del pool
+    wait_for(lambda: unreserved_memory() == 1000 * MIB, 5)
+
+
 def test_memory_that_has_been_touched_is_not_counted_twice(cgroups, monkeypatch):
     reservation = Reservation(SIZE)
     monkeypatch.setattr(host, "resident_bytes", lambda: 20 * MIB)

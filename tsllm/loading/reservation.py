@@ -76,12 +76,15 @@ class Reservation:
         """Once the weights are loaded, have the pool ask before it touches a block that is not reserved."""
         size, groups = self._size, (pool.full, pool.windows, pool.states)
         block_sizes = size.block_bytes, size.window_block_bytes, size.state_bytes
+        # It lasts as long as the pool. The groups last longer, in a cycle with the prefix tree, so they hold it weakly.
+        weakref.finalize(pool, lambda reservation: None, self)
+        own = weakref.proxy(self)
         with self._lock:
             self._fixed, self._resident = self._fixed - size.weight_bytes, host.resident_bytes()
             for group, count, block_bytes in zip(groups, astuple(self._first), block_sizes, strict=True):
                 if group and block_bytes:
                     group.num_reserved = count
-                    group.reserve = functools.partial(self._grow, weakref.proxy(group), block_bytes)
+                    group.reserve = functools.partial(Reservation._grow, own, weakref.proxy(group), block_bytes)
                     self._groups.append((weakref.ref(group), block_bytes))
 
     def release_working_memory(self) -> None:
