@@ -36,7 +36,6 @@ class Precision(Enum):
     """What quantizing a model does to one of its matrices."""
 
     LOW = auto()  # it takes the format that was asked for
-    FINE = auto()  # the same, with a scale for every block: an encoder's weights do have outliers
     INT8 = auto()  # four bits would cost far more than they save: the head, for one, decides every token directly
     EXACT = auto()  # it is small and decides much, as a router does, and stays as it is
 

@@ -60,13 +60,13 @@ def _layer(b: Builder, name: str) -> Layer:
         b.linear(f"{name}.attention.{part}", b.hidden, b.hidden, bias=True)
         for part in ("self.query", "self.key", "output.dense")
     )
-    value = b.linear(f"{name}.attention.self.value", b.hidden, b.hidden, bias=True, precision=Precision.FINE)
+    value = b.linear(f"{name}.attention.self.value", b.hidden, b.hidden, bias=True)
     # A step holds whole texts, so no layer's keys are needed after it, and all layers use one place for theirs.
     attention = Attention(0, b.heads, b.heads, b.head_dim, query, key, value, out, b.head_dim**-0.5, None)
     mlp = Mlp(
-        gate=b.linear(f"{name}.intermediate.dense", size, b.hidden, bias=True, precision=Precision.FINE),
+        gate=b.linear(f"{name}.intermediate.dense", size, b.hidden, bias=True),
         up=None,
-        down=b.linear(f"{name}.output.dense", b.hidden, size, bias=True, precision=Precision.FINE),
+        down=b.linear(f"{name}.output.dense", b.hidden, size, bias=True),
         activation=GELU if b.config.get("hidden_act") == "gelu" else b.activation(),
     )
 

@@ -64,7 +64,7 @@ class HfWeights(Weights):
         owner, _, own = name.rpartition(".")
         module, shape = self._model.get_submodule(owner), tuple(blank.shape)
         layout = _layout(module, own, shape)
-        precision = Precision.LOW if self.task == "generate" else Precision.FINE
+        precision = Precision.LOW
         if _NEVER_QUANTIZED.search(name):
             precision = Precision.EXACT
         elif isinstance(module, nn.Embedding) or module is self._model.get_output_embeddings():
