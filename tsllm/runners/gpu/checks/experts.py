@@ -44,7 +44,7 @@ def experts_faults(
     router, choices = block.router, []
 
     def route(own: Own, step: Step) -> torch.Tensor:
-        logits = loaded.router_logits(*map(own, inputs), step)
+        logits = loaded.router_logits(own(inputs[0]), own(inputs[1]), step)
         choices.append(_choices(loaded, logits, step))
         return logits
 
