@@ -28,7 +28,7 @@ def test_build_mar_writes_a_standard_archive_with_its_settings(tiny_text, tmp_pa
         assert {model["handler"], "requirements.txt", "tsllm/native/libtsllm.so", "tsllm/handlers/text.py"} < {
             *archive.namelist()
         }
-        assert json.loads(archive.read("tsllm.json"))["format_version"] == 2
+        assert json.loads(archive.read("tsllm.json"))["format_version"] == 3
         assert yaml.safe_load(archive.read(model["configFile"]))["batchSize"] == 3
         assert archive.read("model/model.safetensors") == (tiny_text / "model.safetensors").read_bytes()
     with LLM(path) as llm:

@@ -7,7 +7,7 @@ from typing import Any
 from tsllm.errors import SettingsError, shown
 from tsllm.settings import KEYS, Settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 TORCHSERVE_MANIFEST = "MAR-INF/MANIFEST.json"
 MANIFEST = "tsllm.json"
