@@ -54,7 +54,8 @@ class CheckSteps:
         vocab = min([description.vocab, *(block.table.outputs for block in description.parts(LayerInput))])
         trial = Trial(lengths, vocab, adapters=needs.adapters, has_states=needs.has_states)
         first = trial.sequences[0]
-        first.tokens[-1], first.whole_runs = vocab - 1, (range(min(counts[0][0], lengths[0], 2 * KV_BLOCK + 5)),)
+        first.tokens[0] = first.tokens[-1] = vocab - 1  # the table's last row, in a prompt and as a sampled token
+        first.whole_runs = (range(min(counts[0][0], lengths[0], 2 * KV_BLOCK + 5)),)
         self.whole = trial.whole()
         self._steps = [*filter(None, trial.steps(counts)), *_resumed(self.whole) * needs.has_states]
         # Each of many experts meets few tokens, so only large steps call for their larger tiles.
