@@ -16,7 +16,7 @@ from tsllm.native.runtime import Runtime
 _DAMPING = 0.01  # of the typical input's square, added to each
 _TOKENS_PER_INPUT = 0.1  # with so many, correlations between inputs count by half
 _LARGEST_TOKEN = 3  # times the median size
-_MOST_GROUP = 2  # blocks that share a scale; with four, a product is 3% faster and the divergence a quarter larger
+_MOST_GROUP = 2  # blocks that share a scale; four would save 3% of the bytes, and add a fifth to the divergence
 
 
 def group_for(inputs: int) -> int:
