@@ -88,13 +88,14 @@ def test_the_page_sends_a_picture(seeing):
             page.click("#attach")
         photo = {"name": "a.png", "mimeType": "image/png", "buffer": encoded(IMAGE.resize((3072, 1000)))}
         chooser.value.set_files([photo, photo, {"name": "b.png", "mimeType": "image/png", "buffer": b"text"}])
-        expect(page.locator("#status")).to_have_text("b.png is not a picture that this browser reads.")
+        expect(page.locator("#status")).to_contain_text("b.png is not a picture that this browser reads.")
         page.locator("#pictures button").first.click()
         page.reload()
         expect(page.locator("#pictures img")).to_have_js_property("naturalWidth", 1536)
         page.fill("#prompt", "What?")
+        page.press("#prompt", "Enter")
         with page.expect_response("**/v1/chat/completions") as sent:
-            page.press("#prompt", "Enter")
+            page.get_by_role("button", name="Send without what cannot be read").click()
         parts = sent.value.request.post_data_json["messages"][0]["content"]
         assert (sent.value.status, [part["type"] for part in parts]) == (200, ["image_url", "text"])
         expect(page.locator("#status")).to_contain_text("3 tokens")

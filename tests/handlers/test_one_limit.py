@@ -75,7 +75,8 @@ def test_workers_keep_within_one_limit_as_they_load_fill_die_and_leave(server, t
             assert {length for _, length in plans} == {"256"}
             first, *others = pool.map(fill, names)
         assert others == [first, first]
-        assert LIMIT // 2 < used() <= LIMIT
+        assert used() <= LIMIT
+        assert used() + ledger._claimed()[cgroup] > LIMIT * 3 // 4  # so the limit was what held them back
 
         server.http.delete(f"{server.management}/models/wide1")
         wait_for(lambda: num_claims() == 2)

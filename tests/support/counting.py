@@ -1,5 +1,6 @@
 """A measure of work that does not depend on the machine's speed."""
 
+import gc
 import sys
 
 
@@ -12,9 +13,11 @@ def lines_run(call):
         count += event == "line"
         return trace
 
+    gc.disable()  # or the finalizers of other tests' objects would count
     sys.settrace(trace)
     try:
         call()
     finally:
         sys.settrace(before)
+        gc.enable()
     return count
