@@ -24,7 +24,8 @@ enum tsllm_format {
   TSLLM_INT4,         // scale * levels[index]
   TSLLM_INT4_OFFSET,  // scale * levels[index] + offset
   TSLLM_BF16_DOT,     // bfloat16 weights whose inputs may be rounded to bfloat16 too, where that is faster
-  TSLLM_INT8_ROTATED, // as TSLLM_INT8, of weights whose blocks are rotated; so are their inputs before they are rounded
+  TSLLM_INT8_ROTATED, // as TSLLM_INT8 without -128, of weights whose blocks are rotated; so are their inputs before
+                      // they are rounded
   TSLLM_INT16         // for a KV cache only
 };
 

@@ -110,7 +110,7 @@ template <int R, int C, class Pairs = Ints> __attribute__((noinline)) void bf16_
 
 // Inputs 4 * quad to 4 * quad + 3 of a block, for kLanes outputs.
 template <int Format> INLINE Weights int_weights(const uint8_t* units, int quad, Ints table) {
-  if constexpr (Format == TSLLM_INT8) {
+  if constexpr (is_8_bit(Format)) {
     return prepare(read<Ints>(units + quad * kStrip * 4));
   } else {
     const Words both = read<Words>(units + quad / 2 * kStrip * 4);
@@ -131,6 +131,13 @@ INLINE void dot_block(const uint8_t* units, const Int8Block* x, Ints table, Pref
   UNROLLED (quad, kQuads) {
     UNROLLED (line, kLinesPerQuad)
       ahead.advance();
+    if constexpr (Format == TSLLM_INT8_ROTATED && R == 1 && !kUnsignedWeights) {
+      // These weights stay within 127 as inputs do, so the two may change places, and only the input is prepared.
+      const Weights input = prepare(splat(read<int32_t>(x->values + 4 * quad)));
+      UNROLLED (c, C)
+        dots[0][c] = dot(dots[0][c], input, read<Ints>(units + (quad * kStrip + c * kLanes) * 4));
+      continue;
+    }
     Weights weights[C];
     UNROLLED (c, C)
       weights[c] = int_weights<Format>(units + c * kLanes * 4, quad, table);
@@ -192,9 +199,10 @@ template <int R, int C> __attribute__((noinline)) void pair_tile(const Tile& t) 
     ahead.advance();
     Ints dots[R][C];
     start_dots(x, dots);
-    UNROLLED (half, 2)
-      dot_block<TSLLM_INT8>(next + cell_bytes(TSLLM_INT8, half) + t.column * 4, x + half * kInt8TileRows, Ints{}, ahead,
-                            dots);
+    NO_UNROLL // or the compiler issues all the prefetches in one burst
+    for (int half = 0; half < 2; half++)
+      dot_block<TSLLM_INT8_ROTATED>(next + cell_bytes(TSLLM_INT8, half) + t.column * 4, x + half * kInt8TileRows,
+                                    Ints{}, ahead, dots);
     UNROLLED (c, C) {
       const Floats scale = load((const Half*)next + t.column + c * kLanes);
       UNROLLED (r, R)
