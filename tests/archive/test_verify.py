@@ -138,9 +138,14 @@ def test_an_interrupted_build_leaves_nothing(tmp_path, form, end):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(("version", "ids"), [(1, [0, 199, 0, 26, 0, 180]), (2, [166, 131, 166, 116, 193, 29])])
+@pytest.mark.parametrize(
+    ("version", "ids"), [(1, [0, 199, 0, 26, 0, 180]), (2, [166, 131, 166, 116, 193, 29]), (3, [4, 90, 4, 132, 7, 14])]
+)
 def test_an_archive_of_each_format_version_verifies_and_serves(version, ids, tmp_path):
-    """Never make these fixtures again: they stand for the archives that users have. The second has AWQ and a draft."""
+    """Never make these fixtures again: they stand for the archives that users have.
+
+    The second has AWQ and a draft, and the third rotated int8 with an even and an odd number of blocks.
+    """
     packed = ROOT / f"tests/fixtures/format-{version}.mar.xz"
     (path := tmp_path / f"v{version}.mar").write_bytes(lzma.decompress(packed.read_bytes()))
     assert list(damage_in(path)) == []
