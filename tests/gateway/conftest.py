@@ -1,11 +1,14 @@
+import shutil
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from support import probe
 from support.dialects import XML_TEMPLATE
 from support.gateway import KEY, serving
 from support.models import save_tiny
+from support.page import MODELS, card, reply_with
 from tsllm.archive.builder import Build, Recipe
 from tsllm.settings import Settings
 
@@ -42,3 +45,39 @@ def gateway(tmp_path_factory):
     with serving(folder, *archives, *options) as running:
         yield running
     assert KEY not in running.log
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on the PATH")
+    expect.set_options(timeout=30_000)  # for a busy machine
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def page(browser, gateway):
+    """With the key entered, in dark mode, on a phone's screen."""
+    options = {"color_scheme": "dark", "viewport": {"width": 390, "height": 800}}
+    with browser.new_context(**options, permissions=["clipboard-read", "clipboard-write"]) as context:
+        page, requests, faults = context.new_page(), [], []
+        context.on("request", lambda request: requests.append(request.url))
+        context.on("weberror", lambda error: faults.append(error.error))
+        page.goto(gateway.url)
+        expect(page.locator("#status")).to_contain_text("Enter the server's API key")
+        page.fill("#key", KEY)
+        page.fill("#max_tokens", "3")
+        page.select_option("#model", "long")
+        yield page
+    assert faults == []
+    assert all(url.removeprefix("blob:").startswith(gateway.url) for url in requests)
+
+
+@pytest.fixture
+def seeing(page):
+    """The page, on a model that takes eight pictures. Gives the bodies of its requests."""
+    page.context.route(MODELS, lambda route: route.fulfill(json={"data": [card("long"), card("eyes", 8)]}))
+    page.focus("#model")
+    page.select_option("#model", "eyes")
+    return reply_with(page, "I see.")
