@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tsllm.errors import SettingsError
-from tsllm.host import available_memory, bind_to_node, numa_nodes, usable_threads
+from tsllm.host import bind_to_node, memory_by_limit, numa_nodes, usable_threads
 
 GIB = 1 << 30
 V2 = {
@@ -37,7 +37,7 @@ def test_limits(files, threads, gib, tmp_path, monkeypatch):
     for name, text in (files | {"proc/meminfo": f"MemAvailable: {64 << 20} kB"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert (usable_threads(tmp_path), available_memory(tmp_path)) == (threads, gib * GIB)
+    assert (usable_threads(tmp_path), min(memory_by_limit(tmp_path).values())) == (threads, gib * GIB)
 
 
 def test_omp_num_threads_wins(monkeypatch):

@@ -39,14 +39,19 @@ def item_name(param: str, index: int, count: int) -> str | None:
 
 
 @contextlib.contextmanager
-def naming_item(item: str | None) -> Iterator[None]:
-    """Start a RequestError's message with the item of a list that caused it, such as "prompt[3]"."""
+def about(subject: str | None, kind: type[TsllmError] = TsllmError) -> Iterator[None]:
+    """Start an error's message with what it is about, such as one of several models. None leaves it as it is."""
     try:
         yield
-    except RequestError as error:
-        if item:
-            error.args = (f"{item}: {error}",)
+    except kind as error:
+        if subject:
+            error.args = (f"{subject}: {error}",)
         raise
+
+
+def naming_item(item: str | None) -> contextlib.AbstractContextManager[None]:
+    """Start a RequestError's message with the item of a list that caused it, such as "prompt[3]"."""
+    return about(item, RequestError)
 
 
 _short = reprlib.Repr()

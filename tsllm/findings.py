@@ -1,8 +1,7 @@
 """What a check has to say. The doctor prints findings; a build, a server and a worker stop at the first error."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -20,17 +19,6 @@ class Finding:
 
     def about(self, model: str | None) -> "Finding":
         return replace(self, message=f"{model}: {self.message}") if model else self
-
-
-@contextlib.contextmanager
-def about(model: str | None) -> Iterator[None]:
-    """Have an error say which of several models it is about. Give None where there is only one."""
-    try:
-        yield
-    except TsllmError as error:
-        if model:
-            error.args = (f"{model}: {error}",)
-        raise
 
 
 def enforce(findings: Iterable[Finding], warn: Callable[[str], None] = logger.warning) -> None:

@@ -55,13 +55,11 @@ def count_cores(cpus: Iterable[int], root: Path = _ROOT) -> int:
     return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in cpus})
 
 
-def available_memory(root: Path = _ROOT) -> int:
-    """Bytes that can still be allocated. Cached files count as free, since the kernel gives them up."""
-    return max(0, min(memory_by_limit(root).values()))
-
-
 def memory_by_limit(root: Path = _ROOT) -> dict[str, int]:
-    """The bytes left on the host, and under each cgroup's limit. Its inode names a cgroup in any container."""
+    """The bytes left on the host, and under each cgroup's limit. Its inode names a cgroup in any container.
+
+    Cached files count as free, since the kernel gives them up.
+    """
     host = _table(root / "proc/meminfo").get("MemAvailable:")
     room = {"host": host * 1024 if host is not None else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")}
     for folder in _cgroups("memory", root):

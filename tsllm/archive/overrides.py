@@ -8,8 +8,7 @@ from typing import Any
 
 import yaml
 
-from tsllm.errors import SettingsError
-from tsllm.findings import about
+from tsllm.errors import SettingsError, about
 from tsllm.settings import KEYS, Settings, canonical
 
 # TorchServe reads these from the YAML before there is a worker to look at its environment.

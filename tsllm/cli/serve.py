@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tsllm.cli import options
-from tsllm.errors import SettingsError
+from tsllm.errors import SettingsError, about
 from tsllm.files import read_text
-from tsllm.findings import about, enforce
+from tsllm.findings import enforce
 from tsllm.settings import Settings
 
 if TYPE_CHECKING:

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from tsllm.checkpoints.hub import find_adapter
 from tsllm.checkpoints.lora import Adapter, Changes
 from tsllm.checkpoints.lora_config import ADAPTER_CONFIG
 from tsllm.checkpoints.parameters import Weights
-from tsllm.errors import ModelError, SettingsError
+from tsllm.errors import ModelError, SettingsError, about
 from tsllm.loading.lora_changes import changes_of
 from tsllm.settings import MAX_LORAS, Settings
 
@@ -56,12 +55,8 @@ def open_loras(
     return loras
 
 
-@contextlib.contextmanager
-def naming_lora(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(f"--lora {name}: {error}") from None
+def naming_lora(name: str) -> contextlib.AbstractContextManager[None]:
+    return about(f"--lora {name}", ModelError)
 
 
 def _check_base(trained_on: str, model: str) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tsllm.sampling.logprobs import log_softmax
 from tsllm.sampling.params import SamplingParams
 
 _TOP_H_TOKENS = 100  # as in transformers
@@ -63,23 +64,23 @@ class Warpers:
     def _kept(self, scores: np.ndarray, top_k: int, top_p: float, min_p: float, typical_p: float) -> np.ndarray:
         """The places of the scores that pass each filter in turn. The scores fall, and start at 0."""
         if self.top_h:
-            logprobs = _log_softmax(scores[:_TOP_H_TOKENS])
+            logprobs = log_softmax(scores[:_TOP_H_TOKENS])
             entropies = np.cumsum(-np.exp(logprobs) * logprobs)
             scores = scores[: max(1, (entropies <= entropies[-1] * self.top_h).sum())]
         scores = scores[scores >= scores[:top_k][-1]]
         if top_p < 1:
-            scores = scores[: 1 + np.searchsorted(np.cumsum(np.exp(_log_softmax(scores))), top_p)]
+            scores = scores[: 1 + np.searchsorted(np.cumsum(np.exp(log_softmax(scores))), top_p)]
         kept = np.flatnonzero(np.exp(scores) >= min_p)
         if typical_p < 1:
-            logprobs = _log_softmax(scores[kept])
+            logprobs = log_softmax(scores[kept])
             distances = np.abs(logprobs + _entropy(logprobs))
             order = np.argsort(distances)
             last = min(int(np.searchsorted(np.cumsum(np.exp(logprobs[order])), typical_p)), len(order) - 1)
             kept = kept[distances <= distances[order[last]]]
         if self.epsilon_cutoff:
-            kept = kept[_at_least(_log_softmax(scores[kept]), self.epsilon_cutoff)]
+            kept = kept[_at_least(log_softmax(scores[kept]), self.epsilon_cutoff)]
         if eta := self.eta_cutoff:
-            logprobs = _log_softmax(scores[kept])
+            logprobs = log_softmax(scores[kept])
             kept = kept[_at_least(logprobs, min(eta, math.sqrt(eta) * math.exp(-_entropy(logprobs))))]
         return kept
 
@@ -87,11 +88,6 @@ class Warpers:
 def _weaken(logits: np.ndarray, tokens: np.ndarray, penalty: float) -> None:
     values = logits[tokens]
     logits[tokens] = np.where(values > 0, values / penalty, values * penalty)
-
-
-def _log_softmax(scores: np.ndarray) -> np.ndarray:
-    """The first score is the best."""
-    return np.asarray(scores - scores[0] - np.log(np.exp(scores - scores[0]).sum()))
 
 
 def _entropy(logprobs: np.ndarray) -> float:

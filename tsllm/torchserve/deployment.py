@@ -11,8 +11,8 @@ from tsllm.archive.checks import check_memory, check_model_files, check_packages
 from tsllm.archive.handler_check import check_handler
 from tsllm.archive.reader import Archive
 from tsllm.devices import has_driver
-from tsllm.errors import SettingsError, TsllmError
-from tsllm.findings import Finding, about, enforce
+from tsllm.errors import SettingsError, TsllmError, about
+from tsllm.findings import Finding, enforce
 from tsllm.loading.estimate import worker_bytes
 from tsllm.settings import Settings
 from tsllm.torchserve.loras import model_for_loras, with_loras

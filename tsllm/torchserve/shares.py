@@ -8,7 +8,7 @@ from typing import Any
 
 from tsllm.archive.reader import Archive
 from tsllm.devices import find_gpu
-from tsllm.findings import about
+from tsllm.errors import about
 from tsllm.host import count_cores, numa_nodes, usable_cores, usable_threads
 from tsllm.loading.estimate import worker_bytes
 from tsllm.loading.ledger import unreserved_memory
