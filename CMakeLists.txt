@@ -27,18 +27,20 @@ if(TSLLM_SIMDE)
   add_compile_definitions(TSLLM_SIMDE)
 endif()
 
+include_directories(csrc)
 add_library(core OBJECT
-  csrc/blocks/attention.cpp csrc/blocks/delta_rule.cpp csrc/blocks/experts.cpp csrc/blocks/filter.cpp
-  csrc/blocks/layer_input.cpp csrc/blocks/mlp.cpp csrc/blocks/router.cpp csrc/blocks/short_conv.cpp
-  csrc/blocks/streams.cpp
-  csrc/adapters.cpp csrc/dispatch.cpp csrc/kv_cache.cpp csrc/matrix.cpp csrc/model.cpp csrc/pool.cpp csrc/products.cpp
-  csrc/sampler.cpp csrc/self_check.cpp csrc/single_ops.cpp csrc/stack.cpp csrc/step.cpp)
+  csrc/model/blocks/attention.cpp csrc/model/blocks/delta_rule.cpp csrc/model/blocks/experts.cpp
+  csrc/model/blocks/filter.cpp csrc/model/blocks/layer_input.cpp csrc/model/blocks/mlp.cpp
+  csrc/model/blocks/router.cpp csrc/model/blocks/short_conv.cpp csrc/model/blocks/streams.cpp csrc/model/kv_cache.cpp
+  csrc/model/model.cpp csrc/model/single_ops.cpp csrc/model/step.cpp csrc/runtime/dispatch.cpp csrc/runtime/pool.cpp
+  csrc/runtime/self_check.cpp csrc/sampling/sampler.cpp csrc/weights/adapters.cpp csrc/weights/matrix.cpp
+  csrc/weights/packed_weights.cpp csrc/weights/products.cpp)
 set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)  # most of its time is headers
 set(parts core)
 
 macro(add_kernels isa header)
   add_library(${isa} OBJECT csrc/kernels/kernels.cpp)
-  target_compile_definitions(${isa} PRIVATE TSLLM_ISA_HEADER="../isa/${header}" TSLLM_KERNELS=kernels_${isa})
+  target_compile_definitions(${isa} PRIVATE TSLLM_ISA_HEADER="isa/${header}" TSLLM_KERNELS=kernels_${isa})
   target_compile_options(${isa} PRIVATE ${ARGN})
   list(APPEND parts ${isa})
 endmacro()
@@ -72,7 +74,6 @@ endif()
 
 if(TSLLM_CHECKS)
   add_executable(check_kernels tests/native/check_kernels.cpp)
-  target_include_directories(check_kernels PRIVATE csrc)
   target_link_libraries(check_kernels PRIVATE ${parts} Threads::Threads)
 else()
   add_library(tsllm MODULE csrc/api.cpp)

@@ -29,7 +29,7 @@ constraints: .venv/.created
 	$(BIN)/uv pip compile pyproject.toml requirements-dev.txt --all-extras --universal --python-version 3.11 \
 	  --no-annotate --custom-compile-command "make constraints" --output-file constraints.txt --quiet $(ARGS)
 
-# Sets nothing up: PYTHON is one that has torch for the card, Triton, transformers and pytest.
+# Sets nothing up: PYTHON is one that has torch for the GPU, Triton, transformers and pytest.
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 

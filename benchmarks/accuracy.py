@@ -15,7 +15,7 @@ from servers import FORMATS, build
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tsllm import LLM
-from tsllm.quality import PROSE, all_logits, compare
+from tsllm.bench.quality import PROSE, all_logits, compare
 
 _TOKENS = 1024
 

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tsllm.checkpoints.hub import find_checkpoint
+from tsllm.checkpoints.hub.sources import find_checkpoint
 
 BIN = Path(sys.executable).parent
 

@@ -9,7 +9,7 @@ import psutil
 from random_model import random_checkpoint
 
 from tsllm import LLM, SamplingParams
-from tsllm.sizes import format_size
+from tsllm.utils.sizes import format_size
 
 # Five sliding layers to each full one.
 GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 18, "sliding_window": 512, "vocab_size": 32768}

@@ -21,7 +21,7 @@ from servers import FORMATS, build, llama_server, tsllm_server
 
 from tsllm.bench.client import Target
 from tsllm.calibration.samples import OWN_TEXT
-from tsllm.host import usable_threads
+from tsllm.platform.host import usable_threads
 
 _GGUF_TYPES = {"unquantized": ("F32",), "bfloat16": ("BF16", "F16"), "int8": ("Q8_0",)}
 _CLIENTS, _TEXTS_IN_A_REQUEST = 4, 32

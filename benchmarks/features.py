@@ -26,10 +26,10 @@ from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.reader import Archive
 from tsllm.bench import report
 from tsllm.bench.client import Client, Target, Timing, run_jobs
+from tsllm.bench.quality import PROSE
 from tsllm.bench.workloads import WORKLOADS, Job, Workload
-from tsllm.checkpoints.hub import find_checkpoint
+from tsllm.checkpoints.hub.sources import find_checkpoint
 from tsllm.native.runtime import Runtime
-from tsllm.quality import PROSE
 from tsllm.torchserve.config import ServerConfig
 
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}

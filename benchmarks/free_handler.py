@@ -1,4 +1,4 @@
-"""The text handler with all of the GPU runner's work on the host, and a card that takes no time."""
+"""The text handler with all of the GPU runner's work on the host, and a GPU that takes no time."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,37 +12,37 @@ from tsllm.loading.loader import LoadedModel, load_model
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.base import CacheSizes
-from tsllm.runners.gpu.card import Card
-from tsllm.runners.gpu.inputs import Bounds, Shape
+from tsllm.runners.gpu.device import GpuDevice
+from tsllm.runners.gpu.inputs import Bounds, StepShape
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.gpu.parts import Parts
 from tsllm.runners.gpu.runner import GpuRunner
 from tsllm.sampling import gpu_sampler
-from tsllm.scheduling.blocks import BlockPool
+from tsllm.scheduling.block_manager import BlockManager
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.settings import Settings
 
 STREAMS, _TOKENS, _LENGTH = 256, 8192, 2048
 
 
-class _NoCard(Card):
+class _NoGpu(GpuDevice):
     def activate(self) -> None:
         pass
 
 
 class _FreeRunner(GpuRunner):
-    def finish(self, shape: Shape, num_logits: int) -> torch.Tensor:
+    def finish(self, shape: StepShape, num_logits: int) -> torch.Tensor:
         return torch.empty(1).expand(num_logits, self.vocab_size)
 
 
 def free_model(checkpoint: Checkpoint, settings: Settings, gpu: int | None = None) -> LoadedModel:
     """Its replies are ordinary words of the model's vocabulary."""
     torch.set_num_threads(1)
-    card = _NoCard(torch.device("cpu"), torch.bfloat16, "none", 132, 227 << 10)
-    model = GpuModel(Parts(card, DescribedWeights(checkpoint, None)))
+    device = _NoGpu(torch.device("cpu"), torch.bfloat16, "none", 132, 227 << 10)
+    model = GpuModel(Parts(device, DescribedWeights(checkpoint, None)))
     runner = _FreeRunner(model, Bounds(_TOKENS, STREAMS, STREAMS, _LENGTH), CacheSizes(0))
     gpu_sampler.sample = lambda logits, requests, tokens: tokens.random_(1000, 20000)  # type: ignore[attr-defined]
-    pool = BlockPool(STREAMS * _LENGTH // KV_BLOCK, KV_BLOCK)
+    pool = BlockManager(STREAMS * _LENGTH // KV_BLOCK, KV_BLOCK)
     scheduler = Scheduler(pool, max_sequences=STREAMS, max_tokens=_TOKENS, max_logits=STREAMS)
     engine = OverlappedEngine(runner, scheduler, gpu_sampler.GpuSampler())
     return replace(load_model(checkpoint, settings, None), engine=engine)

@@ -20,7 +20,7 @@ from shapes import SHAPES
 
 from tsllm import LLM, SamplingParams
 from tsllm.bench.workloads import WORKLOADS
-from tsllm.host import calm_the_collector
+from tsllm.platform.host import calm_the_collector
 
 _LLAMA, _GEMMA = "Llama-3.1-8B", "Gemma-4-26B-A4B"
 _STREAM_TOKENS = 256
@@ -38,7 +38,7 @@ def read_bandwidth(device: str) -> float:
 
 
 class Bench:
-    """One model on the card. Any fallback is an error, so that no figure is of another path."""
+    """One model on the GPU. Any fallback is an error, so that no figure is of another path."""
 
     def __init__(self, given: argparse.Namespace, name: str, form: str | None = None, **settings: Any) -> None:
         self.name, self._given = f"{name}, {form or 'bfloat16'}", given
@@ -62,15 +62,15 @@ class Bench:
 
     @contextlib.contextmanager
     def profile(self, title: str) -> Iterator[None]:
-        """Prints the ten costliest kernels, and how much of the time the card worked."""
-        on_card = torch.cuda.is_available()
-        activity = torch.profiler.ProfilerActivity.CUDA if on_card else torch.profiler.ProfilerActivity.CPU
+        """Prints the ten costliest kernels, and how much of the time the GPU worked."""
+        on_device = torch.cuda.is_available()
+        activity = torch.profiler.ProfilerActivity.CUDA if on_device else torch.profiler.ProfilerActivity.CPU
         with torch.profiler.profile(activities=[activity]) as profiler:
             start = time.perf_counter()
             yield
             microseconds = 1e6 * (time.perf_counter() - start)
         events = profiler.key_averages()
-        costs = [(each.self_device_time_total if on_card else each.self_cpu_time_total, each) for each in events]
+        costs = [(each.self_device_time_total if on_device else each.self_cpu_time_total, each) for each in events]
         say(f"  {title}: kernels ran for {sum(cost for cost, _ in costs) / microseconds:.0%} of the time")
         for cost, event in sorted(costs, key=lambda pair: -pair[0])[:10]:
             say(f"  {cost / microseconds:6.1%} {event.count:7} x {cost / event.count:8.1f} us  {event.key[:90]}")
@@ -78,7 +78,7 @@ class Bench:
     def one_stream(self) -> None:
         tokens = self._given.stream_tokens
         each = statistics.median(self.seconds([self.prompt(32)], [tokens]) for _ in range(3)) / tokens
-        share = f"{self.step_seconds / each:.0%} of the card's {self.bandwidth / 1e9:.0f} GB/s"
+        share = f"{self.step_seconds / each:.0%} of the GPU's {self.bandwidth / 1e9:.0f} GB/s"
         say(f"FIGURE {self.name}, one stream: {1000 * each:.2f} ms a token, {share}")
         with self.profile("one stream"):
             self.seconds([self.prompt(32)], [min(32, tokens)])
@@ -117,7 +117,7 @@ def policy(given: argparse.Namespace) -> None:
         return bench.seconds(prompts, [1] * load.clients)
 
     seconds = statistics.median(one_round() for _ in range(1 + load.requests // load.clients))
-    share = f"{bench.step_seconds / seconds:.0%} of the card's limit"
+    share = f"{bench.step_seconds / seconds:.0%} of the GPU's limit"
     say(f"FIGURE {bench.name}, policy: {load.clients / seconds:.0f} requests/s, {share}")
     with bench.profile("policy"):
         one_round()

@@ -1,6 +1,6 @@
-"""All that one short run on a card can tell: each GPU test, each figure, and the costliest kernels.
+"""All that one short run on a GPU can tell: each GPU test, each figure, and the costliest kernels.
 
-Everything runs in processes of its own with a deadline, since after a fault on the card a process can do nothing more.
+Everything runs in processes of its own with a deadline, since after a fault on the GPU a process can do nothing more.
 """
 
 import argparse
@@ -14,8 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 _PYTEST = ("-m", "pytest", "-p", "no:cacheprovider", "--confcutdir", "tests/gpu", "--tb=short", "--show-capture=log")
-# A card adds nothing to these, and a planted fault could cost it a process.
-_WITHOUT_A_CARD = ("tests/gpu/test_compiling.py", "tests/gpu/test_ranks.py", "tests/gpu/test_planted_faults.py")
+# A GPU adds nothing to these, and a planted fault could cost it a process.
+_WITHOUT_A_GPU = ("tests/gpu/test_compiling.py", "tests/gpu/test_ranks.py", "tests/gpu/test_planted_faults.py")
 _RESULT = re.compile(r"^(tests/gpu/\S+?::.*?) (PASSED|FAILED|SKIPPED|ERROR)\b", re.MULTILINE)
 # The share of the time by which each part must end. What one leaves, the next may use.
 _TESTS_END, _PARTS_END = 0.33, {"throughput": 0.6, "int4": 0.75, "policy": 1.0}
@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("-k", default="", help="only the tests that match, as for pytest")
     given, start = parser.parse_args(), time.monotonic()
     deadline = start + _TESTS_END * given.seconds
-    ignored = [f"--ignore={path}" for path in _WITHOUT_A_CARD]
+    ignored = [f"--ignore={path}" for path in _WITHOUT_A_GPU]
     status, listing = run([*_PYTEST, "--collect-only", "-k", given.k, *ignored, "tests/gpu"], deadline)
     tests = [line for line in listing.splitlines() if line.startswith("tests/gpu/") and "::" in line]
     if status != 0:

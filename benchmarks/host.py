@@ -1,4 +1,4 @@
-"""What the host could keep up with, if a card took no time: a step of 256 sequences, and 256 streams over HTTP."""
+"""What the host could keep up with, if a GPU took no time: a step of 256 sequences, and 256 streams over HTTP."""
 
 import argparse
 import asyncio
@@ -17,16 +17,16 @@ from tsllm import SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.reader import Archive
 from tsllm.bench.client import Target
-from tsllm.checkpoints.hub import find_checkpoint
+from tsllm.checkpoints.hub.sources import find_checkpoint
 from tsllm.engine.stats import Stats
-from tsllm.host import calm_the_collector
+from tsllm.platform.host import calm_the_collector
 from tsllm.settings import Settings
 
 _NEW_TOKENS = 512
 
 
 def step_milliseconds(model: str, settings: Settings) -> list[float]:
-    """Scheduling, packing, the sampler's requests, detokenizing and metrics; not the calls into the card's driver."""
+    """Scheduling, packing, the sampler's requests, detokenizing and metrics; not the calls into the GPU's driver."""
     loaded, chance = free_model(find_checkpoint(model), settings), random.Random(0)
     engine, times = loaded.engine, []
     engine.stats = Stats()

@@ -22,7 +22,7 @@ from tsllm.bench import report
 from tsllm.bench.client import Timing, run_jobs
 from tsllm.bench.workloads import STANDARD, WORKLOADS, Job, Workload
 from tsllm.errors import TsllmError
-from tsllm.host import usable_threads
+from tsllm.platform.host import usable_threads
 
 # The GGUF type that each of our formats is compared with.
 _COUNTERPARTS = {"int8": "Q8_0", "int4": "Q4_0", "bfloat16": "F16", "unquantized": "F16"}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.formats.safetensors import Tensor, TensorType, narrowed
 from tsllm.checkpoints.parameters import CONVERTED, Parameter, Precision
 from tsllm.checkpoints.quantization import (
     FP8_COLUMNS,
@@ -16,7 +17,6 @@ from tsllm.checkpoints.quantization import (
     quantization_config,
     quantized_types,
 )
-from tsllm.checkpoints.tensors import Tensor, TensorType, narrowed
 from tsllm.models.registry import describe
 
 _NOISE = 10_000_019

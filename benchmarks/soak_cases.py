@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from tsllm import LLM
-from tsllm.protocols.body import Call
+from tsllm.bench.quality import PROSE
 from tsllm.protocols.hooks import Hooks
+from tsllm.protocols.http.body import Call
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import TextService
-from tsllm.quality import PROSE
 
 COMPLETIONS, CHAT = "v1/completions", "v1/chat/completions"
 BAD_BODIES = (b"{", b"[]", b'{"prompt": ""}', b'{"prompt": "a", "top_p": 7}', b'{"prompt": [-1]}', b"[" * 5000, b"\xff")

@@ -4,11 +4,11 @@
 #include <cstring>
 #include <string>
 
-#include "matrix.h"
-#include "model.h"
-#include "sampler.h"
-#include "self_check.h"
-#include "single_ops.h"
+#include "model/model.h"
+#include "model/single_ops.h"
+#include "runtime/self_check.h"
+#include "sampling/sampler.h"
+#include "weights/matrix.h"
 
 using namespace tsllm;
 
@@ -126,32 +126,33 @@ int32_t tsllm_sample(tsllm_runtime* r, tsllm_sample_row* rows, int32_t count, in
   return guarded([&] { r->sampler.sample(rows, count, vocab); });
 }
 
-tsllm_stack* tsllm_stack_new(tsllm_runtime* r, const tsllm_stack_config* config) {
-  tsllm_stack* made = nullptr;
-  guarded([&] { made = new tsllm_stack(r->runtime, *config); });
+tsllm_packed* tsllm_packed_new(tsllm_runtime* r, const tsllm_packed_config* config) {
+  tsllm_packed* made = nullptr;
+  guarded([&] { made = new tsllm_packed(r->runtime, *config); });
   return made;
 }
 
-void tsllm_stack_free(tsllm_stack* s) { delete s; }
+void tsllm_packed_free(tsllm_packed* s) { delete s; }
 
-int32_t tsllm_stack_set_rows(tsllm_stack* s, int64_t first_row, int32_t rows, const void* values, const void* scales) {
+int32_t tsllm_packed_set_rows(tsllm_packed* s, int64_t first_row, int32_t rows, const void* values,
+                              const void* scales) {
   return guarded([&] { s->set_rows(first_row, rows, values, scales); });
 }
 
-int32_t tsllm_stack_set_bias(tsllm_stack* s, const float* values, int64_t count) {
+int32_t tsllm_packed_set_bias(tsllm_packed* s, const float* values, int64_t count) {
   return guarded([&] { s->set_bias(values, count); });
 }
 
-int32_t tsllm_stack_set_adapter(tsllm_stack* s, int32_t number, const tsllm_adapter* adapter) {
+int32_t tsllm_packed_set_adapter(tsllm_packed* s, int32_t number, const tsllm_adapter* adapter) {
   return guarded([&] { s->set_adapter(number, *adapter); });
 }
 
-int32_t tsllm_stack_read_rows(tsllm_stack* s, const int64_t* rows, int32_t count, float* out) {
+int32_t tsllm_packed_read_rows(tsllm_packed* s, const int64_t* rows, int32_t count, float* out) {
   return guarded([&] { read_rows(*s, rows, count, out); });
 }
 
-int32_t tsllm_stack_multiply(tsllm_stack* s, int32_t first_matrix, int32_t matrices, const int64_t* counts,
-                             int32_t rows, const float* x, float* out) {
+int32_t tsllm_packed_multiply(tsllm_packed* s, int32_t first_matrix, int32_t matrices, const int64_t* counts,
+                              int32_t rows, const float* x, float* out) {
   return guarded([&] { multiply_groups(*s, first_matrix, matrices, counts, rows, x, out); });
 }
 

@@ -1,12 +1,12 @@
 // The part of the C ABI that describes a model: the blocks that a step runs, in order.
 //
 // Blocks read and write streams, each a row of `hidden` floats for every token. Vectors are copied.
-// Stacks and caches are not, and must outlive the model. Whatever is optional is absent when zeroed.
+// Packed weights and caches are not, and must outlive the model. Whatever is optional is absent when zeroed.
 #pragma once
 
 #include <stdint.h>
 
-typedef struct tsllm_stack tsllm_stack;
+typedef struct tsllm_packed tsllm_packed;
 typedef struct tsllm_cache tsllm_cache;
 
 enum { TSLLM_STREAMS = 4 };
@@ -54,7 +54,7 @@ typedef struct {
 
 // scale * table[token], or the embedding that the step gives; plus a row of each vector.
 typedef struct {
-  const tsllm_stack* table;
+  const tsllm_packed* table;
   int32_t output;
   float scale;
   tsllm_vector positions, segments; // optional; [any number][hidden]
@@ -75,9 +75,9 @@ typedef struct {
 // Without `key`, it reads what another block has cached. Without `query`, it only caches.
 typedef struct {
   tsllm_wiring wiring;
-  const tsllm_stack *query, *key, *out;
-  const tsllm_stack* value;                    // optional: without it, the key's projection serves as both
-  const tsllm_stack* gate;                     // optional: its sigmoid multiplies the heads' output
+  const tsllm_packed *query, *key, *out;
+  const tsllm_packed* value;                   // optional: without it, the key's projection serves as both
+  const tsllm_packed* gate;                    // optional: its sigmoid multiplies the heads' output
   tsllm_norm query_norm, key_norm, value_norm; // optional; each spans one head, or all of them
   tsllm_vector sinks;                          // optional; [heads]
   tsllm_cache* cache;
@@ -94,13 +94,13 @@ typedef struct {
 
 typedef struct {
   tsllm_wiring wiring;
-  const tsllm_stack *gate, *up, *down; // without `up`, u is 1
-  const tsllm_stack* output_gate;      // optional: the sigmoid of its one output multiplies the result
+  const tsllm_packed *gate, *up, *down; // without `up`, u is 1
+  const tsllm_packed* output_gate;      // optional: the sigmoid of its one output multiplies the result
   tsllm_activation activation;
 } tsllm_mlp;
 
 typedef struct {
-  const tsllm_stack* projection;
+  const tsllm_packed* projection;
   tsllm_norm norm;           // optional: replaces the wiring's norm, for the router alone
   tsllm_vector choice_bias;  // optional: added to the scores that choose, not to the weights
   tsllm_vector expert_scale; // multiplies each expert's weight
@@ -113,7 +113,7 @@ typedef struct {
 typedef struct {
   tsllm_wiring wiring;
   tsllm_router router;
-  const tsllm_stack *gate, *up, *down; // a matrix for each expert
+  const tsllm_packed *gate, *up, *down; // a matrix for each expert
   tsllm_activation activation;
 } tsllm_experts;
 
@@ -127,14 +127,14 @@ typedef struct {
 // out(out_gate * filter(in_gate * value))
 typedef struct {
   tsllm_wiring wiring;
-  const tsllm_stack *in_gate, *out_gate, *value, *out;
+  const tsllm_packed *in_gate, *out_gate, *value, *out;
   tsllm_filter filter;
 } tsllm_short_conv;
 
 // The gated delta rule (Yang, Kautz and Hatamizadeh, 2024).
 typedef struct {
   tsllm_wiring wiring;
-  const tsllm_stack *qkv, *gate, *decay, *strength, *out;
+  const tsllm_packed *qkv, *gate, *decay, *strength, *out;
   tsllm_filter filter;               // on qkv, followed by SiLU
   tsllm_vector log_rate, decay_bias; // a head's state shrinks by exp(-exp(log_rate) * softplus(decay + decay_bias))
   tsllm_norm out_norm;               // of each head
@@ -145,7 +145,7 @@ typedef struct {
 // mix_scale * (context_norm(context_scale * context(source)) + table_scale * table[token]).
 typedef struct {
   tsllm_wiring wiring;
-  const tsllm_stack *gate, *out, *context, *table;
+  const tsllm_packed *gate, *out, *context, *table;
   tsllm_norm context_norm;
   tsllm_activation activation;
   int32_t source;       // a stream
@@ -159,7 +159,7 @@ typedef struct {
 } tsllm_keep_wanted;
 
 typedef struct {
-  const tsllm_stack* projection; // optional: without it, the result is the hidden states
+  const tsllm_packed* projection; // optional: without it, the result is the hidden states
   tsllm_norm norm;
   int32_t input;
   float scale, softcap;

@@ -35,7 +35,7 @@ typedef struct {
   int32_t group;        // blocks of 32 inputs that share a scale: 1, or if quantized any divisor of a row's blocks; if
                         // rotated, 2 where that divides them
   const int8_t* levels; // [16], or NULL for tsllm's own
-} tsllm_stack_config;
+} tsllm_packed_config;
 
 // Rotates dimension i of a head together with dimension i + distance, for each i that has a frequency.
 typedef struct {
@@ -170,15 +170,15 @@ TSLLM_API int32_t tsllm_round_block(tsllm_runtime*, const float* weights, const 
                                     const float* costs, int32_t size, int32_t outputs, uint8_t* indices, void* scales,
                                     float* misses);
 
-TSLLM_API tsllm_stack* tsllm_stack_new(tsllm_runtime*, const tsllm_stack_config*);
-TSLLM_API void tsllm_stack_free(tsllm_stack*);
-// Copies some rows, given in the stack's format and laid out as a checkpoint has them.
+TSLLM_API tsllm_packed* tsllm_packed_new(tsllm_runtime*, const tsllm_packed_config*);
+TSLLM_API void tsllm_packed_free(tsllm_packed*);
+// Copies some rows, given in the packed matrix's format and laid out as a checkpoint has them.
 // `scales` is [rows][groups] float16, or [rows][groups][2] with each offset after its scale.
-TSLLM_API int32_t tsllm_stack_set_rows(tsllm_stack*, int64_t first_row, int32_t rows, const void* values,
-                                       const void* scales);
-TSLLM_API int32_t tsllm_stack_set_bias(tsllm_stack*, const float* values, int64_t count);
-// For the spans of this adapter, in a stack of one matrix.
-TSLLM_API int32_t tsllm_stack_set_adapter(tsllm_stack*, int32_t number, const tsllm_adapter*);
+TSLLM_API int32_t tsllm_packed_set_rows(tsllm_packed*, int64_t first_row, int32_t rows, const void* values,
+                                        const void* scales);
+TSLLM_API int32_t tsllm_packed_set_bias(tsllm_packed*, const float* values, int64_t count);
+// For the spans of this adapter, in packed weights of one matrix.
+TSLLM_API int32_t tsllm_packed_set_adapter(tsllm_packed*, int32_t number, const tsllm_adapter*);
 
 TSLLM_API tsllm_cache* tsllm_cache_new(tsllm_runtime*, const tsllm_cache_config*);
 TSLLM_API void tsllm_cache_free(tsllm_cache*);
@@ -195,13 +195,13 @@ TSLLM_API int32_t tsllm_forward(tsllm_model*, const tsllm_step*);
 
 TSLLM_API int32_t tsllm_sample(tsllm_runtime*, tsllm_sample_row* rows, int32_t count, int32_t vocab);
 
-// The rest serves models whose other layers run elsewhere. Rows of floats that go into a stack or come
+// The rest serves models whose other layers run elsewhere. Rows of floats that go into a packed matrix or come
 // out of one are padded to a multiple of 32; those that go in, with zeros.
 
-TSLLM_API int32_t tsllm_stack_read_rows(tsllm_stack*, const int64_t* rows, int32_t count, float* out);
+TSLLM_API int32_t tsllm_packed_read_rows(tsllm_packed*, const int64_t* rows, int32_t count, float* out);
 // The first counts[0] rows of `x` meet `first_matrix`, and so on. Without counts, all of them meet that one.
-TSLLM_API int32_t tsllm_stack_multiply(tsllm_stack*, int32_t first_matrix, int32_t matrices, const int64_t* counts,
-                                       int32_t rows, const float* x, float* out);
+TSLLM_API int32_t tsllm_packed_multiply(tsllm_packed*, int32_t first_matrix, int32_t matrices, const int64_t* counts,
+                                        int32_t rows, const float* x, float* out);
 // Of the step, only the spans and the tables matter. Keys and values are cached before any is read.
 TSLLM_API int32_t tsllm_attend(tsllm_cache*, const tsllm_step*, const tsllm_attend_call*);
 

@@ -19,18 +19,18 @@ from tsllm.archive.layout import MANIFEST, MODEL_FOLDER, RENDEZVOUS, settings_in
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.engine.thread import EngineThread
 from tsllm.errors import ModelError, SettingsError
-from tsllm.findings import enforce
 from tsllm.handlers import preflight
 from tsllm.handlers.batch_loop import FRAME_SECONDS, BatchLoop
 from tsllm.handlers.metrics import Publisher
 from tsllm.handlers.rows import Row
-from tsllm.host import calm_the_collector
 from tsllm.loading.loader import load_model
+from tsllm.platform.host import calm_the_collector
 from tsllm.protocols.hooks import Hooks
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import Service
 from tsllm.settings import Settings
-from tsllm.text.tokenizer import has_tokenizer
+from tsllm.text.tokenizer.tokenizer import has_tokenizer
+from tsllm.utils.findings import enforce
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
 
         logger.info("tsllm %s from %s", tsllm.__version__, Path(tsllm.__file__).parent)
         gpu = context.system_properties.get("gpu_id")
-        if settings.tensor_parallel_size > 1:  # TorchServe shows the ranks only the cards that it has assigned
+        if settings.tensor_parallel_size > 1:  # TorchServe shows the ranks only the GPUs that it has assigned
             gpu = int(os.environ.get("LOCAL_RANK", 0))
         self.model = load_model(checkpoint, settings, gpu)
         self._is_follower = bool(self.model.follow)  # every rank is shown every request, and rank 0 alone replies

@@ -16,9 +16,9 @@ from tsllm.handlers.monitor import MAX_ABANDONED_THREADS, Monitor
 from tsllm.handlers.rows import Row, RowDecoder
 from tsllm.handlers.scope import RequestScope
 from tsllm.handlers.summary import log_request
-from tsllm.protocols import relayed
-from tsllm.protocols.body import Call
-from tsllm.protocols.reply import Reply
+from tsllm.protocols.http import relayed
+from tsllm.protocols.http.body import Call
+from tsllm.protocols.http.reply import Reply
 from tsllm.protocols.routes import LOAD_ROUTE, route_name
 from tsllm.protocols.service import Service
 from tsllm.work.cancellation import RequestCancelled

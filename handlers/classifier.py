@@ -1,7 +1,7 @@
 """The handler behind `--handler classifier`."""
 
 from tsllm.handlers.base import LLMHandler
-from tsllm.protocols.classifier import ClassifierService
+from tsllm.protocols.predict.classifier import ClassifierService
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import Service
 from tsllm.settings import Settings

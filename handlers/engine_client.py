@@ -4,11 +4,11 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from tsllm.api.generator import TextGenerator
 from tsllm.engine.generation import Generation
 from tsllm.engine.outputs import Update
 from tsllm.engine.thread import EngineThread
 from tsllm.errors import TsllmError
-from tsllm.generator import TextGenerator
 from tsllm.handlers.scope import RequestScope
 from tsllm.loading.loader import LoadedModel
 from tsllm.work.cancellation import Stage, current_work

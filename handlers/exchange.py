@@ -8,11 +8,11 @@ from typing import NamedTuple
 from tsllm.errors import RequestError
 from tsllm.handlers.method_reply import MethodReply
 from tsllm.handlers.scope import RequestScope
-from tsllm.protocols import relayed
-from tsllm.protocols.body import Call
-from tsllm.protocols.envelopes import error_body, is_grpc_infer
 from tsllm.protocols.hooks import log_failure
-from tsllm.protocols.reply import EVENTS, JSON, TEXT, EventReply, Reply
+from tsllm.protocols.http import relayed
+from tsllm.protocols.http.body import Call
+from tsllm.protocols.http.reply import EVENTS, JSON, TEXT, EventReply, Reply
+from tsllm.protocols.predict.envelopes import error_body, is_grpc_infer
 from tsllm.protocols.routes import error_form
 from tsllm.protocols.served import Served
 

@@ -18,10 +18,10 @@ from tsllm.handlers.method_reply import MethodReply
 from tsllm.handlers.request_context import context_for
 from tsllm.handlers.rows import Row
 from tsllm.handlers.scope import RequestScope
-from tsllm.protocols.body import Call, check_json_size, read_body
-from tsllm.protocols.envelopes import as_infer_response, is_grpc_infer
-from tsllm.protocols.pooling_service import service_for
-from tsllm.protocols.reply import JSON, Reply
+from tsllm.protocols.http.body import Call, check_json_size, read_body
+from tsllm.protocols.http.reply import JSON, Reply
+from tsllm.protocols.predict.envelopes import as_infer_response, is_grpc_infer
+from tsllm.protocols.predict.pooling import service_for
 from tsllm.protocols.routes import ROUTES, route_name
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import Service

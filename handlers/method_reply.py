@@ -12,9 +12,9 @@ from tsllm.engine.generation import Generation
 from tsllm.errors import RequestError
 from tsllm.handlers.request_context import response_head
 from tsllm.handlers.scope import RequestScope
-from tsllm.protocols import relayed
 from tsllm.protocols.hooks import log_failure
-from tsllm.protocols.reply import EVENTS, JSON, TEXT, Reply, to_json
+from tsllm.protocols.http import relayed
+from tsllm.protocols.http.reply import EVENTS, JSON, TEXT, Reply, to_json
 from tsllm.work.cancellation import RequestCancelled, Stage
 
 _MOST_UNSENT_BYTES = 4 << 20  # beyond which a stream's iterator is not asked for more

@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 
 from tsllm.errors import RequestError
 from tsllm.handlers.scope import RequestScope
-from tsllm.protocols.relayed import REPLACEMENT_NOTICE
+from tsllm.protocols.http.relayed import REPLACEMENT_NOTICE
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -14,8 +14,8 @@ from tsllm.archive import layout
 from tsllm.archive.checks import check_known_prompt, check_model_files, check_packages, check_threads, check_unaltered
 from tsllm.archive.manifest import Manifest
 from tsllm.errors import SettingsError
-from tsllm.findings import Finding
 from tsllm.settings import Settings
+from tsllm.utils.findings import Finding
 
 _PREDECESSOR_SECONDS = 3  # for a worker that is being replaced to end
 

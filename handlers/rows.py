@@ -12,7 +12,7 @@ from typing import Any
 from ts.context import Context
 
 from tsllm.errors import RequestError
-from tsllm.protocols.body import check_json_size
+from tsllm.protocols.http.body import check_json_size
 
 Row = dict[str, Any]
 

@@ -4,8 +4,8 @@ import logging
 import time
 
 from tsllm.errors import RequestError
-from tsllm.protocols.errors import reason_of
-from tsllm.protocols.reply import Reply
+from tsllm.protocols.http.errors import reason_of
+from tsllm.protocols.http.reply import Reply
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """The default handler: text generation."""
 
 from tsllm.handlers.base import LLMHandler
-from tsllm.protocols.pooling_service import service_for
+from tsllm.protocols.predict.pooling import service_for
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import Service
 

@@ -3,20 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tsllm import renamed
-
 if TYPE_CHECKING:
+    from tsllm.api.llm import LLM
     from tsllm.engine.outputs import Output
-    from tsllm.llm import LLM
     from tsllm.sampling.params import SamplingParams
 
 __version__ = "0.1.0"
 __all__ = ["LLM", "Output", "SamplingParams", "__version__"]
 
 # Imported on first use, so that the command line starts at once.
-_HOMES = {"LLM": "tsllm.llm", "Output": "tsllm.engine.outputs", "SamplingParams": "tsllm.sampling.params"}
-
-renamed.install()
+_HOMES = {"LLM": "tsllm.api.llm", "Output": "tsllm.engine.outputs", "SamplingParams": "tsllm.sampling.params"}
 
 
 def __getattr__(name: str) -> Any:

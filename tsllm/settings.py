@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tsllm.errors import SettingsError, shown
-from tsllm.sizes import parse_size
+from tsllm.utils.sizes import parse_size
 
 _ALIASES = {"quantize": "quantization"}  # the flag's spelling
 
@@ -18,7 +18,7 @@ MAX_HANDLER_CHARACTERS = 1_000_000
 MAX_LORAS = 1024
 MAX_IMAGES = 256  # the most that limit_mm_per_prompt may allow
 DESCRIBED_RUNNERS = ("native", "reference")  # which run a description
-TOOL_CALL_PARSERS = (  # described in text/dialects.py
+TOOL_CALL_PARSERS = (  # described in text/parsers/dialects.py
     *("command", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "gemma4", "glm45", "glm47", "granite"),
     *("hermes", "kimi_k2", "lfm2", "llama3_json", "minimax_m2", "mistral", "mistral_v11", "nemotron_json", "openai"),
     *("phi4_mini_json", "qwen3_xml", "seed_oss"),
@@ -212,7 +212,7 @@ class Settings:
 
     @property
     def wanted_device(self) -> str:
-        """The plain twin and draft models run only on a CPU, so for them "auto" means that."""
+        """The reference and draft models run only on a CPU, so for them "auto" means that."""
         needs_cpu = self.runner == "reference" or (self.runner == "native" and self.speculation == "draft")
         return "cpu" if needs_cpu and self.device == "auto" else self.device
 

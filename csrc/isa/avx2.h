@@ -9,7 +9,7 @@
 #endif
 
 #define TSLLM_LANES 8
-#include "vector.h"
+#include "isa/vector.h"
 
 namespace tsllm {
 namespace {

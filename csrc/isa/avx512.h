@@ -12,7 +12,7 @@
 #endif
 
 #define TSLLM_LANES 16
-#include "vector.h"
+#include "isa/vector.h"
 
 namespace tsllm {
 namespace {

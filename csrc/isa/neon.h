@@ -4,7 +4,7 @@
 #include <arm_neon.h>
 
 #define TSLLM_LANES 4
-#include "vector.h"
+#include "isa/vector.h"
 
 namespace tsllm {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #define TSLLM_LANES 4
-#include "vector.h"
+#include "isa/vector.h"
 
 namespace tsllm {
 namespace {

@@ -3,7 +3,7 @@
 // substitute one instruction set's copy of a function for another's.
 #pragma once
 
-#include "../layout.h"
+#include "weights/layout.h"
 
 #define INLINE inline __attribute__((always_inline))
 // A loop from 0 to n that is always unrolled, so that arrays indexed by it stay in registers.

@@ -70,12 +70,12 @@ void adapter_down(const AdapterTask& task, int blocks) {
 template <class T, int R> __attribute__((noinline)) void up_tile(const AdapterTask& task, const T* up, Count<R>) {
   constexpr int C = 2, kLines = ceil_div(C * kLanes * sizeof(T), kLine);
   const int rank = task.adapter->rank;
-  for (int column = 0; column < kStrip; column += C * kLanes) {
+  for (int column = 0; column < kPanel; column += C * kLanes) {
     Floats sums[R][C] = {};
     for (int i = 0; i < rank; i++) {
-      const T* weights = up + i * kStrip + column;
+      const T* weights = up + i * kPanel + column;
       UNROLLED (line, kLines)
-        prefetch((const uint8_t*)(weights + rank * kStrip) + line * kLine);
+        prefetch((const uint8_t*)(weights + rank * kPanel) + line * kLine);
       UNROLLED (c, C) {
         const Floats w = load(weights + c * kLanes);
         UNROLLED (r, R)
@@ -90,9 +90,9 @@ template <class T, int R> __attribute__((noinline)) void up_tile(const AdapterTa
   }
 }
 
-void adapter_up(const AdapterTask& task, int strip) {
+void adapter_up(const AdapterTask& task, int panel) {
   with_weights(task, task.adapter->up,
-               [&](auto up, auto rows) { up_tile(task, up + size_t(strip) * task.adapter->rank * kStrip, rows); });
+               [&](auto up, auto rows) { up_tile(task, up + size_t(panel) * task.adapter->rank * kPanel, rows); });
 }
 
 } // namespace

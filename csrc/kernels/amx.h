@@ -1,4 +1,4 @@
-// bfloat16 products in AMX's tile registers. A block of a strip, and one of a tile of activations, already lie as they
+// bfloat16 products in AMX's tile registers. A block of a panel, and one of a tile of activations, already lie as they
 // want them. Every number of rows goes this way, so a row's result still does not depend on its neighbours.
 #pragma once
 
@@ -7,7 +7,7 @@ namespace {
 
 #ifdef __AMX_BF16__
 
-// Registers 0 to 3 are sums, 4 and 5 two tiles of activations, and 6 and 7 the halves of the strip.
+// Registers 0 to 3 are sums, 4 and 5 two tiles of activations, and 6 and 7 the halves of the panel.
 struct alignas(kLine) AmxShapes {
   static constexpr uint8_t R = kFloatTileRows;
   uint8_t palette = 1, reserved[15] = {};
@@ -15,9 +15,9 @@ struct alignas(kLine) AmxShapes {
   uint8_t rows[16] = {R, R, R, R, R, R, kBlock / 2, kBlock / 2};
 };
 constexpr AmxShapes kAmxShapes; // not a local, whose stores GCC 12 would drop as unread
-constexpr int kAmxRowBytes = kStrip * 4, kAmxBlockLines = kStrip * value_bytes(TSLLM_BF16_DOT) / kLine;
+constexpr int kAmxRowBytes = kPanel * 4, kAmxBlockLines = kPanel * value_bytes(TSLLM_BF16_DOT) / kLine;
 
-using AmxSums = Floats[2 * kFloatTileRows][kStrip / kLanes];
+using AmxSums = Floats[2 * kFloatTileRows][kPanel / kLanes];
 
 // One tile of activations, or two. Each block prefetches so many lines.
 template <bool kTwo>
@@ -54,7 +54,7 @@ void amx_linear(const LinearTask& task) {
   const Matrix& m = *task.matrix;
   if (m.format != TSLLM_BF16_DOT)
     return linear(task);
-  const uint8_t* cells = m.cells + task.strip * m.strip_bytes;
+  const uint8_t* cells = m.cells + task.panel * m.panel_bytes;
   const int passes = ceil_div(task.rows, 2 * kFloatTileRows), lines = ceil_div(kAmxBlockLines, passes);
   Prefetcher ahead = {first_prefetched(task, passes), kLine};
   _tile_loadconfig(&kAmxShapes); // each time, since torch may use this thread's registers too

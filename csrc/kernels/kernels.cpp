@@ -1,21 +1,21 @@
 // Compiled once for each instruction set: TSLLM_ISA_HEADER is its header and TSLLM_KERNELS names the table.
-#include "../kernels.h"
+#include "kernels/kernels.h"
 
 #include TSLLM_ISA_HEADER
 
-#include "exp.h"
-#include "hadamard.h"
+#include "kernels/exp.h"
+#include "kernels/hadamard.h"
 
-#include "adapters.h"
-#include "attention.h"
-#include "int_attention.h"
-#include "linear.h"
-#include "quantize.h"
-#include "recurrence.h"
-#include "rows.h"
-#include "scans.h"
+#include "kernels/adapters.h"
+#include "kernels/attention.h"
+#include "kernels/int_attention.h"
+#include "kernels/linear.h"
+#include "kernels/quantize.h"
+#include "kernels/recurrence.h"
+#include "kernels/rows.h"
+#include "kernels/scans.h"
 
-#include "amx.h"
+#include "kernels/amx.h"
 
 namespace tsllm {
 namespace {

@@ -1,4 +1,4 @@
-// Activations times a strip of weights. Each output adds its products in input order whatever the
+// Activations times a panel of weights. Each output adds its products in input order whatever the
 // tile's shape, so a row's result does not depend on its neighbours.
 #pragma once
 
@@ -15,7 +15,7 @@ struct Prefetcher {
   }
 };
 
-// Bytes ahead that cover memory's latency when a strip is read only once. Further measured slower.
+// Bytes ahead that cover memory's latency when a panel is read only once. Further measured slower.
 constexpr int prefetch_distance(int format) { return is_quantized(format) ? 2048 : 1024; }
 
 struct Tile {
@@ -23,7 +23,7 @@ struct Tile {
   const void* input;
   const int8_t* levels;
   int blocks, group;
-  int column; // within the strip
+  int column; // within the panel
   const float* bias;
   float* out;
   size_t out_stride;
@@ -66,8 +66,8 @@ template <int Format, int R, int C> __attribute__((noinline)) void float_tile(co
   const FloatBlock* x = (const FloatBlock*)t.input;
   for (int block = 0; block < t.blocks; block++, x += kFloatTileRows) {
     NO_UNROLL
-    for (int k = 0; k < kBlock; k += kParts, w += kStrip * kUnit) {
-      UNROLLED (line, kStrip * kUnit / kLine)
+    for (int k = 0; k < kBlock; k += kParts, w += kPanel * kUnit) {
+      UNROLLED (line, kPanel * kUnit / kLine)
         ahead.advance();
       UNROLLED (part, kParts) {
         Floats weights[C];
@@ -92,8 +92,8 @@ template <int R, int C, class Pairs = Ints> __attribute__((noinline)) void bf16_
   const Bf16Block* x = (const Bf16Block*)t.input;
   for (int block = 0; block < t.blocks; block++, x += kFloatTileRows) {
     NO_UNROLL
-    for (int k = 0; k < kBlock; k += 2, w += kStrip * 4) {
-      UNROLLED (line, kStrip * 4 / kLine)
+    for (int k = 0; k < kBlock; k += 2, w += kPanel * 4) {
+      UNROLLED (line, kPanel * 4 / kLine)
         ahead.advance();
       Pairs weights[C];
       UNROLLED (c, C)
@@ -111,9 +111,9 @@ template <int R, int C, class Pairs = Ints> __attribute__((noinline)) void bf16_
 // Inputs 4 * quad to 4 * quad + 3 of a block, for kLanes outputs.
 template <int Format> INLINE Weights int_weights(const uint8_t* units, int quad, Ints table) {
   if constexpr (is_8_bit(Format)) {
-    return prepare(read<Ints>(units + quad * kStrip * 4));
+    return prepare(read<Ints>(units + quad * kPanel * 4));
   } else {
-    const Words both = read<Words>(units + quad / 2 * kStrip * 4);
+    const Words both = read<Words>(units + quad / 2 * kPanel * 4);
     return prepare(int4_levels(table, (Ints)((quad % 2 ? both >> 4 : both) & 0x0f0f0f0f)));
   }
 }
@@ -127,7 +127,7 @@ template <int R, int C> INLINE void start_dots(const Int8Block* x, Ints (&dots)[
 
 template <int Format, int R, int C>
 INLINE void dot_block(const uint8_t* units, const Int8Block* x, Ints table, Prefetcher& ahead, Ints (&dots)[R][C]) {
-  constexpr int kQuads = kBlock / 4, kLinesPerQuad = kStrip * value_bytes(Format) / kQuads / kLine;
+  constexpr int kQuads = kBlock / 4, kLinesPerQuad = kPanel * value_bytes(Format) / kQuads / kLine;
   UNROLLED (quad, kQuads) {
     UNROLLED (line, kLinesPerQuad)
       ahead.advance();
@@ -135,7 +135,7 @@ INLINE void dot_block(const uint8_t* units, const Int8Block* x, Ints table, Pref
       // These weights stay within 127 as inputs do, so the two may change places, and only the input is prepared.
       const Weights input = prepare(splat(read<int32_t>(x->values + 4 * quad)));
       UNROLLED (c, C)
-        dots[0][c] = dot(dots[0][c], input, read<Ints>(units + (quad * kStrip + c * kLanes) * 4));
+        dots[0][c] = dot(dots[0][c], input, read<Ints>(units + (quad * kPanel + c * kLanes) * 4));
       continue;
     }
     Weights weights[C];
@@ -159,7 +159,7 @@ template <int Format, int R, int C> __attribute__((noinline)) void int_tile(cons
   const Int8Block *x = (const Int8Block*)t.input, *end = x + t.blocks * kInt8TileRows;
   while (x < end) {
     const Half* scales = (const Half*)next + t.column;
-    next += kStrip * scale_count(Format) * sizeof(Half);
+    next += kPanel * scale_count(Format) * sizeof(Half);
     UNROLLED (line, scale_count(Format))
       ahead.advance();
     Floats parts[R][C] = {};
@@ -175,14 +175,14 @@ template <int Format, int R, int C> __attribute__((noinline)) void int_tile(cons
           parts[r][c] = fma(to_floats(dots[r][c]), splat(x[r].scale), parts[r][c]);
         inputs[r] += x[r].sum;
       }
-      next += kStrip * value_bytes(Format), x += kInt8TileRows;
+      next += kPanel * value_bytes(Format), x += kInt8TileRows;
     } while (--left);
     UNROLLED (c, C) {
       const Floats scale = load(scales + c * kLanes);
       UNROLLED (r, R) {
         sums[r][c] = fma(parts[r][c], scale, sums[r][c]);
         if constexpr (Format == TSLLM_INT4_OFFSET)
-          sums[r][c] = fma(load(scales + kStrip + c * kLanes), splat(inputs[r]), sums[r][c]);
+          sums[r][c] = fma(load(scales + kPanel + c * kLanes), splat(inputs[r]), sums[r][c]);
       }
     }
   }
@@ -212,13 +212,13 @@ template <int R, int C> __attribute__((noinline)) void pair_tile(const Tile& t) 
   finish(t, sums);
 }
 
-// With several passes over this strip, each fetches its share of the next one, so that memory stays busy throughout.
+// With several passes over this panel, each fetches its share of the next one, so that memory stays busy throughout.
 INLINE const uint8_t* first_prefetched(const LinearTask& task, int passes) {
   const Matrix& m = *task.matrix;
-  const uint8_t* cells = m.cells + task.strip * m.strip_bytes;
+  const uint8_t* cells = m.cells + task.panel * m.panel_bytes;
   const int distance = prefetch_distance(m.format);
   if (passes > 1)
-    return task.next ? task.next : cells + m.strip_bytes;
+    return task.next ? task.next : cells + m.panel_bytes;
   for (int at = 0; task.next && at < distance; at += kLine)
     prefetch(task.next + at);
   return cells + distance;
@@ -226,13 +226,13 @@ INLINE const uint8_t* first_prefetched(const LinearTask& task, int passes) {
 
 template <int Format> INLINE Tile tile_at(const LinearTask& task, int row, int column, Prefetcher ahead) {
   const Matrix& m = *task.matrix;
-  return {m.cells + task.strip * m.strip_bytes,
+  return {m.cells + task.panel * m.panel_bytes,
           (const uint8_t*)task.input.data + size_t(task.first_row + row) * m.blocks * block_bytes(input_kind(Format)),
           m.levels,
           m.blocks,
           m.group,
           column,
-          m.bias ? m.bias + task.strip * kStrip : nullptr,
+          m.bias ? m.bias + task.panel * kPanel : nullptr,
           task.out + (task.targets ? 0 : row * task.out_stride),
           task.out_stride,
           task.accumulate,
@@ -245,14 +245,14 @@ template <int Format> void linear_in(const LinearTask& task) {
   constexpr bool kQuantized = is_quantized(Format);
   constexpr int kRows = kQuantized ? kInt8TileRows : kFloatTileRows;
   constexpr auto vectors = kQuantized ? int8_tile_vectors : float_tile_vectors;
-  const size_t strip_bytes = task.matrix->strip_bytes;
-  const int passes = ceil_div(task.rows, kRows) * (kStrip / kLanes / vectors(min(task.rows, kRows)));
+  const size_t panel_bytes = task.matrix->panel_bytes;
+  const int passes = ceil_div(task.rows, kRows) * (kPanel / kLanes / vectors(min(task.rows, kRows)));
   Prefetcher ahead = {first_prefetched(task, passes), ceil_div(kLine, passes)};
 
   for (int row = 0; row < task.rows; row += kRows) {
     with_count<kRows>(task.rows - row, [&](auto rows) {
       constexpr int R = decltype(rows)::value, C = vectors(R);
-      for (int column = 0; column < kStrip; column += C * kLanes) {
+      for (int column = 0; column < kPanel; column += C * kLanes) {
         const Tile tile = tile_at<Format>(task, row, column, ahead);
         if constexpr (Format == TSLLM_INT8_ROTATED)
           pair_tile<R, C>(tile);
@@ -262,7 +262,7 @@ template <int Format> void linear_in(const LinearTask& task) {
           bf16_tile<R, C>(tile);
         else
           float_tile<Format, R, C>(tile);
-        ahead.next += strip_bytes / kLine * ahead.step;
+        ahead.next += panel_bytes / kLine * ahead.step;
       }
     });
   }

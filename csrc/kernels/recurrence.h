@@ -15,7 +15,7 @@ void filter(float* out, const float* const* inputs, const float* taps, const flo
   }
 }
 
-constexpr int kSliceVectors = kStrip / kLanes;
+constexpr int kSliceVectors = kPanel / kLanes;
 constexpr int kSliceWays = 8 / kSliceVectors; // sums that run side by side, so that no addition waits for the last
 
 INLINE Floats add_ways(const Floats (&sums)[kSliceWays][kSliceVectors], int c) {
@@ -37,7 +37,7 @@ void delta(const DeltaTask& task) {
       prefetch(ahead);
       ahead += step;
       UNROLLED (c, kSliceVectors)
-        recalled[way][c] = fma(load(t.from + (k + way) * kStrip + c * kLanes), splat(t.key[k + way]), recalled[way][c]);
+        recalled[way][c] = fma(load(t.from + (k + way) * kPanel + c * kLanes), splat(t.key[k + way]), recalled[way][c]);
     }
   Floats change[kSliceVectors];
   UNROLLED (c, kSliceVectors)
@@ -50,7 +50,7 @@ void delta(const DeltaTask& task) {
       ahead += step;
       const Floats key = splat(t.key[k + way]), query = splat(t.query[k + way]);
       UNROLLED (c, kSliceVectors) {
-        const int at = (k + way) * kStrip + c * kLanes;
+        const int at = (k + way) * kPanel + c * kLanes;
         const Floats state = fma(key, change[c], load(t.from + at) * t.decay);
         store(t.to + at, state);
         read_out[way][c] = fma(state, query, read_out[way][c]);

@@ -82,10 +82,10 @@ def test_on_rounded_weights_an_adapter_is_as_near_as_the_base_is(settings, tuned
     llm = LLM(folder / "base", lora_modules=loras, **settings)
     means = {name: np.mean(errors) for name, errors in errors_against(llm, models).items()}
     assert max(means.values()) < 2 * means[None]
-    ids, twin = random_ids(50), LLM(folder / "base", lora_modules=loras, runner="reference", **settings)
+    ids, reference = random_ids(50), LLM(folder / "base", lora_modules=loras, runner="reference", **settings)
     got, expected, base = (
         np.array([each.logprob for each in model.generate(ids, SCORED, lora=name)[0].prompt_logprobs])
-        for model, name in ((llm, "all"), (twin, "all"), (twin, None))
+        for model, name in ((llm, "all"), (reference, "all"), (reference, None))
     )
     assert np.abs(got - expected).mean() < 0.2 * np.abs(base - expected).mean()
 

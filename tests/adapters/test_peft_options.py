@@ -15,7 +15,7 @@ from support.embedders import QUERY, TEXTS, in_order, save_embedder, save_senten
 from support.families import assert_serves_as, save_family
 from support.loras import save_lora
 from support.models import copy_tokenizer, edit_json, random_ids, save_tiny
-from support.seers import asking, noise, save_seer
+from support.vision_models import asking, noise, save_vision_model
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.reader import Archive
@@ -141,7 +141,7 @@ def test_patterns_match_the_names_that_peft_saw(family, tmp_path):
     ],
 )
 def test_changes_to_a_vision_tower_are_merged(family, options, tmp_path):
-    base, processor = save_seer(tmp_path / "base", family)
+    base, processor = save_vision_model(tmp_path / "base", family)
     tuned = save_lora(tmp_path / "a", base, spread=0.03, **options)
     chat = [asking(image := noise(50, 40), "What is this?")]
     text = processor.apply_chat_template(chat, add_generation_prompt=True)

@@ -4,15 +4,15 @@ from support.embedders import MARCO, MINILM
 from support.gateway import serving
 from support.loras import save_lora
 from support.models import SMOL
-from support.seers import save_seer
 from support.torchserve import torchserve, tsllm_command
+from support.vision_models import save_vision_model
 
 
 @pytest.fixture(scope="package")
 def store(tmp_path_factory):
     """`seer` is a tiny model that sees, with the adapter `built` in it. The folder `later` has another."""
     folder = tmp_path_factory.mktemp("application")
-    model, _ = save_seer(folder / "seer-files", "gemma3")
+    model, _ = save_vision_model(folder / "seer-files", "gemma3")
     for seed, name in enumerate(("built", "later")):
         save_lora(folder / name, model, seed, target_modules=r".*language_model.*_proj", spread=0.3)
     for name, *arguments in (

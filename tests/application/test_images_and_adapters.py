@@ -8,8 +8,8 @@ import openai
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support.seers import asking, data_url, encoded, noise
 from support.torchserve import free_port, tsllm_command
+from support.vision_models import asking, data_url, encoded, noise
 from tsllm import LLM, SamplingParams
 
 IMAGE = noise(70, 40)
@@ -20,12 +20,12 @@ PARAMS = SamplingParams(max_tokens=12, temperature=0, logit_bias=BIAS, repetitio
 
 
 @pytest.fixture(scope="module")
-def seer(store):
+def vision_model(store):
     return LLM(store / "seer.mar", lora_modules={"later": store / "later"})
 
 
 @pytest.mark.parametrize("where", ["stock", "seeing"])
-def test_all_three_apis_take_an_image_and_an_adapter(where, seer, request):
+def test_all_three_apis_take_an_image_and_an_adapter(where, vision_model, request):
     server = request.getfixturevalue(where)
     base = f"{server.url}/predictions/seer/1.0" if where == "stock" else server.url
     client, claude = openai.OpenAI(base_url=f"{base}/v1", api_key="-"), anthropic.Anthropic(base_url=base, api_key="-")
@@ -34,7 +34,7 @@ def test_all_three_apis_take_an_image_and_an_adapter(where, seer, request):
     source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(encoded(IMAGE)).decode()}
     question, texts = {"type": "text", "text": "What?"}, set()
     for name in names:
-        (expected,) = seer.chat([asking(IMAGE, "What?")], PARAMS, lora=None if name == "seer" else name)
+        (expected,) = vision_model.chat([asking(IMAGE, "What?")], PARAMS, lora=None if name == "seer" else name)
         texts.add(expected.text)
         content = [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}}, question]
         chat = client.chat.completions.create(
@@ -58,8 +58,8 @@ def test_all_three_apis_take_an_image_and_an_adapter(where, seer, request):
         client.completions.create(model="biult", prompt="a")
 
 
-def test_an_adapter_has_a_url_of_its_own_behind_the_gateway(seeing, seer):
-    (expected,) = seer.generate("Hi", PARAMS, lora="later")
+def test_an_adapter_has_a_url_of_its_own_behind_the_gateway(seeing, vision_model):
+    (expected,) = vision_model.generate("Hi", PARAMS, lora="later")
     body = {"instances": ["Hi"], "parameters": {"max_tokens": 12, **GREEDY["extra_body"]}}
     for path in ("/predictions/later", "/v1/models/later:predict", "/invocations?model=later"):
         assert seeing.http.post(path, json=body).json() == {"predictions": [expected.text]}

@@ -16,10 +16,10 @@ from tsllm.archive.reader import Archive, stamp_of
 from tsllm.archive.verify import damage_in
 from tsllm.checkpoints.folder import read_tensors
 from tsllm.errors import TsllmError
-from tsllm.findings import enforce
 from tsllm.settings import Settings
 from tsllm.torchserve import private_copy
 from tsllm.torchserve.deployment import Deployment
+from tsllm.utils.findings import enforce
 
 WEIGHTS = "model/model.safetensors"
 

@@ -41,7 +41,9 @@ def test_inspect_and_verify(mar, tiny_text):
     assert {*shown["files"], "tsllm.json"} == {*zipfile.ZipFile(mar).namelist()}
 
 
-@pytest.mark.parametrize("name", [WEIGHTS, "model/config.json", "MAR-INF/MANIFEST.json", "tsllm/llm.py", "tsllm.json"])
+@pytest.mark.parametrize(
+    "name", [WEIGHTS, "model/config.json", "MAR-INF/MANIFEST.json", "tsllm/api/llm.py", "tsllm.json"]
+)
 def test_the_damaged_file_is_named(mar, name):
     data, entry = mar.read_bytes(), zipfile.ZipFile(mar).getinfo(name)
     middle = entry.header_offset + 30 + len(name) + entry.file_size // 2
@@ -53,13 +55,13 @@ def test_the_damaged_file_is_named(mar, name):
 
 def test_damage_in_a_folder(mar, tmp_path):
     Archive(mar).files.unpack(folder := tmp_path / "m")
-    (folder / "tsllm/llm.py").unlink()
+    (folder / "tsllm/api/llm.py").unlink()
     (folder / "json.py").touch()
     (folder / "requirements.txt").write_text((folder / "requirements.txt").read_text().upper())
     assert sorted(damage_in(folder)) == [
         "'json.py' is not in the manifest.",
         "'requirements.txt' has been altered: its hash is not the recorded one.",
-        "'tsllm/llm.py' is missing.",
+        "'tsllm/api/llm.py' is missing.",
     ]
     edit_json(folder / "tsllm.json", source="another")
     with pytest.raises(ModelError, match=r"tsllm\.json is damaged"):

@@ -9,20 +9,20 @@ from support.models import random_ids, reference_logits, save_tiny
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.reader import Archive
+from tsllm.bench.quality import PROSE, all_logits, compare
 from tsllm.calibration import passes
 from tsllm.calibration.rounding import Rounding
 from tsllm.calibration.samples import MOST_TOKENS, OWN_TEXT, read_samples
 from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.formats.safetensors import Tensor
 from tsllm.checkpoints.quantization import dequantize, quantize
-from tsllm.checkpoints.tensors import Tensor
 from tsllm.errors import SettingsError
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import Runtime
-from tsllm.quality import PROSE, all_logits, compare
 from tsllm.runners.reference.runner import ReferenceRunner
 from tsllm.scheduling.sequence import Sequence, Span
 from tsllm.settings import Settings
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 INT4 = Settings.parse({"quantization": "int4"})
 

@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from support.models import SMOL, smol_folder
-from tsllm.checkpoints.hub import find_checkpoint
+from tsllm.checkpoints.hub.sources import find_checkpoint
 from tsllm.errors import ModelError
 
 

@@ -22,15 +22,15 @@ from support.gguf_samples import (
 from support.models import reference_logits
 from support.published import IDS, SMALL, assert_as_close_as_int8, bits_per_weight, build, logits, stored_floats
 from tsllm import LLM
-from tsllm.checkpoints.gguf.blocks import read_tensor
-from tsllm.checkpoints.gguf.header import read_header
-from tsllm.checkpoints.gguf.vocabulary import write_tokenizer
-from tsllm.checkpoints.hub import find_checkpoint, revision_of
-from tsllm.checkpoints.notes import conversion_note
+from tsllm.checkpoints.formats.gguf.ggml_types import read_tensor
+from tsllm.checkpoints.formats.gguf.header import read_header
+from tsllm.checkpoints.formats.gguf.vocabulary import write_tokenizer
+from tsllm.checkpoints.hub.sources import find_checkpoint, revision_of
+from tsllm.checkpoints.quantized.report import conversion_note
 from tsllm.errors import ModelError, SettingsError
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import instruction_sets
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 KEPT = {"Q4_0": 4.5, "Q4_1": 5, "Q4_K": 5, "IQ4_NL": 4.5, "IQ4_XS": 4.5, "MXFP4": 4.5, "Q8_0": 8.5}  # bits a weight
 WIDENED = ("Q2_K", "Q3_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "IQ2_XS", "IQ3_S", "TQ2_0")

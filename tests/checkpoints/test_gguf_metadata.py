@@ -10,11 +10,11 @@ from support.gguf_samples import rewrite, sample_model, sample_tokenizer
 from support.models import reference_logits
 from support.published import IDS, SMALL, build, logits
 from tsllm import LLM, SamplingParams
-from tsllm.checkpoints.gguf.header import read_header
-from tsllm.checkpoints.gguf.vocabulary import write_tokenizer
-from tsllm.checkpoints.hub import find_checkpoint
+from tsllm.checkpoints.formats.gguf.header import read_header
+from tsllm.checkpoints.formats.gguf.vocabulary import write_tokenizer
+from tsllm.checkpoints.hub.sources import find_checkpoint
 from tsllm.errors import ModelError
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}

@@ -8,10 +8,10 @@ import pytest
 from support.models import ROOT
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
-from tsllm.checkpoints.llama2c_tokenizer import write_tokenizer
+from tsllm.bench.quality import PROSE, all_logits
+from tsllm.checkpoints.formats.llama2c_tokenizer import write_tokenizer
 from tsllm.errors import ModelError
-from tsllm.quality import PROSE, all_logits
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 DIM, HIDDEN, LAYERS, HEADS, KV_HEADS, POSITIONS, GROUP = 48, 80, 2, 4, 2, 64, 32
 HEAD = DIM // HEADS

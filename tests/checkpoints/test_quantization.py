@@ -7,15 +7,15 @@ from support.models import random_ids, reference_logits, save_tiny, smol_folder
 from support.rounded import with_archived_weights
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
+from tsllm.bench.quality import PROSE, all_logits, compare
 from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.formats.safetensors import Tensor
 from tsllm.checkpoints.parameters import Layout
 from tsllm.checkpoints.quantization import Weight, dequantize, rotation
-from tsllm.checkpoints.tensors import Tensor
 from tsllm.errors import SettingsError
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import Runtime, instruction_sets
-from tsllm.quality import PROSE, all_logits, compare
-from tsllm.runners.hf.modeling.stacks import NativeStack, TorchStack
+from tsllm.runners.hf.modeling.packed_weights import NativePackedWeights, TorchPackedWeights
 from tsllm.settings import Settings
 
 
@@ -80,7 +80,7 @@ def test_a_product_with_large_channels_loses_less_than_in_q8_0(instruction_set, 
     matrix, x = random.standard_normal((70, inputs), np.float32), random.standard_normal((13, inputs), np.float32)
     x[:, 5::64] *= 30
     matrix[:, 5::64] /= 30
-    stack = NativeStack(rotated_weight(matrix), Layout(1, 70, inputs), Runtime(instruction_set, 1))
+    stack = NativePackedWeights(rotated_weight(matrix), Layout(1, 70, inputs), Runtime(instruction_set, 1))
     got, exact = stack.multiply(torch.tensor(x), 0).numpy(), x @ matrix.T
     assert relative_error(got, exact) < 0.7 * relative_error(as_q8_0(x) @ as_q8_0(matrix).T, exact)
 
@@ -91,9 +91,9 @@ def test_the_kernels_and_torch_read_rotated_weights_as_dequantize_does(inputs):
     weight = rotated_weight(random.standard_normal((40, inputs), np.float32))
     ((_, values, scales),) = weight.rows(runtime)
     plain, x = dequantize(values, scales, inputs), random.standard_normal((5, inputs), np.float32)
-    native = NativeStack(weight, layout, runtime)
+    native = NativePackedWeights(weight, layout, runtime)
     native.precise = True
-    for stack in (native, TorchStack(weight, layout, runtime, torch.device("cpu"), torch.float32)):
+    for stack in (native, TorchPackedWeights(weight, layout, runtime, torch.device("cpu"), torch.float32)):
         assert relative_error(stack.rows(torch.arange(40)).numpy(), plain) < 1e-6
         assert relative_error(stack.multiply(torch.tensor(x), 0).numpy(), x @ plain.T) < 1e-4
 

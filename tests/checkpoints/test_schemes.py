@@ -15,11 +15,11 @@ from support.published import assert_as_close_as_int8, bits_per_weight, build, l
 from support.torchserve import tsllm_command
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
-from tsllm.checkpoints.coded import Coded
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.notes import conversion_note
-from tsllm.checkpoints.schemes import decoded, published_scheme
-from tsllm.checkpoints.tensors import read_header
+from tsllm.checkpoints.formats.safetensors import read_header
+from tsllm.checkpoints.quantized.coded import Coded
+from tsllm.checkpoints.quantized.report import conversion_note
+from tsllm.checkpoints.quantized.schemes import decoded, published_scheme
 from tsllm.errors import ModelError, SettingsError
 from tsllm.models.weights import DescribedWeights
 

@@ -17,7 +17,7 @@ from support.families import assert_serves_as, save_family
 from support.models import SMOL, copy_tokenizer, edit_json, save_tiny, smol_folder
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
-from tsllm.checkpoints.hub import find_checkpoint
+from tsllm.checkpoints.hub.sources import find_checkpoint
 from tsllm.errors import ModelError, SettingsError
 from tsllm.settings import Settings
 

@@ -9,10 +9,10 @@ from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.reader import Archive
 from tsllm.cli.serve import _archives
 from tsllm.errors import TsllmError
-from tsllm.findings import enforce
 from tsllm.loading.estimate import full_length_bytes
 from tsllm.settings import Settings
 from tsllm.torchserve.deployment import Deployment
+from tsllm.utils.findings import enforce
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from tsllm.engine.engine import Engine
 from tsllm.engine.overlapped import OverlappedEngine
 from tsllm.engine.stats import Stats
 from tsllm.errors import RequestError
-from tsllm.sampling.base import Choice
+from tsllm.sampling.base import SampledToken
 from tsllm.sampling.torch_sampler import TorchSampler
 
 
@@ -49,7 +49,7 @@ class SlowDevice:
         assert all(min(row.history) >= 0 for row in rows)
         rows = [row._replace(history=row.history[:]) for row in rows]
         chosen = self._queue.submit(lambda: TorchSampler().choose(torch.from_numpy(logits.result()), rows, scores))
-        return Choice(chosen, lambda: self.events.append("wait") or chosen.result())
+        return SampledToken(chosen, lambda: self.events.append("wait") or chosen.result())
 
 
 class AtOnce(TorchSampler):

@@ -14,7 +14,7 @@ from support.page import (
     take_step,
     talk,
 )
-from tsllm.protocols.body import MAX_BODY_BYTES
+from tsllm.protocols.http.body import MAX_BODY_BYTES
 
 SLOW_READING = """() => {
     const read = createImageBitmap, held = new Promise((resolve) => (window.finishReading = resolve));

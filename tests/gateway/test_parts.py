@@ -12,9 +12,9 @@ from aiohttp.test_utils import make_mocked_request
 
 from support.torchserve import wait_for
 from tsllm.errors import RequestError
-from tsllm.gateway import relay
-from tsllm.gateway.balancer import Balancer
-from tsllm.gateway.origins import Origins
+from tsllm.gateway.control.balancer import Balancer
+from tsllm.gateway.http import relay
+from tsllm.gateway.http.cors import Origins
 from tsllm.gateway.stderr import LineWriter
 
 

@@ -14,7 +14,7 @@ import pytest
 from support.gateway import ENDLESS, KEY
 from support.torchserve import free_port, tsllm_command, wait_for
 from tsllm.errors import SettingsError
-from tsllm.gateway.origins import Origins
+from tsllm.gateway.http.cors import Origins
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -1,4 +1,4 @@
-"""These need only torch, Triton, transformers and pytest. Without a card, kernels run in Triton's interpreter."""
+"""These need only torch, Triton, transformers and pytest. Without a GPU, kernels run in Triton's interpreter."""
 
 import os
 
@@ -8,7 +8,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
-from support.cards import open_card
+from support.gpus import open_gpu
 
 
 @pytest.fixture
@@ -17,8 +17,8 @@ def device():
 
 
 @pytest.fixture
-def card():
-    return open_card()
+def gpu():
+    return open_gpu()
 
 
 def pytest_collection_modifyitems(items):

@@ -1,4 +1,4 @@
-"""A card is too rare to be spent on a fault in the benchmark itself."""
+"""A GPU is too rare to be spent on a fault in the benchmark itself."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import sys
 import gpu
 import pytest
 
-from support.cards import HAS_CARD, stand_in
+from support.gpus import HAS_GPU, stand_in
 from tsllm.runners.gpu import check
 
 TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 300}
@@ -16,7 +16,7 @@ GEMMA |= {"num_experts": 2, "top_k_experts": 1, "moe_intermediate_size": 16}
 SETTINGS = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 64, "kv_cache_memory_bytes": "1MB"}
 
 
-@pytest.mark.skipif(HAS_CARD, reason="the benchmark itself runs next")
+@pytest.mark.skipif(HAS_GPU, reason="the benchmark itself runs next")
 @pytest.mark.parametrize(("part", "figures"), [("throughput", 2), ("int4", 1), ("policy", 1)])
 def test_each_part_prints_its_figures_and_a_profile(part, figures, monkeypatch, capsys):
     stand_in(monkeypatch)

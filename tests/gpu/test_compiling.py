@@ -1,4 +1,4 @@
-"""The kernels that real models launch, compiled for cards that are not here."""
+"""The kernels that real models launch, compiled for GPUs that are not here."""
 
 import json
 import os

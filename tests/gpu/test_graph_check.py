@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from support.cards import Trace, open_card, weights_of
 from support.families import save_family
+from support.gpus import Trace, open_gpu, weights_of
 from tsllm.errors import UnsuitedError
 from tsllm.runners.base import CacheSizes
 from tsllm.runners.gpu.checks.graphs import GraphCheck
-from tsllm.runners.gpu.inputs import Bounds, Shape
+from tsllm.runners.gpu.inputs import Bounds, StepShape
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.gpu.parts import Parts
 from tsllm.runners.gpu.runner import GpuRunner
@@ -20,9 +20,9 @@ LENGTH = 400
 def recorded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     save_family(folder, "lfm2", num_key_value_heads=1, num_hidden_layers=2, layer_types=["conv", "full_attention"])
-    model = GpuModel(Parts(open_card("bfloat16"), weights_of(folder)))
+    model = GpuModel(Parts(open_gpu("bfloat16"), weights_of(folder)))
     runner = GpuRunner(model, Bounds(16, 5, 16, LENGTH), CacheSizes(0))
-    runner.packer.shapes = [Shape(16, True), Shape(5, False), Shape(1, False)]
+    runner.packer.shapes = [StepShape(16, True), StepShape(5, False), StepShape(1, False)]
     check = GraphCheck(runner, LENGTH)
     runner.resize_caches(CacheSizes(check.sizes.blocks + 4, 0, check.sizes.states))
     check.run_plainly()
@@ -73,15 +73,15 @@ def forgetting(group):
 
 
 FAULTS = {
-    "it does nothing": (Shape(1, False), lambda *_: lambda: None),
-    "a row is 3% off": (Shape(5, False), then(lambda runner: runner._hidden[1].mul_(1.03))),
-    "the last single row is zero": (Shape(5, False), then(lambda runner: runner._hidden[4].zero_())),
-    "a row is NaN": (Shape(16, True), then(lambda runner: runner._hidden[2, :1].fill_(torch.nan))),
-    "splits are not merged": (Shape(1, False), without("merge_kernel")),
-    "positions are stale": (Shape(5, False), with_stale("positions")),
-    "sampled tokens are stale": (Shape(1, False), with_stale("sampled")),
-    "keys are lost": (Shape(16, True), forgetting("blocks")),
-    "states are lost": (Shape(16, True), forgetting("states")),
+    "it does nothing": (StepShape(1, False), lambda *_: lambda: None),
+    "a row is 3% off": (StepShape(5, False), then(lambda runner: runner._hidden[1].mul_(1.03))),
+    "the last single row is zero": (StepShape(5, False), then(lambda runner: runner._hidden[4].zero_())),
+    "a row is NaN": (StepShape(16, True), then(lambda runner: runner._hidden[2, :1].fill_(torch.nan))),
+    "splits are not merged": (StepShape(1, False), without("merge_kernel")),
+    "positions are stale": (StepShape(5, False), with_stale("positions")),
+    "sampled tokens are stale": (StepShape(1, False), with_stale("sampled")),
+    "keys are lost": (StepShape(16, True), forgetting("blocks")),
+    "states are lost": (StepShape(16, True), forgetting("states")),
 }
 
 

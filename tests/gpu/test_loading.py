@@ -1,4 +1,4 @@
-"""From settings to tokens on a card, with every fallback forbidden unless it is what is tested."""
+"""From settings to tokens on a GPU, with every fallback forbidden unless it is what is tested."""
 
 import contextlib
 import logging
@@ -7,26 +7,26 @@ import warnings
 import pytest
 import torch
 
-from support.cards import HAS_CARD, StandInCard, stand_in, weights_of
 from support.families import assert_serves_as, save_family
+from support.gpus import HAS_GPU, StandInGpu, stand_in, weights_of
 from tsllm import LLM, SamplingParams
 from tsllm.engine.overlapped import OverlappedEngine
 from tsllm.errors import ModelError, SettingsError
-from tsllm.fallbacks import FallbackError
-from tsllm.loading import hf
-from tsllm.runners.gpu import attention, blocks, check, model
-from tsllm.runners.gpu.card import Card
+from tsllm.loading.backends import hf
+from tsllm.runners.gpu import attention, check, model, modules
+from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.parts import Parts
 from tsllm.sampling import gpu_sampler_check
+from tsllm.utils.fallbacks import FallbackError
 
 SMALL = {"device": "cuda", "dtype": "float32", "gpu_memory_utilization": 0.1, "allow_fallbacks": False}
 SMALL |= {"max_model_len": 48, "max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_memory_bytes": "1MB"}
 ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1}
-needs_card = pytest.mark.skipif(not HAS_CARD, reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
-def found_card(monkeypatch, caplog):
+def found_gpu(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "tsllm")
     stand_in(monkeypatch)
 
@@ -47,10 +47,10 @@ def test_a_model_is_checked_recorded_and_served_a_step_ahead(tmp_path, caplog):
     assert_serves_as(llm, reference, lengths=(21, 3, 14))
 
 
-def test_the_check_fills_a_step_to_the_largest_size_too(card, tmp_path, short_check, monkeypatch):
+def test_the_check_fills_a_step_to_the_largest_size_too(gpu, tmp_path, short_check, monkeypatch):
     save_family(tmp_path, "mixtral", **ONE_LAYER)
-    loaded, real = model.GpuModel(Parts(card, weights_of(tmp_path))), blocks.combine
-    monkeypatch.setattr(blocks, "combine", lambda results, weights: real(results, weights) * (len(weights) < 50))
+    loaded, real = model.GpuModel(Parts(gpu, weights_of(tmp_path))), modules.combine
+    monkeypatch.setattr(modules, "combine", lambda results, weights: real(results, weights) * (len(weights) < 50))
     with pytest.raises(ModelError, match=r"Experts kernels differ .* of a step of 70 tokens"):
         check.KernelCheck(loaded, 99, 70).confirm()
 
@@ -79,7 +79,7 @@ def spoil(monkeypatch, module, name):
     ("module", "name", "named"),
     [
         (attention, "attend", "Attention"),
-        (blocks, "activate", "Mlp"),
+        (modules, "activate", "Mlp"),
         (model, "add_norm", "norm"),
         (model, "look_up", "embedding"),
     ],
@@ -88,7 +88,7 @@ def spoil(monkeypatch, module, name):
 def test_a_kernel_that_differs_is_named(module, name, named, tmp_path, monkeypatch, short_check):
     save_family(tmp_path, "llama", **ONE_LAYER)
     spoil(monkeypatch, module, name)
-    with pytest.raises(FallbackError, match=f"its {named} kernels differ from the plain twin"):
+    with pytest.raises(FallbackError, match=f"its {named} kernels differ from the reference"):
         LLM(tmp_path, **SMALL | {"max_num_seqs": 1})
 
 
@@ -101,7 +101,7 @@ def test_a_kernel_that_fails_leads_to_transformers_modules(tmp_path, monkeypatch
     monkeypatch.setattr(attention, "attend", fail)
     with pytest.raises(ModelError, match=r"runner is native, but .* RuntimeError: no C compiler"):
         LLM(tmp_path, **SMALL, runner="native")
-    if not HAS_CARD:
+    if not HAS_GPU:
         load_hf = hf.load_hf
         monkeypatch.setattr(hf, "load_hf", lambda weights, settings, _, more: load_hf(weights, settings, None, more))
     assert LLM(tmp_path, **SMALL | {"allow_fallbacks": True}).model.runner_name == "packed"
@@ -110,7 +110,7 @@ def test_a_kernel_that_fails_leads_to_transformers_modules(tmp_path, monkeypatch
 
 def test_graphs_that_replay_wrongly_are_dropped(tmp_path, monkeypatch, caplog, short_check):
     reference = save_family(tmp_path, "llama", **ONE_LAYER)
-    monkeypatch.setattr(Card if HAS_CARD else StandInCard, "record", lambda *_: lambda: None)
+    monkeypatch.setattr(GpuDevice if HAS_GPU else StandInGpu, "record", lambda *_: lambda: None)
     assert_serves_as(LLM(tmp_path, **SMALL | {"allow_fallbacks": True}), reference, lengths=(3,))
     assert "Falling back to steps without graphs: the graph for 16 tokens differs" in caplog.text
 
@@ -133,7 +133,7 @@ def test_refusals(family, settings, message, tmp_path):
         LLM(tmp_path, **SMALL | settings)
 
 
-@needs_card
+@needs_gpu
 @pytest.mark.parametrize("family", ["llama", "gemma4_text moe", "gpt_oss", "qwen3_5_text"])
 def test_families_in_the_cards_own_dtype(family, tmp_path):
     reference = save_family(tmp_path, family)
@@ -141,7 +141,7 @@ def test_families_in_the_cards_own_dtype(family, tmp_path):
     assert_serves_as(LLM(tmp_path, **settings, max_num_batched_tokens=128), reference, 0.1)
 
 
-@needs_card
+@needs_gpu
 def test_the_host_waits_only_for_the_tokens_of_the_step_before(tmp_path):
     save_family(tmp_path, "llama")
     loaded = LLM(tmp_path, **SMALL).model

@@ -9,15 +9,15 @@ import torch
 from support.models import ROOT
 from tsllm.runners.hf.packed.attention import TorchAttention
 from tsllm.runners.hf.packed.batch import Batch
-from tsllm.runners.hf.packed.layers import Layer
+from tsllm.runners.hf.packed.layers import AttentionCall
 from tsllm.runners.hf.packed.triton_attention import TritonAttention
 from tsllm.scheduling.sequence import Sequence, Span
 
 LAYERS = {
-    "grouped": Layer(4, 2, 32, 32, 0.2, 0, 0.0, 0),
-    "odd sizes": Layer(3, 1, 24, 12, 0.2, 0, 0.0, 0),
-    "window and cap": Layer(2, 2, 16, 16, 0.5, 21, 1.5, 0),
-    "many in a group, with sinks": Layer(20, 1, 16, 16, 0.2, 70, 0.0, 0),
+    "grouped": AttentionCall(4, 2, 32, 32, 0.2, 0, 0.0, 0),
+    "odd sizes": AttentionCall(3, 1, 24, 12, 0.2, 0, 0.0, 0),
+    "window and cap": AttentionCall(2, 2, 16, 16, 0.5, 21, 1.5, 0),
+    "many in a group, with sinks": AttentionCall(20, 1, 16, 16, 0.2, 70, 0.0, 0),
 }
 STEPS = [(75, 5, 0), (1, 66, 2), (1, 1, 1)]  # prefill, a mixture, and decoding, which splits the keys
 
@@ -26,7 +26,7 @@ STEPS = [(75, 5, 0), (1, 66, 2), (1, 1, 1)]  # prefill, a mixture, and decoding,
 @pytest.mark.parametrize("name", LAYERS)
 def test_it_agrees_with_plain_torch(name, dtype, device):
     if dtype == torch.bfloat16 and not (device.type == "cuda" and torch.cuda.is_bf16_supported()):
-        pytest.skip("needs a card with bfloat16")
+        pytest.skip("needs a GPU with bfloat16")
     torch.manual_seed(0)
     layer, blocks = LAYERS[name], torch.randperm(15).view(3, 5).tolist()
     kernel, reference = (kind([layer], 15, device, dtype) for kind in (TritonAttention, TorchAttention))
@@ -49,7 +49,7 @@ def test_it_agrees_with_plain_torch(name, dtype, device):
 COMPILE = """
 import sys, triton
 from triton.backends.compiler import GPUTarget
-from tsllm.runners.hf.packed.layers import Layer
+from tsllm.runners.hf.packed.layers import AttentionCall
 from tsllm.runners.hf.packed.triton_attention import attend_kernel, kernel_constants, merge_kernel
 
 target, binary, shared = {
@@ -63,7 +63,7 @@ def build(kernel, types, constants):
     assert compiled.asm[binary] and compiled.metadata.shared <= shared << 10
     print("compiled")
 
-llama, gemma = Layer(32, 8, 128, 128, 0.1, 0, 0.0, 0), Layer(16, 2, 512, 512, 0.1, 1024, 50.0, 0)
+llama, gemma = AttentionCall(32, 8, 128, 128, 0.1, 0, 0.0, 0), AttentionCall(16, 2, 512, 512, 0.1, 1024, 50.0, 0)
 for layer, decoding, sinks in ((llama, False, False), (llama, True, False), (gemma, False, True)):
     outputs = "*fp32 *fp32" if decoding else "*bf16 *bf16"
     constants = kernel_constants(layer, 2, decoding=decoding, sinks=sinks, split=decoding)

@@ -1,4 +1,4 @@
-"""transformers' modules on a GPU. Without a card the CPU stands in, and a replay does its work again."""
+"""transformers' modules on a GPU. Without a GPU the CPU stands in, and a replay does its work again."""
 
 import contextlib
 import logging
@@ -11,23 +11,24 @@ import torch
 from support.families import assert_serves_as, save_family
 from support.faults import plant
 from tsllm import LLM, SamplingParams
-from tsllm.devices import Gpu
-from tsllm.fallbacks import FallbackError
-from tsllm.loading import hf, loader
+from tsllm.loading import loader
+from tsllm.loading.backends import hf
+from tsllm.platform.devices import Gpu
 from tsllm.runners.hf.modeling.decoder import Placement
 from tsllm.runners.hf.packed import triton_attention
 from tsllm.runners.hf.packed.graphs import GraphRunner, buckets_for
+from tsllm.utils.fallbacks import FallbackError
 
 SMALL = {"device": "cuda", "dtype": "float32", "gpu_memory_utilization": 0.1, "max_model_len": 64}
 SMALL |= {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_memory_bytes": "1MB"}
 SMALL |= {"runner": "packed", "allow_fallbacks": False}
 FALLING = SMALL | {"allow_fallbacks": True}
 ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1}
-needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
-def found_card(device, monkeypatch, caplog):
+def found_gpu(device, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "tsllm")
     if device.type == "cuda":
         return
@@ -118,14 +119,14 @@ def test_buckets():
     assert buckets_for(4096)[-1] == 512
 
 
-@needs_card
+@needs_gpu
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
 def test_families_in_the_cards_own_dtype(family, tmp_path):
     model = save_family(tmp_path, family)
     assert_serves_as(LLM(tmp_path, **SMALL | {"dtype": "auto", "max_model_len": 128}), model, 0.1)
 
 
-@needs_card
+@needs_gpu
 def test_a_step_waits_for_the_card_once(tmp_path):
     save_family(tmp_path, "llama")
     model = LLM(tmp_path, **SMALL).model

@@ -12,11 +12,11 @@ import pytest
 import torch
 from random_model import random_checkpoint
 
-from support.cards import open_card, weights_of
 from support.families import BASE, NATIVE, save_family
 from support.faults import plant
+from support.gpus import open_gpu, weights_of
+from tsllm.checkpoints.formats.safetensors import tensor_of
 from tsllm.checkpoints.lora import LowRank
-from tsllm.checkpoints.tensors import tensor_of
 from tsllm.errors import UnsuitedError
 from tsllm.models.blocks import Matrix
 from tsllm.models.weights import DescribedWeights
@@ -93,10 +93,10 @@ def load(tmp_path_factory):
         return weights
 
     def load(name, dtype="bfloat16"):
-        card, weights = open_card(dtype), weights_for(name)
-        if name == "fp8" and not card.fp8:
-            pytest.skip("needs a card with FP8")
-        return GpuModel(Parts(card, weights, adapters=small_adapters(weights) if name == "adapters" else ()))
+        gpu, weights = open_gpu(dtype), weights_for(name)
+        if name == "fp8" and not gpu.fp8:
+            pytest.skip("needs a GPU with FP8")
+        return GpuModel(Parts(gpu, weights, adapters=small_adapters(weights) if name == "adapters" else ()))
 
     return load
 
@@ -304,7 +304,7 @@ SAMPLING_FAULTS = {
 def test_a_planted_fault_is_caught(name, part, module, right, wrong, load, monkeypatch, tmp_path):
     model = load(name)
     plant(monkeypatch, tmp_path, module, right, wrong)
-    assert "kernels differ from the plain twin" in (first_fault(model, part, tokens=LARGE.get((name, part), 0)) or "")
+    assert "kernels differ from the reference" in (first_fault(model, part, tokens=LARGE.get((name, part), 0)) or "")
 
 
 @pytest.mark.parametrize("fault", SAMPLING_FAULTS)
@@ -341,7 +341,7 @@ def test_weights_that_magnify_rounding_raise_no_alarm_and_hide_no_fault(tmp_path
     with torch.no_grad():
         reference.model.layers[0].self_attn.k_proj.bias[7::8] = 300
     reference.save_pretrained(tmp_path)
-    model = GpuModel(Parts(open_card("bfloat16"), weights_of(tmp_path)))
+    model = GpuModel(Parts(open_gpu("bfloat16"), weights_of(tmp_path)))
     assert first_fault(model, "Attention") is None
     plant(monkeypatch, tmp_path, attention, "_finish(x / total[:, None],", "_finish(x * 1.05 / total[:, None],")
     assert "Attention kernels differ" in first_fault(model, "Attention", "long attention")

@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 import torch
 
-from support.cards import HAS_CARD, open_card
-from tsllm.checkpoints.coded import FP4_LEVELS, SIGNED_LEVELS
+from support.gpus import HAS_GPU, open_gpu
+from tsllm.checkpoints.formats.safetensors import Tensor, tensor_of
 from tsllm.checkpoints.parameters import Layout, Parameter, Slot
 from tsllm.checkpoints.quantization import INT4_LEVELS, Weight
-from tsllm.checkpoints.tensors import Tensor, tensor_of
+from tsllm.checkpoints.quantized.coded import FP4_LEVELS, SIGNED_LEVELS
 from tsllm.models.blocks import Matrix
 from tsllm.runners.gpu.kernels.products import Groups, Multiplier
 from tsllm.runners.gpu.kernels.weights import int4_code, int8_code, look_up
 from tsllm.runners.gpu.packing import Cut, pack
 
-DTYPES = ["float32", "float16", *["bfloat16"] * HAS_CARD]  # the interpreter has no bfloat16
+DTYPES = ["float32", "float16", *["bfloat16"] * HAS_GPU]  # the interpreter has no bfloat16
 # The format, its inputs, those that share a scale, and what else its weight has.
 FORMATS = {
     "floats": (None, 1100, 0, {}),
@@ -30,11 +30,11 @@ FORMATS = {
 }
 
 
-def loaded(card, name, outputs, count=1, **part):
-    """A random matrix on the card, its floats, and its bias."""
+def loaded(gpu, name, outputs, count=1, **part):
+    """A random matrix on the GPU, its floats, and its bias."""
     form, inputs, group, more = FORMATS[name]
-    if form == "fp8" and not card.fp8:
-        pytest.skip("needs a card with FP8")
+    if form == "fp8" and not gpu.fp8:
+        pytest.skip("needs a GPU with FP8")
     random, rows = np.random.default_rng(0), count * outputs
     floats, bias = (
         random.normal(0, 0.03, (rows, inputs)).astype(np.float32),
@@ -52,57 +52,57 @@ def loaded(card, name, outputs, count=1, **part):
         floats = weight.widen(values, weight.scales.read(), inputs)
     slot = Slot(("w",), (rows, inputs), layout := Layout(count, outputs, inputs), weight)
     weights = SimpleNamespace(slot=lambda _: slot, bias=lambda _: bias)
-    packed = pack(card, weights, None, [Cut(Matrix(Parameter("w", slot.shape, layout)), **part)])
+    packed = pack(gpu, weights, None, [Cut(Matrix(Parameter("w", slot.shape, layout)), **part)])
     return packed, torch.tensor(floats).view(count, outputs, inputs), torch.tensor(bias).view(count, outputs)
 
 
-def noise(card, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(card.device, card.dtype)
+def noise(gpu, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(gpu.device, gpu.dtype)
 
 
-def assert_near(got, expected, card, *, is_rounded=False):
-    allowed = 0.06 if is_rounded else max(1e-5, 2 * torch.finfo(card.dtype).eps)
+def assert_near(got, expected, gpu, *, is_rounded=False):
+    allowed = 0.06 if is_rounded else max(1e-5, 2 * torch.finfo(gpu.dtype).eps)
     assert ((got.float().cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max() < allowed
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_product_in_each_tile_with_its_inputs_split_or_not(name, dtype):
-    card = open_card(dtype)
-    (packed, floats, bias), multiply = loaded(card, name, 70), Multiplier(card)
+    gpu = open_gpu(dtype)
+    (packed, floats, bias), multiply = loaded(gpu, name, 70), Multiplier(gpu)
     for tokens in (3, 3, 33, *[130] * (dtype != "float32")):  # the second finds the counters as the first left them
-        x = noise(card, tokens, packed.inputs)
+        x = noise(gpu, tokens, packed.inputs)
         expected = x.float().cpu() @ floats[0].T + bias
-        assert_near(multiply(packed, x)[:, :70], expected, card, is_rounded=name == "fp8" and tokens > 32)
+        assert_near(multiply(packed, x)[:, :70], expected, gpu, is_rounded=name == "fp8" and tokens > 32)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_table_gives_its_rows_also_for_tokens_that_are_still_on_the_card(name):
-    card = open_card(DTYPES[-1])
-    packed, floats, _ = loaded(card, name, 50)
-    tokens, sampled = (torch.tensor(each, dtype=torch.int32, device=card.device) for each in ([49, -2, 0, -1], [-1, 7]))
-    assert_near(look_up(card, packed, tokens, sampled, 3), 3 * floats[0, [49, 7, 0, 0]], card)
+    gpu = open_gpu(DTYPES[-1])
+    packed, floats, _ = loaded(gpu, name, 50)
+    tokens, sampled = (torch.tensor(each, dtype=torch.int32, device=gpu.device) for each in ([49, -2, 0, -1], [-1, 7]))
+    assert_near(look_up(gpu, packed, tokens, sampled, 3), 3 * floats[0, [49, 7, 0, 0]], gpu)
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_ranks_rows_and_columns(name, card):
-    packed, floats, _ = loaded(card, name, 40, rows=np.array([5, 6, 30]), columns=range(384, 640))
-    x = noise(card, 2, 256)
-    assert_near(Multiplier(card)(packed, x)[:, :3], x.cpu() @ floats[0, [5, 6, 30], 384:640].T, card)
+def test_a_ranks_rows_and_columns(name, gpu):
+    packed, floats, _ = loaded(gpu, name, 40, rows=np.array([5, 6, 30]), columns=range(384, 640))
+    x = noise(gpu, 2, 256)
+    assert_near(Multiplier(gpu)(packed, x)[:, :3], x.cpu() @ floats[0, [5, 6, 30], 384:640].T, gpu)
 
 
 @pytest.mark.parametrize("name", ["floats", "int4", "fp8"])
 @pytest.mark.parametrize("counts", [(0, 19, 1), (150, 0, 70)], ids=str)
 def test_experts_get_their_own_rows(name, counts):
-    card, rows = open_card(DTYPES[-1]), sum(counts)
-    packed, floats, bias = loaded(card, name, 16, 3)
+    gpu, rows = open_gpu(DTYPES[-1]), sum(counts)
+    packed, floats, bias = loaded(gpu, name, 16, 3)
     order, members = torch.randperm(rows, generator=torch.Generator().manual_seed(0)), torch.full((3, rows), 1 << 30)
-    x, expected = noise(card, rows // 2, packed.inputs), torch.zeros(rows, 16)
+    x, expected = noise(gpu, rows // 2, packed.inputs), torch.zeros(rows, 16)
     for expert, own in enumerate(order.split(counts)):
         members[expert, : len(own)] = own
         expected[own] = x.float().cpu()[own // 2] @ floats[expert].T + bias[expert]
-    groups = Groups(*(each.to(card.device, torch.int32) for each in (torch.tensor(counts), members)), rows)
-    assert_near(Multiplier(card)(packed, x, groups), expected, card, is_rounded=name == "fp8" and rows > 100)
+    groups = Groups(*(each.to(gpu.device, torch.int32) for each in (torch.tensor(counts), members)), rows)
+    assert_near(Multiplier(gpu)(packed, x, groups), expected, gpu, is_rounded=name == "fp8" and rows > 100)
 
 
 def run_ptx(code, given, dtype):

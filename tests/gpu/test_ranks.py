@@ -1,4 +1,4 @@
-"""Two ranks over gloo, with the CPU standing in for both cards."""
+"""Two ranks over gloo, with the CPU standing in for both GPUs."""
 
 import os
 import subprocess
@@ -11,7 +11,7 @@ SCRIPT = """
 import os, sys, pytest
 from pathlib import Path
 from transformers import AutoModelForCausalLM
-from support.cards import open_card, stand_in, weights_of
+from support.gpus import open_gpu, stand_in, weights_of
 from support.families import assert_serves_as
 from tsllm import LLM
 from tsllm.runners import process_group
@@ -26,7 +26,7 @@ gpu.Ranks = lambda size, _: process_group.Ranks(size, None)
 check.STEPS = ((9, 2), (1, 1))
 gpu.Ranks(2, None)
 for folder in folders:
-    model = GpuModel(Parts(open_card(), weights_of(Path(folder)), share=Share(rank, 2)))
+    model = GpuModel(Parts(open_gpu(), weights_of(Path(folder)), share=Share(rank, 2)))
     check.KernelCheck(model, 99).confirm()
     whole = {type(b).__name__ for residual in model.residuals for b in residual.blocks if b.share == WHOLE}
     assert whole == ({"AttentionBlock"} if folder == "olmo2" else set()), (folder, whole)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from support.cards import Trace
+from support.gpus import Trace
 from tsllm import SamplingParams
 from tsllm.engine.generation import Generation
 from tsllm.sampling.base import PromptRow, SampleRow

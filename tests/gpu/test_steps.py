@@ -1,42 +1,42 @@
-"""What a step asks of a card: how many launches, nothing to read back, and the same for any step of a shape."""
+"""What a step asks of a GPU: how many launches, nothing to read back, and the same for any step of a shape."""
 
 import random
 
 import pytest
 from random_model import random_checkpoint
 
-from support.cards import Trace, runner_for, weights_of
 from support.families import BASE, NATIVE, save_family
+from support.gpus import Trace, runner_for, weights_of
 from tsllm.models.weights import DescribedWeights
+from tsllm.runners.gpu.dummy_batches import DummyBatch
 from tsllm.runners.gpu.inputs import Bounds, Needs, Packer
-from tsllm.runners.gpu.trials import Trial
 
 
 def traced(runner, spans):
-    """Trace itself refuses whatever would read the card."""
+    """Trace itself refuses whatever would read the GPU."""
     with Trace(runs_kernels=False) as trace:
         runner.run(spans)
     return trace
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
-def test_the_launches_of_a_llama_layer(quantization, card, tmp_path):
+def test_the_launches_of_a_llama_layer(quantization, gpu, tmp_path):
     counts = []
     for layers in (1, 3):
         config = BASE | {"model_type": "llama", "num_hidden_layers": layers}
-        trial = Trial([9, 9], 200)
-        runner = runner_for(card, DescribedWeights(random_checkpoint(tmp_path, config, quantization), None), trial)
-        counts.append([len(traced(runner, spans).calls) for spans in trial.steps([(7, 1), (1, 1)])])
+        batch = DummyBatch([9, 9], 200)
+        runner = runner_for(gpu, DescribedWeights(random_checkpoint(tmp_path, config, quantization), None), batch)
+        counts.append([len(traced(runner, spans).calls) for spans in batch.steps([(7, 1), (1, 1)])])
     assert [(more - fewer) / 2 for fewer, more in zip(*counts, strict=True)] == [11, 10]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4_text", "glm4_moe", "qwen3_5_moe_text", "lfm2", "ministral3"])
-def test_steps_of_one_shape_launch_the_same_and_read_nothing(family, card, tmp_path):
+def test_steps_of_one_shape_launch_the_same_and_read_nothing(family, gpu, tmp_path):
     assert family in NATIVE
     save_family(tmp_path, family)
-    trial = Trial([200] * 4, 200, has_states=True)
-    runner, outlines = runner_for(card, weights_of(tmp_path), trial), {}
-    for spans in trial.steps([(17, 0, 0, 0), (9, 1, 1, 21), (1, 1, 1, 0), (150, 3, 1, 1), (1, 1, 1, 1), (2, 2, 2, 20)]):
+    batch = DummyBatch([200] * 4, 200, has_states=True)
+    runner, outlines = runner_for(gpu, weights_of(tmp_path), batch), {}
+    for spans in batch.steps([(17, 0, 0, 0), (9, 1, 1, 21), (1, 1, 1, 0), (150, 3, 1, 1), (1, 1, 1, 1), (2, 2, 2, 20)]):
         assert "copy_" in traced(runner, spans).names
         shape = runner.packer.pack(spans)[0]
         with Trace(runs_kernels=False) as trace:
@@ -45,20 +45,20 @@ def test_steps_of_one_shape_launch_the_same_and_read_nothing(family, card, tmp_p
     assert len(outlines) == 3
 
 
-def test_the_trace_does_see_a_read(card):
-    with pytest.raises(AssertionError, match="reads the card"), Trace():
-        card.zeros(1).item()
+def test_the_trace_does_see_a_read(gpu):
+    with pytest.raises(AssertionError, match="reads the GPU"), Trace():
+        gpu.zeros(1).item()
 
 
 def test_every_step_within_the_bounds_fits_a_shape_with_little_padding():
     chance, bounds = random.Random(0), Bounds(tokens=2100, sequences=300, logits=300, length=4000)
     packer = Packer(Needs(32, 66, has_windows=True, has_states=True, has_details=True, adapters=40), bounds)
-    trial = Trial([chance.choice([5, 300, 4000]) for _ in range(300)], 200, adapters=40, has_states=True)
+    batch = DummyBatch([chance.choice([5, 300, 4000]) for _ in range(300)], 200, adapters=40, has_states=True)
     counts = [
         [chance.choice(sizes) for _ in range(chance.randint(1, 300))]
         for sizes in [[1], [1, 2], [7], [1] * 40 + [150]] * 20
     ]
-    for spans in trial.steps(own for own in counts if sum(own) <= bounds.tokens):
+    for spans in batch.steps(own for own in counts if sum(own) <= bounds.tokens):
         spans = [
             span._replace(position=chance.randint(0, len(span.sequence.tokens) - len(span.tokens))) for span in spans
         ]

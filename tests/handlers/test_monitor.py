@@ -15,13 +15,13 @@ from support.torchserve import wait_for
 from tsllm import LLM
 from tsllm.engine.thread import EngineThread
 from tsllm.errors import RequestError
-from tsllm.gateway import watchdog
-from tsllm.gateway.balancer import Balancer
+from tsllm.gateway.control import watchdog
+from tsllm.gateway.control.balancer import Balancer
 from tsllm.handlers import exchange, monitor
 from tsllm.handlers.monitor import Monitor
 from tsllm.handlers.scope import RequestScope
-from tsllm.protocols.body import Call
-from tsllm.sampling.grammar import GrammarCompiler
+from tsllm.protocols.http.body import Call
+from tsllm.structured.grammar import GrammarCompiler
 from tsllm.work.cancellation import RequestCancelled, Stage, Work
 from tsllm.work.lanes import TEXT_LANE, Lane
 

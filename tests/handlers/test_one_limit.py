@@ -12,7 +12,7 @@ from support.models import random_ids, save_tiny
 from support.torchserve import wait_for
 from tsllm.archive.builder import Build, Recipe
 from tsllm.loading import ledger
-from tsllm.sizes import MIB
+from tsllm.utils.sizes import MIB
 
 LIMIT = 520 * MIB
 # Making a cgroup takes privileges. This one's use is what its workers have really touched since they began to load.

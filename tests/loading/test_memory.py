@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from support.models import smol_folder
 from tsllm import LLM
 from tsllm.errors import SettingsError
-from tsllm.loading.hf import neediest
+from tsllm.loading.backends.hf import neediest
 from tsllm.loading.memory import plan_memory
 from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
-from tsllm.sizes import MIB
+from tsllm.utils.sizes import MIB
 
 SIZE = Footprint(weight_bytes=1000 * MIB, working_bytes=36 * MIB, block_bytes=MIB, block_size=16, max_positions=4096)
 

@@ -11,17 +11,18 @@ import pytest
 
 from support.models import random_ids
 from support.torchserve import wait_for
-from tsllm import LLM, SamplingParams, host
+from tsllm import LLM, SamplingParams
 from tsllm.errors import RequestError, SettingsError
 from tsllm.loading.ledger import unreserved_memory
 from tsllm.loading.memory import fixed_bytes, plan_memory
 from tsllm.loading.reservation import Reservation
+from tsllm.platform import host
 from tsllm.runners.base import Footprint
-from tsllm.scheduling.blocks import BlockPool
+from tsllm.scheduling.block_manager import BlockManager
 from tsllm.scheduling.groups import WindowGroup
 from tsllm.scheduling.states import StateGroup
 from tsllm.settings import Settings
-from tsllm.sizes import MIB
+from tsllm.utils.sizes import MIB
 
 SIZE = Footprint(weight_bytes=30 * MIB, working_bytes=6 * MIB, block_bytes=MIB, block_size=16, max_positions=1 << 20)
 FIXED = fixed_bytes(SIZE) // MIB
@@ -81,7 +82,7 @@ def test_caches_that_are_planned_leave_room_for_later_models_and_never_grow_into
     assert sum(plan.caches.nbytes(plan.footprint) for plan in plans) > 1000 * MIB
     for plan in plans:
         size, caches = plan.footprint, plan.caches
-        pool = BlockPool(caches.blocks, 16)
+        pool = BlockManager(caches.blocks, 16)
         if caches.states:
             pool.windows, pool.states = WindowGroup(caches.window_blocks, 32, 4), StateGroup(caches.states)
         plan.reservation.govern(pool)
@@ -148,7 +149,7 @@ def test_a_model_that_was_dropped_gives_way(cgroups):
 
 def test_a_reservation_ends_with_its_pool_though_the_groups_remain(cgroups):
     plan = load()
-    plan.reservation.govern(pool := BlockPool(plan.num_blocks, 16))
+    plan.reservation.govern(pool := BlockManager(plan.num_blocks, 16))
     group, most = pool.full, plan.num_blocks
     del plan
     assert group.can_take(most)

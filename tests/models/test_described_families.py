@@ -1,4 +1,4 @@
-"""Every described family against transformers' eager forward, and against the plain twin."""
+"""Every described family against transformers' eager forward, and against the reference."""
 
 import shutil
 
@@ -10,10 +10,10 @@ from support.models import copy_tokenizer, random_ids
 from support.rounded import with_archived_weights
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
+from tsllm.bench.quality import all_logits
 from tsllm.models.multimodal import WRAPPERS
 from tsllm.models.registry import all_families
 from tsllm.native.runtime import instruction_sets
-from tsllm.quality import all_logits
 from tsllm.settings import Settings
 
 SMALL = {"max_num_batched_tokens": 32, "max_model_len": 128}

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 from support.families import BASE, NATIVE, save_family
 from support.models import random_ids, reference_logits
 from tsllm import LLM
+from tsllm.bench.quality import all_logits
 from tsllm.errors import ModelError, UnsuitedError
 from tsllm.models.registry import describe
-from tsllm.quality import all_logits
 
 LAYERS = 4
 flag, one_of = st.booleans(), st.sampled_from

@@ -12,9 +12,9 @@ from support.families import assert_serves_as, save_family
 from support.models import copy_tokenizer, random_ids, smol_folder
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
-from tsllm.checkpoints import tensors
+from tsllm.bench.quality import all_logits
+from tsllm.checkpoints.formats import safetensors
 from tsllm.errors import ModelError
-from tsllm.quality import all_logits
 from tsllm.settings import Settings
 
 
@@ -81,7 +81,7 @@ def test_an_expert_that_does_not_fit_is_named(change, message, tmp_path):
 def test_fused_tensors_may_be_read_in_pieces_of_any_size(family, quantization, tmp_path, monkeypatch):
     save_family(tmp_path, family)
     expected = all_logits(LLM(tmp_path, quantization=quantization), ids := random_ids(20))
-    monkeypatch.setattr(tensors, "_CHUNK_BYTES", 1800)
+    monkeypatch.setattr(safetensors, "_CHUNK_BYTES", 1800)
     np.testing.assert_array_equal(all_logits(LLM(tmp_path, quantization=quantization), ids), expected)
 
 

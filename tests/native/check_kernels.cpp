@@ -5,11 +5,11 @@
 #include <numeric>
 #include <string>
 
-#include "matrix.h"
-#include "random.h"
-#include "sampler.h"
-#include "self_check.h"
-#include "single_ops.h"
+#include "model/single_ops.h"
+#include "runtime/random.h"
+#include "runtime/self_check.h"
+#include "sampling/sampler.h"
+#include "weights/matrix.h"
 
 using namespace tsllm;
 
@@ -100,20 +100,21 @@ static void check_rounding(Runtime runtime) {
   require(got == misses(runtime.with(portable_kernels())), "rounding with feedback depends on the processor");
 }
 
-static void check_stack(Runtime runtime) {
+static void check_packed_weights(Runtime runtime) {
   constexpr int kOutputs = 37, kPadded = 64, kInputs = 64, kRows = 21;
   const int64_t counts[] = {1, 0, kRows - 1};
   Random random(5);
   const std::vector<float> weights = noise(random, 3 * kOutputs * kInputs), x = noise(random, kRows * kInputs);
-  Stack stack(runtime, {TSLLM_F32, 3, kOutputs, kInputs, 1, nullptr});
-  stack.set_rows(0, 3 * kOutputs, weights.data(), nullptr);
+  PackedWeights packed(runtime, {TSLLM_F32, 3, kOutputs, kInputs, 1, nullptr});
+  packed.set_rows(0, 3 * kOutputs, weights.data(), nullptr);
   std::vector<float> out(kRows * kPadded);
-  multiply_groups(stack, 0, 3, counts, kRows, x.data(), out.data());
+  multiply_groups(packed, 0, 3, counts, kRows, x.data(), out.data());
   for (int row = 0; row < kRows; row++)
     for (int output = 0; output < kOutputs; output++) {
       const float* w = &weights[((row ? 2 : 0) * kOutputs + output) * kInputs];
       const double expected = std::inner_product(w, w + kInputs, &x[row * kInputs], 0.0);
-      require(std::fabs(out[row * kPadded + output] - expected) < 1e-4, "a row met the wrong matrix of a stack");
+      require(std::fabs(out[row * kPadded + output] - expected) < 1e-4,
+              "a row met the wrong matrix of the packed weights");
     }
 }
 
@@ -157,7 +158,7 @@ int main(int count, char** names) {
       check_models(runtime);
       check_quantizer(runtime);
       check_rounding(runtime);
-      check_stack(runtime);
+      check_packed_weights(runtime);
       check_soft_cap_and_sink(runtime, TSLLM_F32, 1e-5);
       check_soft_cap_and_sink(runtime, TSLLM_INT16, 1e-3);
       check_soft_cap_and_sink(runtime, TSLLM_INT8, 1e-2);

@@ -2,7 +2,7 @@
 #include <chrono>
 #include <cstdio>
 
-#include "pool.h"
+#include "runtime/pool.h"
 
 using namespace tsllm;
 

@@ -12,9 +12,9 @@ from support.replies import answer
 from tsllm import LLM
 from tsllm.engine import embedder
 from tsllm.errors import RequestError
-from tsllm.protocols.embeddings import create_embeddings
 from tsllm.protocols.hooks import Hooks
-from tsllm.protocols.pooling_service import service_for
+from tsllm.protocols.openai.embeddings import create_embeddings
+from tsllm.protocols.predict.pooling import service_for
 from tsllm.protocols.served import Served
 
 ROOM = 512 - 3 - 7  # beside the special tokens and the query

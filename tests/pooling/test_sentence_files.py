@@ -13,7 +13,7 @@ from tokenizers.processors import TemplateProcessing
 
 from support.embedders import LONG, QUERY, TEXTS, in_order, save_decoder, save_embedder, save_sentence_model
 from support.models import edit_json
-from support.seers import save_seer
+from support.vision_models import save_vision_model
 from tsllm import LLM
 from tsllm.archive import layout
 from tsllm.archive.builder import Build, Recipe
@@ -87,7 +87,7 @@ def test_an_embedders_template_prompts_and_lengths_follow_the_type_of_input(temp
 
 
 def test_a_vision_language_models_processor_adds_special_tokens_to_its_template(tmp_path):
-    tokenizer = save_seer(tmp_path / "bare", "llava")[1].tokenizer
+    tokenizer = save_vision_model(tmp_path / "bare", "llava")[1].tokenizer
     end = tokenizer.eos_token, tokenizer.eos_token_id
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"$A {end[0]}", special_tokens=[end])
     tokenizer.save_pretrained(tmp_path / "bare")

@@ -11,8 +11,8 @@ import pytest
 
 from support.gateway import serving
 from support.models import ROOT
-from support.seers import data_url, encoded, noise, save_seer
 from support.torchserve import torchserve, wait_for
+from support.vision_models import data_url, encoded, noise, save_vision_model
 from tsllm.archive.builder import Build, Recipe
 from tsllm.settings import Settings
 
@@ -45,20 +45,20 @@ class Front:
 
 
 @pytest.fixture(scope="module")
-def seer(tmp_path_factory):
-    save_seer((folder := tmp_path_factory.mktemp("seer")) / "model", "qwen2_vl")
+def vision_model(tmp_path_factory):
+    save_vision_model((folder := tmp_path_factory.mktemp("seer")) / "model", "qwen2_vl")
     handler, settings = str(ROOT / "tests/support/runaway_handler.py"), Settings.parse({"max_num_seqs": SLOTS})
     return Build(Recipe(str(folder / "model"), "seer", store=folder, handler=handler, settings=settings)).write()
 
 
 @pytest.fixture(scope="module", params=["stock", "serve"])
-def front(request, seer, tmp_path_factory):
+def front(request, vision_model, tmp_path_factory):
     if request.param == "stock":
-        with torchserve(seer.parent) as server:
-            assert server.register(seer.name).status_code == 200, server.log
+        with torchserve(vision_model.parent) as server:
+            assert server.register(vision_model.name).status_code == 200, server.log
             yield Front(server, f"{server.metrics}/metrics", is_stock=True)
     else:
-        with serving(tmp_path_factory.mktemp("serve"), seer) as gateway:
+        with serving(tmp_path_factory.mktemp("serve"), vision_model) as gateway:
             yield Front(gateway, "/metrics", is_stock=False)
 
 

@@ -1,5 +1,5 @@
 from tsllm.archive.reader import Archive
-from tsllm.devices import Gpu
+from tsllm.platform.devices import Gpu
 from tsllm.torchserve import shares as dividing
 
 
@@ -14,7 +14,7 @@ def test_replicas_divide_the_cores_and_the_memory(archive, monkeypatch):
 
 
 def test_replicas_take_a_card_each_and_then_share_them(archive, monkeypatch):
-    monkeypatch.setattr(dividing, "find_gpu", lambda device: Gpu(0, "card", 1, 1, True, count=2))
+    monkeypatch.setattr(dividing, "find_gpu", lambda device: Gpu(0, "GPU", 1, 1, True, count=2))
     (shares,) = dividing.divide([Archive(archive)], 3)
     assert [tuple(share.values()) for share in shares] == [("cuda:0", 0.45), ("cuda:1", 0.9), ("cuda:0", 0.45)]
 

@@ -6,8 +6,8 @@ from support.dialects import XML_TEMPLATE, save_with_template
 from support.models import save_tiny
 from support.replies import answer, events, named_events, script
 from tsllm import LLM
-from tsllm.protocols.body import Call
 from tsllm.protocols.hooks import Hooks
+from tsllm.protocols.http.body import Call
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import TextService
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tsllm.errors import RequestError
-from tsllm.protocols.body import Call, read_body
-from tsllm.protocols.classifier import ClassifierService
-from tsllm.protocols.schemas import ChatRequest, CompletionRequest
+from tsllm.protocols.http.body import Call, read_body
+from tsllm.protocols.openai.schemas import ChatRequest, CompletionRequest
+from tsllm.protocols.predict.classifier import ClassifierService
 from tsllm.settings import Settings
 
 TEXT = '{\r\n "prompt": "café"\r\n}\r\n'

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from support.models import reference_logits
 from tsllm import SamplingParams
 from tsllm.errors import RequestError
-from tsllm.protocols.classifier import ClassifierService
+from tsllm.protocols.predict.classifier import ClassifierService
 from tsllm.settings import Settings
 
 LABELS = ["safe", "yes", "safe with reservations", "不安全"]

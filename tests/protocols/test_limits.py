@@ -6,8 +6,8 @@ import tracemalloc
 import pytest
 
 from tsllm.errors import RequestError
-from tsllm.protocols import limits, reply
-from tsllm.protocols.body import Call
+from tsllm.protocols.http import limits, reply
+from tsllm.protocols.http.body import Call
 
 ECHO = {"prompt": list(range(10, 210)), "echo": True, "logprobs": 20, "max_tokens": 0}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}

@@ -9,8 +9,8 @@ from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 
 from support.dialects import ARGUMENTS, SCHEMA, WRITTEN
 from tsllm.errors import RequestError
-from tsllm.protocols.body import Call
-from tsllm.protocols.envelopes import error_body
+from tsllm.protocols.http.body import Call
+from tsllm.protocols.predict.envelopes import error_body
 
 TOOLS = [
     {"name": "look_up", "input_schema": SCHEMA},

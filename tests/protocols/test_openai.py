@@ -10,8 +10,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.replies import script
 from tsllm import LLM
 from tsllm.errors import RequestError
-from tsllm.protocols.completions import _offsets_in
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.protocols.openai.completions import _offsets_in
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 
 @settings(max_examples=30)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from support.dialects import BOTH, REAL_TEMPLATES, SCHEMA, TEMPLATES, TOOLS, WRITTEN
-from tsllm.text.dialects import CALLS
+from tsllm.text.parsers.dialects import CALLS
 
 QUESTION = {"role": "user", "content": "Where?"}
 PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "

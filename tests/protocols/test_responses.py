@@ -9,7 +9,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from support.dialects import ARGUMENTS, SCHEMA, WRITTEN
 from support.replies import named_events
 from tsllm.errors import RequestError
-from tsllm.protocols.body import Call
+from tsllm.protocols.http.body import Call
 
 TOOLS = [{"type": "function", "name": "look_up", "parameters": SCHEMA}, {"type": "function", "name": "now"}]
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)

@@ -11,7 +11,7 @@ from support.dialects import BOTH, TOOLS, WRITTEN
 from tsllm import LLM
 from tsllm.errors import ModelError, RequestError
 from tsllm.protocols.hooks import Hooks
-from tsllm.text.dialects import CALLS, THINKING
+from tsllm.text.parsers.dialects import CALLS, THINKING
 
 PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
 FORECAST = {

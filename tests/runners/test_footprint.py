@@ -8,11 +8,11 @@ import pytest
 from support.families import save_family
 from support.models import random_ids, reference_logits
 from tsllm import LLM, SamplingParams
+from tsllm.bench.quality import all_logits
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.models.weights import DescribedWeights
-from tsllm.quality import all_logits
 from tsllm.runners.cpu.footprint import StepSize, scratch_bytes
-from tsllm.sizes import MIB
+from tsllm.utils.sizes import MIB
 
 WIDE = {"hidden_size": 256, "max_position_embeddings": 4096}
 

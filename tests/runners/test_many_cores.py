@@ -5,7 +5,7 @@ import pytest
 from support.families import save_family
 from support.models import random_ids
 from tsllm import LLM, SamplingParams
-from tsllm.quality import all_logits
+from tsllm.bench.quality import all_logits
 
 THREADS = 64
 # Narrower than any model of a few billion parameters.

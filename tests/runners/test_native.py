@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from support.models import edit_json, random_ids, reference_logits, save_tiny, smol_folder
 from tsllm import LLM, SamplingParams
+from tsllm.bench.quality import PROSE, all_logits, compare
 from tsllm.errors import SettingsError
 from tsllm.native.abi import NativeError
 from tsllm.native.runtime import instruction_sets
-from tsllm.quality import PROSE, all_logits, compare
 from tsllm.scheduling.sequence import Sequence, Span
 
 

@@ -5,7 +5,7 @@ from array import array
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tsllm.scheduling.blocks import BlockPool
+from tsllm.scheduling.block_manager import BlockManager
 from tsllm.scheduling.groups import WindowGroup
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Sequence
@@ -17,7 +17,7 @@ BLOCK = 4
 class Harness:
     def __init__(self, blocks=1000, window=0, spare=1000, states=0, tokens=64, sequences=8, idle=None):
         most = -(-(window + tokens) // BLOCK) + 1
-        self.pool = BlockPool(
+        self.pool = BlockManager(
             blocks,
             BLOCK,
             max_idle=idle,

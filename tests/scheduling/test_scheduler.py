@@ -3,16 +3,16 @@ from array import array
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tsllm.sampling import ngram
-from tsllm.scheduling.blocks import BlockPool
+from tsllm.scheduling.block_manager import BlockManager
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Sequence
+from tsllm.speculation import ngram
 
 BLOCK = 4
 
 
 def make(blocks=100, sequences=8, tokens=16, logits=8, **pool):
-    return Scheduler(BlockPool(blocks, BLOCK, **pool), max_sequences=sequences, max_tokens=tokens, max_logits=logits)
+    return Scheduler(BlockManager(blocks, BLOCK, **pool), max_sequences=sequences, max_tokens=tokens, max_logits=logits)
 
 
 def run_step(scheduler, cache):
@@ -119,7 +119,7 @@ def test_a_hit_stops_short_of_the_last_token():
 
 def test_a_running_stream_gets_a_token_in_every_step_of_a_long_prefill():
     scheduler = Scheduler(
-        BlockPool(100, BLOCK), max_sequences=2, max_tokens=64, max_logits=2, max_tokens_beside_streams=16
+        BlockManager(100, BLOCK), max_sequences=2, max_tokens=64, max_logits=2, max_tokens_beside_streams=16
     )
     scheduler.add(stream := Sequence(range(50)))
     assert [len(span.tokens) for span in scheduler.schedule()] == [50]
@@ -154,7 +154,7 @@ def test_ngram_proposals():
 
 
 def test_the_lowest_priority_starts_first_and_equals_in_order():
-    scheduler = Scheduler(BlockPool(16, 4), max_sequences=8, max_tokens=64, max_logits=8)
+    scheduler = Scheduler(BlockManager(16, 4), max_sequences=8, max_tokens=64, max_logits=8)
     for token, priority in enumerate([0, 5, -1, 0, 5, -1]):
         sequence = Sequence([token])
         sequence.priority = priority

@@ -1,7 +1,7 @@
-"""Compiles every kernel that real models launch, for a card that is not here: `compiling.py TARGET CASE...`.
+"""Compiles every kernel that real models launch, for a GPU that is not here: `compiling.py TARGET CASE...`.
 
 A case is a model of benchmarks/shapes.py, and after a colon its weights' format. The runner itself makes the launches,
-on tensors without memory, so the kernels are specialised just as on a card. Each prints a line of JSON.
+on tensors without memory, so the kernels are specialised just as on a GPU. Each prints a line of JSON.
 """
 
 import json
@@ -19,14 +19,14 @@ from shapes import SHAPES
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from tsllm.checkpoints.formats.safetensors import tensor_of
 from tsllm.checkpoints.lora import LowRank
 from tsllm.checkpoints.quantization import Weight
-from tsllm.checkpoints.tensors import tensor_of
 from tsllm.models.blocks import Matrix
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.base import CacheSizes
-from tsllm.runners.gpu.card import Card
-from tsllm.runners.gpu.inputs import Bounds, Shape
+from tsllm.runners.gpu.device import GpuDevice
+from tsllm.runners.gpu.inputs import Bounds, StepShape
 from tsllm.runners.gpu.kernels.sampling import REQUEST_FIELDS, sample
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.gpu.parts import Parts
@@ -39,7 +39,7 @@ TARGETS = {
     "sm_90": (GPUTarget("cuda", 90, 32), 132, 227 << 10, torch.float8_e4m3fn),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 304, 64 << 10, torch.float8_e4m3fnuz),
 }
-STEP_SHAPES = (Shape(1, False), Shape(64, False), Shape(256, False), Shape(8192, True))
+STEP_SHAPES = (StepShape(1, False), StepShape(64, False), StepShape(256, False), StepShape(8192, True))
 
 
 def resources(compiled):
@@ -77,13 +77,13 @@ def compile_launches(target, report):
     JITFunction.run = compile_only
 
 
-def launch_all(card, case):
+def launch_all(gpu, case):
     name, _, form = case.partition(":")
     config = SHAPES[name] | {"num_hidden_layers": 6}
     config |= {"layer_types": config["layer_types"][:6]} if "layer_types" in config else {}
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = random_checkpoint(Path(folder), config, form if form in ("int8", "int4", "fp8") else None)
-    weights = DescribedWeights(checkpoint, None, keeps_fp8=bool(card.fp8))
+    weights = DescribedWeights(checkpoint, None, keeps_fp8=bool(gpu.fp8))
     adapter = {
         matrix.weight.name: LowRank(
             *(tensor_of(torch.zeros(size).numpy()) for size in ((16, layout.inputs), (layout.outputs, 16))), 1
@@ -91,12 +91,12 @@ def launch_all(card, case):
         for matrix in weights.description.parts(Matrix)[1:8]
         if form == "adapters" and (layout := matrix.layout)
     }
-    model = GpuModel(Parts(card, weights, adapters=[adapter] * bool(adapter)))
+    model = GpuModel(Parts(gpu, weights, adapters=[adapter] * bool(adapter)))
     runner = GpuRunner(model, Bounds(8192, 256, 256, 8192), CacheSizes(100_000, 100_000, 512))
     for shape in STEP_SHAPES:
         logits = runner.finish(shape, min(shape.tokens, 256))
     for rows in (logits, logits.float()):
-        sample(rows, card.empty(1, REQUEST_FIELDS, dtype=torch.float64), card.empty(1, dtype=torch.int32))
+        sample(rows, gpu.empty(1, REQUEST_FIELDS, dtype=torch.float64), gpu.empty(1, dtype=torch.int32))
 
 
 def main(name, *cases, report=lambda compiled, line: print(json.dumps(line), flush=True)):
@@ -105,7 +105,7 @@ def main(name, *cases, report=lambda compiled, line: print(json.dumps(line), flu
     Weight.rows = lambda *_: ()
     torch.Tensor.data_ptr = lambda tensor: tensor.storage_offset() * tensor.itemsize
     for case in cases:
-        launch_all(Card(torch.device("meta"), torch.bfloat16, target.backend, *limits), case)
+        launch_all(GpuDevice(torch.device("meta"), torch.bfloat16, target.backend, *limits), case)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from support.models import smol_folder
-from tsllm.checkpoints.hub import find_checkpoint
+from tsllm.checkpoints.hub.sources import find_checkpoint
 
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -1,4 +1,4 @@
-"""Changes to Triton's interpreter, which runs the kernels where there is no card."""
+"""Changes to Triton's interpreter, which runs the kernels where there is no GPU."""
 
 import dataclasses
 
@@ -39,7 +39,7 @@ def _narrowed(floats, dtype):
 
 
 def add_narrow_floats():
-    """Have it compute in bfloat16 and FP8 as a card does: in float32, rounded to the nearest."""
+    """Have it compute in bfloat16 and FP8 as a GPU does: in float32, rounded to the nearest."""
     builder = interpreter.InterpreterBuilder
     cast, operate, multiply = builder.cast_impl, builder.binary_op, builder.create_dot
 

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 from PIL import Image
 
-from support.seers import encoded
+from support.vision_models import encoded
 
 # Red on the left and blue on the right.
 FLAG = Image.fromarray(np.repeat(np.array([[[200, 30, 30], [30, 30, 200]]], np.uint8), 32, 1).repeat(32, 0))

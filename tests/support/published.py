@@ -5,8 +5,8 @@ import numpy as np
 from support.models import random_ids, reference_logits
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
+from tsllm.bench.quality import all_logits
 from tsllm.checkpoints.quantization import dequantize
-from tsllm.quality import all_logits
 
 IDS = random_ids(40)
 TEXTS = [random_ids(40, seed) for seed in range(5)]

@@ -3,7 +3,7 @@
 import json
 from array import array
 
-from tsllm.protocols.body import Call
+from tsllm.protocols.http.body import Call
 
 
 def answer(llm, service, body, route="", content_type="application/json"):

@@ -16,14 +16,14 @@ from support.models import edit_json, save_tiny, smol_folder
 from support.replies import answer, events, script
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
+from tsllm.bench.quality import PROSE
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError
 from tsllm.protocols.hooks import Hooks
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import TextService
-from tsllm.quality import PROSE
-from tsllm.text.auto_tokenizer import load_tokenizer
-from tsllm.text.detokenizer import Detokenizer
+from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
+from tsllm.text.tokenizer.detokenizer import Detokenizer
 
 TEMPLATE = "{% for m in messages %}<s>[INST]{{ m.content }} [/INST]</s>{% endfor %}"
 LLAMA = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "add_bos_token": True, "chat_template": TEMPLATE}

@@ -4,8 +4,8 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tsllm.errors import RequestError
-from tsllm.text.chat_template import ChatTemplate
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.templates.chat_template import ChatTemplate
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "So far ", "reasoning_content": "Hm"}]
 TOOLS = [{"name": "<é>", "a": [1, None]}]

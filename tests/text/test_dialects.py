@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from support.dialects import BOTH, SCHEMA, WRITTEN
 from tsllm.settings import TOOL_CALL_PARSERS
-from tsllm.text.assistant import AssistantParser
-from tsllm.text.dialects import CALLS, THINKING
-from tsllm.text.events import EventQueue
+from tsllm.text.parsers.assistant import AssistantParser
+from tsllm.text.parsers.dialects import CALLS, THINKING
+from tsllm.text.parsers.events import EventQueue
 
 SCHEMAS = {"look_up": SCHEMA, "now": None}
 

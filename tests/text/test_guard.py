@@ -13,11 +13,11 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from support.dialects import REAL_TEMPLATES, TEMPLATES, XML_TEMPLATE, save_with_template
 from tsllm.errors import RequestError
-from tsllm.text.chat_format import ChatFormat
-from tsllm.text.chat_template import ChatTemplate
-from tsllm.text.guard import MAX_SPELLINGS
-from tsllm.text.plain import APART, PLAIN, unmarked
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.templates.chat_format import ChatFormat
+from tsllm.text.templates.chat_template import ChatTemplate
+from tsllm.text.templates.guard import MAX_SPELLINGS
+from tsllm.text.tokenizer.plain import APART, PLAIN, unmarked
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 TURNS = "{% for m in messages %}<|go|>{{ m.role }}\n{{ m.content }} <|end|> \n{% endfor %}<|go|>assistant"
 CORPUS = ["a cat <| go end |> [INST] [/INST] USER: ASSISTANT: ### Response: user assistant think \n", string.printable]

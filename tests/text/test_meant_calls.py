@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.dialects import SCHEMA, WRITTEN
-from tsllm.text.assistant import AssistantParser
-from tsllm.text.dialects import CALLS, THINKING
-from tsllm.text.events import EventQueue
+from tsllm.text.parsers.assistant import AssistantParser
+from tsllm.text.parsers.dialects import CALLS, THINKING
+from tsllm.text.parsers.events import EventQueue
 
 SCHEMAS = {"look_up": SCHEMA, "now": None}
 ARGUMENTS = {"code": "0042", "days": 3}

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tsllm.text.markers import MarkedSpan, MarkerScanner
+from tsllm.text.parsers.markers import MarkedSpan, MarkerScanner
 
 
 @settings(max_examples=500)

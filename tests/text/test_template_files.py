@@ -6,15 +6,15 @@ import pytest
 from transformers import AutoTokenizer
 
 from support.models import edit_json
-from support.seers import asking, noise, save_seer
+from support.vision_models import asking, noise, save_vision_model
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
 from tsllm.errors import ModelError, RequestError, SettingsError, TsllmError
-from tsllm.findings import enforce
 from tsllm.settings import Settings
-from tsllm.text.chat_format import ChatFormat
-from tsllm.text.chat_template import ChatTemplate
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.templates.chat_format import ChatFormat
+from tsllm.text.templates.chat_template import ChatTemplate
+from tsllm.text.tokenizer.tokenizer import Tokenizer
+from tsllm.utils.findings import enforce
 
 PLAIN = "  {% for m in messages %}\n«{{ m.content }}»\n{% endfor %}\nA:  \n"
 WITH_TOOLS = (
@@ -157,7 +157,7 @@ def test_a_template_that_takes_only_its_own_form_gets_it(tokenizer):
 
 
 def test_images_get_the_processors_template_where_the_tokenizers_knows_none(tmp_path):
-    save_seer(tmp_path, "qwen2_vl")
+    save_vision_model(tmp_path, "qwen2_vl")
     question = [asking("What?", noise(32, 24))]
     expected = LLM(tmp_path).encode_chat(question)
     jinja, for_text = (

@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 
 from support.models import edit_json, smol_folder
 from tsllm.errors import RequestError, SettingsError
-from tsllm.text.chat_template import ChatTemplate
-from tsllm.text.detokenizer import Detokenizer
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.templates.chat_template import ChatTemplate
+from tsllm.text.tokenizer.detokenizer import Detokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 MESSAGES = [{"role": "user", "content": "Héllo {{ 1 + 1 }} 👋"}]
 

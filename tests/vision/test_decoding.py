@@ -12,10 +12,10 @@ import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
 from support.pictures import FLAG, GREEN, plain_webp
-from support.seers import encoded, noise
 from support.torchserve import wait_for
+from support.vision_models import encoded, noise
 from tsllm.errors import RequestError
-from tsllm.text.images import ImagePart
+from tsllm.text.templates.images import ImagePart
 from tsllm.vision import decoder, pixels
 from tsllm.vision.decoder import ImageDecoder, NeedsRoomError
 from tsllm.vision.pictures import Picture

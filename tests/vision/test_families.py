@@ -7,15 +7,15 @@ import torch
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from support.cards import stand_in
 from support.families import save_family
+from support.gpus import stand_in
 from support.models import copy_tokenizer
 from support.rounded import with_archived_weights
-from support.seers import SEERS, SMOLVLM, asking, noise, save_seer
+from support.vision_models import SMOLVLM, VISION_MODELS, asking, noise, save_vision_model
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.errors import RequestError, SettingsError
-from tsllm.models.multimodal import SIGHTS
+from tsllm.models.multimodal import VISION_CONFIGS
 from tsllm.runners.gpu import check
 from tsllm.settings import Settings
 
@@ -35,7 +35,7 @@ def saved(tmp_path_factory):
 
     def save(family):
         if family not in made:
-            made[family] = (folder := tmp_path_factory.mktemp("seer")), *save_seer(folder, family)
+            made[family] = (folder := tmp_path_factory.mktemp("seer")), *save_vision_model(folder, family)
         return made[family]
 
     return save
@@ -67,10 +67,10 @@ def errors_against(output, model, processor, chat):
 
 
 def test_every_family_that_sees_is_tested():
-    assert {family.split()[0] for family in SEERS} == set(SIGHTS)
+    assert {family.split()[0] for family in VISION_MODELS} == set(VISION_CONFIGS)
 
 
-@pytest.mark.parametrize("family", SEERS)
+@pytest.mark.parametrize("family", VISION_MODELS)
 def test_logits_equal_those_of_transformers(family, saved):
     folder, model, processor = saved(family)
     runners = ["packed", "sequential"] * (family in ("llava gemma2", "idefics3")) + ["native", "reference"] * (

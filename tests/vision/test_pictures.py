@@ -18,15 +18,15 @@ from PIL import Image, ImageCms
 
 from support.pictures import FLAG, plain_webp
 from support.replies import answer
-from support.seers import asking, data_url, encoded, noise, save_seer
 from support.torchserve import wait_for
+from support.vision_models import asking, data_url, encoded, noise, save_vision_model
 from tsllm import LLM, SamplingParams
 from tsllm.errors import RequestError
-from tsllm.protocols.body import Call
 from tsllm.protocols.hooks import Hooks
+from tsllm.protocols.http.body import Call
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import TextService
-from tsllm.text.images import ImagePart
+from tsllm.text.templates.images import ImagePart
 from tsllm.vision import decoder, encoder, urls
 from tsllm.vision.decoder import ImageDecoder
 from tsllm.vision.pictures import Picture
@@ -37,7 +37,7 @@ DECODER = ImageDecoder()
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    save_seer(made := tmp_path_factory.mktemp("seer"), "qwen2_vl")
+    save_vision_model(made := tmp_path_factory.mktemp("seer"), "qwen2_vl")
     return made
 
 
@@ -183,7 +183,7 @@ def test_other_limits_are_met_before_the_tower_runs(llm, folder):
 
 def test_a_users_text_that_spells_an_image_stays_text(llm):
     prompt = llm.encode_chat([asking("Is <image> a tag? \ufffc7\ufffc", noise(32, 24))])
-    assert prompt.count(3) == 12 == sum(insert.end - insert.start for insert in prompt.inserts)
+    assert prompt.count(3) == 12 == sum(insert.end - insert.start for insert in prompt.mm_embeddings)
 
 
 def test_the_images_of_tools_results_keep_to_their_results(llm):
@@ -202,8 +202,8 @@ def test_the_images_of_tools_results_keep_to_their_results(llm):
         .open(Call({"body": {"messages": messages, "max_tokens": 1}}, "v1/messages", "application/json"))
         .generations
     )
-    assert [insert.end - insert.start for insert in generation.inserts] == [4, 12]
-    assert [generation.tokens[insert.start - 1] for insert in generation.inserts] == [8, 8]  # <|vision_start|>
+    assert [insert.end - insert.start for insert in generation.mm_embeddings] == [4, 12]
+    assert [generation.tokens[insert.start - 1] for insert in generation.mm_embeddings] == [8, 8]  # <|vision_start|>
 
 
 def test_text_and_known_images_are_served_while_the_tower_runs(llm, monkeypatch):
@@ -306,7 +306,9 @@ def test_a_postponed_tower_gives_the_same_embeddings(llm, held_bytes, monkeypatc
     for function in work.postponed:
         function()
     assert images.num_encoded == before + 2
-    for late, at_once in zip(reply.generations[0].inserts, llm.encode_chat(body["messages"]).inserts, strict=True):
+    for late, at_once in zip(
+        reply.generations[0].mm_embeddings, llm.encode_chat(body["messages"]).mm_embeddings, strict=True
+    ):
         np.testing.assert_array_equal(late.embeddings[3 : late.end - late.start], at_once.embeddings[3:])
 
 
@@ -326,13 +328,13 @@ def test_a_cancelled_request_stops_the_tower_and_leaves_its_queue(llm):
         assert isinstance(runs[1].exception(30), RequestCancelled)
         works[0].cancel()
         may_go.set()
-        assert isinstance(runs[0].exception(30), RequestCancelled) and runs[2].result().inserts
+        assert isinstance(runs[0].exception(30), RequestCancelled) and runs[2].result().mm_embeddings
     assert images.num_encoded == before + 1
 
 
 def test_a_tower_takes_memory_beyond_the_plan_only_if_it_is_free(llm, monkeypatch):
     monkeypatch.setattr(encoder, "_TOWER_BYTES", 0)
-    assert llm.encode_chat([asking(noise(41, 41))]).inserts
+    assert llm.encode_chat([asking(noise(41, 41))]).mm_embeddings
     monkeypatch.setattr(llm.model.image_encoder._tower, "host_bytes", lambda inputs: 1 << 48)
     with pytest.raises(RequestError, match=r"needs about \d+ MiB more .* mm_processor_kwargs"):
         opened(llm, chat_with(data_url(noise(42, 42))))
@@ -340,12 +342,12 @@ def test_a_tower_takes_memory_beyond_the_plan_only_if_it_is_free(llm, monkeypatc
 
 def test_an_image_that_needs_the_towers_memory_gets_it(llm, monkeypatch):
     monkeypatch.setattr(decoder, "USUAL_BYTES", 64 << 20)
-    assert llm.encode_chat([asking(plain_webp(2200, 2200), FLAG)]).inserts
+    assert llm.encode_chat([asking(plain_webp(2200, 2200), FLAG)]).mm_embeddings
 
 
 @pytest.mark.parametrize("family", ["idefics3", "llava", "gemma3", "gemma4", "qwen2_vl"])
 def test_every_processor_takes_every_shape(family, tmp_path):
-    save_seer(tmp_path, family)
+    save_vision_model(tmp_path, family)
     with LLM(tmp_path) as llm:
         for size in ((1, 1), (3, 3), (40, 1), (1, 40), (40, 3), (900, 2), (1, 30_000)):
-            assert llm.encode_chat([asking(noise(*size))]).inserts, size
+            assert llm.encode_chat([asking(noise(*size))]).mm_embeddings, size

@@ -19,13 +19,12 @@ from tsllm.archive.reader import Archive, is_archive
 from tsllm.archive.writer import Entry, Hashes, Progress, write_archive
 from tsllm.calibration.samples import OWN_TEXT, read_samples
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.hub import fetch_weights, find_adapter, revision_of
+from tsllm.checkpoints.hub.sources import fetch_weights, find_adapter, revision_of
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.tasks import task_of
 from tsllm.engine.defaults import Defaults
 from tsllm.errors import ModelError, SettingsError, TsllmError
-from tsllm.findings import Finding
 from tsllm.loading.additions import Additions
 from tsllm.loading.draft import DRAFT_FOLDER, open_draft
 from tsllm.loading.estimate import estimate_footprint
@@ -33,10 +32,11 @@ from tsllm.loading.memory import model_length
 from tsllm.loading.selection import fetch_checkpoint, open_weights
 from tsllm.models.weights import DescribedWeights
 from tsllm.settings import Settings
-from tsllm.text.auto_tokenizer import load_tokenizer
-from tsllm.text.chat_format import ChatFormat
-from tsllm.text.template_files import template_source
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.templates.chat_format import ChatFormat
+from tsllm.text.templates.template_files import template_source
+from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer
+from tsllm.utils.findings import Finding
 
 
 def default_name(model: str) -> str:

@@ -10,16 +10,16 @@ from packaging.requirements import InvalidRequirement, Requirement
 from tsllm.archive.layout import MANIFEST, MODEL_FOLDER
 from tsllm.archive.manifest import Manifest, known_prompt
 from tsllm.errors import shown
-from tsllm.findings import Finding
-from tsllm.host import usable_cores, usable_threads
 from tsllm.loading.estimate import full_length_bytes, worker_bytes
 from tsllm.loading.ledger import unreserved_memory
 from tsllm.loading.memory import model_length
+from tsllm.platform.host import usable_cores, usable_threads
 from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
-from tsllm.sizes import format_size
-from tsllm.text.chat_template import ChatTemplate
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.templates.chat_template import ChatTemplate
+from tsllm.text.tokenizer.tokenizer import Tokenizer
+from tsllm.utils.findings import Finding
+from tsllm.utils.sizes import format_size
 
 COPY_AGAIN = "Copy or build the archive again; `tsllm verify` checks all of it."
 

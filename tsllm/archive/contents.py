@@ -13,17 +13,17 @@ import tsllm
 from tsllm.archive import layout
 from tsllm.archive.writer import Chunk, Entry
 from tsllm.checkpoints.folder import WEIGHTS, Checkpoint
+from tsllm.checkpoints.formats.safetensors import encode_header
 from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.quantization import LEVELS_SUFFIX, Weight, quantization_config
-from tsllm.checkpoints.tensors import encode_header
 from tsllm.errors import SettingsError, shown
-from tsllm.files import read_text
 from tsllm.loading.loras import LORA_FOLDER, Lora
 from tsllm.native.abi import LIBRARY, library_path
 from tsllm.native.runtime import Runtime
 from tsllm.settings import Settings
-from tsllm.text.auto_tokenizer import stored_files
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.tokenizer.auto_tokenizer import stored_files
+from tsllm.text.tokenizer.tokenizer import Tokenizer
+from tsllm.utils.files import read_text
 
 HANDLERS = ("text", "classifier", "embedding")
 _NOT_FOR_WORKERS = ("cli", "torchserve", "bench", "doctor", "gateway", "calibration")

@@ -8,7 +8,7 @@ from tsllm.archive.manifest import check_entry_name
 from tsllm.archive.writer import Entry
 from tsllm.archive.zips import MAX_ENTRIES
 from tsllm.errors import ModelError, SettingsError, shown
-from tsllm.files import files_under
+from tsllm.utils.files import files_under
 
 MAX_EXTRA_FILES = MAX_ENTRIES // 2
 _RESERVED = {"MAR-INF", "tsllm", layout.MODEL_FOLDER, layout.MANIFEST, layout.MODEL_YAML, layout.REQUIREMENTS_FILE}

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from typing import Literal
 
-from tsllm.findings import Finding
+from tsllm.utils.findings import Finding
 
 _BATCH_METHODS = ("preprocess", "inference", "postprocess", "handle")
 _BATCH_HANDLERS = ("TextHandler", "ClassifierHandler", "EmbeddingHandler", "LLMHandler")

@@ -73,7 +73,7 @@ def frontend_keys(settings: Settings) -> dict[str, Any]:
     return frontend
 
 
-def settings_in(yaml: Mapping[str, Any], *, is_stock: bool = True) -> dict[str, Any]:
+def settings_in(yaml: Mapping[str, Any], *, is_stock: bool) -> dict[str, Any]:
     """Our keys of a model YAML. In one written for torch-model-archiver they may also stand under `handler`."""
     ours = {key: value for key, value in yaml.items() if str(key).islower() and key != "torchrun"}
     section = yaml.get("handler")

@@ -9,8 +9,8 @@ from typing import Any
 from tsllm.archive import layout
 from tsllm.errors import ModelError, RequestError, shown
 from tsllm.runners.base import Footprint
-from tsllm.text.chat_template import ChatTemplate
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.templates.chat_template import ChatTemplate
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 _KNOWN_TEXT = "Hello, wörld!  It's 12345 o'clock.\n日本語 🙂"
 _SEAL = "sha256"

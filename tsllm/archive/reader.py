@@ -18,14 +18,14 @@ from tsllm.archive.manifest import Manifest
 from tsllm.archive.stock import stock_manifest
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError
-from tsllm.files import Stamp, files_under
-from tsllm.findings import enforce
 from tsllm.loading.loras import LORA_FOLDER
 from tsllm.loading.selection import fetch_checkpoint
-from tsllm.scratch import scratch_folder
 from tsllm.settings import KEYS, Settings
-from tsllm.sizes import format_size
-from tsllm.text.template_files import template_source
+from tsllm.text.templates.template_files import template_source
+from tsllm.utils.files import Stamp, files_under
+from tsllm.utils.findings import enforce
+from tsllm.utils.scratch import scratch_folder
+from tsllm.utils.sizes import format_size
 
 MAX_METADATA_BYTES = 16 << 20
 _TELLING_FILES = (layout.MANIFEST, "*.safetensors", f"{layout.MODEL_FOLDER}/*")  # the second, of torch-model-archiver

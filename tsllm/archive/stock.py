@@ -11,8 +11,8 @@ from tsllm.checkpoints.folder import Checkpoint
 from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.selection import open_weights
 from tsllm.settings import Settings
-from tsllm.text.auto_tokenizer import load_tokenizer
-from tsllm.text.chat_template import ChatTemplate
+from tsllm.text.templates.chat_template import ChatTemplate
+from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
 
 
 def stock_manifest(checkpoint: Checkpoint, stored: Mapping[str, Any], handler: str) -> Manifest:

@@ -14,9 +14,9 @@ from typing import IO, Any
 
 from tsllm.archive.copies import reflink
 from tsllm.errors import TsllmError
-from tsllm.files import Stamp
-from tsllm.scratch import scratch_folder
-from tsllm.sizes import format_size
+from tsllm.utils.files import Stamp
+from tsllm.utils.scratch import scratch_folder
+from tsllm.utils.sizes import format_size
 
 Chunk = bytes | memoryview
 Progress = Callable[["Entry", int], None]  # told of each chunk's size

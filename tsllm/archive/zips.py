@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tsllm.archive.manifest import check_entry_name
 from tsllm.errors import ModelError, shown
-from tsllm.sizes import format_size
+from tsllm.utils.sizes import format_size
 
 MAX_ENTRIES = 20_000
 MAX_EXPANSION = 20  # times the file's own size, which weights never come near

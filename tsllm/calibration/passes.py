@@ -14,7 +14,7 @@ from tsllm.models.blocks import Attention, Residual
 from tsllm.models.description import Description
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK
-from tsllm.runners.reference.blocks import Blocks, Step
+from tsllm.runners.reference.ops import Blocks, ReferenceStep
 from tsllm.scheduling.sequence import Sequence, Span
 
 WIDENED_SHARE = 0.03  # of the layers' weights: with more, a model would outgrow its Q4_K_M file
@@ -34,7 +34,7 @@ class _Stream:
             spans.append(Span(sequence, 0, sequence.tokens, 0))
         ids = torch.tensor([token for tokens in samples for token in tokens])
         self.x = tensors.look_up(model.embedding, ids) * model.embedding_scale
-        self._step, self._blocks = Step(spans, ids, self.x), Blocks(tensors)
+        self._step, self._blocks = ReferenceStep(spans, ids, self.x), Blocks(tensors)
         self._shared = {block.cache for block in model.blocks if isinstance(block, Attention) and not block.key}
 
     def after(self, residual: Residual) -> torch.Tensor:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from tsllm.errors import SettingsError
-from tsllm.files import read_text
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer
+from tsllm.utils.files import read_text
 
 OWN_TEXT = Path(__file__).with_name("text.txt")  # model-written: prose, chats, code, sums and nine more languages
 LEAST_TOKENS, MOST_TOKENS = 512, 8192

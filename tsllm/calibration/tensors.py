@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from tsllm.calibration.rounding import Rounding, group_for
+from tsllm.checkpoints.formats.safetensors import Tensor, TensorType
 from tsllm.checkpoints.parameters import Slot
 from tsllm.checkpoints.quantization import Weight, dequantize, quantized_types
-from tsllm.checkpoints.tensors import Tensor, TensorType
 from tsllm.models.blocks import Matrix
 from tsllm.models.weights import DescribedWeights, select_rows
 from tsllm.native.runtime import Runtime

@@ -4,10 +4,10 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from tsllm.checkpoints.schemes import decoded, published_scheme
-from tsllm.checkpoints.tensors import Tensor, read_header
+from tsllm.checkpoints.formats.safetensors import Tensor, read_header
+from tsllm.checkpoints.quantized.schemes import decoded, published_scheme
 from tsllm.errors import ModelError, shown
-from tsllm.files import read_json
+from tsllm.utils.files import read_json
 
 MAX_SIZE = 1 << 24  # of any dimension
 MAX_LAYERS = 1024
@@ -100,6 +100,6 @@ class Checkpoint:
 def read_tensors(paths: list[Path]) -> dict[str, Tensor]:
     if paths[0].suffix == ".safetensors":
         return {name: tensor for path in paths for name, tensor in read_header(path).items()}
-    from tsllm.checkpoints.pickled import read_pickled  # imports torch
+    from tsllm.checkpoints.formats.pickled import read_pickled  # imports torch
 
     return read_pickled(paths)

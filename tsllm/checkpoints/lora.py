@@ -10,8 +10,8 @@ from typing import TypeVar
 import numpy as np
 
 from tsllm.checkpoints.folder import Checkpoint, read_tensors
+from tsllm.checkpoints.formats.safetensors import FLOAT_FORMATS, Tensor, narrowed, tensor_of
 from tsllm.checkpoints.lora_config import ADAPTER_CONFIG, LoraConfig
-from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, narrowed, tensor_of
 from tsllm.errors import ModelError
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

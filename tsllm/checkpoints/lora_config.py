@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tsllm.errors import ModelError, shown
-from tsllm.files import read_json
+from tsllm.utils.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tsllm.checkpoints.coded import Coded, as_matrices
 from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.formats.safetensors import FLOAT_FORMATS, Tensor, TensorType, as_bfloat16, check_tensor
 from tsllm.checkpoints.quantization import (
     FP8_COLUMNS,
     INT4_LEVELS,
@@ -26,7 +26,7 @@ from tsllm.checkpoints.quantization import (
     stored_quantization,
     wanted_quantization,
 )
-from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, as_bfloat16, check_tensor
+from tsllm.checkpoints.quantized.coded import Coded, as_matrices
 from tsllm.errors import ModelError, SettingsError
 
 CONVERTED = "tsllm_converted"  # in config.json: the tensors have the model's own names and shapes
@@ -82,7 +82,7 @@ class Weights:
     """A slot for each parameter. Each of `ties` is a list of parameters that share a tensor, and most have one.
 
     `in_bfloat16` has unquantized matrices and their inputs rounded to that. Published quantized weights are kept as
-    they are where our formats hold them, and all their other matrices become int8. With `keeps_fp8`, for a card that
+    they are where our formats hold them, and all their other matrices become int8. With `keeps_fp8`, for a GPU that
     multiplies those, FP8 weights are kept too, and beside them the matrices that were never quantized.
     """
 

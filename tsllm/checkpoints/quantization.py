@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType
+from tsllm.checkpoints.formats.safetensors import FLOAT_FORMATS, Tensor, TensorType
 from tsllm.errors import ModelError, SettingsError
 from tsllm.native.abi import FORMATS, NativeError, check, library
 from tsllm.native.runtime import Runtime
@@ -16,7 +16,7 @@ BLOCK = 32
 ROTATED_GROUP = 2  # blocks of rotated int8 that share a scale, unless a row has an odd number
 FP8_COLUMNS = 128  # that share a float32 scale, in FP8 weights that are kept for a GPU
 SCALE_SUFFIX, LEVELS_SUFFIX = "_scale", "_levels"
-INT4_LEVELS = (-127, -101, -80, -63, -48, -35, -23, -11, 0, 12, 24, 37, 51, 67, 86, 110)  # as in csrc/layout.h
+INT4_LEVELS = (-127, -101, -80, -63, -48, -35, -23, -11, 0, 12, 24, 37, 51, 67, 86, 110)  # as in csrc/weights/layout.h
 _ROTATION_SIGNS = 0xA3F2C9BF  # likewise
 
 

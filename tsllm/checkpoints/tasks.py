@@ -1,7 +1,7 @@
 """What a model is for: to generate, to embed or to rerank."""
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.sentences import has_pooling, saved_task
+from tsllm.checkpoints.pooling.config import has_pooling, saved_task
 from tsllm.settings import Settings
 
 # Encoders that are embedders even with no files of sentence-transformers.

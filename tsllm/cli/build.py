@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tsllm.cli import options
-from tsllm.findings import enforce
-from tsllm.sizes import format_size
+from tsllm.utils.findings import enforce
+from tsllm.utils.sizes import format_size
 
 if TYPE_CHECKING:
     from tsllm.archive.builder import Build
@@ -76,7 +76,7 @@ def write(job: "Build") -> None:
     from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
     from tsllm.archive.writer import Entry
-    from tsllm.checkpoints.notes import conversion_note
+    from tsllm.checkpoints.quantized.report import conversion_note
 
     def group(entry: Entry) -> str:
         return Path(entry.name).name if entry.name.endswith(".safetensors") else "engine, tokenizer and settings"
@@ -102,8 +102,8 @@ def write(job: "Build") -> None:
 
 
 def _int4_loss(job: "Build") -> str:
+    from tsllm.bench.quality import quantization_loss
     from tsllm.errors import TsllmError
-    from tsllm.quality import quantization_loss
 
     if job.weights.nbytes > _MOST_MEASURED_BYTES:
         return "int4 loses some quality, less in a model of this size than in a small one. It was not measured here."

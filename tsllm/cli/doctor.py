@@ -11,7 +11,7 @@ import typer
 from tsllm.cli import options
 from tsllm.cli.output import printable
 from tsllm.errors import TsllmError
-from tsllm.files import MAX_TEXT_FILE_BYTES
+from tsllm.utils.files import MAX_TEXT_FILE_BYTES
 
 
 def doctor(

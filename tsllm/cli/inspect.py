@@ -11,7 +11,7 @@ from tsllm.cli import options
 from tsllm.cli.output import printable
 from tsllm.errors import ModelError, shown
 from tsllm.settings import Settings
-from tsllm.sizes import format_size
+from tsllm.utils.sizes import format_size
 
 ArchivePath = Annotated[Path, typer.Argument(metavar="ARCHIVE", help="A .mar, or an archive's folder.")]
 

@@ -13,9 +13,9 @@ import typer
 
 from tsllm.cli import options
 from tsllm.errors import SettingsError, about
-from tsllm.files import read_text
-from tsllm.findings import enforce
 from tsllm.settings import Settings
+from tsllm.utils.files import read_text
+from tsllm.utils.findings import enforce
 
 if TYPE_CHECKING:
     from tsllm.archive.builder import Recipe
@@ -73,12 +73,12 @@ def serve(
     from tsllm.archive.builder import Recipe
     from tsllm.doctor.host import check_java, check_ports
     from tsllm.doctor.properties import check_served, is_loopback
-    from tsllm.gateway.journal import Journal
-    from tsllm.gateway.origins import Origins
+    from tsllm.gateway.access_log import AccessLog
+    from tsllm.gateway.http.cors import Origins
     from tsllm.gateway.supervisor import GatewayOptions, Supervisor
-    from tsllm.scratch import scratch_folder
     from tsllm.torchserve.config import ServerConfig
     from tsllm.torchserve.deployment import Deployment
+    from tsllm.utils.scratch import scratch_folder
 
     if not (models := models or [model for model in [os.environ.get("TSLLM_MODEL")] if model]):
         raise SettingsError("Name what to serve: an archive, a hub id or a model folder.")
@@ -94,34 +94,34 @@ def serve(
         adapter=options.one_adapter(adapter),
         calibration=calibration,
     )
-    journal, server_config = (
-        Journal(as_json=log_format is LogFormat.json),
+    access_log, server_config = (
+        AccessLog(as_json=log_format is LogFormat.json),
         ServerConfig.load(ts_config).on_free_ports(port),
     )
-    context.call_on_close(journal.flush)  # before any error's own message
+    context.call_on_close(access_log.flush)  # before any error's own message
     addresses = {"--port": (host, port)} | server_config.addresses()
-    enforce([*check_java(), *check_served(server_config), *check_ports(addresses)], journal.event)
+    enforce([*check_java(), *check_served(server_config), *check_ports(addresses)], access_log.event)
     archives = _archives(models, recipe, force=force)
     given.pop("speculative_model", None)  # it is in the archives now
     deployment = Deployment(archives, given, replicas)
-    enforce(deployment.findings(), journal.event)
+    enforce(deployment.findings(), access_log.event)
 
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://{f'[{reachable}]' if ':' in reachable else reachable}:{port}"
 
     def announce() -> None:
         if log_format is LogFormat.json:
-            journal.event(f"Ready at {url}")
+            access_log.event(f"Ready at {url}")
         else:
-            journal.flush()
+            access_log.flush()
             with contextlib.suppress(OSError):
                 print(_invitation(url, deployment.archives, has_key=bool(key)), flush=True)
 
     with contextlib.suppress(KeyboardInterrupt), scratch_folder() as folder:
         deployment.fill(folder)
-        journal.event(f"Starting TorchServe, at {server_config.url('inference_address')} behind its own tokens.")
+        access_log.event(f"Starting TorchServe, at {server_config.url('inference_address')} behind its own tokens.")
         gateway = GatewayOptions(host, port, key, max_waiting, grace_period, origins, watch)
-        asyncio.run(Supervisor(deployment, server_config, gateway, journal).run(announce))
+        asyncio.run(Supervisor(deployment, server_config, gateway, access_log).run(announce))
 
 
 def _key(given: str | None, path: Path | None) -> str | None:
@@ -138,7 +138,7 @@ def _archives(models: list[str], recipe: "Recipe", *, force: bool) -> "list[Arch
     from tsllm.archive.builder import Build, default_name
     from tsllm.archive.reader import Archive, is_archive
     from tsllm.cli.build import write
-    from tsllm.devices import has_driver
+    from tsllm.platform.devices import has_driver
 
     if any(map(is_archive, models)):
         built_in = {"--handler": recipe.handler != "text", "--extra-files": recipe.extra_files}

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tsllm.errors import SettingsError, shown
-from tsllm.files import read_text
 from tsllm.settings import Settings
+from tsllm.utils.files import read_text
 
 MAX_SETTINGS_CHARACTERS = 1 << 20
 

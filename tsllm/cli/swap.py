@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tsllm.errors import SettingsError
-from tsllm.files import read_json
+from tsllm.utils.files import read_json
 
 _DEFAULT_KEY_FILE = Path("key_file.json")
 

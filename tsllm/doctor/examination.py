@@ -26,15 +26,15 @@ from tsllm.checkpoints.tasks import task_of
 from tsllm.doctor import host, properties
 from tsllm.engine.defaults import Defaults
 from tsllm.errors import TsllmError
-from tsllm.findings import Finding
 from tsllm.loading.draft import open_draft
 from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.selection import fetch_checkpoint
 from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
-from tsllm.text.auto_tokenizer import load_tokenizer
-from tsllm.text.chat_format import ChatFormat
+from tsllm.text.templates.chat_format import ChatFormat
+from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
 from tsllm.torchserve.config import ServerConfig
+from tsllm.utils.findings import Finding
 
 
 def _guarded(check: str, fix: str, run: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:

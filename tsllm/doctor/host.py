@@ -10,16 +10,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tsllm.archive.reader import Archive
-from tsllm.devices import DeviceError, Gpu, find_gpu, has_driver, mps_folder
 from tsllm.errors import SettingsError
-from tsllm.findings import Finding
 from tsllm.loading.memory import gpu_budget
+from tsllm.platform.devices import DeviceError, Gpu, find_gpu, has_driver, mps_folder
 from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
-from tsllm.sizes import format_size
 from tsllm.torchserve.java import INSTALL, java_fault
 from tsllm.torchserve.locales import encoding_of, locale_for, unreadable
 from tsllm.torchserve.process import torchserve_home
+from tsllm.utils.findings import Finding
+from tsllm.utils.sizes import format_size
 
 _PROBE_SECONDS = 8
 
@@ -74,7 +74,7 @@ def probe_gpu(settings: Settings) -> tuple[Gpu | None, list[Finding]]:
     findings = []
     if re.search("GPU-|MIG-", os.environ.get("CUDA_VISIBLE_DEVICES", "")):
         message = "CUDA_VISIBLE_DEVICES has a UUID or a MIG name, on which TorchServe fails to start."
-        findings.append(Finding("gpu", "error", message, "List the cards by number."))
+        findings.append(Finding("gpu", "error", message, "List the GPUs by number."))
     try:
         gpu = find_gpu(settings.device, deadline=_PROBE_SECONDS)
         dtype = gpu and gpu.dtype(settings.dtype, None)
@@ -85,7 +85,7 @@ def probe_gpu(settings: Settings) -> tuple[Gpu | None, list[Finding]]:
         memory = f"{format_size(gpu.free_bytes)} of {format_size(gpu.total_bytes)} free"
         findings.append(Finding("gpu", "ok", f"{gpu.name}: {memory}, will run in {dtype}, {mps}."))
     elif has_driver() and settings.device == "auto":
-        message = "This host has a GPU driver, but torch sees no card, so the CPU will run the model."
+        message = "This host has a GPU driver, but torch sees no GPU, so the CPU will run the model."
         findings.append(Finding("gpu", "warning", message, "Install torch for CUDA or ROCm, or set device=cpu."))
     else:
         findings.append(Finding("gpu", "ok", "The CPU will run the model."))
@@ -97,6 +97,6 @@ def check_gpu_memory(gpu: Gpu, size: Footprint, settings: Settings) -> Iterator[
     try:
         budget = gpu_budget(gpu, settings, size.weight_bytes // settings.tensor_parallel_size)
     except SettingsError as error:
-        yield Finding("memory", "error", str(error), "Free the card, or change gpu_memory_utilization or the replicas.")
+        yield Finding("memory", "error", str(error), "Free the GPU, or change gpu_memory_utilization or the replicas.")
     else:
-        yield Finding("memory", "ok", f"The weights fit a worker's {format_size(budget)} of the card.")
+        yield Finding("memory", "ok", f"The weights fit a worker's {format_size(budget)} of the GPU.")

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tsllm.errors import shown
-from tsllm.findings import Finding
 from tsllm.torchserve.config import ServerConfig, property_lines, read_properties
+from tsllm.utils.findings import Finding
 
 _LEAST_RESPONSE_BYTES = 4 << 20  # a gRPC reply, which is the largest frame
 _LISTENERS = (

@@ -11,7 +11,7 @@ from tsllm.errors import RequestError, SettingsError
 from tsllm.sampling.params import SamplingParams
 from tsllm.sampling.rules import Phrases, TokenRules
 from tsllm.sampling.warpers import Warpers
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 _NO_WARPERS = Warpers()
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import normalizers
 
-from tsllm.checkpoints.sentence_layers import normalize
-from tsllm.checkpoints.sentences import SentenceModel
+from tsllm.checkpoints.pooling.config import PoolingConfig
+from tsllm.checkpoints.pooling.layers import normalize
 from tsllm.engine.input_processor import InputProcessor, Prompt
 from tsllm.engine.pooling import Pooling
 from tsllm.errors import RequestError, naming_item, shown
-from tsllm.text.frames import CHARACTERS_AT_ONCE, Cuts, Frame, Framed, shortened
-from tsllm.text.message_frame import MessageFrame
-from tsllm.text.tokenizer import Tokenizer, check_characters
+from tsllm.text.templates.message_frame import MessageFrame
+from tsllm.text.tokenizer.frames import CHARACTERS_AT_ONCE, Cuts, Framed, SpecialTokenFrame, shortened
+from tsllm.text.tokenizer.tokenizer import Tokenizer, check_characters
 
 MAX_CHUNKS = 10_000  # of all of a request's documents, as at Cohere
 MAX_CHUNKED_CHARACTERS = 1 << 20  # of one document
@@ -39,7 +39,7 @@ class Embedder:
     With `is_whole`, each text is computed in one step. With `has_segments`, the model tells a pair's texts apart.
     """
 
-    def __init__(self, inputs: InputProcessor, model: SentenceModel, *, is_whole: bool, has_segments: bool) -> None:
+    def __init__(self, inputs: InputProcessor, model: PoolingConfig, *, is_whole: bool, has_segments: bool) -> None:
         self._inputs, self._model = inputs, model
         self._is_whole, self._has_segments = is_whole, has_segments
         tokenizer = self._tokenizer = inputs.require_tokenizer()
@@ -47,7 +47,9 @@ class Embedder:
             _lower_case(tokenizer)
         count, messages = 2 if inputs.task == "rerank" else 1, model.inputs.messages
         self._frame = (
-            MessageFrame(tokenizer, messages, count) if messages else Frame(tokenizer, count, model.unnumbered_token)
+            MessageFrame(tokenizer, messages, count)
+            if messages
+            else SpecialTokenFrame(tokenizer, count, model.unnumbered_token)
         )
         self._frame_size = self._frame.size
         self._most_characters = max(CHARACTERS_AT_ONCE, _CHARACTERS_PER_TOKEN * inputs.max_model_len)

@@ -8,12 +8,12 @@ from tsllm.engine.generation import Generation
 from tsllm.engine.stats import Stats
 from tsllm.errors import RequestError
 from tsllm.runners.base import Runner
-from tsllm.sampling import ngram
 from tsllm.sampling.base import PromptRow, Sampler, SampleRow, sample_row
-from tsllm.sampling.draft_model import Drafter
 from tsllm.sampling.logprobs import Logprob
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Span
+from tsllm.speculation import ngram
+from tsllm.speculation.draft_model import Drafter
 
 _NO_TOKEN = "No token can be chosen: the options forbid them all, or the model's logits are not finite."
 

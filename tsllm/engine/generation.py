@@ -15,9 +15,9 @@ from tsllm.sampling.params import SamplingParams
 from tsllm.sampling.rules import TokenRules
 from tsllm.sampling.warpers import Warpers
 from tsllm.scheduling.sequence import Sequence
-from tsllm.text.detokenizer import Detokenizer
-from tsllm.text.markers import MarkedSpan, MarkerScanner
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.parsers.markers import MarkedSpan, MarkerScanner
+from tsllm.text.tokenizer.detokenizer import Detokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 _GREEDY, _UNFILTERED = SamplingParams(temperature=0), SamplingParams()
 

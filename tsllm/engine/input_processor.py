@@ -13,8 +13,8 @@ from tsllm.engine.generation import Constraint, Generation
 from tsllm.errors import RequestError, shown
 from tsllm.sampling.params import SamplingParams
 from tsllm.sampling.rules import Phrases, TokenRules
-from tsllm.scheduling.sequence import Insert
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.scheduling.sequence import MultimodalEmbedding
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 
@@ -30,7 +30,7 @@ _PURPOSES = {"generate": "generates text", "embed": "embeds texts", "rerank": "r
 class ImagePrompt(list[int]):
     """Token ids, some of which stand for images. A copy or a slice is plain ids again."""
 
-    inserts: tuple[Insert, ...] = ()
+    mm_embeddings: tuple[MultimodalEmbedding, ...] = ()
     whole_runs: tuple[range, ...] = ()
 
 
@@ -90,7 +90,7 @@ class InputProcessor:
             stop_strings=() if params.ignore_eos else defaults.stop_strings,
         )
         if isinstance(prompt, ImagePrompt):
-            generation.inserts, generation.whole_runs = prompt.inserts, prompt.whole_runs
+            generation.mm_embeddings, generation.whole_runs = prompt.mm_embeddings, prompt.whole_runs
         return generation
 
     def check_params(self, params: SamplingParams) -> None:

@@ -1,9 +1,9 @@
-"""The engine for a card: the host plans each step while the one before it runs.
+"""The engine for a GPU: the host plans each step while the one before it runs.
 
-    card   |  step 1  |s|        step 2         |s|        step 3
+    GPU   |  step 1  |s|        step 2         |s|        step 3
     host     plan 2     take 1, choose for 2, plan 3   take 2, ...
 
-A step is planned with a stand-in for each token that is still being sampled, and the card fills those in. Its own
+A step is planned with a stand-in for each token that is still being sampled, and the GPU fills those in. Its own
 sampling is queued only once the host has taken those tokens, so grammars, penalties and seeds see the true history.
 A request that stops costs one more row in one step, whose result is dropped.
 """
@@ -15,14 +15,14 @@ from tsllm.engine.engine import Engine, StepRows
 from tsllm.engine.generation import Generation
 from tsllm.errors import RequestError
 from tsllm.runners.base import QueuingRunner
-from tsllm.sampling.base import Choice, QueuingSampler
+from tsllm.sampling.base import QueuingSampler, SampledToken
 from tsllm.scheduling.scheduler import Scheduler
 
 
 @dataclass(frozen=True)
 class _Pending:
     rows: StepRows
-    choice: Choice
+    choice: SampledToken
     ending: frozenset[Generation]  # those that are known to need no further step
 
 
@@ -71,6 +71,6 @@ class OverlappedEngine(Engine):
                 g for g in rows.updated if len(g.tokens) + 1 - g.num_prompt_tokens >= g.max_tokens or g.finish_reason
             ]
             self._pending = _Pending(rows, choice, frozenset(last))
-            for generation in last:  # the card's queue keeps order, so their blocks may be given out at once
+            for generation in last:  # the GPU's queue keeps order, so their blocks may be given out at once
                 self.scheduler.remove(generation)
         return updated

@@ -4,7 +4,7 @@ from typing import cast
 
 import numpy as np
 
-from tsllm.checkpoints.sentences import SentenceModel
+from tsllm.checkpoints.pooling.config import PoolingConfig
 from tsllm.engine.engine import Engine
 from tsllm.engine.generation import Generation
 from tsllm.errors import RequestError
@@ -16,7 +16,7 @@ _NO_SAMPLING = SamplingParams(max_tokens=0, seed=0)
 class Pooling(Generation):
     """One text, or one pair, in the engine. Its tokens from `first` on are pooled, in one step or over several."""
 
-    def __init__(self, tokens: list[int], model: SentenceModel, first: int = 0, param: str = "input") -> None:
+    def __init__(self, tokens: list[int], model: PoolingConfig, first: int = 0, param: str = "input") -> None:
         super().__init__(tokens, _NO_SAMPLING, 0, frozenset(), None)
         self._model, self._param = model, param
         self._first = self.logits_from = (

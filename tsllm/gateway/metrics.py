@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tsllm.gateway.backend import Model
+    from tsllm.gateway.control.backend import Model
 
 RELOAD_FAULTS = ("bad_archive", "no_memory", "load_failed")
 _WAITING = "tsllm_num_requests_waiting"

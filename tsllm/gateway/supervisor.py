@@ -12,16 +12,16 @@ import aiohttp
 from aiohttp import web
 
 from tsllm.errors import RequestError, TsllmError
-from tsllm.gateway.backend import Backend
-from tsllm.gateway.gate import Gate
-from tsllm.gateway.journal import SETTLE_SECONDS, Journal
-from tsllm.gateway.listener import Listener, listening_sockets
-from tsllm.gateway.origins import Origins
-from tsllm.gateway.reloader import Reloader
-from tsllm.gateway.routes import Routes, with_plain_path
-from tsllm.gateway.watchdog import Watchdog
-from tsllm.protocols.body import MAX_IMAGE_BODY_BYTES
-from tsllm.protocols.relayed import REPLACEMENT_NOTICE
+from tsllm.gateway.access_log import SETTLE_SECONDS, AccessLog
+from tsllm.gateway.control.backend import Backend
+from tsllm.gateway.control.reloader import Reloader
+from tsllm.gateway.control.watchdog import Watchdog
+from tsllm.gateway.http.cors import Origins
+from tsllm.gateway.http.listener import Listener, listening_sockets
+from tsllm.gateway.http.middleware import Middleware
+from tsllm.gateway.http.routes import Routes, with_plain_path
+from tsllm.protocols.http.body import MAX_IMAGE_BODY_BYTES
+from tsllm.protocols.http.relayed import REPLACEMENT_NOTICE
 from tsllm.torchserve.config import ServerConfig
 from tsllm.torchserve.deployment import Deployment
 from tsllm.torchserve.log import Record, replica_of
@@ -45,10 +45,12 @@ class GatewayOptions:
 
 
 class Supervisor:
-    def __init__(self, deployment: Deployment, config: ServerConfig, options: GatewayOptions, journal: Journal) -> None:
+    def __init__(
+        self, deployment: Deployment, config: ServerConfig, options: GatewayOptions, access_log: AccessLog
+    ) -> None:
         sizes = {"max_request_size": str(MAX_IMAGE_BODY_BYTES)}  # the gateway keeps each model's own limit
         self._deployment, self._config = deployment, replace(config, properties=sizes | config.properties)
-        self._options, self._journal = options, journal
+        self._options, self._access_log = options, access_log
         self._loaded: TorchServe | None = None
 
     async def run(self, on_ready: Callable[[], None]) -> None:
@@ -58,14 +60,16 @@ class Supervisor:
             if signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
         adopt_orphans()
-        logging.getLogger("aiohttp").addHandler(self._journal)
+        logging.getLogger("aiohttp").addHandler(self._access_log)
         self._backend = Backend(self._deployment.models, self._config, options.max_waiting)
         routes = Routes(self._backend, lambda: gate.draining)
 
         def most_open() -> int:
             return self._most_served() + routes.bodies.num_reading
 
-        gate: Gate = Gate(options.key, most_open, self._journal, options.origins, self._backend.own_metrics)
+        gate: Middleware = Middleware(
+            options.key, most_open, self._access_log, options.origins, self._backend.own_metrics
+        )
         gate.open_paths = routes.open_paths
         listener = Listener()
         app = web.Application(middlewares=[listener.middleware, gate.middleware])
@@ -95,7 +99,7 @@ class Supervisor:
             stack.push_async_callback(_cancel, keeper)
             tasks = [keeper]
             if options.watch:
-                reloader = Reloader(self._deployment, self._backend, lambda: self._loaded, self._journal)
+                reloader = Reloader(self._deployment, self._backend, lambda: self._loaded, self._access_log)
                 tasks.append(asyncio.create_task(reloader.run()))
                 stack.push_async_callback(_cancel, tasks[-1])
             await asyncio.wait([*tasks, asyncio.create_task(signals.get())], return_when=asyncio.FIRST_COMPLETED)
@@ -108,9 +112,9 @@ class Supervisor:
         slots = sum(model.slots * len(model.replicas) for model in self._deployment.models) * (1 + self._options.watch)
         return slots + self._options.max_waiting * len(self._deployment.models) + _SPARE_REQUESTS
 
-    async def _drain(self, gate: Gate, signals: asyncio.Queue[None]) -> None:
+    async def _drain(self, gate: Middleware, signals: asyncio.Queue[None]) -> None:
         gate.draining, deadline = True, time.monotonic() + self._options.grace_seconds
-        self._journal.event(f"Stopping, once {len(gate.open)} requests have finished. Another signal ends them now.")
+        self._access_log.event(f"Stopping, once {len(gate.open)} requests have finished. Another signal ends them now.")
         while gate.open and signals.empty() and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         await asyncio.gather(*map(_cancel, list(gate.open)))
@@ -136,13 +140,13 @@ class Supervisor:
                 except (aiohttp.ClientError, TimeoutError, RequestError) as error:
                     raise TsllmError(f"A worker loaded, but does not answer: {error}") from None
                 on_ready()
-                on_ready = lambda: self._journal.event("TorchServe is ready again.")  # noqa: E731
-                watching = asyncio.create_task(Watchdog(self._backend, server, self._journal.event).run())
+                on_ready = lambda: self._access_log.event("TorchServe is ready again.")  # noqa: E731
+                watching = asyncio.create_task(Watchdog(self._backend, server, self._access_log.event).run())
                 try:
                     await self._tend(server)
                 finally:
                     await _cancel(watching)
-                self._journal.event("TorchServe has died, and will be started again.")
+                self._access_log.event("TorchServe has died, and will be started again.")
             finally:
                 self._loaded = None
                 self._update_readiness()
@@ -161,7 +165,7 @@ class Supervisor:
                     pause = pauses[worker.model] = 0 if loaded else min(2 * pause + 1, _LONGEST_PAUSE_SECONDS)
                     due[worker.model] = time.monotonic() + pause
                     what = "has stopped" if loaded else f"did not load ({server.log_state.last_words(name)})"
-                    self._journal.event(f"The worker of {worker.model} {what}, and will be started again.")
+                    self._access_log.event(f"The worker of {worker.model} {what}, and will be started again.")
             for replica in [replica for replica, when in due.items() if when <= time.monotonic()]:
                 del due[replica]
                 if replica in self._deployment.replica_names:
@@ -170,7 +174,7 @@ class Supervisor:
             await asyncio.sleep(0.1)
 
     def _hear(self, record: Record) -> None:
-        self._journal.worker(record)
+        self._access_log.worker(record)
         if record.logger != "MODEL_LOG":
             self._update_readiness()
         elif record.message.startswith(REPLACEMENT_NOTICE):

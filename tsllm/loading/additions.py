@@ -5,19 +5,19 @@ from dataclasses import dataclass, field, replace
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.lora import Adapter, Changes
 from tsllm.checkpoints.parameters import Weights
-from tsllm.checkpoints.sentences import SentenceModel
+from tsllm.checkpoints.pooling.config import PoolingConfig
 from tsllm.errors import SettingsError, UnsuitedError
-from tsllm.findings import Finding
 from tsllm.loading.loras import Lora, open_loras
 from tsllm.loading.merging import check_no_adapter_beside, merge_the_rest
 from tsllm.loading.pooling import sentence_model
-from tsllm.loading.sight import Vision, has_tower, open_vision
+from tsllm.loading.vision import Vision, has_tower, open_vision
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.base import Footprint
 from tsllm.runners.cpu.adapters import adapter_bytes
 from tsllm.settings import Settings
-from tsllm.sizes import MIB
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer
+from tsllm.utils.findings import Finding
+from tsllm.utils.sizes import MIB
 from tsllm.vision.encoder import image_cache_bytes
 
 _TOWER_WORKING_BYTES = 1536 * MIB  # for images that are being decoded and encoded; vision/decoder.py keeps to it
@@ -31,7 +31,7 @@ class Additions:
     vision: Vision | None = None
     why_blind: str = "it has no vision tower"  # a clause, for a model without `vision`
     warnings: list[Finding] = field(default_factory=list)
-    sentences: SentenceModel | None = None  # of an embedder or a reranker
+    pooling_config: PoolingConfig | None = None  # of an embedder or a reranker
 
     @classmethod
     def open(
@@ -43,7 +43,7 @@ class Additions:
         merged: Adapter | None = None,
     ) -> "Additions":
         """`merged` is the adapter that `weights` have merged in."""
-        loras, sentences = open_loras(checkpoint, weights, settings), None
+        loras, pooling_config = open_loras(checkpoint, weights, settings), None
         adapters = [*(lora.adapter for lora in loras), *([merged] if merged else ())]
         if not any(adapter.folder.samefile(checkpoint.folder) for adapter in adapters):
             check_no_adapter_beside(checkpoint)
@@ -51,7 +51,7 @@ class Additions:
             if loras and not isinstance(weights, DescribedWeights):
                 raise SettingsError("--lora works on an embedder or a reranker only with the native runner.")
             assert tokenizer
-            sentences = sentence_model(checkpoint, weights, tokenizer, settings, adapters)
+            pooling_config = sentence_model(checkpoint, weights, tokenizer, settings, adapters)
         vision, why_blind, warnings = None, "", []
         try:
             vision = open_vision(checkpoint, weights, tokenizer, settings)
@@ -64,7 +64,7 @@ class Additions:
                 )
         if merged:
             merge_the_rest(merged, weights, vision, why_blind, settings)
-        return cls(loras, vision, why_blind, warnings, sentences)
+        return cls(loras, vision, why_blind, warnings, pooling_config)
 
     @property
     def changes(self) -> list[Changes]:

@@ -8,13 +8,13 @@ from typing import NoReturn
 
 from tsllm.checkpoints.parameters import Weights
 from tsllm.errors import SettingsError
-from tsllm.fallbacks import fall_back
 from tsllm.loading.memory import MemoryPlan, model_length
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.base import Runner
 from tsllm.runners.cpu.footprint import StepSize
 from tsllm.sampling.base import Sampler
 from tsllm.settings import Settings
+from tsllm.utils.fallbacks import fall_back
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _WITHOUT_STREAMS = 4
 _FOR_EXPERTS = 2  # each expert meets only its share of a step's tokens, and its weights are read all the same
 _GPU_TOKENS = 2048
 _LEAST_LOGIT_ROWS = 64
-_MOST_INTEGER_HEAD = 1024  # as in csrc/layout.h
+_MOST_INTEGER_HEAD = 1024  # as in csrc/weights/layout.h
 
 
 @dataclass(frozen=True)

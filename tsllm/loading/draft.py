@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.hub import fetch_weights
+from tsllm.checkpoints.hub.sources import fetch_weights
 from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.quantization import stored_quantization
 from tsllm.errors import ModelError, SettingsError, shown
@@ -14,8 +14,8 @@ from tsllm.models.weights import DescribedWeights
 from tsllm.runners.base import CacheSizes, Footprint
 from tsllm.runners.cpu.footprint import footprint
 from tsllm.settings import Settings
-from tsllm.text.auto_tokenizer import load_tokenizer
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 DRAFT_FOLDER = "draft"  # within an archive's model folder
 _STATES_PER_SEQUENCE = 3  # its own, and some saved

@@ -14,7 +14,7 @@ import weakref
 from collections import Counter
 from pathlib import Path
 
-from tsllm import host
+from tsllm.platform import host
 
 _SOCKETS = Path("/proc/net/unix")
 _NAME = re.compile(rb"@tsllm-memory/(\w{12})/([0-9]{1,9})/([0-9]{1,16})/([\w,]+)")  # owner, version, bytes, limits

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, NoReturn, cast
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.parameters import Weights
-from tsllm.checkpoints.sentences import SentenceModel
-from tsllm.devices import Gpu, find_gpu
+from tsllm.checkpoints.pooling.config import PoolingConfig
 from tsllm.engine.defaults import Defaults
 from tsllm.engine.embedder import Embedder
 from tsllm.engine.engine import Engine
@@ -18,30 +17,31 @@ from tsllm.engine.input_processor import InputProcessor
 from tsllm.engine.overlapped import OverlappedEngine
 from tsllm.engine.pooling import PoolingEngine
 from tsllm.errors import ModelError, RequestError, SettingsError, UnsuitedError, shown
-from tsllm.fallbacks import fall_back, fallbacks
-from tsllm.findings import enforce
-from tsllm.host import bind_to_node
 from tsllm.loading.additions import Additions
+from tsllm.loading.backends.described import load_described
 from tsllm.loading.components import Components
-from tsllm.loading.described import load_described
 from tsllm.loading.draft import open_draft
 from tsllm.loading.memory import MemoryPlan
 from tsllm.loading.selection import open_described_weights, open_hf_weights, why_not_native
 from tsllm.models.weights import DescribedWeights
+from tsllm.platform.devices import Gpu, find_gpu
+from tsllm.platform.host import bind_to_node
 from tsllm.runners.base import QueuingRunner
 from tsllm.sampling.base import QueuingSampler
-from tsllm.sampling.draft_model import Drafter
 from tsllm.sampling.params import SamplingParams
-from tsllm.scheduling.blocks import BlockPool
+from tsllm.scheduling.block_manager import BlockManager
 from tsllm.scheduling.groups import WindowGroup
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.states import StateGroup
 from tsllm.settings import Settings
-from tsllm.text.auto_tokenizer import load_tokenizer
-from tsllm.text.chat_format import ChatFormat, ChatPrompt
-from tsllm.text.chat_template import ChatTemplate
-from tsllm.text.images import ImageMarkup, ImagePart
-from tsllm.text.tokenizer import Tokenizer, has_tokenizer
+from tsllm.speculation.draft_model import Drafter
+from tsllm.text.templates.chat_format import ChatFormat, ChatPrompt
+from tsllm.text.templates.chat_template import ChatTemplate
+from tsllm.text.templates.images import ImageMarkup, ImagePart
+from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer, has_tokenizer
+from tsllm.utils.fallbacks import fall_back, fallbacks
+from tsllm.utils.findings import enforce
 from tsllm.vision.encoder import ImageEncoder
 
 if TYPE_CHECKING:
@@ -85,11 +85,6 @@ class LoadedModel:
     def chat_template(self) -> ChatTemplate | None:
         return self.chat_format.template if self.chat_format else None
 
-    @property
-    def intake(self) -> InputProcessor:
-        """The earlier name of input_processor."""
-        return self.input_processor
-
 
 def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | None = 0) -> LoadedModel:
     """Everything that can be refused is refused before the weights are read."""
@@ -107,7 +102,7 @@ def load_model(checkpoint: Checkpoint, settings: Settings, assigned_gpu: int | N
                 raise ModelError(f"runner is native, but on the {gpu.name} {error}. Leave runner at auto.") from error
             reason = f"on the {gpu.name} {error}"
             fall_back(logger, f"Falling back from the native runner to transformers' modules: {reason}.")
-        gc.collect()  # the first attempt's weights are still on the card
+        gc.collect()  # the first attempt's weights are still on the GPU
         return _load(checkpoint, settings, gpu, reason)
 
 
@@ -123,21 +118,23 @@ def _load(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: 
     defaults = Defaults.read(checkpoint, tokenizer, overrides, weights.vocab_size, weights.task)
     additions = Additions.open(checkpoint, weights, tokenizer, settings)
     enforce(additions.warnings)
-    sentences = additions.sentences
+    pooling_config = additions.pooling_config
 
     components = _load_runner(checkpoint, weights, tokenizer, settings, gpu, additions)
     names = tuple(lora.name for lora in additions.loras)
     inputs = InputProcessor(tokenizer, defaults, weights.vocab_size, components.plan.max_model_len, weights.task, names)
     embedder = image_encoder = None
-    if sentences:
-        engine, embedder = _pooling_parts(weights, components, inputs, sentences, settings)
+    if pooling_config:
+        engine, embedder = _pooling_parts(weights, components, inputs, pooling_config, settings)
     else:
         engine = _engine(components, settings)
     if not (components.follow or pools):
         _warm_up(engine, inputs)
     if (vision := additions.vision) and chat_format:
         longest_run = components.limits.overshoot
-        image_encoder = ImageEncoder(vision.processor, vision.tower, vision.sight, longest_run, inputs, settings)
+        image_encoder = ImageEncoder(
+            vision.processor, vision.tower, vision.vision_config, longest_run, inputs, settings
+        )
         chat_format.image_markup = ImageMarkup.probe(chat_format.template, vision.processor.marker, image_encoder.token)
     logger.info(
         "%s runner ready in %.1f s: %s, up to %d tokens a step",
@@ -177,14 +174,14 @@ def _load_runner(
     additions: Additions,
 ) -> Components:
     if isinstance(weights, DescribedWeights) and gpu:
-        from tsllm.loading.gpu import load_gpu  # torch and Triton take seconds to import
+        from tsllm.loading.backends.gpu import load_gpu  # torch and Triton take seconds to import
 
         if settings.speculation == "draft":
             raise SettingsError("A draft model runs only on a CPU. On a GPU, set speculation to ngram or none.")
         return load_gpu(weights, settings, gpu, _dtype(checkpoint, settings, gpu), additions)
     if isinstance(weights, DescribedWeights):
         return load_described(weights, settings, open_draft(checkpoint, weights, tokenizer, settings), additions)
-    from tsllm.loading.hf import load_hf, load_hf_pooling
+    from tsllm.loading.backends.hf import load_hf, load_hf_pooling
 
     weights = cast("HfWeights", weights)
     return (
@@ -204,15 +201,15 @@ def _warm_up(engine: Engine, inputs: InputProcessor) -> None:
 
 
 def _pooling_parts(
-    weights: Weights, components: Components, inputs: InputProcessor, sentences: SentenceModel, settings: Settings
+    weights: Weights, components: Components, inputs: InputProcessor, pooling_config: PoolingConfig, settings: Settings
 ) -> tuple[Engine, Embedder]:
     """Only a decoder that is pooled by its last token has a use for the prefix cache."""
     description = weights.description if isinstance(weights, DescribedWeights) else None
     is_whole = description is None or description.is_encoder
     has_segments = description is None or bool(description.segments and description.segments.size > description.hidden)
-    scheduler = _scheduler(components, settings, caching=not is_whole and sentences.modes == ("lasttoken",))
+    scheduler = _scheduler(components, settings, caching=not is_whole and pooling_config.modes == ("lasttoken",))
     engine = PoolingEngine(components.runner, scheduler, components.sampler)
-    embedder = Embedder(inputs, sentences, is_whole=is_whole, has_segments=has_segments)
+    embedder = Embedder(inputs, pooling_config, is_whole=is_whole, has_segments=has_segments)
     (warm_up,) = embedder.pairs("a", ["a"], True) if weights.task == "rerank" else embedder.texts(["a"], "", True)
     engine.add(warm_up)
     try:
@@ -251,7 +248,7 @@ def _scheduler(components: Components, settings: Settings, *, caching: bool = Tr
     caching = caching and settings.enable_prefix_caching and components.name != "sequential"
     caches, idle, size = plan.caches, plan.idle, plan.footprint
     windows = WindowGroup(caches.window_blocks, components.window, size.window_blocks, idle.window_blocks)
-    pool = BlockPool(
+    pool = BlockManager(
         caches.blocks,
         size.block_size,
         caching=caching,

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tsllm.checkpoints.formats.safetensors import Tensor, narrowed
 from tsllm.checkpoints.lora import Adapter, Changes, LowRank, not_in_base, other_shape, renamed
 from tsllm.checkpoints.parameters import Slot, Weights
-from tsllm.checkpoints.tensors import Tensor, narrowed
 from tsllm.errors import ModelError
 from tsllm.loading.merging import is_unreachable
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.hub import find_adapter
+from tsllm.checkpoints.hub.sources import find_adapter
 from tsllm.checkpoints.lora import Adapter, Changes
 from tsllm.checkpoints.lora_config import ADAPTER_CONFIG
 from tsllm.checkpoints.parameters import Weights

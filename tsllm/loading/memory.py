@@ -5,12 +5,12 @@ import logging
 from dataclasses import astuple, dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from tsllm.devices import Gpu
 from tsllm.errors import SettingsError
 from tsllm.loading.ledger import reserved_memory
+from tsllm.platform.devices import Gpu
 from tsllm.runners.base import CacheSizes, Footprint
 from tsllm.settings import Settings
-from tsllm.sizes import MIB, format_size
+from tsllm.utils.sizes import MIB, format_size
 
 if TYPE_CHECKING:
     from tsllm.loading.reservation import Reservation
@@ -23,7 +23,7 @@ _LEAST_SAVED_STATES = 16
 USUAL_REQUEST_TOKENS = 1024
 _STATES_PER_REQUEST = 4  # more than a finished one leaves, since short requests need a state as much as long ones
 _MOST_BLOCKS = (1 << 27) - 1024  # so that every token's place in a cache fits 32 bits
-# The CUDA context, libraries' workspaces and graphs. It is an allowance, because what is in use on a card that
+# The CUDA context, libraries' workspaces and graphs. It is an allowance, because what is in use on a GPU that
 # several workers share does not show whose it is.
 GPU_OTHER_BYTES = 1536 * MIB
 
@@ -44,10 +44,6 @@ class MemoryPlan:
     @property
     def num_blocks(self) -> int:
         return self.caches.blocks
-
-    @property
-    def max_idle_blocks(self) -> int:
-        return self.idle.blocks
 
     def describe(self) -> str:
         size, caches = self.footprint, self.caches
@@ -155,13 +151,13 @@ def _filled(size: Footprint, budget: int, least: CacheSizes, most: CacheSizes) -
 
 
 def gpu_budget(gpu: Gpu, settings: Settings, weight_bytes: int) -> int:
-    """This worker's share of the card, once it is known to be free and to hold the weights."""
+    """This worker's share of the GPU, once it is known to be free and to hold the weights."""
     share = settings.gpu_memory_utilization
     budget = int(gpu.total_bytes * share)
     if budget > gpu.free_bytes + GPU_OTHER_BYTES // 2:  # the probe's own context was in use when it looked
         raise SettingsError(
             f"gpu_memory_utilization is {share:g}, which is {format_size(budget)} of the {gpu.name}, and only "
-            f"{format_size(gpu.free_bytes)} is free. The fractions of the workers on a card must add up to under 1."
+            f"{format_size(gpu.free_bytes)} is free. The fractions of the workers on a GPU must add up to under 1."
         )
     _gpu_room(weight_bytes, 1, budget)
     return budget

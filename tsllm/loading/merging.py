@@ -8,7 +8,7 @@ from tsllm.checkpoints.lora import ADAPTER_WEIGHTS, Adapter, not_in_base
 from tsllm.checkpoints.lora_config import ADAPTER_CONFIG
 from tsllm.checkpoints.parameters import Weights
 from tsllm.errors import ModelError
-from tsllm.loading.sight import Vision
+from tsllm.loading.vision import Vision
 from tsllm.settings import Settings
 
 _POOLER = re.compile(r"(\w+\.)?pooler\.")

@@ -8,17 +8,17 @@ import numpy as np
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
-from tsllm.checkpoints.sentence_inputs import MessageOptions
-from tsllm.checkpoints.sentence_layers import Linear
-from tsllm.checkpoints.sentences import MODES, SentenceModel, check_activation, read_sentence_model, saved_task
+from tsllm.checkpoints.pooling.config import MODES, PoolingConfig, check_activation, read_pooling_config, saved_task
+from tsllm.checkpoints.pooling.inputs import MessageOptions
+from tsllm.checkpoints.pooling.layers import Linear
 from tsllm.checkpoints.tasks import head_of
 from tsllm.errors import ModelError, SettingsError
 from tsllm.models.encoders import ENCODERS
 from tsllm.models.weights import DescribedWeights
 from tsllm.settings import Settings
-from tsllm.text.chat_template import ChatTemplate
-from tsllm.text.message_frame import MessageFrame, format_of
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.templates.chat_template import ChatTemplate
+from tsllm.text.templates.message_frame import MessageFrame, format_of
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tsllm.runners.hf.modeling.parameters import HfWeights
@@ -26,17 +26,17 @@ if TYPE_CHECKING:
 
 def sentence_model(
     checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer, settings: Settings, adapters: list[Adapter]
-) -> SentenceModel:
+) -> PoolingConfig:
     head, config = head_of(checkpoint, settings), checkpoint.config
     width = 1 if head == "rerank" else _hidden_size(weights)
-    model = read_sentence_model(checkpoint.folder, weights.task, head, width, is_strict=not _is_built(checkpoint))
+    model = read_pooling_config(checkpoint.folder, weights.task, head, width, is_strict=not _is_built(checkpoint))
     if head == "embed":
         model = replace(model, modes=_modes(checkpoint, model, settings))
     elif settings.pooling:
         raise SettingsError("pooling is for an embedder, and this model is a classifier, which has its own.")
     for adapter in adapters:
         if saved_task(adapter.folder) == weights.task:
-            _check_alike(model, read_sentence_model(adapter.folder, weights.task, head, width), width, adapter)
+            _check_alike(model, read_pooling_config(adapter.folder, weights.task, head, width), width, adapter)
     if head == "rerank":
         model = _with_head(model, checkpoint, weights)
     if ENCODERS.get(str(config.get("model_type"))) == "roberta.":
@@ -57,7 +57,7 @@ def _is_built(checkpoint: Checkpoint) -> bool:
     return checkpoint.has_final_tokenizer and type(checkpoint) is Checkpoint
 
 
-def _modes(checkpoint: Checkpoint, model: SentenceModel, settings: Settings) -> tuple[str, ...]:
+def _modes(checkpoint: Checkpoint, model: PoolingConfig, settings: Settings) -> tuple[str, ...]:
     if settings.pooling and len(model.modes) > 1 and model.layers:
         raise SettingsError(f"pooling is {settings.pooling}, and the model's layers take {' and '.join(model.modes)}.")
     if modes := (settings.pooling,) if settings.pooling else model.modes:
@@ -71,11 +71,11 @@ def _modes(checkpoint: Checkpoint, model: SentenceModel, settings: Settings) -> 
         return ("lasttoken",)
     raise SettingsError(
         "The model has no files of sentence-transformers that say how its hidden states become one vector. Its model "
-        f"card should: give that with --set pooling=MODE, where MODE is one of {', '.join(MODES)}."
+        f"GPU should: give that with --set pooling=MODE, where MODE is one of {', '.join(MODES)}."
     )
 
 
-def _with_head(model: SentenceModel, checkpoint: Checkpoint, weights: Weights) -> SentenceModel:
+def _with_head(model: PoolingConfig, checkpoint: Checkpoint, weights: Weights) -> PoolingConfig:
     config = checkpoint.config
     own = config.get("sentence_transformers")
     check_activation(own.get("activation_fn") if isinstance(own, dict) else None, "config.json")
@@ -98,7 +98,7 @@ def _with_head(model: SentenceModel, checkpoint: Checkpoint, weights: Weights) -
 
 
 def _messages(
-    checkpoint: Checkpoint, model: SentenceModel, tokenizer: Tokenizer, settings: Settings, task: str
+    checkpoint: Checkpoint, model: PoolingConfig, tokenizer: Tokenizer, settings: Settings, task: str
 ) -> MessageOptions | None:
     """A reranker without sentence-transformers' files takes its template too, as there, if that can carry a pair."""
     asked = model.inputs.messages
@@ -120,10 +120,10 @@ def _messages(
     return None
 
 
-def _check_alike(model: SentenceModel, tuned: SentenceModel, width: int, adapter: Adapter) -> None:
+def _check_alike(model: PoolingConfig, tuned: PoolingConfig, width: int, adapter: Adapter) -> None:
     """sentence-transformers saves its own files beside an adapter, and training may have changed them."""
 
-    def parts(each: SentenceModel) -> dict[str, object]:
+    def parts(each: PoolingConfig) -> dict[str, object]:
         vector = np.sin(np.arange(1, width * max(1, len(each.modes)) + 1, dtype=np.float32))
         for layer in each.layers:
             vector = layer(vector)

@@ -13,15 +13,15 @@ import time
 import weakref
 from dataclasses import astuple, replace
 
-from tsllm import host
 from tsllm.errors import SettingsError
 from tsllm.loading.ledger import Claim, unreserved_memory
 from tsllm.loading.memory import MemoryPlan, fixed_bytes, longest_request, no_room_for, one_request
+from tsllm.platform import host
 from tsllm.runners.base import CacheSizes, Footprint
-from tsllm.scheduling.blocks import BlockPool
+from tsllm.scheduling.block_manager import BlockManager
 from tsllm.scheduling.groups import CacheGroup
 from tsllm.settings import Settings
-from tsllm.sizes import MIB, format_size
+from tsllm.utils.sizes import MIB, format_size
 
 _FIRST_SHARE = 8  # without max_model_len, the cache starts with at most an eighth of what the weights leave
 _SPARE_SHARE = 20  # and leaves a twentieth of that to the rest of the host
@@ -72,7 +72,7 @@ class Reservation:
             self._spare = min(room // _SPARE_SHARE, (room - plan.caches.nbytes(size)) // 2)
         return replace(plan, reserved_cache_bytes=first.nbytes(size), reservation=self)
 
-    def govern(self, pool: BlockPool) -> None:
+    def govern(self, pool: BlockManager) -> None:
         """Once the weights are loaded, have the pool ask before it touches a block that is not reserved."""
         size, groups = self._size, (pool.full, pool.windows, pool.states)
         block_sizes = size.block_bytes, size.window_block_bytes, size.state_bytes

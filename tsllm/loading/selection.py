@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.hub import find_checkpoint
+from tsllm.checkpoints.hub.sources import find_checkpoint
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
-from tsllm.checkpoints.schemes import published_scheme
-from tsllm.checkpoints.sentences import length_limit
+from tsllm.checkpoints.pooling.config import length_limit
+from tsllm.checkpoints.quantized.schemes import published_scheme
 from tsllm.checkpoints.tasks import count_labels, head_of, task_of
-from tsllm.devices import find_gpu
 from tsllm.errors import ModelError, SettingsError, UnsuitedError, shown
 from tsllm.models.registry import describe
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import NativeError, library
+from tsllm.platform.devices import find_gpu
 from tsllm.settings import DESCRIBED_RUNNERS, Settings
 
 if TYPE_CHECKING:
@@ -58,9 +58,9 @@ def _obstacle(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> str |
 
 
 def _as_built(settings: Settings) -> Settings:
-    """A build cannot see the cards, on which the native runner divides a model. The settings may promise them."""
-    is_for_cards = settings.device.startswith("cuda") or (settings.runner == "native" and settings.device == "auto")
-    return replace(settings, tensor_parallel_size=1) if is_for_cards else settings
+    """A build cannot see the GPUs, on which the native runner divides a model. The settings may promise them."""
+    is_for_gpus = settings.device.startswith("cuda") or (settings.runner == "native" and settings.device == "auto")
+    return replace(settings, tensor_parallel_size=1) if is_for_gpus else settings
 
 
 def fetch_checkpoint(

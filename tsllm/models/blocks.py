@@ -1,4 +1,4 @@
-"""The blocks that a model is described with. runners/reference/blocks.py spells out what each computes."""
+"""The blocks that a model is described with. runners/reference/ops.py spells out what each computes."""
 
 import math
 from dataclasses import dataclass

@@ -22,7 +22,7 @@ _ABOUT_TOWERS = re.compile(r".*(vision|image|video|perceiver|pixel_shuffle|resam
 
 
 @dataclass(frozen=True)
-class Sight:
+class VisionConfig:
     """How a family's images enter its decoder, beyond their embeddings taking the place of some tokens'."""
 
     looks_ahead: Literal["never", "always", "if_asked"] = "never"  # within an image; the last in sliding layers only
@@ -34,7 +34,7 @@ class Sight:
 
     @property
     def is_plain(self) -> bool:
-        return self == Sight()
+        return self == VisionConfig()
 
     def added_to(self, decoder: Description, config: Mapping[str, Any], text: Mapping[str, Any]) -> Description:
         is_asked = self.looks_ahead == "if_asked" and text.get("use_bidirectional_attention") == "vision"
@@ -94,8 +94,8 @@ class Wrapper:
             raise UnsuitedError("its decoder scales or caps its logits, which the model around it does not")
         tied = bool(config.get("tie_word_embeddings", self.tied))
         tied = tied or (self.tied_by_text and decoder.tied)
-        sight = SIGHTS.get(config["model_type"], Sight())
-        return sight.added_to(replace(decoder, tied=tied), config, self.text_config(config))
+        vision_config = VISION_CONFIGS.get(config["model_type"], VisionConfig())
+        return vision_config.added_to(replace(decoder, tied=tied), config, self.text_config(config))
 
 
 WRAPPERS = {
@@ -119,11 +119,11 @@ WRAPPERS = {
 }
 
 # The wrappers whose images are supported.
-SIGHTS = {
-    **dict.fromkeys(("idefics3", "smolvlm", "llava"), Sight()),
-    "gemma3": Sight(looks_ahead="always", longest_run=256),
-    "gemma4": Sight(looks_ahead="if_asked", longest_run=1120, pads=True),
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Sight(sections=(16, 24, 24))),
-    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), Sight(sections=(24, 20, 20), interleaved=True, deep=True)),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), Sight(sections=(11, 11, 10), interleaved=True)),
+VISION_CONFIGS = {
+    **dict.fromkeys(("idefics3", "smolvlm", "llava"), VisionConfig()),
+    "gemma3": VisionConfig(looks_ahead="always", longest_run=256),
+    "gemma4": VisionConfig(looks_ahead="if_asked", longest_run=1120, pads=True),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), VisionConfig(sections=(16, 24, 24))),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), VisionConfig(sections=(24, 20, 20), interleaved=True, deep=True)),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), VisionConfig(sections=(11, 11, 10), interleaved=True)),
 }

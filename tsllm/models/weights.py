@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from tsllm.checkpoints.coded import as_matrices, joined
 from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.formats.safetensors import FLOAT_FORMATS, Tensor, TensorType, check_tensor, no_place_for
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import CONVERTED, Parameter, Slot, with_ties_filled
 from tsllm.checkpoints.parameters import Weights as BaseWeights
 from tsllm.checkpoints.quantization import Weight
-from tsllm.checkpoints.tensors import FLOAT_FORMATS, Tensor, TensorType, check_tensor, no_place_for
+from tsllm.checkpoints.quantized.coded import as_matrices, joined
 from tsllm.errors import UnsuitedError
 from tsllm.models.blocks import Matrix, Rows, Vector
 from tsllm.models.registry import describe

@@ -15,7 +15,7 @@ from tsllm.errors import TsllmError
 
 ABI_VERSION = 6
 KV_BLOCK = 16
-STRIP = 32  # rows of logits are padded to this
+PANEL = 32  # rows of logits are padded to this
 LIBRARY = "native/libtsllm.so"  # within the package
 
 FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
@@ -39,7 +39,7 @@ class ModelConfig(ctypes.Structure):
     )
 
 
-class StackConfig(ctypes.Structure):
+class PackedWeightsConfig(ctypes.Structure):
     _fields_ = (*((name, c_int32) for name in ("format", "count", "outputs", "inputs", "group")), ("levels", c_char_p))
 
 
@@ -77,13 +77,13 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "model_add": (_STATUS, c_void_p, c_int32, c_void_p),
     "forward": (_STATUS, c_void_p, POINTER(Step)),
     "sample": (_STATUS, c_void_p, c_void_p, c_int32, c_int32),
-    "stack_new": (c_void_p, c_void_p, POINTER(StackConfig)),
-    "stack_free": (None, c_void_p),
-    "stack_set_rows": (_STATUS, c_void_p, c_int64, c_int32, c_void_p, c_void_p),
-    "stack_set_bias": (_STATUS, c_void_p, c_void_p, c_int64),
-    "stack_set_adapter": (_STATUS, c_void_p, c_int32, POINTER(Adapter)),
-    "stack_read_rows": (_STATUS, c_void_p, c_void_p, c_int32, c_void_p),
-    "stack_multiply": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32, c_void_p, c_void_p),
+    "packed_new": (c_void_p, c_void_p, POINTER(PackedWeightsConfig)),
+    "packed_free": (None, c_void_p),
+    "packed_set_rows": (_STATUS, c_void_p, c_int64, c_int32, c_void_p, c_void_p),
+    "packed_set_bias": (_STATUS, c_void_p, c_void_p, c_int64),
+    "packed_set_adapter": (_STATUS, c_void_p, c_int32, POINTER(Adapter)),
+    "packed_read_rows": (_STATUS, c_void_p, c_void_p, c_int32, c_void_p),
+    "packed_multiply": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32, c_void_p, c_void_p),
     "cache_new": (c_void_p, c_void_p, POINTER(CacheConfig)),
     "cache_free": (None, c_void_p),
     "attend": (_STATUS, c_void_p, POINTER(Step), c_char_p),
@@ -95,7 +95,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def kv_block_bytes(layers: int, kv_heads: int, head_dim: int, kv_format: str) -> int:
-    """The size of a KV block, padded as in csrc/kv_cache.cpp."""
+    """The size of a KV block, padded as in csrc/model/kv_cache.cpp."""
     row = round_up(head_dim, 16) * _KV_ITEM_BYTES[kv_format] + 4 * kv_format.startswith("int")
     return (layers * kv_heads | 1) * 2 * KV_BLOCK * row
 

@@ -1,4 +1,4 @@
-"""The objects that the native core makes from a runtime: stacks of weights, KV caches and models."""
+"""The objects that the native core makes from a runtime: packed weights of weights, KV caches and models."""
 
 import ctypes
 from collections.abc import Sequence
@@ -6,12 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from tsllm.native import blocks
-from tsllm.native.abi import FORMATS, Adapter, CacheConfig, ModelConfig, StackConfig, Step, check, library, owned
+from tsllm.native import structs
+from tsllm.native.abi import (
+    FORMATS,
+    Adapter,
+    CacheConfig,
+    ModelConfig,
+    PackedWeightsConfig,
+    Step,
+    check,
+    library,
+    owned,
+)
 from tsllm.native.runtime import Runtime
 
 
-class Stack:
+class PackedWeights:
     """`count` matrices of one shape, tiled for the kernels. Every native weight is held in one."""
 
     def __init__(
@@ -24,27 +34,27 @@ class Stack:
         group: int = 1,
         levels: Sequence[int] | None = None,
     ) -> None:
-        self.runtime, lib = runtime, library()  # the runtime must outlive the stack
+        self.runtime, lib = runtime, library()  # the runtime must outlive the packed matrix
         table = np.array(levels, np.int8).tobytes() if levels else None
-        made = lib.tsllm_stack_new(
-            runtime.handle, StackConfig(FORMATS[weight_format], count, outputs, inputs, group, table)
+        made = lib.tsllm_packed_new(
+            runtime.handle, PackedWeightsConfig(FORMATS[weight_format], count, outputs, inputs, group, table)
         )
-        self.handle = owned(self, made, lib.tsllm_stack_free)
+        self.handle = owned(self, made, lib.tsllm_packed_free)
 
     def set_rows(self, first: int, values: np.ndarray, scales: np.ndarray | None) -> None:
         """Copy contiguous rows, numbered through all the matrices, in the form that a checkpoint has them."""
         scales_address = None if scales is None else scales.ctypes.data
-        check(library().tsllm_stack_set_rows(self.handle, first, len(values), values.ctypes.data, scales_address))
+        check(library().tsllm_packed_set_rows(self.handle, first, len(values), values.ctypes.data, scales_address))
 
     def set_bias(self, values: np.ndarray) -> None:
-        check(library().tsllm_stack_set_bias(self.handle, values.ctypes.data, len(values)))
+        check(library().tsllm_packed_set_bias(self.handle, values.ctypes.data, len(values)))
 
     def set_adapter(
         self, number: int, down: np.ndarray, up: np.ndarray, scales: np.ndarray, weight_format: str
     ) -> None:
         """The arrays are laid out as tsllm_adapter says. They are not copied, and the caller keeps them alive."""
         adapter = Adapter(down.ctypes.data, up.ctypes.data, scales.ctypes.data, FORMATS[weight_format], len(down))
-        check(library().tsllm_stack_set_adapter(self.handle, number, adapter))
+        check(library().tsllm_packed_set_adapter(self.handle, number, adapter))
 
 
 class KvCache:
@@ -57,17 +67,17 @@ class KvCache:
 
 
 class Model:
-    """A list of blocks. Whoever adds them keeps their stacks and caches alive."""
+    """A list of blocks. Whoever adds them keeps their packed weights and caches alive."""
 
     def __init__(self, runtime: Runtime, ropes: list[Any], **sizes: int) -> None:
         """`sizes` are the other fields of tsllm_model_config."""
         self.runtime, lib = runtime, library()
-        table = (blocks.Rope * len(ropes))(*ropes)
+        table = (structs.Rope * len(ropes))(*ropes)
         config = ModelConfig(ctypes.addressof(table), len(ropes), **sizes)
         self.handle = owned(self, lib.tsllm_model_new(runtime.handle, config), lib.tsllm_model_free)
 
     def add(self, block: ctypes.Structure) -> None:
-        check(library().tsllm_model_add(self.handle, blocks.KINDS.index(type(block)), ctypes.addressof(block)))
+        check(library().tsllm_model_add(self.handle, structs.KINDS.index(type(block)), ctypes.addressof(block)))
 
     def forward(self, step: Step) -> None:
         check(library().tsllm_forward(self.handle, step))

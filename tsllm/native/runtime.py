@@ -7,9 +7,9 @@ from array import array
 from collections.abc import Iterator
 
 from tsllm.errors import SettingsError
-from tsllm.fallbacks import fall_back
-from tsllm.host import usable_threads
 from tsllm.native.abi import FORMATS, NativeError, check, last_error, library, owned
+from tsllm.platform.host import usable_threads
+from tsllm.utils.fallbacks import fall_back
 
 logger = logging.getLogger(__name__)
 

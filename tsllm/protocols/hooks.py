@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from tsllm.errors import RequestError, shown
-from tsllm.text.chat_template import Message
+from tsllm.text.templates.chat_template import Message
 from tsllm.work.cancellation import Stage, check_cancelled
 
 logger = logging.getLogger(__name__)

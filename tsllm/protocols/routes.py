@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tsllm.protocols import tokenization
-from tsllm.protocols.chat import chat
-from tsllm.protocols.completions import complete
-from tsllm.protocols.embeddings import create_embeddings, rerank, rerank_v2
-from tsllm.protocols.errors import ANTHROPIC, KSERVE_V2, OPENAI, RESPONSES, ErrorForm
-from tsllm.protocols.fields import Json
-from tsllm.protocols.messages import count_tokens, create_message
-from tsllm.protocols.reply import Reply
-from tsllm.protocols.responses import create_response
+from tsllm.protocols.anthropic import count_tokens, create_message
+from tsllm.protocols.http.errors import ANTHROPIC, KSERVE_V2, OPENAI, RESPONSES, ErrorForm
+from tsllm.protocols.http.fields import Json
+from tsllm.protocols.http.reply import Reply
+from tsllm.protocols.openai import tokenization
+from tsllm.protocols.openai.chat_completions import chat
+from tsllm.protocols.openai.completions import complete
+from tsllm.protocols.openai.embeddings import create_embeddings, rerank, rerank_v2
+from tsllm.protocols.openai.responses import create_response
 from tsllm.protocols.served import Served
 
 

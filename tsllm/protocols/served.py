@@ -12,12 +12,12 @@ from tsllm.engine.generation import Constraint
 from tsllm.engine.input_processor import ImagePrompt, Prompt
 from tsllm.errors import RequestError
 from tsllm.protocols.hooks import Hooks
-from tsllm.protocols.limits import check_prompt_tokens
-from tsllm.protocols.reply import Choice
-from tsllm.protocols.schemas import GeneratingRequest
-from tsllm.sampling.grammar import GrammarCompiler
+from tsllm.protocols.http.limits import check_prompt_tokens
+from tsllm.protocols.http.reply import Choice
+from tsllm.protocols.openai.schemas import GeneratingRequest
 from tsllm.sampling.params import SamplingParams
 from tsllm.settings import Settings
+from tsllm.structured.grammar import GrammarCompiler
 
 if TYPE_CHECKING:  # the gateway imports the routes, and loads no model
     from tsllm.loading.loader import LoadedModel

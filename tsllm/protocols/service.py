@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import Any, Self
 
 from tsllm.errors import RequestError, SettingsError, shown
-from tsllm.protocols import tgi
-from tsllm.protocols.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, Call, read_body
-from tsllm.protocols.chat import ChatWriter, chat, chat_writers
-from tsllm.protocols.completions import complete, completion_writers
-from tsllm.protocols.envelopes import BatchItem, open_envelope
-from tsllm.protocols.errors import error_object
-from tsllm.protocols.fields import Json, parse, unsupported
-from tsllm.protocols.openai_reply import whole_choice
-from tsllm.protocols.reply import TEXT, Reply
+from tsllm.protocols.http.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, Call, read_body
+from tsllm.protocols.http.errors import error_object
+from tsllm.protocols.http.fields import Json, parse, unsupported
+from tsllm.protocols.http.reply import TEXT, Reply
+from tsllm.protocols.openai.chat_completions import ChatWriter, chat, chat_writers
+from tsllm.protocols.openai.completions import complete, completion_writers
+from tsllm.protocols.openai.schemas import ChatRequest, CompletionRequest
+from tsllm.protocols.openai.writer import whole_choice
+from tsllm.protocols.predict import tgi
+from tsllm.protocols.predict.envelopes import BatchItem, open_envelope
 from tsllm.protocols.routes import ROUTES, route_name
-from tsllm.protocols.schemas import ChatRequest, CompletionRequest
 from tsllm.protocols.served import DEFAULT_MAX_TOKENS, Served
 
 

@@ -18,17 +18,17 @@ class Given(NamedTuple):
 
 
 def is_plain(spans: list[Span]) -> bool:
-    return not any(span.sequence.inserts or span.sequence.whole_runs for span in spans)
+    return not any(span.sequence.mm_embeddings or span.sequence.whole_runs for span in spans)
 
 
 def given_embeddings(spans: list[Span]) -> list[Given]:
     given, row = [], 0
     for span in spans:
-        for insert in span.sequence.inserts:
-            first, end = max(insert.start, span.position), min(insert.end, span.position + len(span.tokens))
+        for embedding in span.sequence.mm_embeddings:
+            first, end = max(embedding.start, span.position), min(embedding.end, span.position + len(span.tokens))
             if first < end:
                 rows = slice(row + first - span.position, row + end - span.position)
-                given.append(Given(rows, insert.embeddings[first - insert.start : end - insert.start]))
+                given.append(Given(rows, embedding.embeddings[first - embedding.start : end - embedding.start]))
         row += len(span.tokens)
     return given
 
@@ -47,7 +47,7 @@ def token_details(spans: list[Span]) -> np.ndarray:
             horizons[rows][max(0, run.start - span.position) : max(0, run.stop - span.position)] = run.stop - 1
         if sequence.second_text:
             segments[rows][max(0, sequence.second_text - span.position) :] = 1
-        if sequence.inserts and sequence.inserts[0].columns:
+        if sequence.mm_embeddings and sequence.mm_embeddings[0].columns:
             _follow_grids(span, axes[rows])
     return details
 
@@ -55,12 +55,14 @@ def token_details(spans: list[Span]) -> np.ndarray:
 def _follow_grids(span: Span, axes: np.ndarray) -> None:
     """An image's tokens share a time and count rows and columns from it. The text goes on after its longer side."""
     saved = 0  # positions, by the images so far
-    for insert in span.sequence.inserts:
-        first, end = max(0, insert.start - span.position), max(0, insert.end - span.position)
+    for embedding in span.sequence.mm_embeddings:
+        first, end = max(0, embedding.start - span.position), max(0, embedding.end - span.position)
         if len(inside := axes[first:end]):
-            rows, columns = np.divmod(span.position + first - insert.start + np.arange(len(inside)), insert.columns)
-            inside[:] = insert.start - saved + np.stack([0 * rows, rows, columns], 1)
-        size = insert.end - insert.start
-        own = size - max(insert.columns, size // insert.columns)
+            rows, columns = np.divmod(
+                span.position + first - embedding.start + np.arange(len(inside)), embedding.columns
+            )
+            inside[:] = embedding.start - saved + np.stack([0 * rows, rows, columns], 1)
+        size = embedding.end - embedding.start
+        own = size - max(embedding.columns, size // embedding.columns)
         axes[end:] -= own
         saved += own

@@ -8,7 +8,7 @@ import torch
 
 
 def staged(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """The values where a card can fetch them by itself. torch keeps that memory until the copy is done."""
+    """The values where a GPU can fetch them by itself. torch keeps that memory until the copy is done."""
     host = torch.from_numpy(values)
     return host.pin_memory() if device.type == "cuda" and host.numel() else host
 

@@ -53,7 +53,7 @@ class Sampler(Protocol):
         ...
 
 
-class Choice(NamedTuple):
+class SampledToken(NamedTuple):
     """The tokens of a step that a device is still choosing."""
 
     tokens: Any  # on the device, one for each sample row
@@ -63,7 +63,7 @@ class Choice(NamedTuple):
 class QueuingSampler(Sampler, Protocol):
     """A sampler that need not wait for its device."""
 
-    def start(self, logits: Logits, sample_rows: list[SampleRow], scores: list[PromptRow]) -> Choice: ...
+    def start(self, logits: Logits, sample_rows: list[SampleRow], scores: list[PromptRow]) -> SampledToken: ...
 
 
 def sample_row(row: int, generation: "Generation", history: "array[int]", vocab_size: int) -> SampleRow:

@@ -1,4 +1,4 @@
-"""The sampler for a card: one kernel for all rows, which reads the logits where they lie."""
+"""The sampler for a GPU: one kernel for all rows, which reads the logits where they lie."""
 
 import numpy as np
 import torch

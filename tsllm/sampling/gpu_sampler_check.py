@@ -19,7 +19,7 @@ _ENDS = (0.02, 0.98)
 
 
 def confirm_sampler(like: torch.Tensor) -> None:
-    """Raise UnsuitedError unless the kernel draws as its twin does, from logits laid out like this row."""
+    """Raise UnsuitedError unless the kernel draws as its reference does, from logits laid out like this row."""
     vocab, random = like.shape[1], torch.Generator().manual_seed(0)
     rows, options = [], []
     for number, (temperature, top_k, top_p, min_p) in enumerate(CHECKED):
@@ -38,7 +38,7 @@ def confirm_sampler(like: torch.Tensor) -> None:
         tokens = torch.full((len(rows),), -1, dtype=torch.int32, device=like.device)
         sample(given, upload(requests[1:] + requests[:1], like.device, np.float64), tokens)
         if (tokens.cpu() != expected).any():
-            raise UnsuitedError("its sampling kernel differs from the plain twin")
+            raise UnsuitedError("its sampling kernel differs from the reference")
 
 
 def _uniforms(

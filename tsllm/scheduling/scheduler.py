@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tsllm.scheduling import shares
-from tsllm.scheduling.blocks import BlockPool
+from tsllm.scheduling.block_manager import BlockManager
 from tsllm.scheduling.sequence import Sequence, Span
 from tsllm.scheduling.waiting import WaitingQueue
 
@@ -20,7 +20,7 @@ class Scheduler:
 
     def __init__(
         self,
-        pool: BlockPool,
+        pool: BlockManager,
         *,
         max_sequences: int,
         max_tokens: int,

@@ -21,7 +21,7 @@ class RecurrentState:
     latest: Prefix | None = None  # of its last save within the reply
 
 
-class Insert(NamedTuple):
+class MultimodalEmbedding(NamedTuple):
     """A run of tokens whose embeddings are given, as an image's are."""
 
     start: int
@@ -42,7 +42,7 @@ class Sequence:
         self.priority = 0  # the lowest goes first
         self.cache_salt = b""  # only sequences with the same one share cached blocks
         self.adapter = 0  # its number, from 1; 0 for the base model
-        self.inserts: tuple[Insert, ...] = ()  # in order
+        self.mm_embeddings: tuple[MultimodalEmbedding, ...] = ()  # in order
         self.whole_runs: tuple[range, ...] = ()  # of tokens that may see each other, so that no step may part them
         self.second_text = 0  # where that of an encoder's pair starts; 0 if the model does not tell them apart
         self.draft = array("i")  # guesses at the next tokens, for the next step to check

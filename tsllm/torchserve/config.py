@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from tsllm.errors import SettingsError, shown
-from tsllm.files import read_text
+from tsllm.utils.files import read_text
 
 SHIPPED = Path(__file__).with_name("config.properties")
 _LINE = re.compile(r"\s*([^#!\s=:][^\s=:]*)\s*[=:]?\s*(.*)")

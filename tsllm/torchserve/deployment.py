@@ -10,14 +10,14 @@ from tsllm.archive import overrides
 from tsllm.archive.checks import check_memory, check_model_files, check_packages, check_threads, check_unaltered
 from tsllm.archive.handler_check import check_handler
 from tsllm.archive.reader import Archive
-from tsllm.devices import has_driver
 from tsllm.errors import SettingsError, TsllmError, about
-from tsllm.findings import Finding, enforce
 from tsllm.loading.estimate import worker_bytes
+from tsllm.platform.devices import has_driver
 from tsllm.settings import Settings
 from tsllm.torchserve.loras import model_for_loras, with_loras
 from tsllm.torchserve.shares import divide
 from tsllm.torchserve.store import StoredModel, fill_store, remove_from_store, store_one
+from tsllm.utils.findings import Finding, enforce
 
 
 class NoRoomError(TsllmError):

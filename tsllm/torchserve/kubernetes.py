@@ -9,7 +9,7 @@ from tsllm.archive.reader import Archive
 from tsllm.loading.estimate import PROCESS_BYTES, worker_bytes
 from tsllm.loading.memory import USUAL_REQUEST_TOKENS, model_length
 from tsllm.settings import Settings
-from tsllm.sizes import MIB
+from tsllm.utils.sizes import MIB
 
 MOUNT = "/mnt/models"  # where KServe puts a model, and so where we do
 PORT = 8080

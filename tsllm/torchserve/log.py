@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from tsllm.protocols.relayed import REPLACEMENT_NOTICE
+from tsllm.protocols.http.relayed import REPLACEMENT_NOTICE
 
 _TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{3}"
 _START = re.compile(rf"(?={_TIME}\s+\[[A-Z]{{4,5}}\s*\])")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tsllm.archive.reader import Archive
-from tsllm.checkpoints.hub import find_adapter
+from tsllm.checkpoints.hub.sources import find_adapter
 from tsllm.errors import SettingsError
 from tsllm.loading import loras
 from tsllm.loading.selection import open_weights

@@ -10,8 +10,8 @@ import psutil
 from tsllm.archive import layout
 from tsllm.archive.copies import reflink
 from tsllm.archive.reader import Files
-from tsllm.checkpoints.hub import find_adapter
-from tsllm.files import Stamp
+from tsllm.checkpoints.hub.sources import find_adapter
+from tsllm.utils.files import Stamp
 
 _WEIGHTS = (".safetensors", ".bin")
 _ADAPTERS = "tsllm_given_loras"

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tsllm.archive.reader import Archive
-from tsllm.devices import find_gpu
 from tsllm.errors import about
-from tsllm.host import count_cores, numa_nodes, usable_cores, usable_threads
 from tsllm.loading.estimate import worker_bytes
 from tsllm.loading.ledger import unreserved_memory
+from tsllm.platform.devices import find_gpu
+from tsllm.platform.host import count_cores, numa_nodes, usable_cores, usable_threads
 from tsllm.settings import Settings
 
 
@@ -20,7 +20,7 @@ def divide(archives: Sequence[Archive], replicas: int) -> list[list[dict[str, An
     shares: list[list[dict[str, Any]]] = [[{} for _ in range(replicas)] for _ in archives]
     if len(archives) * replicas == 1:
         return shares
-    on_cpu, on_gpu, next_card = [], [], 0
+    on_cpu, on_gpu, next_gpu = [], [], 0
     for archive, own in zip(archives, shares, strict=True):
         settings = Settings.parse(archive.settings)
         ranks = settings.tensor_parallel_size
@@ -28,10 +28,10 @@ def divide(archives: Sequence[Archive], replicas: int) -> list[list[dict[str, An
             gpu = find_gpu(settings.wanted_device)
         if gpu:
             for share in own:
-                cards = [gpu.index] if ":" in settings.device else [(next_card + i) % gpu.count for i in range(ranks)]
-                share |= {"device": f"cuda:{cards[0]}"} if ranks == 1 else {"deviceIds": cards}
-                on_gpu.append((share, settings, cards))
-                next_card += ranks
+                indices = [gpu.index] if ":" in settings.device else [(next_gpu + i) % gpu.count for i in range(ranks)]
+                share |= {"device": f"cuda:{indices[0]}"} if ranks == 1 else {"deviceIds": indices}
+                on_gpu.append((share, settings, indices))
+                next_gpu += ranks
             continue
         on_cpu += [(share, settings, archive.manifest.footprint) for share in own]
         # Models share all the cores, since an idle one needs none; only one model's replicas divide them.
@@ -41,10 +41,10 @@ def divide(archives: Sequence[Archive], replicas: int) -> list[list[dict[str, An
             share["num_threads"] = settings.num_threads or threads
             share |= {} if node is None else {"numa_node": node}
 
-    tenants = Counter(card for _, _, cards in on_gpu for card in cards)
-    for share, settings, cards in on_gpu:
+    tenants = Counter(index for _, _, indices in on_gpu for index in indices)
+    for share, settings, indices in on_gpu:
         share["gpu_memory_utilization"] = (
-            math.floor(1000 * settings.gpu_memory_utilization / max(map(tenants.__getitem__, cards))) / 1000
+            math.floor(1000 * settings.gpu_memory_utilization / max(map(tenants.__getitem__, indices))) / 1000
         )
     # So that a busy worker leaves the others their part, and an engine from before reservations keeps to its own.
     room = unreserved_memory() - sum(worker_bytes(size, 0) for _, _, size in on_cpu)

@@ -19,9 +19,9 @@ from typing import IO
 from PIL import Image
 
 from tsllm.errors import RequestError
-from tsllm.sizes import MIB
+from tsllm.utils.sizes import MIB
 from tsllm.vision import decoder_child
-from tsllm.vision.decoder_child import Job, Result
+from tsllm.vision.decoder_child import DecodeJob, DecodeResult
 from tsllm.work.cancellation import check_cancelled, when_cancelled
 
 # Both lie within the memory plan's allowance for images: the first beside the tower, the second in its place.
@@ -51,9 +51,9 @@ class ImageDecoder:
         result, pixels = self._ask(file, form, only_header=False, has_room=has_room)
         return Image.frombytes("RGB", (result.size[0], result.size[1]), pixels)
 
-    def _ask(self, file: IO[bytes], form: str, *, only_header: bool, has_room: bool) -> tuple[Result, bytes]:
+    def _ask(self, file: IO[bytes], form: str, *, only_header: bool, has_room: bool) -> tuple[DecodeResult, bytes]:
         memory = MOST_BYTES if has_room else USUAL_BYTES
-        job = Job(form, file.seek(0, os.SEEK_END), only_header, memory, CPU_SECONDS, has_room)
+        job = DecodeJob(form, file.seek(0, os.SEEK_END), only_header, memory, CPU_SECONDS, has_room)
         file.seek(0)
         process, answer, is_kept = self._running(), None, False
         try:
@@ -66,7 +66,10 @@ class ImageDecoder:
                 self._stop()
         if answer is None and process.returncode == -signal.SIGXCPU:
             raise RequestError(f"takes over {CPU_SECONDS} s to decode, which is the limit.")
-        result, pixels = answer or (Result(error="cannot be used: it ends its decoder.", may_need_memory=True), b"")
+        result, pixels = answer or (
+            DecodeResult(error="cannot be used: it ends its decoder.", may_need_memory=True),
+            b"",
+        )
         if result.may_need_memory and not has_room:
             raise NeedsRoomError
         if result.error:
@@ -94,7 +97,7 @@ class ImageDecoder:
         self._end()
 
 
-def _exchange(process: "subprocess.Popen[bytes]", job: Job, file: IO[bytes]) -> tuple[Result, bytes] | None:
+def _exchange(process: "subprocess.Popen[bytes]", job: DecodeJob, file: IO[bytes]) -> tuple[DecodeResult, bytes] | None:
     """None if the process has ended."""
     assert process.stdin and process.stdout
     process.stdin.write(json.dumps(job).encode() + b"\n")
@@ -102,7 +105,7 @@ def _exchange(process: "subprocess.Popen[bytes]", job: Job, file: IO[bytes]) -> 
     process.stdin.flush()
     if not (line := process.stdout.readline()).endswith(b"\n"):
         return None
-    result = Result(*json.loads(line))
+    result = DecodeResult(*json.loads(line))
     pixels = process.stdout.read(length := 3 * result.size[0] * result.size[1])
     return (result, pixels) if len(pixels) == length else None
 

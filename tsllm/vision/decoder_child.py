@@ -1,6 +1,6 @@
 """The program of the process that decodes images. decoder.py starts it, and says why there is one.
 
-It reads a Job as a line of JSON and then the file, and writes a Result in the same way and then the RGB pixels.
+It reads a DecodeJob as a line of JSON and then the file. It writes a DecodeResult likewise, and then the RGB pixels.
 """
 
 import io
@@ -16,14 +16,14 @@ from typing import NamedTuple
 from PIL import AvifImagePlugin, Image, ImageFile, PngImagePlugin
 
 from tsllm.errors import RequestError
-from tsllm.sizes import MIB
+from tsllm.utils.sizes import MIB
 from tsllm.vision.formats import FORMATS, check_pixels
 from tsllm.vision.pixels import fitted, flattened, orientation, reduction
 
 _MOST_BYTES_PER_PIXEL = 24  # that any decoder takes, with the copies that follow it
 
 
-class Job(NamedTuple):
+class DecodeJob(NamedTuple):
     format: str
     length: int  # of the file
     only_header: bool
@@ -32,16 +32,16 @@ class Job(NamedTuple):
     is_last_try: bool  # there will be none with more memory
 
 
-class Result(NamedTuple):
+class DecodeResult(NamedTuple):
     size: tuple[int, int] = (0, 0)
     error: str = ""  # continues a sentence that starts with the image's place in the request
     may_need_memory: bool = False  # libraries report a failed allocation as they do a damaged file
 
 
-class _Reader:
+class _ImageReader:
     """Tries a file as it is, then its repairs, and last takes as much of the picture as there is."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: DecodeJob) -> None:
         self._job, self._format = job, FORMATS[job.format]
         self.may_need_memory = False
 
@@ -92,19 +92,19 @@ def _limit(kind: int, value: int) -> None:
     resource.setrlimit(kind, (value if hard == resource.RLIM_INFINITY else min(value, hard), hard))
 
 
-def _answer(job: Job) -> None:
+def _answer(job: DecodeJob) -> None:
     _limit(resource.RLIMIT_DATA, job.memory_bytes)
     _limit(resource.RLIMIT_CPU, math.ceil(time.process_time()) + job.cpu_seconds)
-    reader, data = _Reader(job), sys.stdin.buffer.read(job.length)
+    reader, data = _ImageReader(job), sys.stdin.buffer.read(job.length)
     try:
         image = reader.read(data)
-        result = Result(image.size) if image else Result()
+        result = DecodeResult(image.size) if image else DecodeResult()
     except RequestError as error:
-        image, result = None, Result(error=str(error), may_need_memory=reader.may_need_memory)
+        image, result = None, DecodeResult(error=str(error), may_need_memory=reader.may_need_memory)
     except MemoryError:
         image, result = (
             None,
-            Result(error="cannot be used: it is damaged, and too large to mend.", may_need_memory=True),
+            DecodeResult(error="cannot be used: it is damaged, and too large to mend.", may_need_memory=True),
         )
     sys.stdout.buffer.write(json.dumps(result).encode() + b"\n")
     if image:
@@ -121,7 +121,7 @@ def main() -> None:
     PngImagePlugin.MAX_TEXT_CHUNK = 16 * MIB  # which also bounds a colour profile
     AvifImagePlugin.DEFAULT_MAX_THREADS = 1
     while line := sys.stdin.buffer.readline():
-        _answer(Job(*json.loads(line)))
+        _answer(DecodeJob(*json.loads(line)))
 
 
 if __name__ == "__main__":

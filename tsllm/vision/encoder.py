@@ -15,11 +15,11 @@ import numpy as np
 
 from tsllm.engine.input_processor import ImagePrompt, InputProcessor
 from tsllm.errors import ModelError, RequestError
-from tsllm.models.multimodal import Sight
-from tsllm.scheduling.sequence import Insert
+from tsllm.models.multimodal import VisionConfig
+from tsllm.scheduling.sequence import MultimodalEmbedding
 from tsllm.settings import Settings
-from tsllm.sizes import MIB
-from tsllm.text.images import ImagePart
+from tsllm.text.templates.images import ImagePart
+from tsllm.utils.sizes import MIB
 from tsllm.work.cancellation import Stage, StageName, check_cancelled, postpone
 from tsllm.work.lanes import Lane
 
@@ -83,14 +83,19 @@ class ImageEncoder:
         self,
         processor: "ImageProcessor",
         tower: "Tower",
-        sight: Sight,
+        vision_config: VisionConfig,
         longest_run: int,
         inputs: InputProcessor,
         settings: Settings,
     ) -> None:
         from tsllm.vision.decoder import ImageDecoder
 
-        self._processor, self._tower, self._sight, self._longest_run = processor, tower, sight, longest_run
+        self._processor, self._tower, self._vision_config, self._longest_run = (
+            processor,
+            tower,
+            vision_config,
+            longest_run,
+        )
         self._inputs, self._settings = inputs, settings
         self.token = str(inputs.require_tokenizer().backend.id_to_token(tower.token_id))
         self._decoder, self._decoding, self._encoding = ImageDecoder(), _Worker("decode"), _Worker("tower")
@@ -121,7 +126,7 @@ class ImageEncoder:
             images = self._images(parts, length, only_ids=only_ids)
         whole = "".join(piece + image.text for piece, image in zip(pieces, images, strict=False)) + pieces[-1]
         ids = self._inputs.encode(whole, add_special_tokens=False)
-        return ImagePrompt(ids) if only_ids else self._with_inserts(np.array(ids), images)
+        return ImagePrompt(ids) if only_ids else self._with_mm_embeddings(np.array(ids), images)
 
     def _images(self, parts: Sequence[ImagePart], length: int, *, only_ids: bool) -> list[EncodedImage]:
         from tsllm.vision.pictures import Picture
@@ -143,13 +148,13 @@ class ImageEncoder:
             postpone(functools.partial(self._fill, picture, known[picture.key]))
         return [known[picture.key] for picture in pictures]
 
-    def _with_inserts(self, ids: np.ndarray, images: list[EncodedImage]) -> ImagePrompt:
+    def _with_mm_embeddings(self, ids: np.ndarray, images: list[EncodedImage]) -> ImagePrompt:
         places = np.flatnonzero(ids == self._tower.token_id)
         if len(places) != sum(image.num_tokens for image in images):
             raise RequestError(f"This model's tokenizer does not keep {self.token} whole.", status=500)
-        if self._sight.pads or self._tower.token_id >= self._inputs.vocab_size:
+        if self._vision_config.pads or self._tower.token_id >= self._inputs.vocab_size:
             ids[places] = self._tower.padding_id
-        inserts = []
+        mm_embeddings = []
         for image, own in zip(
             images, np.split(places, np.cumsum([image.num_tokens for image in images])), strict=False
         ):
@@ -157,11 +162,11 @@ class ImageEncoder:
             for first, end in zip(starts, [*starts[1:], len(own)], strict=True):
                 start, key = int(own[first]), b"%s %d" % (image.key, first)
                 rows = _Rows(image, first) if image.embeddings is None else image.embeddings[first:end]
-                inserts.append(Insert(start, start + end - first, key, rows, image.columns))
+                mm_embeddings.append(MultimodalEmbedding(start, start + end - first, key, rows, image.columns))
         prompt = ImagePrompt(ids.tolist())
-        prompt.inserts = tuple(inserts)
+        prompt.mm_embeddings = tuple(mm_embeddings)
         if self._longest_run:
-            prompt.whole_runs = tuple(range(insert.start, insert.end) for insert in inserts)
+            prompt.whole_runs = tuple(range(embedding.start, embedding.end) for embedding in mm_embeddings)
             if (longest := max(map(len, prompt.whole_runs))) > self._longest_run:
                 raise RequestError(
                     f"An image has {longest} tokens, and this model takes {self._longest_run}.", "messages"
@@ -197,11 +202,11 @@ class ImageEncoder:
         from tsllm.vision.decoder import NeedsRoomError
 
         pixels = picture.pixels(self._decoder, has_room=has_room)
-        if self._sight.sections and pixels.width * pixels.height > _MOST_USUAL_PIXELS and not has_room:
+        if self._vision_config.sections and pixels.width * pixels.height > _MOST_USUAL_PIXELS and not has_room:
             raise NeedsRoomError
         with picture.explained():
             text, inputs = self._processor(pixels)
-        columns = self._tower.columns(inputs) if self._sight.sections else 0
+        columns = self._tower.columns(inputs) if self._vision_config.sections else 0
         return EncodedImage(picture.key, text, text.count(self.token), columns, inputs)
 
     @contextlib.contextmanager

@@ -77,7 +77,7 @@ def _avif_repairs(data: bytes) -> Iterator[bytes]:
     yield re.sub(rb"(?s)(infe(?:\x02.{7}|\x03.{9}))(?:Exif|mime)", rb"\1skip", head) + rest
 
 
-class Format(NamedTuple):
+class ImageFormat(NamedTuple):
     start: bytes  # a pattern
     max_pixels: int
     repairs: Callable[[bytes], Iterator[bytes]] = lambda data: iter(())
@@ -85,12 +85,12 @@ class Format(NamedTuple):
 
 # By Pillow's names. It holds a pixel in four bytes, and while it decodes WebP or AVIF in sixteen.
 FORMATS = {
-    "JPEG": Format(rb"\xff\xd8\xff", 1 << 28, _jpeg_repairs),
-    "PNG": Format(rb"\x89PNG\r\n\x1a\n", 1 << 28, _png_repairs),
-    "WEBP": Format(rb"RIFF....WEBP", 1 << 26, _webp_repairs),
-    "AVIF": Format(rb"....ftyp(....)*avi[fs]", 1 << 26, _avif_repairs),
-    "GIF": Format(rb"GIF8[79]a", 1 << 28),
-    "BMP": Format(rb"BM", 1 << 28),
+    "JPEG": ImageFormat(rb"\xff\xd8\xff", 1 << 28, _jpeg_repairs),
+    "PNG": ImageFormat(rb"\x89PNG\r\n\x1a\n", 1 << 28, _png_repairs),
+    "WEBP": ImageFormat(rb"RIFF....WEBP", 1 << 26, _webp_repairs),
+    "AVIF": ImageFormat(rb"....ftyp(....)*avi[fs]", 1 << 26, _avif_repairs),
+    "GIF": ImageFormat(rb"GIF8[79]a", 1 << 28),
+    "BMP": ImageFormat(rb"BM", 1 << 28),
 }
 _OTHERS = {
     "HEIC": rb"....ftyp(....)*he[iv][cxms]",

@@ -13,8 +13,8 @@ from typing import IO
 from PIL import Image
 
 from tsllm.errors import RequestError, shown
-from tsllm.sizes import MIB
-from tsllm.text.images import ImagePart
+from tsllm.text.templates.images import ImagePart
+from tsllm.utils.sizes import MIB
 from tsllm.vision.decoder import ImageDecoder, NeedsRoomError
 from tsllm.vision.formats import FORMATS, HEAD_BYTES, check_pixels, format_of
 from tsllm.vision.pixels import fitted, flattened, orientation

@@ -12,8 +12,8 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import SettingsError, shown
-from tsllm.files import read_json
-from tsllm.text.tokenizer import Tokenizer
+from tsllm.text.tokenizer.tokenizer import Tokenizer
+from tsllm.utils.files import read_json
 
 _SAME_FOR_IMAGES = {"smolvlm": "idefics3"}  # whose own processor needs a further package, for videos
 

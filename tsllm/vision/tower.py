@@ -13,9 +13,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tsllm.checkpoints.bridge import to_torch
 from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.formats.safetensors import TensorType, check_tensor
 from tsllm.checkpoints.parameters import CONVERTED
 from tsllm.checkpoints.quantization import Weight
-from tsllm.checkpoints.tensors import TensorType, check_tensor
 from tsllm.errors import UnsuitedError
 from tsllm.runners.hf.modeling.architecture import explained, weightless
 from tsllm.runners.hf.modeling.names import model_named

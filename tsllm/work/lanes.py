@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from tsllm.host import usable_cores
+from tsllm.platform.host import usable_cores
 from tsllm.work.cancellation import Stage, StageName, check_cancelled, current_work, when_cancelled
 
 _SECONDS_PER_CHARACTER = 1e-6

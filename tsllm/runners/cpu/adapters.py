@@ -2,32 +2,34 @@
 
 import numpy as np
 
+from tsllm.checkpoints.formats.safetensors import FLOAT_FORMATS, TensorType, narrowed
 from tsllm.checkpoints.lora import Changes
 from tsllm.checkpoints.parameters import Weights
-from tsllm.checkpoints.tensors import FLOAT_FORMATS, TensorType, narrowed
 from tsllm.models.blocks import Matrix
 from tsllm.models.weights import select_rows
-from tsllm.native.abi import STRIP, round_up
-from tsllm.native.objects import Stack
+from tsllm.native.abi import PANEL, round_up
+from tsllm.native.objects import PackedWeights
 
 _LINE = 64  # bytes
 
 
 def adapter_bytes(changes: Changes, base: Weights) -> int:
     widths = (
-        (each.rank, round_up(each.down.shape[1], STRIP) + round_up(each.up.shape[0], STRIP))
+        (each.rank, round_up(each.down.shape[1], PANEL) + round_up(each.up.shape[0], PANEL))
         for each in changes.values()
     )
     return TensorType(_dtype(changes, base), (sum(rank * width for rank, width in widths),)).nbytes
 
 
-def load_adapter(number: int, changes: Changes, base: Weights, stacks: dict[Matrix, Stack]) -> np.ndarray:
-    """Returns the memory that the stacks now point into: one piece, in the order that a step reads it."""
+def load_adapter(
+    number: int, changes: Changes, base: Weights, packed_weights: dict[Matrix, PackedWeights]
+) -> np.ndarray:
+    """Returns the memory that the packed weights now point into: one piece, in the order that a step reads it."""
     dtype = _dtype(changes, base)
     downs: dict[str, tuple[int, np.ndarray]] = {}  # the parts of a fused matrix share theirs
     pieces: list[np.ndarray] = []
     uses = []
-    for matrix, stack in stacks.items():
+    for matrix, packed in packed_weights.items():
         if not (change := changes.get(name := matrix.weight.name)):
             continue
         if name not in downs:
@@ -36,13 +38,13 @@ def load_adapter(number: int, changes: Changes, base: Weights, stacks: dict[Matr
             pieces.append(down)
         down_index, down_scales = downs[name]
         up, up_scales = _rounded(select_rows(matrix.rows, 0, change.up.read_floats())[1].T, dtype)
-        uses.append((stack, down_index, len(pieces)))
+        uses.append((packed, down_index, len(pieces)))
         scales = (down_scales * up_scales * change.scale).astype(np.float32)
-        pieces += [scales, up.reshape(change.rank, -1, STRIP).swapaxes(0, 1)]
+        pieces += [scales, up.reshape(change.rank, -1, PANEL).swapaxes(0, 1)]
 
     memory, placed = _end_to_end(pieces)
-    for stack, down_index, at in uses:
-        stack.set_adapter(number, placed[down_index], placed[at + 1], placed[at], FLOAT_FORMATS.get(dtype, "int8"))
+    for packed, down_index, at in uses:
+        packed.set_adapter(number, placed[down_index], placed[at + 1], placed[at], FLOAT_FORMATS.get(dtype, "int8"))
     return memory
 
 
@@ -57,8 +59,8 @@ def _dtype(changes: Changes, base: Weights) -> str:
 
 
 def _rounded(rows: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    """A factor with a row for each rank, padded to whole strips, and what multiplies each row."""
-    rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % STRIP)))
+    """A factor with a row for each rank, padded to whole panels, and what multiplies each row."""
+    rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % PANEL)))
     if dtype != "I8":
         return narrowed(rows, dtype), np.ones(len(rows))
     scales = np.maximum(np.abs(rows).max(1), 1e-15) / 127

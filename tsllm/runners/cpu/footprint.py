@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, Filter, LayerInput, Matrix, Mlp, ShortConv
 from tsllm.models.description import Description
 from tsllm.models.weights import DescribedWeights
-from tsllm.native.abi import KV_BLOCK, STRIP, kv_block_bytes, round_up
+from tsllm.native.abi import KV_BLOCK, PANEL, kv_block_bytes, round_up
 from tsllm.runners.base import Footprint
 
 _STREAMS = 4
@@ -43,7 +43,7 @@ def footprint(weights: DescribedWeights, kv_format: str, step: StepSize) -> Foot
         block_bytes[slides] += kv_block_bytes(len(layers), kv_heads, head_dim, kv_format)
     streams = _STREAMS * _rows(step.tokens, description.hidden)
     ropes = sum(2 * len(rope.frequencies) for rope in description.ropes) * step.tokens
-    logits = step.logits * round_up(description.outputs, STRIP)
+    logits = step.logits * round_up(description.outputs, PANEL)
     scratch = scratch_bytes(description, step, quantized=bool(weights.quantization))
     return Footprint(
         weight_bytes=weights.nbytes,
@@ -79,7 +79,7 @@ def scratch_bytes(description: Description, step: StepSize, *, quantized: bool) 
 
 def _rows(rows: int, *widths: int) -> int:
     """The floats in buffers of these widths, with their padding."""
-    return sum((rows + _MOST_TILE_ROWS) * (round_up(width, STRIP) + 16) for width in widths)
+    return sum((rows + _MOST_TILE_ROWS) * (round_up(width, PANEL) + 16) for width in widths)
 
 
 def _scratch_floats(block: Block, step: StepSize, quantized: bool) -> int:
@@ -105,7 +105,7 @@ def _scratch_floats(block: Block, step: StepSize, quantized: bool) -> int:
         case DeltaRule():
             channels, values = block.filter.channels, block.value_heads * block.value_dim
             buffers = _rows(tokens, channels, channels, values, values, values, block.value_heads, block.value_heads)
-            work = _head_floats(block) + 32 * (round_up(block.key_dim, 16) + round_up(block.value_dim, STRIP))
+            work = _head_floats(block) + 32 * (round_up(block.key_dim, 16) + round_up(block.value_dim, PANEL))
             return buffers + step.sequences * _history_floats(block.filter) + step.threads * work
         case LayerInput():
             return _rows(tokens, *[block.gate.outputs] * 4)
@@ -113,9 +113,9 @@ def _scratch_floats(block: Block, step: StepSize, quantized: bool) -> int:
 
 def _shared_pairs(step: StepSize, rows: int, size: int) -> int:
     """Floats of a gate and an up projection that tasks share, in a step with fewer pairs of blocks than threads."""
-    if size // (2 * STRIP) >= step.threads:
+    if size // (2 * PANEL) >= step.threads:
         return 0
-    return min(step.threads * _rows(min(rows, _MOST_CHUNK_ROWS), 4 * STRIP), 2 * _rows(rows, size, size))
+    return min(step.threads * _rows(min(rows, _MOST_CHUNK_ROWS), 4 * PANEL), 2 * _rows(rows, size, size))
 
 
 def _state_floats(block: Block) -> int:
@@ -125,8 +125,8 @@ def _state_floats(block: Block) -> int:
 
 
 def _history_floats(part: Filter) -> int:
-    return (part.width - 1) * round_up(part.channels, STRIP)
+    return (part.width - 1) * round_up(part.channels, PANEL)
 
 
 def _head_floats(block: DeltaRule) -> int:
-    return round_up(block.key_dim, 16) * round_up(block.value_dim, STRIP)
+    return round_up(block.key_dim, 16) * round_up(block.value_dim, PANEL)

@@ -6,10 +6,10 @@ import numpy as np
 
 from tsllm.checkpoints.lora import Changes
 from tsllm.models.weights import DescribedWeights
-from tsllm.native.abi import STRIP, round_up
+from tsllm.native.abi import PANEL, round_up
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import CacheSizes
-from tsllm.runners.cpu.program import Program
+from tsllm.runners.cpu.execution_plan import ExecutionPlan
 from tsllm.runners.cpu.step import NativeStep
 from tsllm.scheduling.sequence import Span
 
@@ -30,9 +30,9 @@ class CpuRunner:
     ) -> None:
         self.vocab_size = weights.vocab_size
         self.runtime = runtime
-        self._program = Program(weights, runtime, kv_format, caches, max_tokens, adapters)
+        self._plan = ExecutionPlan(weights, runtime, kv_format, caches, max_tokens, adapters)
         self._hidden, self._outputs = weights.description.hidden, weights.description.outputs
-        self._logits = np.empty((max_logits, round_up(self._outputs, STRIP)), np.float32)
+        self._logits = np.empty((max_logits, round_up(self._outputs, PANEL)), np.float32)
         self._logits_address = self._logits.ctypes.data
 
     def run(self, spans: list[Span]) -> np.ndarray:
@@ -41,5 +41,5 @@ class CpuRunner:
             logits = np.empty((step.num_logits, logits.shape[1]), np.float32)
             step = NativeStep(spans, logits.ctypes.data, len(logits))
         step.add_details(spans, self._hidden)
-        self._program.model.forward(step.fields)
+        self._plan.model.forward(step.fields)
         return logits[: step.num_logits, : self._outputs]

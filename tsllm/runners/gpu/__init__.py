@@ -1,1 +1,1 @@
-"""Runs a model description on a CUDA or ROCm card, with torch and Triton."""
+"""Runs a model description on a CUDA or ROCm GPU, with torch and Triton."""

@@ -1,4 +1,4 @@
-"""The attention block on a card."""
+"""The attention block on a GPU."""
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ class Turns:
             frequencies[own], scales[0, own], scales[1, own] = rope.frequencies, rope.scale, sign * rope.scale
             axes[own] = rope.axes or 0
         self._frequencies, self._scales = parts.floats(frequencies), parts.floats(scales)
-        self._axes = torch.from_numpy(axes).to(parts.card.device) if rope.axes else None
+        self._axes = torch.from_numpy(axes).to(parts.gpu.device) if rope.axes else None
 
     def __call__(self, step: Step) -> torch.Tensor:
         numbers = step.numbers
@@ -38,7 +38,7 @@ class AttentionBlock:
     """Ranks divide the heads. Where KV heads are fewer than ranks, several hold each."""
 
     def __init__(self, block: Attention, parts: Parts) -> None:
-        self._block, self._card, size, ranks = block, parts.card, block.head_dim, parts.share.ranks
+        self._block, self._gpu, size, ranks = block, parts.gpu, block.head_dim, parts.share.ranks
         norms = block.query_norm, block.key_norm, block.value_norm
         self._are_wide = [bool(norm and norm.weight.size != size) for norm in norms]  # over all heads at once
         is_even = block.kv_heads % ranks == 0 or ranks % block.kv_heads == 0
@@ -57,9 +57,9 @@ class AttentionBlock:
         sinks = parts.vector(block.sinks, self.share.of(block.heads))
         self.scoring = Scoring(block.scale, block.window, block.softcap, sinks)
         self.heads, self.kv_heads = len(queries) // size, len(keys) // size
-        self.chunk_tokens = chunk_queries(parts.card, size) // (len(queries) // len(keys))
+        self.chunk_tokens = chunk_queries(parts.gpu, size) // (len(queries) // len(keys))
         group, shape = "window_blocks" if block.window else "blocks", (self.kv_heads, 2, KV_BLOCK, size)
-        self.memories = {block.cache: Memory(group, shape, parts.card.dtype)} if block.key else {}
+        self.memories = {block.cache: Memory(group, shape, parts.gpu.dtype)} if block.key else {}
 
     def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
         queries, keys, values, gate = self._inputs(x, step.adapted)
@@ -91,7 +91,7 @@ class AttentionBlock:
 
     def attend(self, queries: torch.Tensor, cache: torch.Tensor, gate: torch.Tensor | None, step: Step) -> torch.Tensor:
         horizons = step.numbers["horizons"] if self._block.looks_ahead else None
-        return attend(self._card, queries, cache, step.tiles, self.scoring, gate, horizons)
+        return attend(self._gpu, queries, cache, step.tiles, self.scoring, gate, horizons)
 
     def _growth(self, step: Step) -> torch.Tensor:
         return 1 + self._block.growth * torch.log1p((step.numbers["positions"] // self._block.growth_period).float())

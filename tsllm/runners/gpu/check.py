@@ -1,7 +1,8 @@
-"""The check at load: every kernel that a model launches, against the plain twin.
+"""The check at load: every kernel that a model launches, against the reference.
 
-The twin runs on the CPU, so it gets one block of each kind, with its real weights and random inputs. The card gets the
-same rows in steps of every size that has kernels of its own. tests/gpu/test_planted_faults.py has what this must catch.
+The reference runs on the CPU, so it gets one block of each kind, with its real weights and random inputs. The GPU gets
+the same rows in steps of every size that has kernels of its own. tests/gpu/test_planted_faults.py has what this must
+catch.
 """
 
 import functools
@@ -17,31 +18,31 @@ from tsllm.models.blocks import Attention, Block, Experts, LayerInput, Matrix, N
 from tsllm.models.rope import Rope
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.gpu.attention import AttentionBlock
-from tsllm.runners.gpu.blocks import ExpertsBlock
 from tsllm.runners.gpu.checks.adapters import adapter_faults
 from tsllm.runners.gpu.checks.attention import long_attention_faults, rotary_faults
 from tsllm.runners.gpu.checks.experts import experts_faults
-from tsllm.runners.gpu.checks.judge import TwinTensors, judge
+from tsllm.runners.gpu.checks.judge import ReferenceTensors, judge
 from tsllm.runners.gpu.checks.steps import CheckSteps, Compute, Own
 from tsllm.runners.gpu.kernels.norms import rms_norm
 from tsllm.runners.gpu.model import GpuModel, run_block
+from tsllm.runners.gpu.modules import ExpertsBlock
 from tsllm.runners.gpu.step import Step
-from tsllm.runners.reference import blocks as twin
+from tsllm.runners.reference import ops as reference
 
 # The tokens that each of three sequences adds in each step. Products have other kernels past 16, 32 and 64 tokens.
 STEPS = ((67, 3, 0), (21, 11, 2), (1, 1, 1), (1, 17, 3), (1, 2, 3), (1, 0, 1), (1, 0, 0))
 _MOST_LOGITS = 512  # rows
-_HEAD_RUNS, _HEAD_RUN = 16, 128  # the twin reads so many runs of the head's rows, from its first to its last
+_HEAD_RUNS, _HEAD_RUN = 16, 128  # the reference reads so many runs of the head's rows, from its first to its last
 
 Part = Callable[[], Iterator[str]]  # gives the faults that it finds
 
 
-class _Given(twin.Blocks):
-    """The twin's residual sum, of results that are given."""
+class _Given(reference.Blocks):
+    """The reference's residual sum, of results that are given."""
 
     results: Iterator[torch.Tensor]
 
-    def run(self, block: Block, x: torch.Tensor, residual: torch.Tensor, step: twin.Step) -> torch.Tensor:
+    def run(self, block: Block, x: torch.Tensor, residual: torch.Tensor, step: reference.ReferenceStep) -> torch.Tensor:
         return next(self.results)
 
 
@@ -50,14 +51,14 @@ class KernelCheck:
 
     def __init__(self, model: GpuModel, max_length: int, max_tokens: int = 0) -> None:
         self._model, self._max_length, self._random = model, max_length, torch.Generator().manual_seed(0)
-        self._steps, self._exact = CheckSteps(model, STEPS, max_length, max_tokens), TwinTensors(model.parts)
+        self._steps, self._exact = CheckSteps(model, STEPS, max_length, max_tokens), ReferenceTensors(model.parts)
         spans, description = self._steps.whole, model.description
         self._exact.row_adapters = torch.tensor([span.sequence.adapter for span in spans for _ in span.tokens])
-        self._rounding = self._exact.rounding(model.card)
-        self._twins = self._exact, self._rounding
+        self._rounding = self._exact.rounding(model.gpu)
+        self._references = self._exact, self._rounding
         tokens = torch.tensor([token for span in spans for token in span.tokens])
         embeddings = self._exact.look_up(description.embedding, tokens) * description.embedding_scale
-        self._whole = twin.Step(spans, tokens, embeddings)
+        self._whole = reference.ReferenceStep(spans, tokens, embeddings)
         self._loaded = {
             branch.block: (block, branch.norm)
             for residual in model.residuals
@@ -78,7 +79,7 @@ class KernelCheck:
         for block in {_kind(block, weights): block for block in self._loaded}.values():
             yield type(block).__name__, functools.partial(self._block_faults, block)
             if isinstance(block, Attention) and isinstance(loaded := self._loaded[block][0], AttentionBlock):
-                yield "RoPE", functools.partial(rotary_faults, model, block, loaded, self._twins, length)
+                yield "RoPE", functools.partial(rotary_faults, model, block, loaded, self._references, length)
                 yield "long attention", functools.partial(long_attention_faults, model, block, loaded, length)
         sums = {
             (_kind(replace(each.described, branches=()), weights), len(each.blocks)): index
@@ -87,7 +88,7 @@ class KernelCheck:
         for index in sums.values():
             yield "norm", functools.partial(self._sum_faults, index)
         if model.parts.adapted:
-            yield "adapter", functools.partial(adapter_faults, model, self._twins)
+            yield "adapter", functools.partial(adapter_faults, model, self._references)
         if model.has_head and model.description.head:
             yield "head", functools.partial(self._head_faults, model.description.head)
 
@@ -102,12 +103,12 @@ class KernelCheck:
         model, (loaded, norm), stream = self._model, self._loaded[block], self._noise()
         x = self._rounding.norm(norm, stream)
         if isinstance(block, Experts) and isinstance(loaded, ExpertsBlock):
-            return experts_faults(model, block, loaded, self._twins, self._steps, (x, stream))
+            return experts_faults(model, block, loaded, self._references, self._steps, (x, stream))
         feeds = (a for a in model.description.attentions if isinstance(block, Attention) and a.cache == block.cache)
         chain = list(dict.fromkeys([next(feeds, block), block]))  # with the block whose keys it reads
 
-        def expect(tensors: TwinTensors) -> torch.Tensor:
-            plain = twin.Blocks(tensors)
+        def expect(tensors: ReferenceTensors) -> torch.Tensor:
+            plain = reference.Blocks(tensors)
             return [plain.run(each, x, stream, self._whole) for each in chain][-1]
 
         def compute(own: Own, step: Step) -> torch.Tensor:
@@ -125,7 +126,7 @@ class KernelCheck:
         following = [each.described.branches[0].norm for each in model.residuals[index + 1 :]]
         norm: Norm | None = [*following, model.description.final_norm][0]
 
-        def expect(tensors: TwinTensors) -> torch.Tensor:
+        def expect(tensors: ReferenceTensors) -> torch.Tensor:
             plain = _Given(tensors)
             plain.results = iter(outs)
             total = tensors.rounded(plain.add(residual.described, stream, self._whole) * residual.total_scale)
@@ -142,22 +143,26 @@ class KernelCheck:
         starts = sorted({(head.outputs - run) * number // (_HEAD_RUNS - 1) for number in range(_HEAD_RUNS)})
         columns, bias = torch.cat([start + torch.arange(run) for start in starts]), model.parts.weights.bias(head)
 
-        def expect(tensors: TwinTensors) -> torch.Tensor:
+        def expect(tensors: ReferenceTensors) -> torch.Tensor:
             rows = torch.cat([tensors.rows(head, start, start + run) for start in starts])
             logits = tensors.rounded(F.linear(x, rows, None if bias is None else torch.tensor(bias)[columns]))
             logits, cap = logits * model.description.logit_scale, model.description.logit_softcap
             return cap * torch.tanh(logits / cap) if cap else logits
 
         def compute(own: Own, _: Step) -> torch.Tensor:
-            return model.logits(own(x), None)[:, columns.to(model.card.device)]
+            return model.logits(own(x), None)[:, columns.to(model.gpu.device)]
 
         return self._compare("head", expect, compute, _MOST_LOGITS)
 
     def _compare(
-        self, name: str, expect: Callable[[TwinTensors], torch.Tensor], compute: Compute, most_tokens: int | None = None
+        self,
+        name: str,
+        expect: Callable[[ReferenceTensors], torch.Tensor],
+        compute: Compute,
+        most_tokens: int | None = None,
     ) -> Iterator[str]:
-        twins = (each.rounded(expect(each)) for each in self._twins)
-        return judge(name, self._model.card, twins, self._steps.results(compute, most_tokens))
+        references = (each.rounded(expect(each)) for each in self._references)
+        return judge(name, self._model.gpu, references, self._steps.results(compute, most_tokens))
 
     def _noise(self) -> torch.Tensor:
         size = len(self._whole.tokens), self._model.description.hidden

@@ -28,7 +28,7 @@ _MIXED_GAPS = ((32, 16), (128, 32), (1024, 64), (2048, 128), (8192, 512), (1 << 
 Sections = dict[str, np.ndarray]
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     tokens: int
     is_mixed: bool  # some spans may have several tokens
 
@@ -38,7 +38,7 @@ class Needs:
     """What a model reads of a step."""
 
     chunk_tokens: int  # in a tile of attention
-    split_tiles: int  # enough to fill the card
+    split_tiles: int  # enough to fill the GPU
     has_windows: bool
     has_states: bool
     has_details: bool  # axes, horizons, segments, and which tokens' embeddings are given
@@ -64,15 +64,15 @@ class Packer:
             False: _sizes(_SINGLE_GAPS, min(bounds.sequences, bounds.tokens)),
             True: _sizes(_MIXED_GAPS, bounds.tokens),
         }
-        self.shapes = sorted((Shape(size, kind) for kind, own in self._sizes.items() for size in own), reverse=True)
+        self.shapes = sorted((StepShape(size, kind) for kind, own in self._sizes.items() for size in own), reverse=True)
         self.layout = functools.cache(self._layout)
         tables = bounds.sequences * -(-bounds.length // KV_BLOCK) * (1 + needs.has_windows)
         self.capacity = max(self.layout(shape)[1] for shape in self.shapes) + tables
 
-    def split_tiles(self, shape: Shape) -> int:
+    def split_tiles(self, shape: StepShape) -> int:
         return min(self.needs.split_tiles, shape.tokens * MOST_SPLITS)
 
-    def _layout(self, shape: Shape) -> tuple[dict[str, tuple[int, int, tuple[int, ...]]], int]:
+    def _layout(self, shape: StepShape) -> tuple[dict[str, tuple[int, int, tuple[int, ...]]], int]:
         """Each section's start, end and shape; and where the tables start."""
         needs, tokens, splits = self.needs, shape.tokens, self.split_tiles(shape)
         spans, logits = min(tokens, self.bounds.sequences), min(tokens, self.bounds.logits)
@@ -96,7 +96,7 @@ class Packer:
             at += round_up(prod(size), 4)  # Triton compiles a kernel again for a pointer that is not aligned
         return placed, at
 
-    def pack(self, spans: list[Span], shape: Shape | None = None) -> tuple[Shape, np.ndarray]:
+    def pack(self, spans: list[Span], shape: StepShape | None = None) -> tuple[StepShape, np.ndarray]:
         """In the least shape that holds the spans, unless one is given."""
         sequences, tokens = [span.sequence for span in spans], [span.tokens for span in spans]
         blocks = [sequence.blocks for sequence in sequences]
@@ -105,7 +105,7 @@ class Packer:
         ends, total = counts.cumsum(), int(counts.sum())
         if shape is None:
             sizes = self._sizes[total > len(spans)]
-            shape = Shape(sizes[bisect.bisect_left(sizes, total)], total > len(spans))
+            shape = StepShape(sizes[bisect.bisect_left(sizes, total)], total > len(spans))
         if self.needs.has_windows:
             blocks += [sequence.window_blocks for sequence in sequences]
         tables = np.frombuffer(b"".join(blocks), np.int32)

@@ -1,4 +1,4 @@
-"""A whole description on a card: from a step's numbers to hidden states, and from those to logits."""
+"""A whole description on a GPU: from a step's numbers to hidden states, and from those to logits."""
 
 from collections.abc import Sequence
 from math import prod
@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 from tsllm.models.blocks import Residual
 from tsllm.runners.gpu.attention import AttentionBlock
-from tsllm.runners.gpu.blocks import LoadedBlock, load_block
 from tsllm.runners.gpu.inputs import Needs
 from tsllm.runners.gpu.kernels.norms import NO_NORM, LoadedNorm, add_norm, rms_norm
 from tsllm.runners.gpu.kernels.weights import look_up
+from tsllm.runners.gpu.modules import LoadedBlock, load_block
 from tsllm.runners.gpu.packing import Cut
 from tsllm.runners.gpu.parts import WHOLE, Parts
 from tsllm.runners.gpu.step import Step
@@ -73,7 +73,7 @@ class GpuModel:
 
     def __init__(self, parts: Parts, *, takes_images: bool = False) -> None:
         description = self.description = parts.weights.description
-        self.parts, self.card = parts, parts.card
+        self.parts, self.gpu = parts, parts.gpu
         self._embedding = parts.packed([Cut(description.embedding)])
         self._positions, self._segments = parts.vector(description.positions), parts.vector(description.segments)
         self._embedding_norm = parts.norm(description.embedding_norm)
@@ -95,7 +95,7 @@ class GpuModel:
         self.needs = Needs(
             chunk_tokens=max([16, *(block.chunk_tokens for block in attentions)]),
             split_tiles=max(
-                2, _PROGRAMS_EACH * self.card.processors // min((a.kv_heads for a in attentions), default=1)
+                2, _PROGRAMS_EACH * self.gpu.processors // min((a.kv_heads for a in attentions), default=1)
             ),
             has_windows=description.window > 0,
             has_states=self.group_bytes("states") > 0,
@@ -113,7 +113,7 @@ class GpuModel:
 
     def embed(self, step: Step) -> torch.Tensor:
         description, numbers = self.description, step.numbers
-        x = look_up(self.card, self._embedding, numbers["tokens"], step.sampled, description.embedding_scale)
+        x = look_up(self.gpu, self._embedding, numbers["tokens"], step.sampled, description.embedding_scale)
         if step.given is not None:
             x = torch.where(numbers["is_given"][:, None] > 0, step.given[:, 0], x)
         step.embeddings = x
@@ -123,7 +123,7 @@ class GpuModel:
             x = x + positions.index_select(0, numbers["positions"])
         if (norm := self._embedding_norm).weight is not None:
             x = F.layer_norm(x.float(), x.shape[1:], norm.weight, norm.bias, norm.eps)
-        return x.to(self.card.dtype)
+        return x.to(self.gpu.dtype)
 
     def forward(self, step: Step) -> torch.Tensor:
         """Every token's last hidden state."""

@@ -1,4 +1,4 @@
-"""Copies matrices to the card, several as one, in the layouts of kernels/weights.py."""
+"""Copies matrices to the GPU, several as one, in the layouts of kernels/weights.py."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from tsllm.models.blocks import Matrix
 from tsllm.models.weights import DescribedWeights, select_rows
 from tsllm.native.abi import round_up
 from tsllm.native.runtime import Runtime
-from tsllm.runners.gpu.card import Card
+from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.kernels.adapters import Factors
 from tsllm.runners.gpu.kernels.weights import CHUNK, Packed
 
@@ -62,7 +62,7 @@ def least_columns(weight: Weight) -> int:
     return CHUNK if weight.quantization == "fp8" else BLOCK if weight.quantization else 1
 
 
-def pack(card: Card, weights: DescribedWeights, runtime: Runtime | None, cuts: Sequence[Cut]) -> Packed:
+def pack(gpu: GpuDevice, weights: DescribedWeights, runtime: Runtime | None, cuts: Sequence[Cut]) -> Packed:
     """Cuts of one kind, with the same inputs. A tensor that several of them come from is read once."""
     sources = {slot: slot.matrices for slot in (weights.slot(cut.matrix.weight) for cut in cuts)}
     form, has_offsets, levels = kind_of(next(iter(sources.values())))
@@ -70,16 +70,16 @@ def pack(card: Card, weights: DescribedWeights, runtime: Runtime | None, cuts: S
     count, outputs = len(cuts[0].experts or range(cuts[0].matrix.layout.count)), firsts[-1]
     all_rows, chunks = count * outputs, -(-len(columns) // CHUNK)
     is_coarse = math.gcd(CHUNK, columns.start, *(each.scale_columns for each in sources.values())) == CHUNK
-    group, factors_dtype = (CHUNK, torch.float32) if is_coarse else (BLOCK, card.dtype)
+    group, factors_dtype = (CHUNK, torch.float32) if is_coarse else (BLOCK, gpu.dtype)
 
     shape, dtype = {
-        "floats": ((all_rows, len(columns)), card.dtype),
+        "floats": ((all_rows, len(columns)), gpu.dtype),
         "int8": ((all_rows, chunks * CHUNK), torch.int8),
         "fp8": ((all_rows, chunks * CHUNK), torch.uint8),
         "int4": ((chunks, all_rows, CHUNK // 2), torch.uint8),
     }[form]
-    values = card.zeros(*shape, dtype=dtype)
-    factors = card.zeros((form != "floats") + has_offsets, chunks, all_rows, CHUNK // group, dtype=factors_dtype)
+    values = gpu.zeros(*shape, dtype=dtype)
+    factors = gpu.zeros((form != "floats") + has_offsets, chunks, all_rows, CHUNK // group, dtype=factors_dtype)
     bias = np.zeros(all_rows, np.float32)
     places = {slot: np.full(weight.tensor.num_rows, -1) for slot, weight in sources.items()}
     for cut, first in zip(cuts, firsts, strict=False):
@@ -94,30 +94,30 @@ def pack(card: Card, weights: DescribedWeights, runtime: Runtime | None, cuts: S
             targets = places[slot][start : start + len(stored)]
             if not (kept := targets >= 0).any():
                 continue
-            rows, own = torch.from_numpy(targets[kept]).to(card.device), slice(None) if kept.all() else kept
-            widened = _values(card, weight, stored[own], columns)
+            rows, own = torch.from_numpy(targets[kept]).to(gpu.device), slice(None) if kept.all() else kept
+            widened = _values(gpu, weight, stored[own], columns)
             values[..., rows, :] = widened.to(dtype)
             if scales is not None:
                 firsts_of_groups = columns.start + np.arange(0, chunks * CHUNK, group)  # the padding repeats the last
                 groups = np.minimum(firsts_of_groups, columns.stop - 1) // weight.scale_columns
                 spread = torch.from_numpy(scales[own].reshape(len(rows), scales.shape[1], -1)[:, groups])
                 factors[:, :, rows] = (
-                    spread.to(card.device, factors_dtype).unflatten(1, (chunks, -1)).permute(3, 1, 0, 2)
+                    spread.to(gpu.device, factors_dtype).unflatten(1, (chunks, -1)).permute(3, 1, 0, 2)
                 )
 
     if form == "fp8":
-        assert card.fp8
-        if card.fp8 == torch.float8_e4m3fnuz:  # AMD's: the same bits are half as much, and -0 is NaN
+        assert gpu.fp8
+        if gpu.fp8 == torch.float8_e4m3fnuz:  # AMD's: the same bits are half as much, and -0 is NaN
             values.masked_fill_(values == 0x80, 0)
             factors *= 2
-        values = values.view(card.fp8)
+        values = values.view(gpu.fp8)
     own_scales, own_offsets = (*factors, None, None)[:2]
-    own_bias = torch.from_numpy(bias).to(card.device, card.dtype) if bias.any() else None
+    own_bias = torch.from_numpy(bias).to(gpu.device, gpu.dtype) if bias.any() else None
     return Packed(form, count, outputs, len(columns), values, own_scales, own_offsets, own_bias, levels)
 
 
-def _values(card: Card, weight: Weight, stored: np.ndarray, columns: range) -> torch.Tensor:
-    rows = torch.from_numpy(stored if stored.flags.writeable else stored.copy()).to(card.device)
+def _values(gpu: GpuDevice, weight: Weight, stored: np.ndarray, columns: range) -> torch.Tensor:
+    rows = torch.from_numpy(stored if stored.flags.writeable else stored.copy()).to(gpu.device)
     if weight.quantization == "int4":
         rows = torch.stack([rows & 15, rows >> 4], -1).flatten(1)
     rows = rows[:, columns.start : columns.stop]
@@ -130,7 +130,7 @@ def _values(card: Card, weight: Weight, stored: np.ndarray, columns: range) -> t
     return (low | high << 4).transpose(0, 1)
 
 
-def pack_factors(card: Card, adapters: Sequence[Changes], cuts: Sequence[Cut]) -> Factors | None:
+def pack_factors(gpu: GpuDevice, adapters: Sequence[Changes], cuts: Sequence[Cut]) -> Factors | None:
     """What the adapters change of a merged product, if anything."""
     table, pieces, size = np.zeros((len(adapters), len(cuts), 5), np.int32), [], 0
 
@@ -150,5 +150,5 @@ def pack_factors(card: Card, adapters: Sequence[Changes], cuts: Sequence[Cut]) -
                 entry[:] = change.rank, downs[name], place(up.T), first, cut.outputs
     if not pieces:
         return None
-    values = torch.from_numpy(np.concatenate(pieces)).to(card.device, card.dtype)
-    return Factors(values, torch.from_numpy(table).to(card.device), int(table[..., 0].max()), int(table[..., 4].max()))
+    values = torch.from_numpy(np.concatenate(pieces)).to(gpu.device, gpu.dtype)
+    return Factors(values, torch.from_numpy(table).to(gpu.device), int(table[..., 0].max()), int(table[..., 4].max()))

@@ -1,4 +1,4 @@
-"""A description's matrices and vectors on the card, and how they are divided among ranks."""
+"""A description's matrices and vectors on the GPU, and how they are divided among ranks."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from tsllm.checkpoints.lora import Changes
 from tsllm.models.blocks import LayerNorm, Matrix, Norm, Vector
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import Runtime
-from tsllm.runners.gpu.card import Card
+from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.kernels.adapters import Factors, adapt
 from tsllm.runners.gpu.kernels.norms import NO_NORM, LoadedNorm
 from tsllm.runners.gpu.kernels.products import Groups, Multiplier
@@ -47,7 +47,7 @@ class Projection:
     """Matrices with the same inputs, as one product for each format among them."""
 
     def __init__(self, parts: "Parts", cuts: Sequence[Cut | None], dtype: torch.dtype | None) -> None:
-        self._card, self._multiply, self._dtype, self._count = parts.card, parts.multiply, dtype, len(cuts)
+        self._gpu, self._multiply, self._dtype, self._count = parts.gpu, parts.multiply, dtype, len(cuts)
         by_kind: dict[object, dict[int, Cut]] = defaultdict(dict)
         for place, cut in enumerate(cuts):
             if cut:
@@ -71,7 +71,7 @@ class Projection:
             else:
                 out = self._multiply(packed, x, groups, self._dtype)
             if product.factors and adapted is not None:
-                adapt(self._card, product.factors, x, out, adapted)
+                adapt(self._gpu, product.factors, x, out, adapted)
             for place, columns in product.columns.items():
                 results[place] = out[:, columns]
         return results
@@ -82,21 +82,21 @@ class Parts:
 
     def __init__(
         self,
-        card: Card,
+        gpu: GpuDevice,
         weights: DescribedWeights,
         runtime: Runtime | None = None,
         adapters: Sequence[Changes] = (),
         share: Share = WHOLE,
     ) -> None:
-        self.card, self.weights, self.runtime, self.adapters, self.share = card, weights, runtime, adapters, share
-        self.multiply = Multiplier(card)
+        self.gpu, self.weights, self.runtime, self.adapters, self.share = gpu, weights, runtime, adapters, share
+        self.multiply = Multiplier(gpu)
         self.nbytes = 0
         self.adapted: list[tuple[Sequence[Cut], Factors]] = []  # each merged product that an adapter changes
         self._norms: dict[Norm | LayerNorm, LoadedNorm] = {}
         self._whole: dict[object, Packed] = {}  # so that a tied head is the embedding
 
     def projection(self, *matrices: Matrix | Cut | None, dtype: torch.dtype | None = None) -> Projection:
-        """`dtype` is that of the outputs, if it is not the card's."""
+        """`dtype` is that of the outputs, if it is not the GPU's."""
         return Projection(self, [Cut(each) if isinstance(each, Matrix) else each for each in matrices], dtype)
 
     def packed(self, cuts: Sequence[Cut]) -> Packed:
@@ -104,18 +104,18 @@ class Parts:
         if len(cuts) == 1 and cut.rows is cut.columns is cut.experts is None:
             key = self.weights.slot(cut.matrix.weight), cut.matrix.rows, cut.matrix.bias
         if key not in self._whole:
-            packed = self._whole[key] = pack(self.card, self.weights, self.runtime, cuts)
+            packed = self._whole[key] = pack(self.gpu, self.weights, self.runtime, cuts)
             self._count(packed.values, packed.scales, packed.offsets, packed.bias)
         return self._whole[key]
 
     def factors(self, cuts: Sequence[Cut]) -> Factors | None:
-        if factors := pack_factors(self.card, self.adapters, cuts):
+        if factors := pack_factors(self.gpu, self.adapters, cuts):
             self._count(factors.values)
             self.adapted.append((cuts, factors))
         return factors
 
     def floats(self, values: np.ndarray) -> torch.Tensor:
-        tensor = torch.tensor(np.ascontiguousarray(values), dtype=torch.float32, device=self.card.device)
+        tensor = torch.tensor(np.ascontiguousarray(values), dtype=torch.float32, device=self.gpu.device)
         self._count(tensor)
         return tensor
 

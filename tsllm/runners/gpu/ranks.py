@@ -1,6 +1,6 @@
 """Tensor parallelism: rank 0 plans and samples, and the others get each step's numbers.
 
-Sampled tokens go from card to card, so no rank waits for its own.
+Sampled tokens go from GPU to GPU, so no rank waits for its own.
 """
 
 from array import array
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from tsllm.runners.base import Logits
-from tsllm.runners.gpu.inputs import Shape
+from tsllm.runners.gpu.inputs import StepShape
 from tsllm.runners.gpu.runner import GpuRunner
 from tsllm.runners.process_group import Ranks, end_process
 from tsllm.scheduling.sequence import Span
@@ -38,11 +38,11 @@ class GpuLeader:
 
 def follow(runner: GpuRunner, ranks: Ranks) -> NoReturn:
     try:
-        runner.model.card.activate()
+        runner.model.gpu.activate()
         while True:
             numbers = ranks.receive()
             runner.buffers.write(np.frombuffer(numbers, np.int32)[2:], [])
             dist.broadcast(runner.buffers.sampled, 0)
-            runner.compute(Shape(numbers[0], bool(numbers[1])))
+            runner.compute(StepShape(numbers[0], bool(numbers[1])))
     except Exception:
         end_process()

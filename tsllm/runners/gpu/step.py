@@ -1,4 +1,4 @@
-"""One step on the card: views of its numbers, and the caches that it reads and writes."""
+"""One step on the GPU: views of its numbers, and the caches that it reads and writes."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
@@ -8,8 +8,8 @@ import torch
 
 from tsllm.runners.base import CacheSizes
 from tsllm.runners.details import Given
-from tsllm.runners.gpu.card import Card
-from tsllm.runners.gpu.inputs import Packer, Shape
+from tsllm.runners.gpu.device import GpuDevice
+from tsllm.runners.gpu.inputs import Packer, StepShape
 from tsllm.runners.gpu.kernels.attention import Tiles
 from tsllm.runners.gpu.kernels.recurrent import Recurrence
 from tsllm.runners.transfers import staged
@@ -28,35 +28,33 @@ class Memory(NamedTuple):
 Caches = Mapping[Hashable, torch.Tensor]
 
 
-def allocate(card: Card, memories: Mapping[Hashable, Memory], sizes: CacheSizes) -> Caches:
+def allocate(gpu: GpuDevice, memories: Mapping[Hashable, Memory], sizes: CacheSizes) -> Caches:
     """Nothing is read that was not written, so they start as they come."""
-    return {
-        key: card.empty(getattr(sizes, each.group), *each.shape, dtype=each.dtype) for key, each in memories.items()
-    }
+    return {key: gpu.empty(getattr(sizes, each.group), *each.shape, dtype=each.dtype) for key, each in memories.items()}
 
 
 class StepBuffers:
-    """The memory through which every step's inputs reach the card."""
+    """The memory through which every step's inputs reach the GPU."""
 
-    def __init__(self, card: Card, packer: Packer, given_shape: tuple[int, int] | None) -> None:
+    def __init__(self, gpu: GpuDevice, packer: Packer, given_shape: tuple[int, int] | None) -> None:
         """`given_shape` is that of an image token's embeddings, in a model that takes images."""
         self.packer, bounds = packer, packer.bounds
-        self.numbers = card.zeros(packer.capacity, dtype=torch.int32)
-        self.sampled = card.zeros(bounds.logits, dtype=torch.int32)  # by the step before
-        self.given = card.zeros(bounds.tokens, *given_shape) if given_shape else None
+        self.numbers = gpu.zeros(packer.capacity, dtype=torch.int32)
+        self.sampled = gpu.zeros(bounds.logits, dtype=torch.int32)  # by the step before
+        self.given = gpu.zeros(bounds.tokens, *given_shape) if given_shape else None
 
     @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in (self.numbers, self.sampled, self.given) if each is not None)
 
     def write(self, numbers: np.ndarray, given: list[Given]) -> None:
-        """The copies wait in the card's queue for the step before, and the host does not."""
+        """The copies wait in the GPU's queue for the step before, and the host does not."""
         self.numbers[: len(numbers)].copy_(staged(numbers, self.numbers.device), non_blocking=True)
         for rows, embeddings in given:
             assert self.given is not None
             self.given[rows] = staged(embeddings.copy(), self.given.device).to(self.given.device, non_blocking=True)
 
-    def section(self, shape: Shape, name: str) -> torch.Tensor | None:
+    def section(self, shape: StepShape, name: str) -> torch.Tensor | None:
         if not (place := self.packer.layout(shape)[0].get(name)):
             return None
         return self.numbers[place[0] : place[1]].view(place[2])
@@ -65,7 +63,7 @@ class StepBuffers:
 class Step:
     """Made anew for each pass, since it also keeps what several layers would compute alike."""
 
-    def __init__(self, buffers: StepBuffers, shape: Shape, caches: Caches) -> None:
+    def __init__(self, buffers: StepBuffers, shape: StepShape, caches: Caches) -> None:
         packer = buffers.packer
         placed, fixed = packer.layout(shape)
         self.numbers: dict[str, torch.Tensor] = {name: buffers.section(shape, name) for name in placed}

@@ -10,7 +10,6 @@ import torch
 
 from tsllm.checkpoints.parameters import Slot
 from tsllm.errors import ModelError, SettingsError, UnsuitedError
-from tsllm.fallbacks import fall_back
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.base import Runner
 from tsllm.runners.hf.load_check import NUM_BLOCKS, LoadCheck
@@ -19,11 +18,12 @@ from tsllm.runners.hf.modeling.decoder import Decoder, failure_as_unsuited
 from tsllm.runners.hf.modeling.parameters import HfWeights
 from tsllm.runners.hf.modeling.sharding import shard
 from tsllm.runners.hf.packed.attention import PagedAttention, TorchAttention, torch_block_bytes
-from tsllm.runners.hf.packed.layers import PACKABLE_KINDS, Layer, learn_layers
+from tsllm.runners.hf.packed.layers import PACKABLE_KINDS, AttentionCall, learn_layers
 from tsllm.runners.hf.packed.native_attention import NativeAttention, native_block_bytes
 from tsllm.runners.hf.packed.runner import PackedRunner
 from tsllm.runners.hf.sequential.runner import Feeding, SequentialRunner
 from tsllm.settings import Settings
+from tsllm.utils.fallbacks import fall_back
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def _first_confirmed(
 def _packed(decoder: Decoder, kv_format: str, max_positions: int) -> Iterator[Candidate]:
     layers, place = learn_layers(decoder, max_positions), decoder.placement
 
-    def maker(attention: Callable[[list[Layer], int], PagedAttention]) -> Callable[[int], Runner]:
+    def maker(attention: Callable[[list[AttentionCall], int], PagedAttention]) -> Callable[[int], Runner]:
         return lambda blocks: PackedRunner(decoder, layers, attention(layers, blocks))
 
     plain = {"device": place.device, "dtype": place.dtype}

@@ -1,1 +1,1 @@
-"""Descriptions in plain torch: the slow twin that faster runners are tested against."""
+"""Descriptions in plain torch: the slow reference that faster runners are tested against."""

@@ -9,7 +9,7 @@ from tsllm.checkpoints.lora import Changes
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import Runtime
 from tsllm.runners.details import given_embeddings, token_details
-from tsllm.runners.reference.blocks import Blocks, Step
+from tsllm.runners.reference.ops import Blocks, ReferenceStep
 from tsllm.runners.reference.tensors import LoadedTensors
 from tsllm.scheduling.sequence import Span
 
@@ -33,7 +33,7 @@ class ReferenceRunner:
         x = tensors.look_up(model.embedding, tokens) * model.embedding_scale
         for rows, embeddings in given:
             x[rows] = embeddings[:, 0]
-        step = Step(spans, tokens, x)
+        step = ReferenceStep(spans, tokens, x)
         if model.segments and model.positions:
             x = x + tensors.vector(model.segments).view(-1, model.hidden)[token_details(spans)["segment"].tolist()]
             x = x + tensors.vector(model.positions).view(-1, model.hidden)[model.first_position + step.positions]

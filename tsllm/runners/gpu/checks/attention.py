@@ -12,25 +12,25 @@ from tsllm.models.blocks import Attention
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.attention_probe import AttentionProbe, ProbedAttention
 from tsllm.runners.gpu.attention import AttentionBlock
-from tsllm.runners.gpu.checks.judge import Result, TwinTensors, fault, judge
-from tsllm.runners.gpu.checks.steps import Stage
+from tsllm.runners.gpu.checks.judge import ReferenceTensors, Result, fault, judge
+from tsllm.runners.gpu.checks.steps import CheckStage
 from tsllm.runners.gpu.model import GpuModel
-from tsllm.runners.reference import blocks as twin
+from tsllm.runners.reference import ops as reference
 from tsllm.scheduling.sequence import Sequence, Span
 
 
 def long_attention_faults(model: GpuModel, block: Attention, loaded: AttentionBlock, max_length: int) -> Iterator[str]:
-    card, heads, size = model.card, loaded.heads, block.head_dim
+    gpu, heads, size = model.gpu, loaded.heads, block.head_dim
     scoring = block.scale, block.window, block.softcap, bool(block.sinks), block.looks_ahead
     probed = ProbedAttention(heads, loaded.kv_heads, size, size, *scoring)
-    probe = AttentionProbe(probed, card.dtype, max_length, model.needs.chunk_tokens)
-    cache = torch.stack([probe.keys, probe.values], 1).permute(0, 3, 1, 2, 4).contiguous().to(card.device)
+    probe = AttentionProbe(probed, gpu.dtype, max_length, model.needs.chunk_tokens)
+    cache = torch.stack([probe.keys, probe.values], 1).permute(0, 3, 1, 2, 4).contiguous().to(gpu.device)
     if probe.sinks is not None:
         loaded = copy.copy(loaded)
-        loaded.scoring = replace(loaded.scoring, sinks=probe.sinks.to(card.device))
+        loaded.scoring = replace(loaded.scoring, sinks=probe.sinks.to(gpu.device))
     for sequence in (span.sequence for spans in probe.steps for span in spans):  # the other table must not be read
         setattr(sequence, "blocks" if block.window else "window_blocks", sequence.blocks[::-1])
-    stage, random = Stage(model, probe.steps), torch.Generator().manual_seed(0)
+    stage, random = CheckStage(model, probe.steps), torch.Generator().manual_seed(0)
 
     def attend(spans: list[Span], queries: torch.Tensor) -> torch.Tensor:
         step, place = stage.enter(spans)
@@ -42,7 +42,7 @@ def long_attention_faults(model: GpuModel, block: Attention, loaded: AttentionBl
 
 
 def rotary_faults(
-    model: GpuModel, block: Attention, loaded: AttentionBlock, twins: Listed[TwinTensors], max_length: int
+    model: GpuModel, block: Attention, loaded: AttentionBlock, references: Listed[ReferenceTensors], max_length: int
 ) -> Iterator[str]:
     """The queries and the cached keys of single tokens, at positions up to the last."""
     spans, random, size = [], torch.Generator().manual_seed(0), block.head_dim
@@ -50,18 +50,18 @@ def rotary_faults(
         sequence = Sequence(())
         sequence.blocks = sequence.window_blocks = array("i", [number]) * (position // KV_BLOCK + 1)
         spans.append(Span(sequence, position, array("i", [0]), 0))
-    step, place = Stage(model, [spans]).enter(spans)
+    step, place = CheckStage(model, [spans]).enter(spans)
     queries, keys = (
-        twins[1].rounded(torch.randn(len(spans), heads * size, generator=random))
+        references[1].rounded(torch.randn(len(spans), heads * size, generator=random))
         for heads in (loaded.heads, loaded.kv_heads)
     )
-    cache, rows = model.card.zeros(len(spans), loaded.kv_heads, 2, KV_BLOCK, size), torch.arange(len(spans))
+    cache, rows = model.gpu.zeros(len(spans), loaded.kv_heads, 2, KV_BLOCK, size), torch.arange(len(spans))
     own_keys = place(keys) if block.key else None
     got = [loaded.rotate(place(queries), own_keys, own_keys, cache, step)[: len(spans)]]
     got += [torch.stack([cache[n, :, 0, span.position % KV_BLOCK].flatten() for n, span in enumerate(spans)])]
 
-    whole = twin.Step(spans, rows, queries)
-    kinds = [(twin.Blocks.queries, queries), (twin.Blocks.keys, keys)][: 1 + bool(block.key)]
+    whole = reference.ReferenceStep(spans, rows, queries)
+    kinds = [(reference.Blocks.queries, queries), (reference.Blocks.keys, keys)][: 1 + bool(block.key)]
     for (turn, given), own in zip(kinds, got, strict=False):
-        expected = [each.rounded(turn(twin.Blocks(each), block, given, whole).flatten(1)) for each in twins]
-        yield from judge("RoPE", model.card, expected, [Result(own, rows, f"positions up to {max_length - 1}")])
+        expected = [each.rounded(turn(reference.Blocks(each), block, given, whole).flatten(1)) for each in references]
+        yield from judge("RoPE", model.gpu, expected, [Result(own, rows, f"positions up to {max_length - 1}")])

@@ -10,9 +10,9 @@ import torch
 from tsllm.errors import UnsuitedError
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.bounds import replay_error
-from tsllm.runners.gpu.inputs import LEAST_SPLIT, Shape
+from tsllm.runners.gpu.dummy_batches import DummyBatch, with_stand_ins
+from tsllm.runners.gpu.inputs import LEAST_SPLIT, StepShape
 from tsllm.runners.gpu.runner import GpuRunner
-from tsllm.runners.gpu.trials import Trial, with_stand_ins
 from tsllm.scheduling.sequence import Sequence, Span
 
 _LENGTHS = (70, 41, 23)
@@ -26,7 +26,7 @@ class GraphCheck:
         self._runner, needs, bounds = runner, runner.model.needs, runner.packer.bounds
         self._max_length, self._most_rows = max_length, min(bounds.logits, _MOST_ROWS)
         lengths = [min(length, max_length) for length in _LENGTHS][: min(bounds.sequences, bounds.logits)]
-        self._trial = Trial(lengths, runner.vocab_size, adapters=needs.adapters, has_states=needs.has_states)
+        self._trial = DummyBatch(lengths, runner.vocab_size, adapters=needs.adapters, has_states=needs.has_states)
         # The sequences follow a history that is long enough to be split. All of it is one block of zeros.
         self._history, zeros = 2 * LEAST_SPLIT * (2 * LEAST_SPLIT + lengths[0] <= max_length), self._trial.sizes.blocks
         for sequence in self._trial.sequences:
@@ -47,7 +47,7 @@ class GraphCheck:
         plain = list(self._results())
         runner.graphs = graphs
         for shape, got, expected in zip(runner.packer.shapes, list(self._results()), plain, strict=True):
-            if error := replay_error(got, expected, runner.model.card.dtype):
+            if error := replay_error(got, expected, runner.model.gpu.dtype):
                 raise UnsuitedError(f"the graph for {shape.tokens} tokens differs from its own kernels by {error:.1%}")
 
     def _results(self) -> Iterator[torch.Tensor]:
@@ -61,14 +61,14 @@ class GraphCheck:
         for shape, own in zip(shapes, self._trial.steps(counts), strict=True):
             spans = [span._replace(position=self._history + span.position) for span in own]
             spans += self._fillers(shape, spans)
-            runner.prepare(*with_stand_ins(spans, runner.model.card.device), shape)
+            runner.prepare(*with_stand_ins(spans, runner.model.gpu.device), shape)
             hidden = runner.compute(shape)
             if runner.model.has_head:  # for its kernels to be compiled too
                 rows = hidden[: min(shape.tokens, len(hidden))]
                 runner.model.logits(rows, runner.buffers.section(shape, "adapted_logits"))
             yield hidden[: sum(span.num_logits for span in spans)].cpu().clone()
 
-    def _fillers(self, shape: Shape, spans: list[Span]) -> Iterator[Span]:
+    def _fillers(self, shape: StepShape, spans: list[Span]) -> Iterator[Span]:
         """New sequences for the rest of the step, as far as the caches have blocks."""
         runner, tokens = self._runner, shape.tokens - sum(len(span.tokens) for span in spans)
         pools = [len(runner.caches[key]) for key, each in runner.model.memories.items() if each.group != "states"]

@@ -1,7 +1,7 @@
-"""How far a kernel's result may lie from the twin's.
+"""How far a kernel's result may lie from the reference's.
 
-How much rounding matters depends on the weights: large biases in the keys can move attention by tens of percent. So
-the twin computes everything twice, the second time with the card's roundings, and a kernel may differ from the first
+How much rounding matters depends on the weights: large biases in the keys can move attention by tens of percent. So the
+reference computes everything twice, the second time with the GPU's roundings, and a kernel may differ from the first
 result by a few times as much as the second does.
 """
 
@@ -13,25 +13,25 @@ import torch
 
 from tsllm.models.blocks import Matrix, Norm
 from tsllm.runners.bounds import rounding_bound
-from tsllm.runners.gpu.card import Card
+from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.parts import Parts
 from tsllm.runners.reference.tensors import LazyTensors
 
-_MARGIN = 4  # times the twin's own error from rounding
+_MARGIN = 4  # times the reference's own error from rounding
 _WORST_VALUE = 5  # times a row's error, for the largest among many
 _ROWS_AT_ONCE = 1024
 
 
-class TwinTensors(LazyTensors):
-    """The twin's weights. In a copy made by `rounding`, they and the results of products and norms are rounded."""
+class ReferenceTensors(LazyTensors):
+    """The reference's weights. In a copy made by `rounding`, they and the results of products and norms are rounded."""
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts.weights, parts.runtime, parts.adapters)
         self._dtype, self._fp8 = torch.float32, None
 
-    def rounding(self, card: Card) -> "TwinTensors":
+    def rounding(self, gpu: GpuDevice) -> "ReferenceTensors":
         tensors = copy.copy(self)
-        tensors._dtype, tensors._fp8 = card.dtype, card.fp8
+        tensors._dtype, tensors._fp8 = gpu.dtype, gpu.fp8
         return tensors
 
     def rounded(self, x: torch.Tensor) -> torch.Tensor:
@@ -54,13 +54,13 @@ class Result(NamedTuple):
     """What a kernel gave in one step."""
 
     got: torch.Tensor  # further rows than `rows` has are padding
-    rows: torch.Tensor  # the twin's row for each
+    rows: torch.Tensor  # the reference's row for each
     where: str
 
 
-def judge(name: str, card: Card, twins: Iterable[torch.Tensor], results: Iterable[Result]) -> Iterator[str]:
-    """`twins` are the exact result and the rounded one. The worst row of each step counts, and its worst value."""
-    exact, rounded = (each.to(card.device) for each in twins)
+def judge(name: str, gpu: GpuDevice, references: Iterable[torch.Tensor], results: Iterable[Result]) -> Iterator[str]:
+    """`references` are the exact result and the rounded one. The worst row of each step counts, and its worst value."""
+    exact, rounded = (each.to(gpu.device) for each in references)
     sizes = _rms(exact, 1)
     sizes = sizes.clamp(min=max(1e-20, float(sizes.median())))
     # A channel that is far larger than the rest has errors that are too.
@@ -71,11 +71,11 @@ def judge(name: str, card: Card, twins: Iterable[torch.Tensor], results: Iterabl
         gaps = (got.float() - exact[rows]).abs()
         return torch.stack([_rms(gaps / sizes[rows], 1)[:, 0], (gaps / value_sizes[rows]).amax(1)], 1)
 
-    noise = errors(rounded, torch.arange(len(exact), device=card.device)).nan_to_num(0, 0)
-    least, every_row = rounding_bound(card.dtype), []
+    noise = errors(rounded, torch.arange(len(exact), device=gpu.device)).nan_to_num(0, 0)
+    least, every_row = rounding_bound(gpu.dtype), []
     bounds = max(least, _MARGIN * noise[:, 0].max()), max(_WORST_VALUE * least, _MARGIN * noise[:, 1].max())
     for got, rows, where in results:
-        pieces = zip(got[: len(rows)].split(_ROWS_AT_ONCE), rows.to(card.device).split(_ROWS_AT_ONCE), strict=True)
+        pieces = zip(got[: len(rows)].split(_ROWS_AT_ONCE), rows.to(gpu.device).split(_ROWS_AT_ONCE), strict=True)
         own = torch.cat([errors(*piece) for piece in pieces]).nan_to_num(torch.inf, torch.inf)
         every_row.append(own[:, 0])
         for error, bound, what in zip(own.amax(0), bounds, ("a row", "a value"), strict=True):
@@ -87,7 +87,7 @@ def judge(name: str, card: Card, twins: Iterable[torch.Tensor], results: Iterabl
 
 
 def fault(name: str, how: str) -> str:
-    return f"its {name} kernels differ from the plain twin {how}"
+    return f"its {name} kernels differ from the reference {how}"
 
 
 def _rms(x: torch.Tensor, dim: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The steps in which the card computes the rows that the twin computes at once."""
+"""The steps in which the GPU computes the rows that the reference computes at once."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -11,35 +11,35 @@ from tsllm.models.blocks import LayerInput
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.base import CacheSizes
 from tsllm.runners.gpu.checks.judge import Result
+from tsllm.runners.gpu.dummy_batches import DummyBatch, with_stand_ins
 from tsllm.runners.gpu.inputs import Bounds, Packer
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.gpu.step import Caches, Step, StepBuffers, allocate
-from tsllm.runners.gpu.trials import Trial, with_stand_ins
 from tsllm.scheduling.sequence import Span, Store
 
-Own = Callable[[torch.Tensor], torch.Tensor]  # picks a step's rows of one of the twin's tensors, for the card
+Own = Callable[[torch.Tensor], torch.Tensor]  # picks a step's rows of one of the reference's tensors, for the GPU
 Compute = Callable[[Own, Step], torch.Tensor]
 
 
-class Stage:
-    """Puts these steps' numbers on the card, one step at a time."""
+class CheckStage:
+    """Puts these steps' numbers on the GPU, one step at a time."""
 
     def __init__(self, model: GpuModel, steps: Listed[list[Span]], sizes: CacheSizes | None = None) -> None:
         tokens, spans = max(sum(len(span.tokens) for span in spans) for spans in steps), max(map(len, steps))
         length = KV_BLOCK * max(len(span.sequence.blocks) for spans in steps for span in spans)
-        self._card, self._packer = model.card, Packer(model.needs, Bounds(tokens, spans, spans, length))
-        self._buffers = StepBuffers(model.card, self._packer, model.given_shape)
-        self._caches: Caches = allocate(model.card, model.memories, sizes) if sizes else {}
+        self._gpu, self._packer = model.gpu, Packer(model.needs, Bounds(tokens, spans, spans, length))
+        self._buffers = StepBuffers(model.gpu, self._packer, model.given_shape)
+        self._caches: Caches = allocate(model.gpu, model.memories, sizes) if sizes else {}
 
     def enter(self, spans: list[Span]) -> tuple[Step, Own]:
-        """With what pads rows to the step's shape, and puts them on the card."""
-        spans, sampled = with_stand_ins(spans, self._card.device)
+        """With what pads rows to the step's shape, and puts them on the GPU."""
+        spans, sampled = with_stand_ins(spans, self._gpu.device)
         shape, numbers = self._packer.pack(spans)
         self._buffers.write(numbers, [])
         self._buffers.sampled[: len(sampled)] = sampled
 
         def place(rows: torch.Tensor) -> torch.Tensor:
-            return F.pad(rows.to(self._card.device, self._card.dtype), (0, 0, 0, shape.tokens - len(rows)))
+            return F.pad(rows.to(self._gpu.device, self._gpu.dtype), (0, 0, 0, shape.tokens - len(rows)))
 
         return Step(self._buffers, shape, self._caches), place
 
@@ -52,18 +52,18 @@ class CheckSteps:
         description, needs = model.description, model.needs
         lengths = [min(sum(own), max_length) for own in zip(*counts, strict=True)]
         vocab = min([description.vocab, *(block.table.outputs for block in description.parts(LayerInput))])
-        trial = Trial(lengths, vocab, adapters=needs.adapters, has_states=needs.has_states)
-        first = trial.sequences[0]
+        batch = DummyBatch(lengths, vocab, adapters=needs.adapters, has_states=needs.has_states)
+        first = batch.sequences[0]
         first.tokens[0] = first.tokens[-1] = vocab - 1  # the table's last row, in a prompt and as a sampled token
         first.whole_runs = (range(min(counts[0][0], lengths[0], 2 * KV_BLOCK + 5)),)
-        self.whole = trial.whole()
-        self._steps = [*filter(None, trial.steps(counts)), *_resumed(self.whole) * needs.has_states]
+        self.whole = batch.whole()
+        self._steps = [*filter(None, batch.steps(counts)), *_resumed(self.whole) * needs.has_states]
         # Each of many experts meets few tokens, so only large steps call for their larger tiles.
         largest = max(sum(len(span.tokens) for span in spans) for spans in self._steps)
         sizes = {min(1 << power, max_tokens) for power in range(8, max(8, max_tokens.bit_length()) + 1)}
         self._steps += [_filled(self.whole, size) for size in sorted(sizes) if size > largest]
-        self._firsts = dict(zip(trial.sequences, itertools.accumulate([0, *lengths]), strict=False))
-        self._stage = Stage(model, self._steps, trial.sizes)
+        self._firsts = dict(zip(batch.sequences, itertools.accumulate([0, *lengths]), strict=False))
+        self._stage = CheckStage(model, self._steps, batch.sizes)
 
     def results(self, compute: Compute, most_tokens: int | None = None) -> Iterator[Result]:
         for spans in self._steps:

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tsllm.runners.gpu.card import Card
+from tsllm.runners.gpu.device import GpuDevice
 
 TILE_ROWS = 16
 _SPLITS = 4  # of the inputs, so that a few rows still make many programs
@@ -76,9 +76,9 @@ def expand_kernel(
         tl.store(place, sums.to(out.dtype.element_ty), real)
 
 
-def adapt(card: Card, factors: Factors, x: torch.Tensor, out: torch.Tensor, tiles: torch.Tensor) -> None:
+def adapt(gpu: GpuDevice, factors: Factors, x: torch.Tensor, out: torch.Tensor, tiles: torch.Tensor) -> None:
     matrices, rank_tiles = factors.table.shape[1], triton.cdiv(factors.most_rank, _RANKS)
-    narrow = card.empty(len(x), matrices, _SPLITS, rank_tiles * _RANKS, dtype=torch.float32)
+    narrow = gpu.empty(len(x), matrices, _SPLITS, rank_tiles * _RANKS, dtype=torch.float32)
     sizes = matrices, narrow.shape[-1], _SPLITS, TILE_ROWS, _RANKS, _COLUMNS
     shrink_kernel[len(tiles), matrices, rank_tiles * _SPLITS](
         x, tiles, factors.table, factors.values, narrow, x.stride(0), x.shape[1], *sizes

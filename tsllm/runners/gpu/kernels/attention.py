@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from tsllm.native.abi import KV_BLOCK
-from tsllm.runners.gpu.card import Card
+from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.kernels.sizes import padded
 
 # A tile is: first row, tokens, first position, its two tables' starts, split, splits, and the place of its sums.
@@ -124,22 +124,22 @@ def merge_kernel(
         _finish(x, gate, gate_stride, out, tl.load(merge).to(tl.int64), head * SIZE + dims, dims < SIZE, HEADS * SIZE)
 
 
-def chunk_queries(card: Card, size: int) -> int:
+def chunk_queries(gpu: GpuDevice, size: int) -> int:
     """How many queries a program takes of a longer span: what its registers hold."""
-    if card.dtype == torch.float32:
+    if gpu.dtype == torch.float32:
         return 32 if size <= 64 else 16
-    return 32 if size > 128 else 128 if card.has_large_tiles or card.backend == "hip" else 64
+    return 32 if size > 128 else 128 if gpu.has_large_tiles or gpu.backend == "hip" else 64
 
 
-def _tile(card: Card, size: int, queries: int) -> dict[str, int]:
+def _tile(gpu: GpuDevice, size: int, queries: int) -> dict[str, int]:
     """Triton shares the stages between a table's loads and those of its keys: five hold two runs of keys, three one."""
-    dims, row_bytes = padded(size), padded(size) * card.dtype.itemsize
-    is_small = (queries, dims, card.backend) == (16, 64, "cuda")  # at 64 keys, ptxas spills to fit one more program
+    dims, row_bytes = padded(size), padded(size) * gpu.dtype.itemsize
+    is_small = (queries, dims, gpu.backend) == (16, 64, "cuda")  # at 64 keys, ptxas spills to fit one more program
     most_keys = 128 if is_small else 32 if queries == 64 else 64
     keys = max(16, min(most_keys, _KEYS_BYTES // row_bytes))
-    has_room = (queries + 4 * keys) * row_bytes + _KEYS_BYTES <= card.shared_bytes
-    stages = 1 if card.backend == "hip" else 5 if has_room and queries == 16 else 3 if has_room else 2
-    warps = 8 if dims > 256 or (queries == 128 and card.backend == "cuda") else 4
+    has_room = (queries + 4 * keys) * row_bytes + _KEYS_BYTES <= gpu.shared_bytes
+    stages = 1 if gpu.backend == "hip" else 5 if has_room and queries == 16 else 3 if has_room else 2
+    warps = 8 if dims > 256 or (queries == 128 and gpu.backend == "cuda") else 4
     return {"DIMS": dims, "QUERIES": queries, "KEYS": keys, "num_stages": stages, "num_warps": warps}
 
 
@@ -157,7 +157,7 @@ class Tiles:
 
 
 def attend(
-    card: Card,
+    gpu: GpuDevice,
     queries: torch.Tensor,
     cache: torch.Tensor,
     tiles: Tiles,
@@ -169,7 +169,7 @@ def attend(
     kv_heads, size, out = cache.shape[1], cache.shape[-1], torch.empty_like(queries)
     heads, gate_stride = queries.shape[1] // size, 0 if gate is None else gate.stride(0)
     group = heads // kv_heads
-    sums, statistics = (card.empty(tiles.split_tiles, heads, width, dtype=torch.float32) for width in (size, 2))
+    sums, statistics = (gpu.empty(tiles.split_tiles, heads, width, dtype=torch.float32) for width in (size, 2))
 
     def launch(listed: torch.Tensor, programs: int, tokens: int, rows: int, *, splits: bool) -> None:
         attend_kernel[programs * kv_heads, triton.cdiv(tokens * group, rows)](
@@ -177,11 +177,11 @@ def attend(
             *((sums, statistics) if splits else (None, None)),
             *(gate_stride, float(scoring.scale), scoring.window),
             *(kv_heads, group, size, int(scoring.window > 0), float(scoring.softcap), KV_BLOCK),
-            **_tile(card, size, rows),
+            **_tile(gpu, size, rows),
         )
 
     if tiles.chunks is not None:
-        launch(tiles.chunks, tiles.chunk_programs, tiles.chunk_tokens, chunk_queries(card, size), splits=False)
+        launch(tiles.chunks, tiles.chunk_programs, tiles.chunk_tokens, chunk_queries(gpu, size), splits=False)
     launch(tiles.singles, len(tiles.singles) - 1, 1, 16, splits=True)
     dims = min(padded(size), 128)
     merge_kernel[len(tiles.merges) - 1, heads, triton.cdiv(size, dims)](

@@ -1,7 +1,7 @@
 """Matrix products that torch has no kernel for: quantized weights, and experts.
 
 The weights are the left operand, so a tile is tall however few the tokens are, and they are widened in registers. With
-few tokens there are too few tiles to keep the card's memory busy. Then each tile's inputs are split among several
+few tokens there are too few tiles to keep the GPU's memory busy. Then each tile's inputs are split among several
 programs, and the last to finish adds up their sums.
 """
 
@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tsllm.runners.gpu.card import Card
+from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.kernels.sizes import padded
 from tsllm.runners.gpu.kernels.weights import CHUNK, Packed, chunk_factors, int4_halves, piece
 
@@ -118,44 +118,44 @@ def to_fp8_kernel(x, out, scales, stride, width, LARGEST: tl.constexpr, COLUMNS:
         tl.store(out + row * width + first + columns, scaled.to(out.dtype.element_ty), first + columns < width)
 
 
-def _to_fp8(card: Card, x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def _to_fp8(gpu: GpuDevice, x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """The rows in FP8, and the scale of each."""
-    out, scales = card.empty(*x.shape, dtype=dtype), card.empty(len(x), dtype=torch.float32)
+    out, scales = gpu.empty(*x.shape, dtype=dtype), gpu.empty(len(x), dtype=torch.float32)
     to_fp8_kernel[(len(x),)](x, out, scales, x.stride(0), x.shape[1], torch.finfo(dtype).max, 2048)
     return out, scales
 
 
-def token_tile(card: Card, tokens: int) -> int:
+def token_tile(gpu: GpuDevice, tokens: int) -> int:
     """Each size is a kernel to compile, so there are few."""
-    if tokens <= 16 or card.dtype == torch.float32:
+    if tokens <= 16 or gpu.dtype == torch.float32:
         return 16
-    return 128 if tokens > 64 and card.has_large_tiles else 64
+    return 128 if tokens > 64 and gpu.has_large_tiles else 64
 
 
-def _tile(card: Card, matrix: Packed, tokens: int, x_bytes: int) -> dict[str, int]:
+def _tile(gpu: GpuDevice, matrix: Packed, tokens: int, x_bytes: int) -> dict[str, int]:
     outputs = 128 if tokens == 128 else 64
     depth = CHUNK if matrix.format != "floats" or (tokens == 16 and x_bytes < 4) else CHUNK // 2
     stage_bytes = depth * (tokens * x_bytes + outputs * matrix.values.itemsize)
-    stages = 2 if card.backend == "hip" else max(2, min(4, card.shared_bytes * 3 // 4 // stage_bytes))
+    stages = 2 if gpu.backend == "hip" else max(2, min(4, gpu.shared_bytes * 3 // 4 // stage_bytes))
     return {"TOKENS": tokens, "OUTPUTS": outputs, "DEPTH": depth, "num_warps": outputs // 16, "STAGES": stages}
 
 
 class Multiplier:
     """Launches products. They share its counters, so they must run one after the other."""
 
-    def __init__(self, card: Card) -> None:
-        self._card, self._programs = card, _PROGRAMS_EACH * card.processors
-        self._arrivals = card.zeros(self._programs, dtype=torch.int32)
+    def __init__(self, gpu: GpuDevice) -> None:
+        self._gpu, self._programs = gpu, _PROGRAMS_EACH * gpu.processors
+        self._arrivals = gpu.zeros(self._programs, dtype=torch.int32)
 
     def __call__(
         self, matrix: Packed, x: torch.Tensor, groups: Groups | None = None, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """x @ matrix.T + bias. With groups, x has a row for each row of the result, or one for every few."""
-        card, count, x_scales = self._card, groups.rows if groups else len(x), None
+        gpu, count, x_scales = self._gpu, groups.rows if groups else len(x), None
         each = triton.cdiv(count, matrix.count)
         if matrix.format == "fp8" and each > _MOST_UNROUNDED_TOKENS:
-            x, x_scales = _to_fp8(card, x, matrix.values.dtype)
-        tile = _tile(card, matrix, token_tile(card, each), x.itemsize)
+            x, x_scales = _to_fp8(gpu, x, matrix.values.dtype)
+        tile = _tile(gpu, matrix, token_tile(gpu, each), x.itemsize)
         across, down = triton.cdiv(count, tile["TOKENS"]), triton.cdiv(matrix.outputs, tile["OUTPUTS"])
         splits = 1
         if groups:  # each expert's last tile may be nearly empty
@@ -164,13 +164,13 @@ class Multiplier:
             splits = max(
                 1, min(self._programs // (across * down), matrix.inputs // CHUNK // _LEAST_CHUNKS, _MOST_SPLITS)
             )
-        out, together = card.empty(count, matrix.outputs, dtype=dtype), min(across, _TILES_TOGETHER)
+        out, together = gpu.empty(count, matrix.outputs, dtype=dtype), min(across, _TILES_TOGETHER)
         product_kernel[together, down, triton.cdiv(across, together) * splits](
             *(x, x_scales, matrix.bias, out, *(groups[:2] if groups else (None, None))),
-            *((card.empty(splits, *out.shape, dtype=torch.float32), self._arrivals) if splits > 1 else (None, None)),
+            *((gpu.empty(splits, *out.shape, dtype=torch.float32), self._arrivals) if splits > 1 else (None, None)),
             *(count, groups.members.shape[1] if groups else 0, count // len(x), splits, x.stride(0), matrix.outputs),
             EXPERTS=padded(matrix.count),
-            **matrix.arguments(card),
+            **matrix.arguments(gpu),
             **tile,
         )
         return out

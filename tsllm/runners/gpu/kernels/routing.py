@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from tsllm.models.blocks import Router
-from tsllm.runners.gpu.card import Card
+from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.kernels.products import Groups
 from tsllm.runners.gpu.kernels.sizes import padded, rows_at_once
 
@@ -79,7 +79,7 @@ def combine_kernel(
 
 
 def route(
-    card: Card,
+    gpu: GpuDevice,
     router: Router,
     logits: torch.Tensor,
     choice_bias: torch.Tensor | None,
@@ -89,8 +89,8 @@ def route(
 ) -> tuple[Groups, torch.Tensor]:
     """The rows of this rank's experts, and the weight of each choice: 0 for another rank's, and for padding."""
     tokens, experts = logits.shape
-    counts, members = card.zeros(len(own), dtype=torch.int32), card.empty(len(own), tokens, dtype=torch.int32)
-    weights, rows = card.empty(tokens, router.top_k, dtype=torch.float32), max(1, rows_at_once(experts) // 4)
+    counts, members = gpu.zeros(len(own), dtype=torch.int32), gpu.empty(len(own), tokens, dtype=torch.int32)
+    weights, rows = gpu.empty(tokens, router.top_k, dtype=torch.float32), max(1, rows_at_once(experts) // 4)
     route_kernel[(triton.cdiv(tokens, rows),)](
         *(logits, choice_bias, expert_scale, live, weights, counts, members, tokens, logits.stride(0)),
         *(own.start, len(own), experts, router.top_k, router.sigmoid, router.normalize),

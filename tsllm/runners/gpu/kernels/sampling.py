@@ -1,4 +1,4 @@
-"""Draws a token from each row of logits without sorting it. sampling/torch_sampler.py is its twin.
+"""Draws a token from each row of logits without sorting it. sampling/torch_sampler.py is its reference.
 
 top_k and top_p each keep the logits from some threshold up, and bisection finds that. Each pass moves a bound onto a
 logit that the row has, so logits of sixteen bits take about ten passes. A row that asks for neither takes none.

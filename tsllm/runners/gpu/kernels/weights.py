@@ -1,9 +1,9 @@
-"""How matrices lie on the card, and the code that widens a piece of one inside a kernel.
+"""How matrices lie on the GPU, and the code that widens a piece of one inside a kernel.
 
     floats       [rows, inputs]
     int8, fp8    [rows, inputs in whole chunks]
     int4         [chunks, rows, 64]: byte i holds inputs i and 64 + i of its chunk, so a tile is one run of memory
-    scales       [chunks, rows, 4] in the card's dtype, or [chunks, rows, 1] in float32; and offsets likewise
+    scales       [chunks, rows, 4] in the GPU's dtype, or [chunks, rows, 1] in float32; and offsets likewise
 
 Triton fetches a load ahead of its use only if each thread has four bytes of it, which is why scales have those forms.
 """
@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tsllm.runners.gpu.card import Card
+from tsllm.runners.gpu.device import GpuDevice
 
 CHUNK = 128  # inputs
 _HALF = tl.constexpr(CHUNK // 2)
@@ -36,9 +36,9 @@ class Packed:
     bias: torch.Tensor | None = None
     levels: tuple[int, ...] = ()  # what each 4-bit index stands for
 
-    def arguments(self, card: Card) -> dict[str, object]:
+    def arguments(self, gpu: GpuDevice) -> dict[str, object]:
         """What each kernel that reads a matrix takes."""
-        has_ptx = card.backend == "cuda" and card.dtype.itemsize == 2 and self.format in ("int8", "int4")
+        has_ptx = gpu.backend == "cuda" and gpu.dtype.itemsize == 2 and self.format in ("int8", "int4")
         return {
             "values": self.values,
             "scales": self.scales,
@@ -48,7 +48,7 @@ class Packed:
             "FORMAT": self.format,
             "GROUPS": 0 if self.scales is None else self.scales.shape[2],
             "LEVELS": sum((level & 255) << 8 * index for index, level in enumerate(self.levels)),
-            "PTX": "" if not has_ptx else int4_code(self.levels, card.dtype) if self.levels else int8_code(card.dtype),
+            "PTX": "" if not has_ptx else int4_code(self.levels, gpu.dtype) if self.levels else int8_code(gpu.dtype),
         }
 
 
@@ -180,10 +180,10 @@ def look_up_kernel(
     )
 
 
-def look_up(card: Card, table: Packed, tokens: torch.Tensor, sampled: torch.Tensor, scale: float) -> torch.Tensor:
+def look_up(gpu: GpuDevice, table: Packed, tokens: torch.Tensor, sampled: torch.Tensor, scale: float) -> torch.Tensor:
     """The tokens' rows, scaled. A token of -1 - i stands for sampled[i]."""
-    out, rows = card.empty(len(tokens), table.inputs), 32
+    out, rows = gpu.empty(len(tokens), table.inputs), 32
     look_up_kernel[triton.cdiv(len(tokens), rows), triton.cdiv(table.inputs, CHUNK)](
-        tokens, sampled, out, len(tokens), float(scale), **table.arguments(card), ROWS=rows
+        tokens, sampled, out, len(tokens), float(scale), **table.arguments(gpu), ROWS=rows
     )
     return out

@@ -16,9 +16,9 @@ from tsllm.checkpoints.parameters import Slot
 from tsllm.errors import UnsuitedError
 from tsllm.native.runtime import Runtime
 from tsllm.runners.hf.modeling.architecture import Architecture
+from tsllm.runners.hf.modeling.packed_weights import NativePackedWeights, PackedWeights, TorchPackedWeights
 from tsllm.runners.hf.modeling.shortcuts import is_experts, shortcut_for
-from tsllm.runners.hf.modeling.stacks import NativeStack, Stack, TorchStack
-from tsllm.runners.hf.modeling.stand_in import StackedWeight, StandIn
+from tsllm.runners.hf.modeling.stand_in import PackedParameter, StandIn
 from tsllm.scheduling.sequence import Span
 
 
@@ -62,7 +62,7 @@ class Decoder:
         self.model, self.device, self.vocab_size = architecture.model, placement.device, architecture.vocab_size
         self.is_quantized = any(slot.weight.quantization for slot in slots)
         self.spans: list[Span] = []  # what the next forward holds, for hooks
-        self.stacked: list[StackedWeight] = []
+        self.stacked: list[PackedParameter] = []
         self._keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
         with torch.inference_mode():
             for slot in slots:
@@ -94,14 +94,14 @@ class Decoder:
     @contextlib.contextmanager
     def precise(self) -> Iterator[None]:
         """Run without the noise of rounded activations, in which a comparison could miss a fault."""
-        stacks = [stacked.stack for stacked in self.stacked if isinstance(stacked.stack, NativeStack)]
-        for stack in stacks:
-            stack.precise = True
+        packed_weights = [stacked.packed for stacked in self.stacked if isinstance(stacked.packed, NativePackedWeights)]
+        for packed in packed_weights:
+            packed.precise = True
         try:
             yield
         finally:
-            for stack in stacks:
-                stack.precise = False
+            for packed in packed_weights:
+                packed.precise = False
 
     def use_attention(self, name: str) -> None:
         for module in self.model.modules():
@@ -119,9 +119,9 @@ class Decoder:
 
     def _fill(self, slot: Slot) -> None:
         value: torch.Tensor
-        if stack := self._stack(slot):
-            self.stacked.append(stacked := StackedWeight(stack))
-            value = StandIn(stacked, 0 if len(slot.shape) == 2 else None, stack.layout.flipped)
+        if packed := self._packed(slot):
+            self.stacked.append(stacked := PackedParameter(packed))
+            value = StandIn(stacked, 0 if len(slot.shape) == 2 else None, packed.layout.flipped)
         else:
             value = to_torch(slot.weight.tensor).to(self.device, self._dtype(slot.names[0]))
         for name in slot.names:
@@ -129,12 +129,12 @@ class Decoder:
             module = self.model.get_submodule(owner)
             (module._parameters if own in module._parameters else module._buffers)[own] = value
 
-    def _stack(self, slot: Slot) -> Stack | None:
+    def _packed(self, slot: Slot) -> PackedWeights | None:
         runtime = self.placement.runtime
         if slot.layout and runtime and self.placement.is_native:
-            return NativeStack(slot.matrices, slot.layout, runtime)
+            return NativePackedWeights(slot.matrices, slot.layout, runtime)
         if slot.layout and slot.weight.quantization:
-            return TorchStack(slot.matrices, slot.layout, runtime, self.device, self._dtype(slot.names[0]))
+            return TorchPackedWeights(slot.matrices, slot.layout, runtime, self.device, self._dtype(slot.names[0]))
         return None
 
     def _dtype(self, name: str) -> torch.dtype:

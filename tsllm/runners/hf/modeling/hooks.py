@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from tsllm.checkpoints.formats.safetensors import Tensor
 from tsllm.checkpoints.lora import Changes
-from tsllm.checkpoints.tensors import Tensor
 from tsllm.runners.details import given_embeddings
 from tsllm.runners.hf.modeling.decoder import Decoder
 

@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from tsllm.checkpoints.bridge import TORCH_TYPES, from_torch, to_torch
-from tsllm.checkpoints.tensors import Tensor
+from tsllm.checkpoints.formats.safetensors import Tensor
 from tsllm.errors import ModelError
 
 

@@ -9,9 +9,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.formats.safetensors import no_place_for
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import CONVERTED, Layout, Parameter, Precision, Weights, with_ties_filled
-from tsllm.checkpoints.tensors import no_place_for
 from tsllm.runners.hf.modeling.architecture import Architecture
 from tsllm.runners.hf.modeling.names import model_named
 

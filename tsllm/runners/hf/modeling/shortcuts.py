@@ -32,7 +32,7 @@ def _fused_norm(module: Any) -> Forward | None:
         return None
     own, size = type(module).forward, len(weight)
     # The second row is small enough for eps to matter.
-    trial = torch.stack([torch.linspace(-1, 3, size) * scale for scale in (1, eps**0.5)]).to(weight)
+    trial = torch.packed([torch.linspace(-1, 3, size) * scale for scale in (1, eps**0.5)]).to(weight)
     try:
         expected = own(module, trial)
     except (TypeError, RuntimeError):
@@ -63,7 +63,7 @@ def _grouped_experts(
     tokens, counts = chosen // top_k_index.shape[-1], experts.bincount()
 
     def project(x: torch.Tensor, name: str) -> torch.Tensor:
-        out = getattr(module, name).stacked.stack.multiply_groups(x, counts)
+        out = getattr(module, name).stacked.packed.multiply_groups(x, counts)
         return out.add_(getattr(module, f"{name}_bias")[experts]) if module.has_bias else out
 
     x = hidden_states[tokens]

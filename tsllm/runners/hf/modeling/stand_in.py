@@ -1,4 +1,4 @@
-"""A tensor that stands in for a stack, so that a model's own code runs unchanged on our kernels."""
+"""A tensor that stands in for a packed matrix, so that a model's own code runs unchanged on our kernels."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,41 +8,41 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
-from tsllm.runners.hf.modeling.stacks import Stack
+from tsllm.runners.hf.modeling.packed_weights import PackedWeights
 
 
 @dataclass
-class StackedWeight:
-    """A parameter that lives in a stack, shared by all of its stand-ins."""
+class PackedParameter:
+    """A parameter that lives in a packed matrix, shared by all of its stand-ins."""
 
-    stack: Stack
+    packed: PackedWeights
     plain: torch.Tensor | None = None  # [count, outputs, inputs], once the model has needed that
 
     def unpacked(self) -> torch.Tensor:
         if self.plain is None:
-            layout = self.stack.layout
-            ids = torch.arange(layout.count * layout.outputs, device=self.stack.device)
-            self.plain = self.stack.rows(ids).reshape(layout.count, layout.outputs, layout.inputs)
+            layout = self.packed.layout
+            ids = torch.arange(layout.count * layout.outputs, device=self.packed.device)
+            self.plain = self.packed.rows(ids).reshape(layout.count, layout.outputs, layout.inputs)
         return self.plain
 
 
 class StandIn(torch.Tensor):  # type: ignore[misc]
-    """Products and lookups go to the stack. Any other use makes a plain copy, which serves from then on.
+    """Products and lookups go to the packed matrix. Any other use makes a plain copy, which serves from then on.
 
     So a model that does something unforeseen with a weight, even changing it, is slower and still right.
     """
 
-    stacked: StackedWeight
+    stacked: PackedParameter
     matrix: int | None  # None for all of them
     flipped: bool
 
     @staticmethod
-    def __new__(cls: type["StandIn"], stacked: StackedWeight, matrix: int | None, flipped: bool) -> "StandIn":
-        stack, layout = stacked.stack, stacked.stack.layout
+    def __new__(cls: type["StandIn"], stacked: PackedParameter, matrix: int | None, flipped: bool) -> "StandIn":
+        packed, layout = stacked.packed, stacked.packed.layout
         shape: tuple[int, ...] = (layout.inputs, layout.outputs) if flipped else (layout.outputs, layout.inputs)
         if matrix is None:
             shape = (layout.count, *shape)
-        self: StandIn = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=stack.dtype, device=stack.device)
+        self: StandIn = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=packed.dtype, device=packed.device)
         self.stacked, self.matrix, self.flipped = stacked, matrix, flipped
         return self
 
@@ -50,7 +50,7 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
         pass
 
     def __repr__(self) -> str:
-        return f"StandIn({self.stacked.stack.layout})"
+        return f"StandIn({self.stacked.packed.layout})"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,7 +82,7 @@ def _is_matrix(weight: Any, *, flipped: bool) -> bool:
 
 
 def _product(x: torch.Tensor, weight: Any, bias: torch.Tensor | None) -> torch.Tensor:
-    out = weight.stacked.stack.multiply(x, weight.matrix)
+    out = weight.stacked.packed.multiply(x, weight.matrix)
     return out if bias is None else out.add_(bias)
 
 
@@ -102,12 +102,12 @@ def _bmm(x: torch.Tensor, weight: Any = None, **options: Any) -> torch.Tensor | 
     if type(weight) is not StandIn or not weight.flipped or weight.stacked.plain is not None or options:
         return None
     counts = torch.full((len(x),), x.shape[1], device=x.device)
-    return weight.stacked.stack.multiply_groups(x.flatten(0, 1), counts).unflatten(0, x.shape[:2])
+    return weight.stacked.packed.multiply_groups(x.flatten(0, 1), counts).unflatten(0, x.shape[:2])
 
 
 def _embedding(ids: torch.Tensor, weight: Any, **options: Any) -> torch.Tensor | None:
     usual = _is_matrix(weight, flipped=False) and weight.matrix == 0 and options.get("max_norm") is None
-    return weight.stacked.stack.rows(ids) if usual else None
+    return weight.stacked.packed.rows(ids) if usual else None
 
 
 def _index(weight: Any, index: Any) -> torch.Tensor | None:
@@ -131,7 +131,7 @@ def _convert(weight: Any, *targets: Any, **options: Any) -> StandIn | None:
     """Models often ask for the type or the device that a weight has already."""
     if type(weight) is not StandIn:
         return None
-    own = weight.stacked.stack.dtype, weight.stacked.stack.device
+    own = weight.stacked.packed.dtype, weight.stacked.packed.device
     wanted = *targets, *options.values()
     return weight if all(isinstance(each, torch.dtype | torch.device) and each in own for each in wanted) else None
 

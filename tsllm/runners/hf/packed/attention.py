@@ -6,7 +6,7 @@ import torch
 
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.hf.packed.batch import TILE_TOKENS, Batch
-from tsllm.runners.hf.packed.layers import Layer
+from tsllm.runners.hf.packed.layers import AttentionCall
 
 
 class PagedAttention(Protocol):
@@ -23,13 +23,13 @@ class PagedAttention(Protocol):
         ...
 
 
-def torch_block_bytes(layers: list[Layer], dtype: torch.dtype) -> int:
+def torch_block_bytes(layers: list[AttentionCall], dtype: torch.dtype) -> int:
     sizes = (layer.kv_heads * (layer.key_size + layer.value_size) for layer in layers if layer.writes)
     return int(KV_BLOCK * sum(sizes) * dtype.itemsize)
 
 
 class TorchAttention:
-    def __init__(self, layers: list[Layer], num_blocks: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, layers: list[AttentionCall], num_blocks: int, device: torch.device, dtype: torch.dtype) -> None:
         self._layers = layers
         # Not cleared, so that the CPU's memory is touched only as it is used. No slot is read before it is written.
         self._caches = {
@@ -60,7 +60,7 @@ class TorchAttention:
     def _attend(
         self,
         batch: Batch,
-        layer: Layer,
+        layer: AttentionCall,
         query: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,

@@ -18,7 +18,7 @@ from tsllm.runners.hf.packed.batch import Batch, decoding_buffer_size
 from tsllm.runners.hf.packed.runner import PackedRunner
 from tsllm.scheduling.sequence import Sequence, Span
 
-MAX_ROWS = 512  # larger steps keep the card busy without a graph
+MAX_ROWS = 512  # larger steps keep the GPU busy without a graph
 
 Work = Callable[[], object]
 Recorder = Callable[[Work], Work]  # gives what repeats the work, on what its tensors hold by then

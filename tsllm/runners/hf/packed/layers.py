@@ -22,7 +22,7 @@ MaskFunction = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Layer:
+class AttentionCall:
     """One call of the attention function. Layers are told apart by the order of their calls."""
 
     heads: int
@@ -54,9 +54,9 @@ AttentionInterface.register(_PROBING, _attend)
 AttentionMaskInterface.register(_PROBING, _mask)
 
 
-def learn_layers(decoder: Decoder, max_positions: int) -> list[Layer]:
+def learn_layers(decoder: Decoder, max_positions: int) -> list[AttentionCall]:
     """Raises UnsuitedError for anything that our attention would leave out."""
-    layers: list[Layer] = []
+    layers: list[AttentionCall] = []
     seen: list[tuple[torch.Tensor, torch.Tensor]] = []
     windows: dict[MaskFunction, int] = {}
     count = min(_PROBE_TOKENS, max_positions)
@@ -77,7 +77,7 @@ def learn_layers(decoder: Decoder, max_positions: int) -> list[Layer]:
         sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
         scale = key.shape[3] ** -0.5 if scale is None else float(scale)
         has_sinks = options.get("s_aux") is not None
-        layer = Layer(*sizes, scale, windows[function], float(softcap or 0), len(layers), has_sinks=has_sinks)
+        layer = AttentionCall(*sizes, scale, windows[function], float(softcap or 0), len(layers), has_sinks=has_sinks)
         for earlier, (earlier_key, earlier_value) in zip(layers, seen, strict=True):
             if key is earlier_key and value is earlier_value and earlier.heads == layer.heads:
                 layer = replace(layer, cache=earlier.cache, writes=False)

@@ -10,15 +10,15 @@ from tsllm.native.objects import KvCache
 from tsllm.native.runtime import Runtime
 from tsllm.runners.cpu.step import NativeStep
 from tsllm.runners.hf.packed.batch import Batch
-from tsllm.runners.hf.packed.layers import Layer
+from tsllm.runners.hf.packed.layers import AttentionCall
 
 
-def _shape(layer: Layer) -> tuple[int, int, int]:
+def _shape(layer: AttentionCall) -> tuple[int, int, int]:
     """The kernels have one size for keys and values, so the smaller is padded."""
     return layer.heads, layer.kv_heads, max(layer.key_size, layer.value_size)
 
 
-def native_block_bytes(layers: list[Layer], kv_format: str) -> int:
+def native_block_bytes(layers: list[AttentionCall], kv_format: str) -> int:
     shapes = Counter(_shape(layer) for layer in layers if layer.writes)
     return sum(kv_block_bytes(count, kv_heads, size, kv_format) for (_, kv_heads, size), count in shapes.items())
 
@@ -26,7 +26,7 @@ def native_block_bytes(layers: list[Layer], kv_format: str) -> int:
 class NativeAttention:
     """Layers of one shape share a native cache."""
 
-    def __init__(self, layers: list[Layer], num_blocks: int, runtime: Runtime, kv_format: str) -> None:
+    def __init__(self, layers: list[AttentionCall], num_blocks: int, runtime: Runtime, kv_format: str) -> None:
         self._layers = layers
         self._places: dict[int, tuple[KvCache, int]] = {}  # for a layer that writes: the cache, and its number there
         for heads, kv_heads, size in dict.fromkeys(map(_shape, layers)):

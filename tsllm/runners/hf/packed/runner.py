@@ -8,12 +8,12 @@ import torch
 from tsllm.runners.hf.modeling.decoder import Decoder
 from tsllm.runners.hf.packed.attention import PagedAttention
 from tsllm.runners.hf.packed.batch import Batch
-from tsllm.runners.hf.packed.layers import PAGED, Layer
+from tsllm.runners.hf.packed.layers import PAGED, AttentionCall
 from tsllm.scheduling.sequence import Span
 
 
 class PackedRunner:
-    def __init__(self, decoder: Decoder, layers: list[Layer], attention: PagedAttention) -> None:
+    def __init__(self, decoder: Decoder, layers: list[AttentionCall], attention: PagedAttention) -> None:
         self.vocab_size, self.decoder = decoder.vocab_size, decoder
         self._num_layers = len(layers)
         self._attention = attention

@@ -1,7 +1,7 @@
 """Paged attention in Triton, for CUDA and ROCm. One kernel serves prefill, decoding and their mixtures.
 
 A program takes some queries that share a KV head, so each key is read once for all of a group's heads.
-When there are too few programs to fill the card, each query's keys are split among several, and a second
+When there are too few programs to fill the GPU, each query's keys are split among several, and a second
 kernel merges their sums.
 """
 
@@ -17,10 +17,10 @@ from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.attention_probe import AttentionProbe, ProbedAttention
 from tsllm.runners.hf.packed.attention import TorchAttention
 from tsllm.runners.hf.packed.batch import TILE_TOKENS, Batch
-from tsllm.runners.hf.packed.layers import Layer
+from tsllm.runners.hf.packed.layers import AttentionCall
 from tsllm.scheduling.sequence import Span
 
-_PROGRAMS_WANTED = 512  # a few for each multiprocessor of a large card
+_PROGRAMS_WANTED = 512  # a few for each multiprocessor of a large GPU
 _MOST_SPLITS = 16
 _TILE_BYTES = 16 << 10  # of keys, so that a program's tiles fit the 64 KiB of shared memory that AMD has
 
@@ -112,7 +112,9 @@ def merge_kernel(
     tl.store(out + row * VALUE_SIZE + dims, merged.to(out.dtype.element_ty), dims < VALUE_SIZE)
 
 
-def kernel_constants(layer: Layer, itemsize: int, *, decoding: bool, sinks: bool, split: bool) -> dict[str, Any]:
+def kernel_constants(
+    layer: AttentionCall, itemsize: int, *, decoding: bool, sinks: bool, split: bool
+) -> dict[str, Any]:
     key_width, value_width = (max(16, triton.next_power_of_2(size)) for size in (layer.key_size, layer.value_size))
     rows = min(64, max(16, _TILE_BYTES // (max(key_width, value_width) * itemsize)))
     return {
@@ -141,7 +143,7 @@ class TritonAttention(TorchAttention):
             if fault := self._probe(layer, device, dtype, max_length):
                 raise UnsuitedError(f"its attention kernel differs from the plain one {fault}")
 
-    def _probe(self, layer: Layer, device: torch.device, dtype: torch.dtype, max_length: int) -> str | None:
+    def _probe(self, layer: AttentionCall, device: torch.device, dtype: torch.dtype, max_length: int) -> str | None:
         sizes = layer.heads, layer.kv_heads, layer.key_size, layer.value_size
         probed = ProbedAttention(*sizes, layer.scale, layer.window, layer.softcap, layer.has_sinks)
         probe = AttentionProbe(probed, dtype, max_length, TILE_TOKENS)
@@ -156,7 +158,7 @@ class TritonAttention(TorchAttention):
     def _attend(
         self,
         batch: Batch,
-        layer: Layer,
+        layer: AttentionCall,
         query: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,

@@ -1,0 +1,103 @@
+#include "model/blocks/block.h"
+#include "model/kv_cache.h"
+
+namespace tsllm {
+namespace {
+
+KvCache& required_cache(KvCache* cache) {
+  require(cache, "attention lacks its cache");
+  return *cache;
+}
+
+class Attention : public Block {
+public:
+  Attention(Context& c, const tsllm_attention& a)
+      : Block(c), wiring_(c, a.wiring), cache_(required_cache(a.cache)), head_dim_(cache_.config.head_dim),
+        query_width_(cache_.config.heads * head_dim_), kv_width_(cache_.config.kv_heads * head_dim_),
+        query_(optional_weights(a.query, query_width_, c.hidden)), key_(optional_weights(a.key, kv_width_, c.hidden)),
+        value_(optional_weights(a.value, kv_width_, c.hidden)), gate_(optional_weights(a.gate, query_width_, c.hidden)),
+        out_(optional_weights(a.out, c.hidden, query_width_)), query_norm_(head_norm(a.query_norm, query_width_)),
+        key_norm_(head_norm(a.key_norm, kv_width_)), value_norm_(head_norm(a.value_norm, kv_width_)),
+        sinks_(a.sinks, cache_.config.heads),
+        scoring_{a.layer, a.group, a.window, a.softcap, sinks_.data(), bool(a.looks_ahead)}, scale_(a.scale),
+        growth_(a.growth), growth_period_(a.growth_period) {
+    require(bool(query_) == bool(out_), "attention has both queries and an output, or neither");
+    require(a.rope >= -1 && a.rope < int(c.ropes.size()), "no such rope");
+    rope_ = a.rope < 0 ? nullptr : &c.ropes[a.rope];
+    require(!rope_ || rope_->distance + rope_->pairs() <= head_dim_, "a rope is wider than a head");
+    require(growth_ == 0 || growth_period_ > 0, "queries that grow need a period");
+  }
+
+  bool remembers() const override { return key_; }
+  void check() const override { cache_.check(context_.batch, scoring_); }
+
+  void run() override {
+    Input input = wiring_.input(context_);
+    const Product query = into_scratch(input, query_), key = into_scratch(input, key_);
+    const Product value = into_scratch(input, value_), gate = into_scratch(input, gate_);
+    multiply(input, {query, key, value, gate});
+    const Buffer values = key_ && !value_ ? take(kv_width_) : value.out;
+    each_row([&](int row) {
+      if (query_) {
+        prepare(query.out[row], query_width_, query_norm_, query_scale(row), row);
+        cache_.prepare_queries(query.out[row]);
+      }
+      if (key_)
+        cache(row, key.out[row], values[row]);
+    });
+    if (!query_)
+      return;
+    const Buffer attended = take(query_width_);
+    cache_.attend(context_.batch, scoring_, query.out, attended);
+    if (gate_)
+      each_row([&](int row) { kernels_.apply_gate(attended[row], gate.out[row], query_width_, Gating::kSigmoid); });
+    wiring_.finish(context_, *out_, attended);
+  }
+
+private:
+  Norm head_norm(const tsllm_norm& norm, int width) const {
+    return {norm, norm.weight.data && norm.weight.size == head_dim_ ? head_dim_ : width};
+  }
+
+  float query_scale(int row) const {
+    if (growth_ == 0)
+      return scale_;
+    return scale_ * (1 + growth_ * std::log1p(float(context_.batch.rows[row].position / growth_period_)));
+  }
+
+  void normalize(float* out, const float* heads, int width, const Norm& norm, float scale) const {
+    if (norm.weight.data() || scale != 1 || out != heads)
+      for (int at = 0; at < width; at += norm.size)
+        norm.apply(kernels_, out + at, heads + at, scale);
+  }
+
+  void prepare(float* heads, int width, const Norm& norm, float scale, int row) const {
+    normalize(heads, heads, width, norm, scale);
+    for (int at = 0; rope_ && at < width; at += head_dim_)
+      kernels_.rotate(heads + at, rope_->pairs(), rope_->distance, rope_->cos_sin[row]);
+  }
+
+  void cache(int row, float* keys, float* values) const {
+    normalize(values, value_ ? values : keys, kv_width_, value_norm_, 1);
+    prepare(keys, kv_width_, key_norm_, 1, row);
+    for (int head = 0; head < cache_.config.kv_heads; head++)
+      cache_.write(context_.batch, scoring_, row, head, keys + head * head_dim_, values + head * head_dim_);
+  }
+
+  Wiring wiring_;
+  KvCache& cache_;
+  int head_dim_, query_width_, kv_width_;
+  const PackedWeights *query_, *key_, *value_, *gate_, *out_;
+  Norm query_norm_, key_norm_, value_norm_;
+  Vector sinks_;
+  Scoring scoring_;
+  float scale_, growth_;
+  int growth_period_;
+  const Rope* rope_;
+};
+
+} // namespace
+
+std::unique_ptr<Block> make_block(Context& c, const tsllm_attention& a) { return std::make_unique<Attention>(c, a); }
+
+} // namespace tsllm

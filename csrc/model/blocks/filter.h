@@ -1,0 +1,55 @@
+#pragma once
+
+#include "model/blocks/block.h"
+
+namespace tsllm {
+
+// What one recurrent block remembers: `floats` numbers in each of the model's slots, and an empty state.
+class States {
+public:
+  States(const Context&, size_t floats);
+
+  // Throws unless the step's spans name only slots that exist, at tokens that they have.
+  void check() const;
+  // Slot -1 is all zeros.
+  float* operator[](int slot) const { return data_ + (slot + 1) * floats_; }
+
+private:
+  const Context& context_;
+  size_t floats_;
+  Pages pages_;
+  float* data_;
+};
+
+// A causal filter on each channel. Its state is the last width - 1 inputs.
+class Filter {
+public:
+  Filter(const Context&, const tsllm_filter&, int channels);
+
+  void check() const { states_.check(); }
+
+  // Filters the step's rows, whose padding must be zero, and stores the states that the spans ask for.
+  // Calls then(row) as each row of `out` is ready.
+  template <class F> void run(Buffer x, Buffer out, bool silu, const F& then) const {
+    const Buffer history = swap_history(x);
+    for_each_row(context_.runtime.pool, context_.batch.size(), [&](int row) {
+      filter_row(x, history, row, out[row], silu);
+      then(row);
+    });
+  }
+
+private:
+  static constexpr int kMostTaps = 64;
+
+  Buffer swap_history(Buffer x) const;
+  const float* input(Buffer x, Buffer history, int span, int offset) const;
+  void filter_row(Buffer x, Buffer history, int row, float* out, bool silu) const;
+
+  const Context& context_;
+  int width_, padded_;
+  std::vector<float> taps_; // [width][padded]
+  Vector bias_;
+  States states_;
+};
+
+} // namespace tsllm

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <vector>
+
+#include "model/step.h"
+
+namespace tsllm {
+
+// Which of a cache's layers to attend to, and how that departs from plain causal attention.
+struct Scoring {
+  int layer, group;
+  int window = 0;
+  float softcap = 0;
+  const float* sinks = nullptr; // for each head, the score of a key whose value is zero
+  bool looks_ahead = false;     // as far as each row's horizon
+};
+
+// A paged KV cache, and the division of attention over it into tasks.
+class KvCache {
+public:
+  KvCache(Runtime, const tsllm_cache_config&);
+
+  // Throws unless every block that the batch will write or read is one of this cache's.
+  void check(const Batch&, const Scoring&) const;
+  void write(const Batch&, const Scoring&, int row, int kv_head, const float* key, const float* value) const;
+  // Rewrites one token's scaled queries in the form that `attend` takes.
+  void prepare_queries(float* heads) const;
+  // The `queries` and `out` have one row a token, heads side by side.
+  void attend(const Batch&, const Scoring&, Buffer queries, Buffer out);
+
+  const Runtime runtime;
+  const tsllm_cache_config config;
+
+private:
+  // A few tokens' queries to one KV head.
+  struct QueryGroup {
+    int first_row, tokens, position;
+    const int32_t* table;
+    const int* horizons; // or null
+    int kv_head;
+    int first_segment, segments;
+    size_t offset; // of its rows among those of all groups, in floats
+  };
+  struct Call {
+    const Scoring& scoring;
+    Buffer queries, out;
+  };
+
+  KvHead head(int layer, int kv_head) const;
+  void plan(const Batch&, const Scoring&);
+  void attend_by_groups(const Call&);
+  void attend_by_segments(const Call&);
+  void attend_segment(const Call&, const QueryGroup&, int index, float* partials) const;
+  void merge(const QueryGroup&, int index, float* totals, const float* partials) const;
+  void finish(const Call&, const QueryGroup&, const float* totals) const;
+
+  int heads_per_kv_, width_, stride_, tokens_per_group_;
+  size_t piece_bytes_, block_stride_;
+  Pages pages_;
+  uint8_t* blocks_;
+  std::vector<QueryGroup> groups_;
+  size_t partial_floats_ = 0; // of one segment of every group
+  int most_segments_ = 0;
+};
+
+} // namespace tsllm
+
+struct tsllm_cache : tsllm::KvCache {
+  using KvCache::KvCache;
+};

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "model/blocks/block.h"
+
+namespace tsllm {
+
+// A list of blocks, and the streams between them.
+class Model {
+public:
+  Model(Runtime, const tsllm_model_config&);
+
+  void add(int kind, const void* block);
+  void forward(const tsllm_step&);
+
+private:
+  Context context_;
+  Pages pages_;
+  std::vector<std::unique_ptr<Block>> blocks_;
+  bool keeps_wanted_ = false;
+};
+
+} // namespace tsllm

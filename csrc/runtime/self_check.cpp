@@ -1,0 +1,194 @@
+#include "runtime/self_check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <deque>
+
+#include "model/kv_cache.h"
+#include "model/model.h"
+#include "runtime/random.h"
+#include "weights/matrix.h"
+
+namespace tsllm {
+namespace {
+
+// Makes random weights, and keeps them alive.
+class RandomWeights {
+public:
+  RandomWeights(Runtime runtime, int format) : runtime_(runtime), format_(format) {}
+
+  tsllm_vector vector(size_t count, float middle, float reach) {
+    std::vector<float>& values = vectors_.emplace_back(count);
+    for (float& value : values)
+      value = middle + reach * float(2 * random_.uniform() - 1);
+    return {values.data(), int(count)};
+  }
+
+  tsllm_norm norm(int size) { return {vector(size, 1, 0.3f), 1e-5f}; }
+  tsllm_filter filter(int channels) { return {vector(3 * channels, 0, 1), vector(channels, 0, 0.1f), 3}; }
+
+  const tsllm_packed* matrix(int outputs, int inputs, int count = 1) {
+    const int rows = count * outputs;
+    const float* wide = vector(size_t(rows) * inputs, 0, 1.5f / std::sqrt(float(inputs))).data;
+    const int blocks = ceil_div(inputs, kBlock), pairs = is_quantized(format_) && blocks % 2 == 0;
+    const int group = format_ == TSLLM_INT4_OFFSET ? blocks : 1 + pairs;
+    std::vector<uint8_t> values(rows * row_bytes(format_, inputs));
+    std::vector<Half> scales(rows * blocks * scale_count(format_));
+    if (is_quantized(format_))
+      quantize_rows(runtime_, wide, TSLLM_F32, rows, inputs, is_4_bit(format_) ? TSLLM_INT4 : format_, 1 + pairs,
+                    values.data(), scales.data());
+    else if (format_ == TSLLM_F32)
+      std::memcpy(values.data(), wide, values.size());
+    else
+      for (size_t i = 0; i < values.size() / 2; i++)
+        truncate(wide[i], &values[2 * i]);
+    // With offsets, those scales serve as both, which is as good for a check.
+    tsllm_packed& packed =
+        packed_.emplace_back(runtime_, tsllm_packed_config{format_, count, outputs, inputs, group, nullptr});
+    packed.set_rows(0, rows, values.data(), scales.empty() ? nullptr : scales.data());
+    packed.set_bias(vector(rows, 0, 0.1f).data, rows);
+    if (count == 1)
+      packed.set_adapter(1, adapter(outputs, inputs));
+    return &packed;
+  }
+
+private:
+  tsllm_adapter adapter(int outputs, int inputs) {
+    constexpr int kRank = 5;
+    const int format = is_quantized(format_) ? TSLLM_INT8 : std::min<int>(format_, TSLLM_BF16);
+    const auto weights = [&](int size) { // narrowed in place; as int8, any bytes will do
+      const tsllm_vector made = vector(size_t(kRank) * round_up(size, kBlock), 0, 0.1f);
+      for (int i = 0; (format == TSLLM_F16 || format == TSLLM_BF16) && i < made.size; i++)
+        truncate(made.data[i], (uint8_t*)made.data + 2 * i);
+      return made.data;
+    };
+    const float scale = format == TSLLM_INT8 ? 3e-7f : 0.5f;
+    return {weights(inputs), weights(outputs), vector(kRank, scale, scale / 2).data, format, kRank};
+  }
+
+  void truncate(float value, uint8_t* to) const {
+    uint32_t bits;
+    value *= format_ == TSLLM_F16 ? 0x1p-112f : 1; // to float16's exponent bias
+    std::memcpy(&bits, &value, sizeof bits);
+    const uint16_t half = format_ == TSLLM_F16 ? (bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff) : bits >> 16;
+    std::memcpy(to, &half, sizeof half);
+  }
+
+  Runtime runtime_;
+  int format_;
+  Random random_{1};
+  std::deque<std::vector<float>> vectors_;
+  std::deque<tsllm_packed> packed_;
+};
+
+void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestModel& t) {
+  const int h = t.hidden, inner = t.intermediate, q = t.heads * t.head_dim, kv = t.kv_heads * t.head_dim;
+  const auto wiring = [&] { return tsllm_wiring{w.norm(h), 0, 0, true, 0.7f}; };
+  const auto add = [&](int kind, const auto& block) { model.add(kind, &block); };
+  const tsllm_activation silu = {1, 0, INFINITY, 0, false}, clamped = {1.6f, 0.07f, 1.5f, 1, false};
+  const tsllm_activation gelu = {0, 0, INFINITY, 0, true};
+  const tsllm_packed* table = w.matrix(t.vocab, h);
+  add(TSLLM_EMBED, tsllm_embed{table, 0, 8, w.vector(t.tokens * h, 0, 0.1f), w.vector(h, 0, 0.1f)});
+  add(TSLLM_ADD, tsllm_wiring{w.norm(h), 0, 1, false, 1});
+  for (int layer = 0; layer < 2; layer++)
+    add(TSLLM_ATTENTION, tsllm_attention{wiring(),
+                                         w.matrix(q, h),
+                                         w.matrix(kv, h),
+                                         w.matrix(h, q),
+                                         layer ? nullptr : w.matrix(kv, h),
+                                         layer ? w.matrix(q, h) : nullptr,
+                                         w.norm(t.head_dim),
+                                         w.norm(kv),
+                                         w.norm(t.head_dim),
+                                         w.vector(t.heads, 0, 1),
+                                         &cache,
+                                         layer,
+                                         0,
+                                         layer ? 0 : t.window,
+                                         0,
+                                         1 / std::sqrt(float(t.head_dim)),
+                                         layer * 5.0f,
+                                         0.1f,
+                                         8,
+                                         layer});
+  add(TSLLM_MLP, tsllm_mlp{wiring(), w.matrix(inner, h), w.matrix(inner, h), w.matrix(h, inner), w.matrix(1, h), silu});
+  add(TSLLM_MLP, tsllm_mlp{wiring(), w.matrix(inner, h), nullptr, w.matrix(h, inner), nullptr, gelu});
+  add(TSLLM_LAYER_NORM, tsllm_layer_norm{w.vector(h, 1, 0.3f), w.vector(h, 0, 0.1f), 1e-5f, 0});
+  // Every expert is chosen, because rounding could settle a near tie either way.
+  const tsllm_router router = {w.matrix(2, h), {}, {}, w.vector(2, 1, 0.2f), 2, false, true, 1, 1};
+  add(TSLLM_EXPERTS,
+      tsllm_experts{wiring(), router, w.matrix(inner, h, 2), w.matrix(inner, h, 2), w.matrix(h, inner, 2), clamped});
+  add(TSLLM_SHORT_CONV,
+      tsllm_short_conv{wiring(), w.matrix(h, h), w.matrix(h, h), w.matrix(h, h), w.matrix(h, h), w.filter(h)});
+  const int values = 2 * t.head_dim, qkv = 2 * 20 + values;
+  add(TSLLM_DELTA_RULE, tsllm_delta_rule{wiring(),
+                                         w.matrix(qkv, h),
+                                         w.matrix(values, h),
+                                         w.matrix(2, h),
+                                         w.matrix(2, h),
+                                         w.matrix(h, values),
+                                         w.filter(qkv),
+                                         w.vector(2, -2, 1),
+                                         w.vector(2, 0, 1),
+                                         {w.norm(t.head_dim).weight, 0.01f},
+                                         1,
+                                         2,
+                                         20,
+                                         t.head_dim});
+  add(TSLLM_KEEP_WANTED, tsllm_keep_wanted{0b11});
+  add(TSLLM_LAYER_INPUT, tsllm_layer_input{wiring(), w.matrix(9, h), w.matrix(h, 9), w.matrix(9, h), table, w.norm(9),
+                                           silu, 1, 5, 0.5f, 3, 0.7f});
+  add(TSLLM_HEAD, tsllm_head{table, w.norm(h), 0, 2, 10});
+}
+
+} // namespace
+
+std::vector<float> test_logits(Runtime runtime, const TestModel& t, int chunk) {
+  const int blocks = ceil_div(t.tokens, kKvBlock), stride = round_up(t.vocab, kPanel);
+  RandomWeights weights(runtime, t.weight_format);
+  tsllm_cache cache(runtime, {2, t.heads, t.kv_heads, t.head_dim, t.kv_format, blocks});
+  const tsllm_rope rope = {weights.vector(t.head_dim / 2, 0.5f, 0.5f), t.head_dim / 2, 1, {}};
+  Model model(runtime, {&rope, 1, t.hidden, t.vocab, chunk, 1, t.vocab, false});
+  add_blocks(model, weights, cache, t);
+
+  Random random(2);
+  std::vector<int32_t> tokens(t.tokens), table(blocks);
+  std::generate(tokens.begin(), tokens.end(), [&] { return int32_t(random.bits() % t.vocab); });
+  std::generate(table.begin(), table.end(), [next = blocks]() mutable { return --next; });
+  std::vector<float> logits(size_t(t.tokens) * stride);
+  for (int position = 0; position < t.tokens; position += chunk) {
+    const int count = std::min(chunk, t.tokens - position);
+    const tsllm_span span = {position, count, count, 0, blocks, position ? 0 : -1, 1, 1};
+    const tsllm_store store = {count, 0};
+    model.forward({&span, &tokens[position], table.data(), &store, &logits[size_t(position) * stride], 1, count, blocks,
+                   1, count, 0, nullptr});
+  }
+  return logits;
+}
+
+void self_check(Runtime runtime, const TestModel& model) {
+  // All but one token, then the last: the tiles of a prefill and those of decoding.
+  const int chunk = std::max(1, model.tokens - 1);
+  const std::vector<float> got = test_logits(runtime, model, chunk);
+  const std::vector<float> expected = test_logits(runtime.with(portable_kernels()), model, chunk);
+  // A difference in a float's last bit can change how it is rounded to eight or sixteen.
+  const bool is_coarse = input_kind(model.weight_format) != kFloats || model.kv_format == TSLLM_INT8;
+  const double allowed = is_coarse ? 2e-2 : model.kv_format == TSLLM_F32 ? 2e-5 : 1e-3;
+  const auto compare = [&](size_t begin, size_t end, double most) {
+    double error = 0, size = 0;
+    for (size_t i = begin; i < end; i++) {
+      error += std::pow(got[i] - expected[i], 2);
+      size += std::pow(expected[i], 2);
+    }
+    if (const double relative = std::sqrt(error / size); !(relative <= most))
+      throw std::runtime_error(std::string("the ") + runtime.kernels.name +
+                               " kernels differ from the portable ones by " + std::to_string(100 * relative) + "%");
+  };
+  compare(0, got.size(), allowed);
+  // The whole would hide a fault in one row. Rounding alone moves a single row further than it moves them all.
+  for (size_t stride = got.size() / model.tokens, row = 0; row < got.size(); row += stride)
+    compare(row, row + stride, 3 * allowed);
+}
+
+} // namespace tsllm

@@ -1,0 +1,151 @@
+#include "weights/matrix.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace tsllm {
+namespace {
+
+// Where one output's data lies in a cell.
+struct Column {
+  uint8_t* scale; // and any offset, kPanel halves on
+  uint8_t* units; // kPanel units apart
+};
+
+Column column_of(const Matrix& m, int output, int block) {
+  uint8_t* cell = m.cells + output / kPanel * m.panel_bytes + block / m.group * cell_bytes(m.format, m.group);
+  const int lane = output % kPanel;
+  return {cell + lane * sizeof(Half), cell + cell_bytes(m.format, block % m.group) + lane * unit_bytes(m.format)};
+}
+
+// Eight int4 indices in input order, two a byte, become a unit.
+uint32_t to_int4_unit(uint32_t in_order) {
+  const auto spread = [](uint32_t four) {
+    four = (four | four << 8) & 0x00ff00ff;
+    return (four | four << 4) & 0x0f0f0f0f;
+  };
+  return spread(in_order & 0xffff) | spread(in_order >> 16) << 4;
+}
+
+template <class Unit, class Convert> void scatter(uint8_t* units, const uint8_t* values, int bytes, Convert convert) {
+  for (int at = 0; at < bytes; at += sizeof(Unit)) {
+    Unit unit;
+    std::memcpy(&unit, values + at, sizeof unit);
+    unit = convert(unit);
+    std::memcpy(units + at * kPanel, &unit, sizeof unit);
+  }
+}
+
+uint32_t int8_flip(const Kernels& kernels, int format) {
+  return is_8_bit(format) && kernels.unsigned_weights ? 0x80808080 : 0;
+}
+
+void read_block(const Kernels& kernels, const Matrix& m, int output, int block, float* out) {
+  const Column column = column_of(m, output, block);
+  const int unit = unit_bytes(m.format);
+  alignas(float) uint8_t bytes[sizeof(FloatBlock)];
+  for (int at = 0; at < value_bytes(m.format); at += unit)
+    unit == 2 ? std::memcpy(bytes + at, column.units + at * kPanel, 2)
+              : std::memcpy(bytes + at, column.units + at * kPanel, 4);
+  if (!is_quantized(m.format))
+    return kernels.widen(bytes, m.format == TSLLM_BF16_DOT ? TSLLM_BF16 : m.format, kBlock, out);
+  const uint8_t flip = uint8_t(int8_flip(kernels, m.format));
+  float scale_and_offset[2] = {};
+  for (int i = 0; i < scale_count(m.format); i++)
+    kernels.widen(column.scale + i * kPanel * sizeof(Half), TSLLM_F16, 1, scale_and_offset + i);
+  for (int i = 0; i < kBlock; i++) {
+    const int level = is_4_bit(m.format) ? m.levels[bytes[i / 8 * 4 + i % 4] >> (i & 4) & 15] : int8_t(bytes[i] ^ flip);
+    out[i] = scale_and_offset[0] * level + scale_and_offset[1];
+  }
+  if (m.format == TSLLM_INT8_ROTATED)
+    kernels.rotate_blocks(out, 1, true);
+}
+
+} // namespace
+
+void write_output(const Kernels& kernels, const Matrix& m, int output, int columns, const uint8_t* values,
+                  const Half* scales) {
+  const int bytes = value_bytes(m.format);
+  const uint32_t flip = int8_flip(kernels, m.format);
+  for (int block = 0; block < m.blocks; block++) {
+    const Column column = column_of(m, output, block);
+    const uint8_t* source = values + size_t(block) * bytes;
+    uint8_t padded[sizeof(FloatBlock)];
+    if (const size_t left = row_bytes(m.format, columns) - size_t(block) * bytes; left < size_t(bytes)) {
+      std::memset(padded, 0, sizeof padded);
+      source = (const uint8_t*)std::memcpy(padded, source, left);
+    }
+    for (int i = 0, count = scale_count(m.format); i < count; i++)
+      std::memcpy(column.scale + i * kPanel * sizeof(Half), scales + block / m.group * count + i, sizeof(Half));
+    if (m.format == TSLLM_F16)
+      scatter<uint16_t>(column.units, source, bytes, [](uint16_t unit) { return unit; });
+    else if (is_4_bit(m.format))
+      scatter<uint32_t>(column.units, source, bytes, to_int4_unit);
+    else
+      scatter<uint32_t>(column.units, source, bytes, [flip](uint32_t unit) { return unit ^ flip; });
+  }
+}
+
+void read_output(const Kernels& kernels, const Matrix& m, int output, int first_column, int columns, float* out) {
+  const int end = first_column + columns;
+  for (int block = first_column / kBlock; block * kBlock < end; block++) {
+    float values[kBlock];
+    read_block(kernels, m, output, block, values);
+    const int from = std::max(first_column, block * kBlock), to = std::min(end, (block + 1) * kBlock);
+    std::copy_n(values + from % kBlock, to - from, out + (from - first_column));
+  }
+}
+
+void quantize_rows(Runtime runtime, const void* source, int source_format, int rows, int columns, int format, int group,
+                   uint8_t* values, Half* scales) {
+  require(source_format >= TSLLM_F32 && source_format <= TSLLM_BF16, "only float weights can be quantized");
+  require(is_8_bit(format) || format == TSLLM_INT4, "weights are quantized to int8 or int4");
+  require(rows >= 0 && columns > 0, "a matrix needs at least one column");
+  constexpr int kRows = 16; // in a task
+  const int blocks = ceil_div(columns, kBlock);
+  require(group > 0 && group <= kMostRounded / kBlock && blocks % group == 0, "a row is not groups of 1 to 8 blocks");
+  const int groups = blocks / group;
+  const size_t width = size_t(blocks) * kBlock, per_thread = kRows * width;
+  std::vector<float> wide(runtime.pool.threads() * per_thread);
+  std::vector<int8_t> all_codes(wide.size());
+  std::atomic<bool> finite{true};
+  runtime.pool.run(ceil_div(rows, kRows), [&](int task, int thread) {
+    const size_t first = size_t(task) * kRows, count = std::min<size_t>(kRows, rows - first);
+    float* x = &wide[thread * per_thread];
+    int8_t* codes = &all_codes[thread * per_thread];
+    for (size_t row = 0; row < count; row++) {
+      runtime.kernels.widen((const uint8_t*)source + (first + row) * row_bytes(source_format, columns), source_format,
+                            columns, x + row * width);
+      std::fill(x + row * width + columns, x + (row + 1) * width, 0.0f);
+    }
+    if (format == TSLLM_INT8_ROTATED)
+      runtime.kernels.rotate_blocks(x, int(count) * blocks, false);
+    int bad = 0;
+    for (size_t i = 0; i < count * width; i++)
+      bad |= !(std::fabs(x[i]) <= 65504.0f * 100);
+    if (bad)
+      finite = false;
+    runtime.kernels.quantize(x, int(count) * groups, group * kBlock, format, codes, scales + first * groups);
+    uint8_t* out = values + first * row_bytes(format, columns);
+    if (is_8_bit(format))
+      std::memcpy(out, codes, count * width);
+    else
+      for (size_t i = 0; i < count * width / 2; i++)
+        out[i] = uint8_t(codes[2 * i] | codes[2 * i + 1] << 4);
+  });
+  require(finite, "a weight is NaN, infinite or too large for a float16 scale");
+}
+
+void round_block(Runtime runtime, const RoundingTask& whole) {
+  require(whole.size > 0 && whole.size <= kMostRounded, "1 to 256 inputs are rounded together");
+  constexpr int kOutputs = 64; // in a task
+  runtime.pool.run(ceil_div(whole.outputs, kOutputs), [&](int task, int) {
+    const int first = task * kOutputs;
+    runtime.kernels.round_block({whole.weights + first, whole.shifts + first, whole.feedback, whole.costs, whole.stride,
+                                 whole.size, std::min(kOutputs, whole.outputs - first), whole.indices + first,
+                                 whole.scales + first, whole.misses + first});
+  });
+}
+
+} // namespace tsllm

@@ -1,0 +1,1 @@
+"""The Python API: the engine without a server."""

@@ -1,0 +1,80 @@
+"""A GGUF file, or the parts of a split one."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.formats.gguf.configs import Source, config_of
+from tsllm.checkpoints.formats.gguf.ggml_types import read_tensor
+from tsllm.checkpoints.formats.gguf.header import read_header
+from tsllm.checkpoints.formats.gguf.keys import MetadataKeys
+from tsllm.checkpoints.formats.gguf.names import renamed
+from tsllm.checkpoints.formats.gguf.pooling import write_pooling
+from tsllm.checkpoints.formats.gguf.sampling import generation_config
+from tsllm.checkpoints.formats.gguf.vocabulary import write_tokenizer
+from tsllm.checkpoints.formats.safetensors import FLOAT_FORMATS
+from tsllm.errors import ModelError, shown
+from tsllm.utils.scratch import folder_for
+
+_PART = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.gguf")
+
+
+class GgufCheckpoint(Checkpoint):
+    """Its folder is a temporary one with the small files. The weights are read from where they are."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        headers, folder = [read_header(part) for part in _parts(path)], folder_for(self)
+        metadata, stored = headers[0][0], [tensor for _, tensors in headers for tensor in tensors]
+        self._is_quantized = any(tensor.kind.name not in FLOAT_FORMATS for tensor in stored)
+        _check(path, metadata, len(stored))
+        try:
+            architecture = metadata["general.architecture"]
+            tensors = {tensor.name: read_tensor(tensor) for tensor in stored}
+            write_pooling(keys := MetadataKeys(metadata, f"{architecture}."), folder)
+            config = config_of(architecture, Source(keys, tensors))
+            self.tensors = renamed(tensors, config, keys["block_count"])
+            config |= {"eos_token_id": write_tokenizer(metadata, folder), "pad_token_id": None}
+            sampling = generation_config(metadata)
+        except ModelError:
+            raise
+        except KeyError as error:
+            raise ModelError(f"{path} has no {error}, which a language model of its architecture needs.") from None
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise ModelError(f"{path} has values that do not fit together: {error}") from None
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+        (folder / "generation_config.json").write_text(json.dumps(sampling))
+        super().__init__(folder, has_final_tokenizer=True)
+
+    @property
+    def source_path(self) -> Path:
+        return self._path
+
+    @property
+    def scheme(self) -> str | None:
+        return "GGUF" if self._is_quantized else None
+
+    def shard_names(self) -> list[str]:
+        return []
+
+
+def _parts(path: Path) -> list[Path]:
+    if not (match := _PART.fullmatch(path.name)) or not int(match[2]):
+        return [path]
+    return [path.with_name(f"{match[1]}-{number:05}-of-{match[2]}.gguf") for number in range(1, int(match[2]) + 1)]
+
+
+def _check(path: Path, metadata: dict[str, Any], num_tensors: int) -> None:
+    if (expected := metadata.get("split.tensors.count", num_tensors)) != num_tensors:
+        raise ModelError(
+            f"{path} is part of a model of {expected} tensors, and {num_tensors} were found. "
+            "The parts must lie together under their own names, such as NAME-00001-of-00002.gguf."
+        )
+    if (kind := metadata.get("general.type", "model")) != "model":
+        raise ModelError(f"{path} is a GGUF file of the type {shown(kind)}, not a language model.")
+    if rotated := [key for key in metadata if ".hadamard." in key]:
+        raise ModelError(
+            f"{path} has {shown(rotated[0])}: its weights need their inputs rotated, which tsllm cannot do."
+        )

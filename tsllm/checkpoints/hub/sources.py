@@ -1,0 +1,112 @@
+"""Find a model or an adapter: on disk, or by a download from the Hugging Face hub."""
+
+import contextlib
+import glob
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from tsllm.checkpoints.folder import CODE_FILES, INDEXES, SMALL_FILES, WEIGHT_FILES, Checkpoint
+from tsllm.checkpoints.formats.llama2c import Llama2cCheckpoint
+from tsllm.checkpoints.hub.downloads import download, download_files, file_names
+from tsllm.checkpoints.lora import ADAPTER_WEIGHTS, Adapter
+from tsllm.checkpoints.lora_config import ADAPTER_CONFIG
+from tsllm.checkpoints.pooling.config import SENTENCE_FILES
+from tsllm.errors import ModelError, SettingsError, shown
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_GGUF = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(/(?P<file>\w[\w./-]*\.gguf)|:(?P<kind>[\w-]+))")
+_GGUF_ENDING = re.compile(r"(-[0-9]{5}-of-[0-9]{5})?\.gguf$")
+
+
+def find_checkpoint(
+    model: str | Path,
+    vet: Callable[[Checkpoint], object] = lambda checkpoint: None,
+    *,
+    revision: str | None = None,
+    code: bool = False,
+    download_weights: bool = True,
+) -> Checkpoint:
+    """`vet` sees the configuration, and may refuse it, before any weights are downloaded."""
+    path = Path(model).expanduser()
+    if path.exists():
+        if revision:
+            raise SettingsError(f"A revision applies to a hub id, and {path} is on this disk.")
+        checkpoint = Checkpoint(path) if path.is_dir() else _in_file(path)
+        vet(checkpoint)
+        return checkpoint
+    if isinstance(model, str) and (match := _HUB_GGUF.fullmatch(model)):
+        checkpoint = _in_file(_download_gguf(match["id"], match["file"], match["kind"], revision))
+        vet(checkpoint)
+        return checkpoint
+    hub_id = _hub_id(model)
+    checkpoint = Checkpoint(download(hub_id, [*SMALL_FILES, INDEXES[0], *[CODE_FILES] * code], revision))
+    vet(checkpoint)
+    if download_weights:
+        fetch_weights(hub_id, checkpoint)
+    return checkpoint
+
+
+def _in_file(path: Path) -> Checkpoint:
+    if path.suffix.lower() != ".gguf" and not _starts_as_gguf(path):
+        return Llama2cCheckpoint(path)
+    from tsllm.checkpoints.formats.gguf.checkpoint import GgufCheckpoint
+
+    return GgufCheckpoint(path)
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    """A blob of Ollama's, or of the hub's cache, has no suffix."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
+
+
+def _download_gguf(hub_id: str, file: str | None, kind: str | None, revision: str | None) -> Path:
+    """The one model that is named, or whose name ends in `kind`. Of a split one, this is the first part."""
+    models: dict[str, list[str]] = {}  # the files of each, by the first
+    for name in sorted(file_names(hub_id, revision)):
+        if name.endswith(".gguf") and "mmproj" not in name:  # that is a tower
+            models.setdefault(re.sub(r"-[0-9]{5}(?=-of-[0-9]{5}\.gguf$)", "-00001", name), []).append(name)
+    if file:
+        whole = [first for first, names in models.items() if file in names]
+        found = whole or [first for first in models if _GGUF_ENDING.sub(".gguf", first) == file]
+    else:
+        ending = re.compile(rf"(.*[-._/])?{kind}", re.IGNORECASE)
+        found = [first for first in models if ending.fullmatch(_GGUF_ENDING.sub("", first))]
+    if len(found) != 1:
+        has = "several GGUF files" if found else "no GGUF file"
+        choices = f" Name one of {', '.join(found or models)}, as in {hub_id}/FILE.gguf." if models else ""
+        raise ModelError(f"{hub_id} has {has} for {shown(file or kind)}.{choices}")
+    return download(hub_id, [glob.escape(name) for name in models[found[0]]], revision) / found[0]
+
+
+def fetch_weights(hub_id: str, checkpoint: Checkpoint) -> None:
+    """Many repositories hold the weights in both formats, and only the first that is found is fetched."""
+    if not checkpoint.shard_names():  # it came whole
+        return
+    for name in WEIGHT_FILES:
+        if (checkpoint.folder / checkpoint.weight_file).exists():
+            break
+        download_files(hub_id, [name], revision_of(checkpoint), is_guess=True)
+    if missing := [name for name in checkpoint.shard_names() if not (checkpoint.folder / name).exists()]:
+        download_files(hub_id, missing, revision_of(checkpoint))
+
+
+def find_adapter(adapter: str) -> Adapter:
+    path = Path(adapter).expanduser()
+    patterns = [ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *SENTENCE_FILES]
+    return Adapter(path if path.exists() else download(_hub_id(adapter), patterns, None))
+
+
+def _hub_id(model: str | Path) -> str:
+    if isinstance(model, Path) or not _HUB_ID.fullmatch(model):
+        raise ModelError(f"There is no folder {shown(str(model))}, and that is not a hub id such as owner/name.")
+    return model
+
+
+def revision_of(checkpoint: Checkpoint) -> str | None:
+    """The commit that a downloaded checkpoint came from."""
+    path = checkpoint.source_path
+    folders = [path] if path.is_dir() else path.parents  # a file may lie in a subfolder of its repository
+    return next((folder.name for folder in folders if folder.parent.name == "snapshots"), None)

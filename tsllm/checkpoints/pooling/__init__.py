@@ -1,0 +1,1 @@
+"""The pooling config of an embedder, from sentence-transformers' files."""

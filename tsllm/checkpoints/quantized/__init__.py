@@ -1,0 +1,1 @@
+"""Checkpoints that other programs have quantized."""

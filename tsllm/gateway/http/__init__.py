@@ -1,0 +1,1 @@
+"""The gateway's HTTP side: routes, middleware, the relay of replies, and the chat page."""

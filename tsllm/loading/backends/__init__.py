@@ -1,0 +1,1 @@
+"""For each runner, how to size and load a model."""

@@ -1,0 +1,158 @@
+"""Loads a described model on a GPU, or on one for each rank."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+
+import torch
+
+from tsllm.errors import SettingsError, TsllmError, UnsuitedError
+from tsllm.loading.additions import Additions
+from tsllm.loading.components import Components, StepLimits, check_gpu_kv_dtype
+from tsllm.loading.memory import MemoryPlan, gpu_budget, log_plan, model_length, plan_gpu_memory
+from tsllm.models.weights import DescribedWeights
+from tsllm.native.abi import KV_BLOCK
+from tsllm.native.runtime import Runtime
+from tsllm.platform.devices import Gpu
+from tsllm.platform.host import usable_threads
+from tsllm.runners.base import CacheSizes, Footprint
+from tsllm.runners.gpu.check import KernelCheck
+from tsllm.runners.gpu.checks.graphs import GraphCheck
+from tsllm.runners.gpu.device import GpuDevice
+from tsllm.runners.gpu.inputs import Bounds
+from tsllm.runners.gpu.model import GpuModel
+from tsllm.runners.gpu.parts import WHOLE, Parts, Share
+from tsllm.runners.gpu.ranks import GpuLeader, follow
+from tsllm.runners.gpu.runner import GpuRunner
+from tsllm.runners.process_group import Ranks, neediest
+from tsllm.sampling.gpu_sampler import BYTES_PER_LOGIT, GpuSampler
+from tsllm.sampling.gpu_sampler_check import confirm_sampler
+from tsllm.sampling.torch_sampler import ROWS_AT_ONCE
+from tsllm.settings import Settings
+from tsllm.utils.fallbacks import fall_back
+
+logger = logging.getLogger(__name__)
+
+
+def load_gpu(weights: DescribedWeights, settings: Settings, gpu: Gpu, dtype: str, additions: Additions) -> Components:
+    """Raises UnsuitedError if the kernels do not work on this GPU."""
+    size, description = settings.tensor_parallel_size, weights.description
+    limits, length = StepLimits.for_model(weights, settings, None), model_length(settings, weights.max_positions)
+    added = additions.added_to(Footprint(0, 0, 0, KV_BLOCK, weights.max_positions), weights, settings)
+    budget = gpu_budget(gpu, settings, _least_bytes(weights, dtype) // size + added.weight_bytes)
+    check_gpu_kv_dtype(settings, dtype)
+    ranks = Ranks(size, gpu.index) if size > 1 else None
+    # Only quantizing needs the native library.
+    must_quantize = any(slot.weight.quantization and not slot.weight.scales for slot in weights.slots)
+    runtime = Runtime(threads=settings.num_threads) if must_quantize else None
+
+    with _on_all(ranks):
+        device = GpuDevice.open(gpu.index, dtype, gpu.fp8)
+        device.limit_memory(settings.gpu_memory_utilization)
+        parts = Parts(device, weights, runtime, additions.changes, Share(ranks.rank, size) if ranks else WHOLE)
+        model = GpuModel(parts, takes_images=additions.vision is not None)
+        if ranks and not model.is_divided:
+            raise SettingsError(f"None of this model's blocks can be divided among tensor_parallel_size={size} ranks.")
+        # Guesses may lengthen a sequence's table.
+        bounds = Bounds(limits.tokens + limits.overshoot, limits.sequences, limits.logits, length + KV_BLOCK * 5)
+        runner = GpuRunner(model, bounds, CacheSizes(0))
+        graph_check = GraphCheck(runner, length)
+        runner.resize_caches(graph_check.sizes)
+        peak = device.peak_bytes(graph_check.run_plainly)
+        if not graph_check.is_finite:
+            narrow = ", or float16 is too narrow for this model (set dtype)" * (dtype == "float16")
+            raise UnsuitedError(f"its results are not finite: the weights may hold NaN or infinity{narrow}")
+        KernelCheck(model, length, bounds.tokens).confirm()
+        if model.has_head:
+            confirm_sampler(model.logits(device.zeros(1, description.hidden), None))
+
+    needs = _footprint(runner, added, peak, graph_check.sizes)
+    plan = plan_gpu_memory(
+        neediest(needs, ranks) if ranks else needs, settings, ranks.least(budget) if ranks else budget
+    )
+    log_plan(plan, settings)
+    _prepare_to_serve(runner, plan, graph_check, settings, ranks)
+    if additions.vision:
+        additions.vision.tower.load(str(device.device), dtype, settings.num_threads or usable_threads())
+
+    graphs = f"{len(runner.graphs)} graphs" if runner.graphs else "no graphs"
+    formats = weights.quantization or dtype
+    detail = f"Triton kernels, {graphs}, {gpu.name} in {dtype}, {formats} weights"
+    leader = GpuLeader(runner, ranks) if ranks and not ranks.rank else runner
+    following = functools.partial(follow, runner, ranks) if ranks and ranks.rank else None
+    return Components(
+        "native", detail, leader, GpuSampler(), plan, limits, following, description.window, queues_steps=True
+    )
+
+
+def _least_bytes(weights: DescribedWeights, dtype: str) -> int:
+    each = getattr(torch, dtype).itemsize
+    return sum(
+        sum(kind.nbytes for kind in slot.weight.types.values())
+        if slot.weight.quantization
+        else math.prod(slot.shape) * each
+        for slot in weights.slots
+    )
+
+
+@contextlib.contextmanager
+def _on_all(ranks: Ranks | None) -> Iterator[None]:
+    """Whatever Triton or the GPU raises becomes an UnsuitedError, and one rank's mismatch is every rank's."""
+    fault = None
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise SettingsError(
+            "The weights and the largest step do not fit this worker's share of the GPU. "
+            "Raise gpu_memory_utilization, lower max_num_batched_tokens, or quantize the model."
+        ) from None
+    except UnsuitedError as error:
+        fault = error
+    except TsllmError:
+        raise
+    except Exception as error:
+        if ranks:  # the others may be waiting for this one's sums
+            raise
+        lines = str(error).strip().splitlines() or [""]
+        raise UnsuitedError(f"its kernels fail with {type(error).__name__}: {lines[0][:300]}") from error
+    if ranks and ranks.most(fault is not None):
+        fault = fault or UnsuitedError("the check at load failed on another rank")
+    if fault:
+        raise fault
+
+
+def _footprint(runner: GpuRunner, added: Footprint, peak: int, checked: CacheSizes) -> Footprint:
+    """The graphs keep `peak` for themselves. Beside it are two steps' logits, and the sampler's copies."""
+    model, bounds = runner.model, runner.packer.bounds
+    logits = (
+        runner.vocab_size * (min(ROWS_AT_ONCE, bounds.logits) * BYTES_PER_LOGIT + 4 * bounds.logits) * model.has_head
+    )
+    window = model.description.window
+    size = replace(
+        added,
+        weight_bytes=added.weight_bytes + model.parts.nbytes,
+        block_bytes=model.group_bytes("blocks"),
+        window_block_bytes=model.group_bytes("window_blocks"),
+        window_blocks=-(-(window + bounds.tokens) // KV_BLOCK) + 1 if window else 0,
+        state_bytes=model.group_bytes("states"),
+    )
+    return replace(size, working_bytes=added.working_bytes + peak + logits + runner.buffer_bytes + checked.nbytes(size))
+
+
+def _prepare_to_serve(
+    runner: GpuRunner, plan: MemoryPlan, check: GraphCheck, settings: Settings, ranks: Ranks | None
+) -> None:
+    with _on_all(ranks):
+        runner.resize_caches(CacheSizes(*map(max, astuple(plan.caches), astuple(check.sizes))))
+    if settings.enforce_eager:
+        return
+    try:
+        with _on_all(ranks):
+            runner.record_graphs()
+            check.confirm()
+    except UnsuitedError as error:
+        fall_back(logger, f"Falling back to steps without graphs: {error}.")
+        runner.graphs = {}

@@ -1,0 +1,73 @@
+"""Whether a model will see images, and with what."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.parameters import Weights
+from tsllm.errors import SettingsError, UnsuitedError, shown
+from tsllm.loading.ledger import Claim
+from tsllm.models.multimodal import VISION_CONFIGS, VisionConfig
+from tsllm.models.weights import DescribedWeights
+from tsllm.settings import Settings
+from tsllm.text.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tsllm.vision.processor import ImageProcessor
+    from tsllm.vision.tower import Tower
+
+
+@dataclass(frozen=True)
+class Vision:
+    """What a model needs in order to see. The tower's weights are not read yet."""
+
+    vision_config: VisionConfig
+    processor: "ImageProcessor"
+    tower: "Tower"
+
+
+def has_tower(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.config.get("vision_config"))
+
+
+@contextlib.contextmanager
+def _reserved(nbytes: int) -> Iterator[bool]:
+    with contextlib.closing(Claim()) as claim:
+        yield claim.add(nbytes)
+
+
+def open_vision(checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer | None, settings: Settings) -> Vision:
+    """Raises UnsuitedError with the reason why the model takes text only."""
+    model_type = str(checkpoint.config.get("model_type"))
+    if not has_tower(checkpoint) or weights.task != "generate":
+        raise UnsuitedError("it has no vision tower")
+    if not settings.limit_mm_per_prompt:
+        raise UnsuitedError("limit_mm_per_prompt is 0")
+    if not (vision_config := VISION_CONFIGS.get(model_type)):
+        raise UnsuitedError(f"the images of {shown(model_type)} models are not supported")
+    if settings.tensor_parallel_size > 1:
+        raise UnsuitedError("images do not work with tensor_parallel_size")
+    if not vision_config.is_plain and not isinstance(weights, DescribedWeights):
+        raise UnsuitedError(f"the images of {shown(model_type)} models need the native runner")
+    if not tokenizer or not any(checkpoint.folder.glob("*processor_config.json")):
+        raise UnsuitedError("it lacks a tokenizer or preprocessor_config.json")
+    try:
+        from PIL import Image
+
+        from tsllm.vision.processor import ImageProcessor  # torch and transformers take seconds to import
+        from tsllm.vision.tower import Tower
+
+        processor = ImageProcessor(checkpoint, tokenizer, settings.mm_processor_kwargs or {})
+        tower = Tower(checkpoint, _reserved)
+        text, token = processor(Image.new("RGB", (64, 64))).text, tokenizer.backend.id_to_token(tower.token_id)
+    except (SettingsError, UnsuitedError):
+        raise
+    except Exception as error:  # transformers' code runs on whatever the files hold, and the text still works
+        raise UnsuitedError(
+            f"its vision tower or processor does not load: {' '.join(str(error).split())[:300]}"
+        ) from error
+    if not token or token not in text:
+        raise UnsuitedError("its processor and its config.json name different tokens for images")
+    return Vision(vision_config, processor, tower)

@@ -1,0 +1,1 @@
+"""The processors, memory and GPUs that this process may use."""

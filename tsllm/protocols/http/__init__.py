@@ -1,0 +1,1 @@
+"""What every protocol shares: bodies, fields, errors, limits and replies."""

@@ -1,0 +1,33 @@
+"""Copies a described model's matrices into native packed weights."""
+
+from collections import defaultdict
+
+from tsllm.checkpoints.parameters import Slot
+from tsllm.models.blocks import Matrix, Rows
+from tsllm.models.weights import DescribedWeights, select_rows
+from tsllm.native.objects import PackedWeights
+from tsllm.native.runtime import Runtime
+
+
+def load_packed_weights(weights: DescribedWeights, runtime: Runtime) -> dict[Matrix, PackedWeights]:
+    """A packed matrix for each matrix. Tied ones share theirs, and a fused tensor is read once for all its parts."""
+    packed_weights: dict[Matrix, PackedWeights] = {}
+    parts: dict[Slot, dict[Rows | None, PackedWeights]] = defaultdict(dict)
+    # In the order that a step reads them, which is then their order in memory.
+    for matrix in weights.description.parts(Matrix):
+        slot, layout = weights.slot(matrix.weight), matrix.layout
+        if matrix.rows not in parts[slot]:
+            weight, shape = slot.weight, (layout.count, layout.outputs, layout.inputs)
+            packed = parts[slot][matrix.rows] = PackedWeights(
+                runtime, weight.format, *shape, weight.group, weight.levels
+            )
+            if (bias := weights.bias(matrix)) is not None:
+                packed.set_bias(bias)
+        packed_weights[matrix] = parts[slot][matrix.rows]
+
+    for slot, own in parts.items():
+        for start, values, scales in slot.matrices.rows(runtime):
+            for rows, packed in own.items():
+                first, own_values = select_rows(rows, start, values)
+                packed.set_rows(first, own_values, None if scales is None else select_rows(rows, start, scales)[1])
+    return packed_weights

@@ -1,0 +1,1 @@
+"""Speculative decoding: draft tokens from n-grams or from a draft model."""

@@ -1,0 +1,1 @@
+"""A model's output to thinking, text and tool calls."""

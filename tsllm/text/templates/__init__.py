@@ -1,0 +1,1 @@
+"""A conversation to a prompt, by the model's chat template."""
