@@ -10,6 +10,7 @@ import llguidance
 import numpy as np
 
 from tsllm.errors import RequestError
+from tsllm.work.clients import current_client
 from tsllm.work.lanes import TEXT_LANE
 
 if TYPE_CHECKING:
@@ -153,9 +154,10 @@ class GrammarCompiler:
         return self._vocabulary
 
     def _compile(self, source: str, param: str) -> Grammar:
-        return Grammar(self._recent_matcher(source, param))
+        return Grammar(self._recent_matcher(source, param, current_client()))
 
-    def _matcher(self, source: str, param: str) -> llguidance.LLMatcher:
+    def _matcher(self, source: str, param: str, client: str) -> llguidance.LLMatcher:
+        """`client` is only part of the cache's key: a fast answer would show that another had sent this grammar."""
         limits = llguidance.LLParserLimits(max_lexer_states=_MOST_LEXER_STATES, verbose_errors=False)
         with TEXT_LANE.turn("grammar", len(source) * _SECONDS_PER_CHARACTER):
             matcher = llguidance.LLMatcher(self._require_vocabulary(param), source, log_level=0, limits=limits)

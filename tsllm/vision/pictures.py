@@ -19,12 +19,13 @@ from tsllm.vision.decoder import ImageDecoder, NeedsRoomError
 from tsllm.vision.formats import FORMATS, HEAD_BYTES, check_pixels, format_of
 from tsllm.vision.pixels import fitted, flattened, orientation
 from tsllm.vision.urls import MAX_IMAGE_BYTES, check_size, read_url
+from tsllm.work.clients import current_client, salted
 
 _MOST_HELD_BYTES = MIB // 4  # of a file from a URL. Hundreds may be waiting, so the rest lie in temporary files.
 
 
 class Picture:
-    """Making one decodes nothing. `key` is the same only for the same content."""
+    """Making one decodes nothing. `key` is the same only for the same content from the same client."""
 
     def __init__(self, part: ImagePart, hosts: Collection[str]) -> None:
         self.param, source = part.param, part.source
@@ -42,7 +43,7 @@ class Picture:
                 self._format, digest = format_of(head := file.read(HEAD_BYTES)), hashlib.sha256(head)
                 while chunk := file.read(MIB):
                     digest.update(chunk)
-        self.key = digest.digest()
+        self.key = salted(digest.digest(), current_client())
 
     def check_header(self, decoder: ImageDecoder) -> None:
         if not isinstance(self._source, Image.Image):

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Literal, TypeVar
 
 from tsllm.errors import RequestError
+from tsllm.work.clients import enter_client, leave_client
 
 T = TypeVar("T")
 
@@ -28,7 +29,8 @@ class RequestCancelled(BaseException):
 class Work:
     """One thread at a time runs it, and any thread may cancel it."""
 
-    def __init__(self) -> None:
+    def __init__(self, client: str = "") -> None:
+        self.client = client  # the name of its API key
         self.stage: StageName = "parse"
         self.is_cancelled = False
         self.error: RequestError | None = None  # the answer to a cancelled request whose client may still be there
@@ -41,7 +43,7 @@ class Work:
         self._lock = threading.RLock()  # the collector may close a stream, which switches stages, at any time
 
     def run(self, function: Callable[[], T]) -> T:
-        token = current_work.set(self)
+        token, client_token = current_work.set(self), enter_client(self.client)
         self._thread, self.stage = threading.get_ident(), "parse"
         try:
             self.check()
@@ -49,6 +51,7 @@ class Work:
         finally:
             with self._lock:
                 self._thread = None
+            leave_client(client_token)
             current_work.reset(token)
 
     def check(self) -> None:

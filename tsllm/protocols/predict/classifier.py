@@ -15,6 +15,7 @@ from tsllm.protocols.predict.envelopes import BatchItem, batch_reply
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import Service
 from tsllm.sampling.params import SamplingParams
+from tsllm.work.clients import current_client
 
 # The policy comes first, so that the prefix cache computes it once for all contents.
 DEFAULT_TEMPLATE = "{policy}\n\nText: {content}\n\nAnswer with one of: {labels}."
@@ -31,7 +32,7 @@ class ClassifierService(Service):
         self._labels = served.settings.labels or []
         self._template = served.settings.prompt_template or DEFAULT_TEMPLATE
         # A policy that cannot fit is tokenized once, not again with each of a thousand contents.
-        self._count_tokens = functools.lru_cache(maxsize=1)(lambda text: len(served.input_processor.encode(text)))
+        self._count_tokens = functools.lru_cache(1)(lambda text, client: len(served.input_processor.encode(text)))
 
     def predict_text(self, text: str) -> Reply:
         return self.predict_json({"content": text})
@@ -57,7 +58,7 @@ class ClassifierService(Service):
 
     def _check_policy(self, policy: str | None) -> None:
         if policy:
-            self.served.input_processor.check_length(self._count_tokens(policy), 1)
+            self.served.input_processor.check_length(self._count_tokens(policy, current_client()), 1)
         if policy is None and self.served.settings.prompt_template and "{policy}" in self._template:
             raise RequestError("policy is required, since the prompt_template has {policy}.", "policy")
         if policy and "{policy}" not in self._template:
