@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from tsllm.engine.outputs import Output
     from tsllm.sampling.params import SamplingParams
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["LLM", "Output", "SamplingParams", "__version__"]
 
 # Imported on first use, so that the command line starts at once.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from tsllm.archive import layout
-from tsllm.archive.manifest import check_entry_name
+from tsllm.archive.layout import check_entry_name
 from tsllm.archive.writer import Entry
 from tsllm.archive.zips import MAX_ENTRIES
 from tsllm.errors import ModelError, SettingsError, shown

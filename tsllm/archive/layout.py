@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tsllm.errors import SettingsError, shown
+from tsllm.errors import ModelError, SettingsError, shown
 from tsllm.settings import KEYS, Settings
 
 FORMAT_VERSION = 3
@@ -48,6 +48,11 @@ def check_name_and_version(name: str, version: str) -> None:
         raise SettingsError(f"TorchServe takes a path with /token for a key rotation, so {name} needs another name.")
     if not _VERSION.fullmatch(version):
         raise SettingsError(f"The version must be a number such as 1.0, not {shown(version)}.")
+
+
+def check_entry_name(name: str) -> None:
+    if re.search(r"[\x00-\x1f\\]|^[A-Za-z]:", name) or {"", ".", ".."} & set(name.split("/")):
+        raise ModelError(f"The archive has an entry that could point outside it: {shown(name)}.")
 
 
 def model_yaml(settings: Settings) -> dict[str, Any]:

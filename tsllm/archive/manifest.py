@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import re
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from tsllm.archive import layout
-from tsllm.errors import ModelError, RequestError, shown
+from tsllm.errors import ModelError, RequestError
 from tsllm.runners.base import Footprint
 from tsllm.text.templates.chat_template import ChatTemplate
 from tsllm.text.tokenizer.tokenizer import Tokenizer
@@ -72,17 +71,12 @@ class Manifest:
         except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
             raise ModelError(f"{layout.MANIFEST} is damaged ({error}). Build or copy the archive again.") from None
         for name in manifest.files:
-            check_entry_name(name)
+            layout.check_entry_name(name)
         return manifest
 
 
 def _digest(values: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
-
-
-def check_entry_name(name: str) -> None:
-    if re.search(r"[\x00-\x1f\\]|^[A-Za-z]:", name) or {"", ".", ".."} & set(name.split("/")):
-        raise ModelError(f"The archive has an entry that could point outside it: {shown(name)}.")
 
 
 def known_prompt(tokenizer: Tokenizer, template: ChatTemplate, text: str = _KNOWN_TEXT) -> dict[str, Any]:

@@ -3,17 +3,15 @@
 import contextlib
 import copy
 import json
-import shutil
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import yaml
 
-from tsllm.archive import layout, overrides, zips
+from tsllm.archive import layout, overrides
 from tsllm.archive.checks import check_unaltered
+from tsllm.archive.files import Files, is_archive, stamp_of
 from tsllm.archive.manifest import Manifest
 from tsllm.archive.stock import stock_manifest
 from tsllm.checkpoints.folder import Checkpoint
@@ -22,122 +20,22 @@ from tsllm.loading.loras import LORA_FOLDER
 from tsllm.loading.selection import fetch_checkpoint
 from tsllm.settings import KEYS, Settings
 from tsllm.text.templates.template_files import template_source
-from tsllm.utils.files import Stamp, files_under
 from tsllm.utils.findings import enforce
 from tsllm.utils.scratch import scratch_folder
-from tsllm.utils.sizes import format_size
 
-MAX_METADATA_BYTES = 16 << 20
-_TELLING_FILES = (layout.MANIFEST, "*.safetensors", f"{layout.MODEL_FOLDER}/*")  # the second, of torch-model-archiver
-ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeDecodeError)
-
-
-def is_archive(model: str | Path) -> bool:
-    path = Path(model).expanduser()
-    with contextlib.suppress(OSError):
-        return path.suffix == ".mar" or (path / layout.TORCHSERVE_MANIFEST).is_file()
-    return False
-
-
-def stamp_of(path: Path) -> tuple[int, tuple[Stamp, ...]] | None:
-    """What changes when an archive is replaced, or while one is copied over a folder. None while there is none."""
-    with contextlib.suppress(OSError):
-        if not path.is_dir():
-            return path.stat().st_ino, (Stamp.of(path),)
-        first = path / layout.TORCHSERVE_MANIFEST
-        files = (each for pattern in _TELLING_FILES for each in path.glob(pattern) if each.is_file())
-        return first.stat().st_ino, tuple(map(Stamp.of, (first, *sorted(files))))
-    return None
-
-
-class Files:
-    """An archive's entries, by name."""
-
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        self.zipped = not self.path.is_dir()
-        self.stamp = stamp_of(self.path)
-        with self.reading():
-            if self.zipped:
-                self.sizes = zips.sizes_in(self.path)
-            else:
-                found = (path for path in files_under(self.path) if path.is_file())
-                self.sizes = {path.relative_to(self.path).as_posix(): path.stat().st_size for path in found}
-
-    @property
-    def names(self) -> list[str]:
-        """In the order to copy them in: a file that is newer than the manifest must be hashed at every load."""
-        return sorted(self.sizes, key=lambda name: name == layout.MANIFEST)
-
-    def check_unchanged(self) -> None:
-        """After a copy, which would otherwise hold parts of two archives."""
-        now = stamp_of(self.path)
-        if not now or not self.stamp or now[1] != self.stamp[1]:
-            raise ModelError(f"{self.path} changed while it was being read. Try again once it is whole.")
-
-    @contextlib.contextmanager
-    def open(self, name: str) -> Iterator[IO[bytes]]:
-        with contextlib.ExitStack() as stack:
-            if self.zipped:
-                yield stack.enter_context(stack.enter_context(zipfile.ZipFile(self.path)).open(name))
-            else:
-                yield stack.enter_context((self.path / name).open("rb"))
-
-    def read(self, name: str) -> bytes:
-        if name not in self.sizes:
-            raise ModelError(f"{self.path} has no {name}, so it is damaged or `tsllm build` did not make it.")
-        if self.sizes[name] > MAX_METADATA_BYTES:
-            raise ModelError(f"{name} in {self.path} is larger than the limit of {format_size(MAX_METADATA_BYTES)}.")
-        with self.reading(), self.open(name) as file:
-            return file.read(MAX_METADATA_BYTES)
-
-    def unpack(self, folder: Path, names: list[str] | None = None) -> None:
-        names = self.names if names is None else names
-        folder.mkdir(parents=True, exist_ok=True)
-        size, free = sum(self.sizes[name] for name in names), shutil.disk_usage(folder).free
-        if size > free:
-            raise ModelError(
-                f"Unpacking {self.path} takes {format_size(size)}, and {folder.parent} has {format_size(free)} "
-                "free. Set TMPDIR to a larger disk, or build with --format dir."
-            )
-        with self.reading():
-            for name in names:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with self.open(name) as source, (folder / name).open("xb") as target:
-                    shutil.copyfileobj(source, target, 1 << 20)
-        self.check_unchanged()
-
-    def unpack_header(self, folder: Path, name: str) -> None:
-        """Write a safetensors file as a sparse one."""
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with self.reading(), self.open(name) as source, (folder / name).open("xb") as target:
-            target.write(length := source.read(8))
-            target.write(source.read(min(int.from_bytes(length, "little"), MAX_METADATA_BYTES)))
-            target.truncate(self.sizes[name])
-
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        try:
-            yield
-        except ModelError:
-            raise
-        except OSError as error:
-            raise ModelError(f"Cannot read {self.path}: {error.strerror or error}.") from None
-        except (*ZIP_ERRORS, yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
-            reason = " ".join(str(error).split())
-            raise ModelError(f"{self.path} is damaged ({reason}). Build or copy it again.") from None
+__all__ = ["Archive", "Files", "is_archive", "open_model", "stamp_of"]
 
 
 class Archive:
     """One that `tsllm build` made, or torch-model-archiver around a tsllm handler (`is_stock`)."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.files = Files(path)
+    def __init__(self, path: str | Path | Files) -> None:
+        self.files = path if isinstance(path, Files) else Files(path)
         self.path = self.files.path
         with self.files.reading():
             model = json.loads(self.files.read(layout.TORCHSERVE_MANIFEST))["model"]
             self.name: str = model["modelName"]
-            self.version: str = model["modelVersion"]
+            self.version: str = model.get("modelVersion", "1.0")
             layout.check_name_and_version(self.name, self.version)
             self.is_stock = layout.MANIFEST not in self.files.sizes and model.get("handler") != layout.ENTRY
             self.handler_file: str = str(model.get("handler")) if self.is_stock else layout.USER_HANDLER
@@ -190,8 +88,7 @@ class Archive:
         hollow = [] if weights else [name for name in names if name.endswith(".safetensors")]
         with scratch_folder() as folder:
             self.files.unpack(folder, [name for name in names if name not in hollow])
-            for name in hollow:
-                self.files.unpack_header(folder, name)
+            self.files.unpack_headers(folder, hollow)
             yield Checkpoint(folder / place, has_final_tokenizer=not self.is_stock)
 
 

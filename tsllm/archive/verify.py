@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tsllm.archive import layout
+from tsllm.archive.files import ZIP_ERRORS, Files
 from tsllm.archive.manifest import Manifest
-from tsllm.archive.reader import ZIP_ERRORS, Files
 from tsllm.errors import ModelError, shown
 
 

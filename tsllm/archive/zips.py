@@ -4,11 +4,11 @@ import struct
 import zipfile
 from pathlib import Path
 
-from tsllm.archive.manifest import check_entry_name
+from tsllm.archive import layout
 from tsllm.errors import ModelError, shown
 from tsllm.utils.sizes import format_size
 
-MAX_ENTRIES = 20_000
+MAX_ENTRIES = 100_000  # an ordinary archive may bring whole Python packages
 MAX_EXPANSION = 20  # times the file's own size, which weights never come near
 _ALWAYS_ALLOWED_BYTES = 256 << 20
 _LOCAL_HEADER = struct.Struct("<4s14xII2H")  # the signature, the two sizes, and the lengths of the name and the extras
@@ -20,19 +20,28 @@ def sizes_in(path: Path) -> dict[str, int]:
             entries = [entry for entry in archive.infolist() if not entry.is_dir()]
     except zipfile.BadZipFile:
         raise ModelError(f"{path} is damaged: {_where_it_ends(path)}. Build or copy it again.") from None
-    if len(entries) > MAX_ENTRIES:
-        raise ModelError(f"{path} has {len(entries)} entries, and the limit is {MAX_ENTRIES}.")
     sizes: dict[str, int] = {}
     for entry in entries:
-        check_entry_name(entry.orig_filename)
-        if entry.filename in sizes:
-            raise ModelError(f"{path} has two entries named {shown(entry.filename)}.")
-        sizes[entry.filename] = entry.file_size
-    if (total := sum(sizes.values())) > max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * path.stat().st_size):
+        add_entry(path, sizes, entry.orig_filename, entry.file_size)
+    check_expansion(path, sum(sizes.values()))
+    return sizes
+
+
+def add_entry(path: Path, sizes: dict[str, int], name: str, size: int) -> None:
+    layout.check_entry_name(name)
+    # torch-model-archiver writes a second manifest if its extra files hold one. The later one counts.
+    if name in sizes and name != layout.TORCHSERVE_MANIFEST:
+        raise ModelError(f"{path} has two entries named {shown(name)}.")
+    sizes[name] = size
+    if len(sizes) > MAX_ENTRIES:
+        raise ModelError(f"{path} has more entries than the limit of {MAX_ENTRIES}.")
+
+
+def check_expansion(path: Path, total: int) -> None:
+    if total > _ALWAYS_ALLOWED_BYTES and total > MAX_EXPANSION * path.stat().st_size:
         raise ModelError(
             f"{path} would unpack to {format_size(total)}, and the limit is {MAX_EXPANSION} times its size."
         )
-    return sizes
 
 
 def _where_it_ends(path: Path) -> str:
