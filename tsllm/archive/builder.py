@@ -6,7 +6,7 @@ import re
 import tempfile
 import weakref
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from tsllm.archive import contents, layout
 from tsllm.archive.extras import extra_entries
 from tsllm.archive.handler_check import check_handler
 from tsllm.archive.manifest import Manifest, known_prompt
+from tsllm.archive.memory import stored_footprint
 from tsllm.archive.reader import Archive, is_archive
 from tsllm.archive.writer import Entry, Hashes, Progress, write_archive
 from tsllm.calibration.samples import OWN_TEXT, read_samples
@@ -172,7 +173,7 @@ class Build:
 
     def _memory(self) -> dict[str, int]:
         size = estimate_footprint(self.weights, self._settings, self._draft)
-        return asdict(self._additions.added_to(size, self.weights, self._settings))
+        return stored_footprint(self._additions.added_to(size, self.weights, self._settings))
 
     def _model_entries(self) -> list[Entry]:
         tower = self._additions.vision.tower.weights if self._additions.vision else []

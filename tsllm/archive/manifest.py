@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from tsllm.archive import layout
+from tsllm.archive.memory import read_footprint
 from tsllm.errors import ModelError, RequestError
 from tsllm.runners.base import Footprint
 from tsllm.text.templates.chat_template import ChatTemplate
@@ -36,8 +37,7 @@ class Manifest:
 
     @property
     def footprint(self) -> Footprint:
-        known = {field.name for field in fields(Footprint)}
-        return Footprint(**{key: value for key, value in self.memory.items() if key in known})
+        return read_footprint(self.memory)
 
     @property
     def fingerprint(self) -> str:
@@ -61,10 +61,8 @@ class Manifest:
             if values.pop(_SEAL) != _digest(values):
                 raise ValueError("it does not match its own hash")
             manifest = cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
-            numbers = [*vars(manifest.footprint).values(), *(entry["size"] for entry in manifest.files.values())]
-            if not all(type(number) is int and number >= 0 for number in numbers) or not manifest.footprint.cache_bytes(
-                1
-            ):
+            read_footprint(manifest.memory)
+            if not all(type(entry["size"]) is int and entry["size"] >= 0 for entry in manifest.files.values()):
                 raise ValueError("a size is not a whole number")
         except ModelError:
             raise

@@ -1,12 +1,12 @@
 """A manifest for an archive of torch-model-archiver, which has none of ours, worked out from the model's files."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import tsllm
 from tsllm.archive import layout
 from tsllm.archive.manifest import Manifest, known_prompt
+from tsllm.archive.memory import stored_footprint
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.selection import open_weights
@@ -30,7 +30,7 @@ def stock_manifest(checkpoint: Checkpoint, stored: Mapping[str, Any], handler: s
         settings={},
         requirements=list(layout.REQUIREMENTS),
         known_prompt=known_prompt(tokenizer, ChatTemplate(checkpoint.folder, tokenizer)),
-        memory=asdict(estimate_footprint(weights, settings)),
+        memory=stored_footprint(estimate_footprint(weights, settings)),
         recipe="",
         engine="",
         files={},

@@ -18,6 +18,7 @@ ArchivePath = Annotated[Path, typer.Argument(metavar="ARCHIVE", help="A .mar, or
 
 def inspect(path: ArchivePath, as_json: options.Json = False) -> None:
     """Show what an archive is, and what memory it needs. Runs none of its code."""
+    from tsllm.archive.memory import describe_caches
     from tsllm.archive.reader import Archive
     from tsllm.loading.estimate import full_length_bytes
     from tsllm.loading.memory import model_length
@@ -31,12 +32,7 @@ def inspect(path: ArchivePath, as_json: options.Json = False) -> None:
         summary["loras"] = archive.lora_names
         print(json.dumps(summary | asdict(manifest), indent=2, default=str))
         return
-    cache = f"KV cache {format_size(size.block_bytes // size.block_size)} a token"
-    if size.window_blocks:
-        windows = min(size.window_blocks, -(-length // size.block_size)) * size.window_block_bytes
-        cache += f", windows up to {format_size(windows)} a request"
-    if size.state_bytes:
-        cache += f", state {format_size(size.state_bytes)} a request"
+    cache = describe_caches(size, length)
     made = f"version {manifest.format_version}, by tsllm {manifest.tsllm_version}"
     rows = {
         "Model": f"{archive.name} {archive.version}: {manifest.architecture}, {manifest.weights} weights",
