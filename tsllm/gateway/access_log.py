@@ -1,100 +1,123 @@
-"""The server's log: a line for each request, and what an operator must hear. Never a prompt or a key."""
+"""The server's log: a line for each request, and what an operator must hear. Never a prompt, a reply or a key.
 
-import asyncio
+A thread writes it, since a reader of standard error that has stalled or gone must not stop the server.
+"""
+
+import contextlib
 import json
 import logging
+import os
+import queue
 import re
 from datetime import UTC, datetime
+from logging.handlers import QueueHandler, QueueListener
 from typing import Any
 
-from aiohttp import web
+from tsllm.gateway.request_record import RequestRecord
 
-from tsllm.gateway.stderr import LineWriter
-from tsllm.protocols.http.relayed import REPLACEMENT_NOTICE
-from tsllm.torchserve.log import Record, replica_of
-
-SETTLE_SECONDS = 0.1  # for the worker's own line about a request to come by way of the JVM
-_SUMMARY = re.compile(r"Request (\S+): (\d+) prompt tokens, (\d+) generated in \S+ s, ([\d.]+) tokens/s(?:; ?(.*))?")
-_FAILURE = re.compile(r"Request (\S+) failed with \d+ after \S+ s; (.*)")
-_CLIENT_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
-_WORTH_SHOWING = re.compile(
-    r"Memory plan:|Not the |\w+ runner ready|max_model_len is|dtype is|"
-    r"Falling back|Warning:|A \w+ failed|.{1,40} raised \w+:$"
-)
-_MOST_SUMMARIES = 4096
+MAX_WAITING_LINES = 10_000  # later ones are dropped, and counted
+_FLUSH_SECONDS = 1.0
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-class AccessLog(logging.Handler):
-    """It also takes the HTTP library's log, whose own messages can quote a request."""
+class AccessLog:
+    def __init__(self, *, as_json: bool, descriptor: int = 2) -> None:
+        self._lines: queue.Queue[logging.LogRecord] = queue.Queue(MAX_WAITING_LINES)
+        self._handler = _DroppingHandler(self._lines)
+        writer = _Writer(descriptor, self._handler)
+        writer.setFormatter(_Formatter(as_json=as_json))
+        QueueListener(self._lines, writer).start()
 
-    def __init__(self, *, as_json: bool) -> None:
-        super().__init__(logging.WARNING)
-        self._as_json = as_json
-        self._stderr = LineWriter()
-        self._summaries: dict[str, dict[str, Any]] = {}  # by request id
+    def event(self, message: str, replica: str | None = None) -> None:
+        """Any thread may call it."""
+        self._handler.handle(_log_record(({"replica": replica} if replica else {}) | {"message": message}))
 
-    def emit(self, record: logging.LogRecord) -> None:
-        kind = record.exc_info[0] if record.exc_info else None
-        self.event(f"A connection failed{f' with {kind.__name__}' if kind else ''}.")
+    def request(self, record: RequestRecord) -> None:
+        self._handler.handle(_log_record(_fields(record)))
 
     def flush(self) -> None:
-        self._stderr.flush()
+        """Wait a moment at most for the lines that are not written yet."""
+        with self._lines.all_tasks_done:
+            self._lines.all_tasks_done.wait_for(lambda: not self._lines.unfinished_tasks, _FLUSH_SECONDS)
 
-    def event(self, message: str) -> None:
-        self._write({"message": message}, message)
 
-    def worker(self, record: Record) -> None:
-        if record.logger != "MODEL_LOG":
-            return
-        if summary := _summary(record.message):
-            self._summaries[summary[0]] = summary[1]
-            if len(self._summaries) > _MOST_SUMMARIES:  # of requests that came another way
-                del self._summaries[next(iter(self._summaries))]
-        elif _WORTH_SHOWING.match(record.message) or record.message.startswith(REPLACEMENT_NOTICE):
-            replica = replica_of(record.thread)
-            self._write({"replica": replica, "message": record.message}, f"{replica}: {record.message}")
+def _fields(record: RequestRecord) -> dict[str, Any]:
+    fields: dict[str, Any] = {"method": record.method, "route": record.route, "status": record.status}
+    fields |= {"seconds": round(record.seconds, 3), "model": record.model, "replica": record.replica, "id": record.id}
+    fields |= {"failure": record.failure, "reason": record.error, "client_id": record.client_id or None}
+    if (done := record.finished) and (done.prompt_tokens or done.output_tokens):
+        fields |= {
+            "prompt_tokens": done.prompt_tokens,
+            "output_tokens": done.output_tokens,
+            "tokens_per_s": round(done.output_tokens / done.seconds, 1) if done.seconds else 0.0,
+            "queue_seconds": done.queue_seconds and round(done.queue_seconds, 3),
+            "first_token_seconds": done.first_token_seconds and round(done.first_token_seconds, 3),
+            "cached_tokens": done.cached_tokens,
+            "finish_reason": done.finish_reason,
+            "reply_id": done.reply_id,
+        }
+    fields |= {"adapter": record.adapter, "key": record.client or None}
+    fields |= {"address": record.address, "trace_id": record.trace_id}
+    return {name: value for name, value in fields.items() if value is not None}
 
-    def request(self, request: web.Request, status: int, seconds: float) -> None:
-        """The path is the route's own, since a client may put anything in one."""
-        resource = request.match_info.route.resource
-        fields: dict[str, Any] = {"method": request.method, "route": resource.canonical if resource else "(unknown)"}
-        fields |= {"status": status, "seconds": round(seconds, 3)}
-        fields |= {key: request[key] for key in ("model", "replica", "id", "failure", "reason") if key in request}
-        if client_id := request.headers.get("X-Request-Id"):
-            fields["client_id"] = client_id if _CLIENT_ID.fullmatch(client_id) else "(unfit)"
 
-        def write() -> None:
-            fields.update(self._summaries.pop(fields.get("id", ""), {}))
-            rest = (
-                f"{key}={value}"
-                for key, value in [*fields.items()][3:]
-                if (key, value) != ("replica", fields.get("model"))
+def _log_record(fields: dict[str, Any]) -> logging.LogRecord:
+    return logging.LogRecord("tsllm", logging.INFO, "", 0, fields, None, None)
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, *, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = record.msg
+        assert isinstance(fields, dict)
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        if self._as_json:
+            return json.dumps({"time": time} | fields)
+        if "message" in fields:
+            text = ": ".join(fields.values())
+        else:
+            items = [item for item in fields.items() if item != ("replica", fields.get("model"))]
+            text = " ".join(
+                [*(str(value) for _, value in items[:3]), *(f"{name}={value}" for name, value in items[3:])]
             )
-            self._write(fields, " ".join([fields["method"], fields["route"], str(status), *rest]))
-
-        asyncio.get_running_loop().call_later(SETTLE_SECONDS, write)
-
-    def _write(self, fields: dict[str, Any], text: str) -> None:
-        now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        line = (
-            json.dumps({"time": now} | fields)
-            if self._as_json
-            else re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", f"{now} {text}")
-        )
-        self._stderr.write(line)
-        if dropped := self._stderr.take_dropped():
-            self.event(f"{dropped} lines of this log were dropped, since nothing read it.")
+        return _CONTROL_CHARACTERS.sub(" ", f"{time} {text}")
 
 
-def _summary(line: str) -> tuple[str, dict[str, Any]] | None:
-    """A request's id and fields, from the line of handlers/summary.py."""
-    if match := _SUMMARY.fullmatch(line):
-        counts = {"prompt_tokens": int(match[2]), "output_tokens": int(match[3]), "tokens_per_s": float(match[4])}
-        return match[1], counts | _pairs(match[5] or "")
-    return (match[1], _pairs(match[2])) if (match := _FAILURE.fullmatch(line)) else None
+class _DroppingHandler(QueueHandler):
+    num_dropped = 0
+
+    def prepare(self, record: logging.LogRecord) -> logging.LogRecord:
+        return record  # the writer's thread formats it
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        try:
+            super().enqueue(record)
+        except queue.Full:
+            self.num_dropped += 1
 
 
-def _pairs(text: str) -> dict[str, Any]:
-    numbers = re.findall(r"(\w+)=(-?\d+(?:\.\d+)?)(?!\S)", text)
-    words = dict(re.findall(r"(\w+)=(\S+)", text))
-    return words | {key: float(value) if "." in value else int(value) for key, value in numbers}
+class _Writer(logging.Handler):
+    """Unlike StreamHandler it holds no lock while it writes: Python takes those at exit, and would hang on them."""
+
+    def __init__(self, descriptor: int, source: _DroppingHandler) -> None:
+        super().__init__()
+        self._descriptor, self._source = descriptor, source
+        self._num_reported = self._lines_since_report = 0
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        self.emit(record)
+        self._lines_since_report += 1
+        dropped = self._source.num_dropped - self._num_reported
+        if dropped and self._lines_since_report > MAX_WAITING_LINES // 2:  # so that a slow reader gets few of these
+            self._num_reported, self._lines_since_report = self._num_reported + dropped, 0
+            self.emit(_log_record({"message": f"{dropped} lines of this log were dropped, since nothing read it."}))
+        return True
+
+    def emit(self, record: logging.LogRecord) -> None:
+        data = f"{self.format(record)}\n".encode(errors="backslashreplace")
+        with contextlib.suppress(OSError):
+            while data:
+                data = data[os.write(self._descriptor, data) :]

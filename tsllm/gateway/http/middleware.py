@@ -1,48 +1,67 @@
-"""What every request passes through: the key, draining, errors, and its one line in the log."""
+"""What every request passes through: its key, draining, errors, and its record for the log, metrics and traces."""
 
 import asyncio
-import hmac
 import time
-from collections.abc import Callable, Collection
+import uuid
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tsllm.errors import RequestError, shown
-from tsllm.gateway.access_log import AccessLog
-from tsllm.gateway.http.cors import Origins
 from tsllm.gateway.http.errors import error_response
-from tsllm.gateway.metrics import GatewayMetrics
+from tsllm.gateway.http.keys import ADMIN
+from tsllm.gateway.http.security import Security
+from tsllm.gateway.monitoring import Monitoring
+from tsllm.gateway.request_record import CLIENT_GONE
+
+Access = Literal["open", "admin", "key"]
+F = TypeVar("F", bound=Callable[..., Any])
+
+_HOW_TO_SEND = "Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+
+
+def open_route(handler: F) -> F:
+    """Marks a handler that needs no key, is not logged, and answers while the server drains."""
+    vars(handler)["access"] = "open"
+    return handler
+
+
+def admin_route(handler: F) -> F:
+    """Marks a handler that only the admin key opens."""
+    vars(handler)["access"] = "admin"
+    return handler
+
+
+def access_of(handler: object) -> Access:
+    return getattr(handler, "access", "key")
 
 
 class Middleware:
-    def __init__(
-        self,
-        key: str | None,
-        max_open: Callable[[], int],
-        access_log: AccessLog,
-        origins: Origins,
-        metrics: GatewayMetrics,
-    ) -> None:
+    def __init__(self, security: Security, monitoring: Monitoring, max_open: Callable[[], int]) -> None:
+        self.security, self.monitoring, self._max_open = security, monitoring, max_open
         self.draining = False
         self.open: set[asyncio.Task[object]] = set()  # the requests that are being served
-        self.open_paths: Collection[str] = ()  # which need no key, and are not logged
-        self._key, self._max_open, self._access_log = key, max_open, access_log
-        self._origins, self._metrics = origins, metrics
+
+    def reload(self) -> None:
+        """For SIGHUP: read the key files and the certificate again."""
+        self.security.reload()
 
     @web.middleware
     async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._origins.is_preflight(request):  # a browser sends it with no key
-            return self._origins.preflight(request)
-        if request.path in self.open_paths and request.method in ("GET", "HEAD"):
+        access = access_of(request.match_info.handler)
+        if access == "open":
             return await _answer(request, handler)
-        started, status = time.monotonic(), 499  # which is nginx's for a client that has left
-        request["arrived"] = started
+        client = self.security.keys.client_of(request.headers)
+        request["client"], request["id"], request["arrived"] = client or "", str(uuid.uuid4()), time.monotonic()
+        record, status = self.monitoring.begin(request), CLIENT_GONE
         task = asyncio.current_task()
         assert task
         try:
             try:
-                self._admit(request)
+                self._authorize(request, client, access)
+                self._check_room(access)
             except RequestError as error:
                 response: web.StreamResponse = error_response(request, error)
             else:
@@ -52,26 +71,37 @@ class Middleware:
             if self.draining:
                 response.force_close()
             return response
+        except Exception as error:  # which aiohttp answers
+            if not isinstance(error, ConnectionError):
+                status = error.status if isinstance(error, web.HTTPException) else 500
+            raise
         finally:
             self.open.discard(task)
-            self._metrics.responses[request.get("model", ""), status] += 1
-            self._access_log.request(request, status, time.monotonic() - started)
+            self.monitoring.end(record, request, status)
 
-    def _admit(self, request: web.Request) -> None:
-        if self._key:
-            scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-            given = [bearer if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")]
-            if not any(hmac.compare_digest(key.strip().encode(errors="replace"), self._key.encode()) for key in given):
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-                raise RequestError(message, status=401, code="invalid_api_key")
-        elif self._origins.is_foreign(request):
+    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        """For aiohttp's on_response_prepare, so that streams and errors get them too."""
+        if "id" in request:
+            response.headers["X-Request-Id"] = request["id"]
+
+    def _authorize(self, request: web.Request, client: str | None, access: Access) -> None:
+        if access == "admin" and client is None:
+            raise RequestError(f"The admin key is missing or wrong. {_HOW_TO_SEND}", status=401, code="invalid_api_key")
+        if access == "admin" and client != ADMIN:
+            raise RequestError("This route needs the admin key, not an API key.", status=403, code="admin_key_required")
+        if client is None and self.security.keys.required:
+            raise RequestError(f"The API key is missing or wrong. {_HOW_TO_SEND}", status=401, code="invalid_api_key")
+        if client is None and self.security.origins.is_foreign(request):
             message = (
                 "Pages from other sites may not call a server that has no API key, unless --allowed-origins has them."
             )
             raise RequestError(message, status=403)
+
+    def _check_room(self, access: Access) -> None:
+        """An overloaded server still hears its admin, who may be about to add workers."""
         if self.draining:
             raise RequestError("The server is stopping.", status=503, code="not_ready")
-        if len(self.open) >= self._max_open():
+        if access != "admin" and len(self.open) >= self._max_open():
             raise RequestError(
                 f"The server has {len(self.open)} requests open. Try again shortly.", status=429, code="overloaded"
             )
