@@ -20,7 +20,7 @@ from shapes import SHAPES
 
 from tsllm import LLM, SamplingParams
 from tsllm.bench.workloads import WORKLOADS
-from tsllm.platform.host import calm_the_collector
+from tsllm.platform.collector import calm_the_collector
 
 _LLAMA, _GEMMA = "Llama-3.1-8B", "Gemma-4-26B-A4B"
 _STREAM_TOKENS = 256

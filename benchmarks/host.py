@@ -19,7 +19,7 @@ from tsllm.archive.reader import Archive
 from tsllm.bench.client import Target
 from tsllm.checkpoints.hub.sources import find_checkpoint
 from tsllm.engine.stats import Stats
-from tsllm.platform.host import calm_the_collector
+from tsllm.platform.collector import calm_the_collector
 from tsllm.settings import Settings
 
 _NEW_TOKENS = 512

@@ -17,7 +17,6 @@ CLEAN = Settings(max_num_seqs=4, quantization="int8", enable_prefix_caching=Fals
         TEXT.encode(),
         TEXT.encode("utf-8-sig"),
         TEXT.replace(": ", ":\t").encode(),
-        TEXT.replace(": ", ":\xa0").encode(),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         TEXT.replace("4", '"4"').replace("int8", "INT8").replace("false", "Off").encode(),
     ],
@@ -25,6 +24,11 @@ CLEAN = Settings(max_num_seqs=4, quantization="int8", enable_prefix_caching=Fals
 def test_files_as_people_save_them(data, tmp_path):
     (tmp_path / "s.yaml").write_bytes(data)
     assert read_settings(tmp_path / "s.yaml", None, None) == CLEAN
+
+
+def test_a_template_is_read_as_it_was_written(tmp_path):
+    (tmp_path / "s.yaml").write_text('prompt_template: "Label it.\nText:\t{content}"\n')
+    assert read_settings(tmp_path / "s.yaml", None, None).prompt_template == "Label it. Text:\t{content}"
 
 
 def test_assignments_are_typed_and_win(tmp_path):
@@ -51,6 +55,11 @@ def test_assignments_are_typed_and_win(tmp_path):
         ("a: 1\n\tb: 2", "line 2: .* tab"),
         ("```yaml", "line 1: .* The line is '```yaml'"),
         ("max_num_seqs=4", "key: value"),
+        (TEXT.replace(": ", ":\xa0"), "Line 1 has a no-break space"),
+        ("max_num_seqs: 4\nquantization:\xa0int8\n", "Line 2 has a no-break space"),
+        ("handler: {style:\xa0plain}", "line 1: .* one key.* no-break space"),
+        ("# caf\xe9 \xe9\xe9\xe9\n\x01", "line 2, has a control character"),
+        pytest.param("a: " + "[" * 500_000, "not YAML|line 1", id="deep"),
     ],
 )
 def test_mistakes_are_named(text, message, tmp_path):

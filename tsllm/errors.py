@@ -4,6 +4,12 @@ import contextlib
 import reprlib
 from collections.abc import Iterator
 
+# Ends the message that refuses a kind of model.
+OTHER_MODELS = (
+    "To serve another kind of model, package it with torch-model-archiver and give the archive to `tsllm serve`; "
+    "see docs/management.md."
+)
+
 
 class TsllmError(Exception):
     """The command line shows these without a traceback."""

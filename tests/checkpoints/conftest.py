@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 
 from support.gguf_samples import RECORDED, file_name
 
@@ -20,29 +21,24 @@ def sample(tmp_path_factory):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Every hub id gives the files in `folder`, at `commit`. `fetched` has the name of each that was downloaded.
-
-    Like some mirrors, it does not list the files of a commit, or say why it does not give a file.
-    """
+    """Every hub id gives the files in `folder`, at `commit`. `fetched` has the name of each that was downloaded."""
     hub = SimpleNamespace(folder=tmp_path / "repository", commit="c0ffee" * 6, fetched=set(), is_online=True)
     hub.folder.mkdir()
-    snapshot = tmp_path / "cache" / "snapshots" / hub.commit
+    (snapshot := tmp_path / "cache" / "snapshots" / hub.commit).mkdir(parents=True)
 
     def list_files(hub_id, revision=None):
-        if not hub.is_online or revision == hub.commit:
-            raise ConnectionError("no listing")
-        return [path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*") if path.is_file()]
-
-    def download(hub_id, name, revision):
         if not hub.is_online:
             raise ConnectionError("offline")
-        if not (hub.folder / name).exists():
-            raise huggingface_hub.errors.LocalEntryNotFoundError(name)
-        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-        hub.fetched.add(name)
-        return str(shutil.copyfile(hub.folder / name, snapshot / name))
+        return [path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*") if path.is_file()]
+
+    def download(hub_id, revision, allow_patterns):
+        for name in filter_repo_objects(list_files(hub_id) if hub.is_online else [], allow_patterns=allow_patterns):
+            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            hub.fetched.add(name)
+            shutil.copyfile(hub.folder / name, snapshot / name)
+        return str(snapshot)
 
     monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *arguments, **options: str(snapshot))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: not hub.is_online)
     return hub

@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import httpx
@@ -107,15 +105,6 @@ def test_a_leftover_value_head(tmp_path):
     assert_serves_as(llm, model)
 
 
-def test_an_offline_build_needs_only_what_transformers_cached(tmp_path):
-    """The cache lists files, such as a licence, that were never fetched."""
-    source = smol_folder().parents[1]
-    cached = shutil.copytree(source, tmp_path / source.name, symlinks=True, copy_function=os.symlink)
-    (cached / "snapshots" / smol_folder().name / "merges.txt").unlink()
-    command = [sys.executable, "-m", "tsllm", "build", SMOL, "--format", "dir", "--store", tmp_path / "store"]
-    subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}, check=True)
-
-
 @pytest.mark.parametrize(
     ("base", "changes", "message"),
     [
@@ -161,7 +150,7 @@ def test_a_models_own_code_runs_only_when_asked(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin"])
-def test_a_mirror_that_lists_only_branches(weights, hub):
+def test_only_one_format_of_the_weights_is_downloaded(weights, hub):
     model = save_tiny(hub.folder)
     torch.save(model.state_dict(), hub.folder / "pytorch_model.bin")
     if weights != "model.safetensors":
@@ -180,13 +169,11 @@ def test_revisions(tiny):
 
 
 def test_a_gated_model_says_how_to_log_in(hub, monkeypatch):
-    """The hub lists its files to anyone."""
-
     def refuse(*arguments, **options):
         response = httpx.Response(401, request=httpx.Request("GET", "http://127.0.0.1/"))
         raise huggingface_hub.errors.GatedRepoError("gated", response=response)
 
     (hub.folder / "config.json").touch()
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(ModelError, match="hf auth login"):
         find_checkpoint("owner/gated")

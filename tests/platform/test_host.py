@@ -3,7 +3,8 @@ import os
 import pytest
 
 from tsllm.errors import SettingsError
-from tsllm.platform.host import bind_to_node, memory_by_limit, numa_nodes, usable_threads
+from tsllm.platform.host import bind_to_node, numa_nodes, usable_threads
+from tsllm.platform.memory import memory_by_limit
 
 GIB = 1 << 30
 V2 = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from tsllm.checkpoints.formats.safetensors import Tensor, read_header
 from tsllm.checkpoints.quantized.schemes import decoded, published_scheme
-from tsllm.errors import ModelError, shown
+from tsllm.errors import OTHER_MODELS, ModelError, shown
 from tsllm.utils.files import read_json
 
 MAX_SIZE = 1 << 24  # of any dimension
@@ -40,7 +40,8 @@ class Checkpoint:
     def __init__(self, folder: Path, *, has_final_tokenizer: bool = False) -> None:
         if not (folder / "config.json").is_file():
             raise ModelError(
-                f"{folder} has no config.json, so it is not a Hugging Face model folder. For GGUF, name the file."
+                f"{folder} has no config.json, so it is not a Hugging Face model folder. For GGUF, name the file. "
+                + OTHER_MODELS
             )
         self.folder, self.has_final_tokenizer = folder, has_final_tokenizer
         self.config = read_json(folder / "config.json")

@@ -11,7 +11,7 @@ import typer
 from tsllm.cli import options
 from tsllm.cli.output import printable
 from tsllm.errors import TsllmError
-from tsllm.utils.files import MAX_TEXT_FILE_BYTES
+from tsllm.utils.files import MAX_TEXT_FILE_BYTES, text_encoding
 
 
 def doctor(
@@ -60,7 +60,7 @@ def _tell_story(path: Path, *, as_json: bool) -> bool:
     if len(data) > MAX_TEXT_FILE_BYTES:
         raise TsllmError(f"{path} is over the limit of {MAX_TEXT_FILE_BYTES >> 20} MiB. Give its start or its end.")
     log_state = LogState()
-    for record in records(data.decode(json.detect_encoding(data), errors="replace")):
+    for record in records(data.decode(text_encoding(data), errors="replace")):
         log_state.read(record)
     if not log_state.num_records:
         raise TsllmError(f"{path} has no TorchServe log records. Give logs/ts_log.log, or torchserve's own output.")

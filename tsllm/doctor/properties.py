@@ -1,7 +1,6 @@
 """Lines of config.properties that are unsafe, or that defeat a model server."""
 
 import ipaddress
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from tsllm.errors import shown
 from tsllm.torchserve.config import ServerConfig, property_lines, read_properties
+from tsllm.utils.files import text_encoding
 from tsllm.utils.findings import Finding
 
 _LEAST_RESPONSE_BYTES = 4 << 20  # a gRPC reply, which is the largest frame
@@ -32,7 +32,7 @@ def check_file(path: Path, served: ServerConfig | None = None) -> Iterator[Findi
     """Check what `tsllm serve` has made of a file, or else the file alone, as stock torchserve reads it."""
     lines, problems = list(property_lines(path)), []
     with path.open("rb") as file:
-        if not served and json.detect_encoding(file.read(4)) != "utf-8":
+        if not served and text_encoding(file.read(4)) != "utf-8":
             problems.append(
                 _warn(f"{path}, line 1, has a byte-order mark, which Java reads as text.", "Save it as ASCII.")
             )

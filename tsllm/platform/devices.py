@@ -25,11 +25,11 @@ if index < found["count"]:
     torch.ones(1, device="cuda").sum().item()
     free, total = torch.cuda.mem_get_info()
     bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    GPU = torch.cuda.get_device_properties(index)
+    properties = torch.cuda.get_device_properties(index)
     if torch.version.hip:
-        fp8 = {"gfx942": "float8_e4m3fnuz", "gfx950": "float8_e4m3fn"}.get(card.gcnArchName.partition(":")[0])
+        fp8 = {"gfx942": "float8_e4m3fnuz", "gfx950": "float8_e4m3fn"}.get(properties.gcnArchName.partition(":")[0])
     else:
-        fp8 = "float8_e4m3fn" if (card.major, card.minor) >= (8, 9) else None
+        fp8 = "float8_e4m3fn" if (properties.major, properties.minor) >= (8, 9) else None
     found["gpu"] = [index, torch.cuda.get_device_name(), free, total, bfloat16, found["count"], fp8]
 print(json.dumps(found))
 """

@@ -47,10 +47,16 @@ def read_bytes(path: Path, error_type: type[TsllmError] = ModelError) -> bytes:
         raise error_type(f"Cannot read {path}: {error.strerror}.") from None
 
 
+def text_encoding(data: bytes, declared: str | None = None) -> str:
+    """The codec for some text: that of its byte-order mark, or the declared one, or the UTF that its start shows."""
+    found = json.detect_encoding(data)
+    return found if found in ("utf-8-sig", "utf-16", "utf-32") else declared or found
+
+
 def read_text(path: Path, error_type: type[TsllmError] = ModelError) -> str:
     data = read_bytes(path, error_type)
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return data.decode(text_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise error_type(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None

@@ -11,7 +11,7 @@ import numpy as np
 from tsllm.checkpoints.folder import MAX_LAYERS, MAX_SIZE, Checkpoint
 from tsllm.checkpoints.formats.llama2c_tokenizer import BOS, EOS, write_tokenizer
 from tsllm.checkpoints.formats.safetensors import Tensor, tensor_in_file
-from tsllm.errors import ModelError
+from tsllm.errors import OTHER_MODELS, ModelError
 from tsllm.utils.scratch import folder_for
 
 _MAGIC = struct.pack("<I", 0x616B3432)
@@ -65,7 +65,7 @@ class Llama2cCheckpoint(Checkpoint):
 def _not_one(path: Path, reason: str) -> ModelError:
     return ModelError(
         f"{path} is a file, but not a whole llama2.c checkpoint: {reason}. "
-        "For a Hugging Face model, give the folder that holds config.json."
+        f"For a Hugging Face model, give the folder that holds config.json. {OTHER_MODELS}"
     )
 
 

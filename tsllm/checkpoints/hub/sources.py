@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tsllm.checkpoints.folder import CODE_FILES, INDEXES, SMALL_FILES, WEIGHT_FILES, Checkpoint
 from tsllm.checkpoints.formats.llama2c import Llama2cCheckpoint
-from tsllm.checkpoints.hub.downloads import download, download_files, file_names
+from tsllm.checkpoints.hub.downloads import download, file_names
 from tsllm.checkpoints.lora import ADAPTER_WEIGHTS, Adapter
 from tsllm.checkpoints.lora_config import ADAPTER_CONFIG
 from tsllm.checkpoints.pooling.config import SENTENCE_FILES
@@ -66,7 +66,7 @@ def _download_gguf(hub_id: str, file: str | None, kind: str | None, revision: st
     """The one model that is named, or whose name ends in `kind`. Of a split one, this is the first part."""
     models: dict[str, list[str]] = {}  # the files of each, by the first
     for name in sorted(file_names(hub_id, revision)):
-        if name.endswith(".gguf") and "mmproj" not in name:  # that is a tower
+        if name.endswith(".gguf") and "mmproj" not in name:  # that is a vision tower
             models.setdefault(re.sub(r"-[0-9]{5}(?=-of-[0-9]{5}\.gguf$)", "-00001", name), []).append(name)
     if file:
         whole = [first for first, names in models.items() if file in names]
@@ -85,12 +85,15 @@ def fetch_weights(hub_id: str, checkpoint: Checkpoint) -> None:
     """Many repositories hold the weights in both formats, and only the first that is found is fetched."""
     if not checkpoint.shard_names():  # it came whole
         return
+
+    def fetch(*names: str) -> None:  # with config.json, since the library warns when nothing matches
+        download(hub_id, ["config.json", *map(glob.escape, names)], revision_of(checkpoint))
+
     for name in WEIGHT_FILES:
-        if (checkpoint.folder / checkpoint.weight_file).exists():
-            break
-        download_files(hub_id, [name], revision_of(checkpoint), is_guess=True)
+        if not (checkpoint.folder / checkpoint.weight_file).exists():
+            fetch(name)
     if missing := [name for name in checkpoint.shard_names() if not (checkpoint.folder / name).exists()]:
-        download_files(hub_id, missing, revision_of(checkpoint))
+        fetch(*missing)
 
 
 def find_adapter(adapter: str) -> Adapter:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tsllm.errors import RequestError, shown
+from tsllm.utils.files import text_encoding
 
 MAX_BODY_BYTES = 6_553_500  # TorchServe's own default, which a config may raise
 MAX_IMAGE_BODY_BYTES = 64 << 20  # of which all beyond MAX_BODY_BYTES must be images
@@ -22,7 +23,6 @@ MAX_KEYS = 1 << 14  # of one object
 _LEAST_IMAGE_BYTES = 1 << 12  # of a string that counts as one
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]{1,40})""", re.IGNORECASE)
 _CHARSETS = re.compile(r"utf-(8|16|32).*|ascii|iso8859-\d+|cp\d+|gbk|gb\d+|big5|shift_jis|euc_(jp|kr)|koi8-.")
-_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark beats the header
 _STARTS_AS_JSON = re.compile(r'\s*\{\s*"(prompt|messages|instances|inputs|model|policy|content)"\s*:')
 
 
@@ -98,8 +98,7 @@ def check_body_size(data: bytes, limit: int) -> None:
 def _decode(data: bytes, content_type: str) -> str:
     check_body_size(data, MAX_IMAGE_BODY_BYTES)
     charset = _CHARSET.search(content_type)
-    marked = json.detect_encoding(data)
-    encoding = marked if marked in _MARKED_ENCODINGS else charset[1] if charset else "utf-8"
+    encoding = text_encoding(data, charset[1] if charset else "utf-8")
     try:
         if not _CHARSETS.fullmatch(codecs.lookup(encoding).name):
             raise LookupError(encoding)
