@@ -1,5 +1,5 @@
-# docker build -t tsllm:0.1.0 .
-# docker run -p 8000:8000 -e TSLLM_API_KEY -v "$PWD/model_store:/models:ro" tsllm:0.1.0 serve /models/llm.mar
+# docker build -t tsllm:0.3.0 .
+# docker run -p 8000:8000 -e TSLLM_API_KEY -v "$PWD/model_store:/models:ro" tsllm:0.3.0 serve /models/llm.mar
 
 FROM python:3.11-slim-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ make

@@ -30,7 +30,7 @@ def main() -> None:
         "The full layers' cache": blocks * size.block_bytes,
         "The whole cache, as planned": size.cache_bytes(args.tokens),
         "Growth of the process, with working memory": process.memory_info().rss - before,
-        "The cache if every layer kept every position": blocks * (size.block_bytes + size.window_block_bytes),
+        "The cache if every layer kept every position": blocks * sum(spec.block_bytes for spec in size.groups),
     }
     for name, value in figures.items():
         print(f"{name}: {format_size(value)}")

@@ -150,7 +150,7 @@ def test_memory_grows_by_the_adapters_own_size(tmp_path):
     size = sum(tensor.nbytes for tensor in load_file(tmp_path / "a" / "adapter_model.safetensors").values())
     plain, llm = LLM(tmp_path / "base").model, LLM(tmp_path / "base", lora_modules={"a": tmp_path / "a"}).model
     assert llm.plan.footprint.weight_bytes - plain.plan.footprint.weight_bytes == size
-    assert size <= llm.engine.runner._program._adapters[0].nbytes <= size * 1.02
+    assert size <= llm.engine.runner._plan._adapters[0].nbytes <= size * 1.02
 
 
 def test_an_archive_carries_its_adapters_and_a_request_names_one(tuned, tmp_path):

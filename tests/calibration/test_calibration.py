@@ -47,9 +47,8 @@ def test_inputs_that_are_all_zero_leave_the_nearest_levels():
 
 def logits_of(weights, ids):
     sequence = Sequence(ids)
-    sequence.blocks.extend(range(99))
-    sequence.window_blocks.extend(range(99))
-    return ReferenceRunner(weights).run([Span(sequence, 0, sequence.tokens, len(ids))])
+    sequence.use_blocks(range(99))
+    return ReferenceRunner(weights).run([Span(sequence, 0, sequence.tokens, len(ids))]).logits
 
 
 @pytest.mark.parametrize("family", ["phi3", "gemma4_text", "gemma4_text moe", "gpt_oss", "lfm2", "qwen3_5_moe_text"])

@@ -21,6 +21,7 @@ from tsllm.engine.overlapped import OverlappedEngine
 from tsllm.engine.stats import Stats
 from tsllm.errors import ModelError, RequestError, SettingsError
 from tsllm.native.runtime import Runtime
+from tsllm.runners.base import RunnerOutput
 from tsllm.sampling.base import sample_row
 from tsllm.sampling.native_sampler import NativeSampler
 from tsllm.sampling.torch_sampler import TorchSampler, adjusted
@@ -68,7 +69,7 @@ class Queued:
         self.vocab_size, self._runner = runner.vocab_size, runner
 
     def run(self, spans):
-        return torch.tensor(self._runner.run(spans))
+        return RunnerOutput(torch.tensor(self._runner.run(spans).logits))
 
     def start(self, spans, sampled):
         filled = [array("i", [int(sampled[-1 - t]) if t < 0 else t for t in span.tokens]) for span in spans]

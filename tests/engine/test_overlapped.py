@@ -4,7 +4,7 @@ import random
 import time
 from array import array
 from concurrent.futures import ThreadPoolExecutor
-from copy import copy
+from copy import copy, deepcopy
 
 import pytest
 import torch
@@ -16,7 +16,8 @@ from tsllm.engine.engine import Engine
 from tsllm.engine.overlapped import OverlappedEngine
 from tsllm.engine.stats import Stats
 from tsllm.errors import RequestError
-from tsllm.sampling.base import SampledToken
+from tsllm.runners.base import RunnerOutput
+from tsllm.sampling.base import PendingTokens
 from tsllm.sampling.torch_sampler import TorchSampler
 
 
@@ -33,23 +34,23 @@ class SlowDevice:
     def _step(self, spans, sampled):
         spans = [span._replace(sequence=copy(span.sequence)) for span in spans]
         for sequence in (span.sequence for span in spans):
-            sequence.blocks, sequence.window_blocks = sequence.blocks[:], sequence.window_blocks[:]
+            sequence.block_tables = deepcopy(sequence.block_tables)
 
         def work():
             time.sleep(0.002)
             tokens = [[max(0, sampled.result()[0][-1 - t]) if t < 0 else t for t in span.tokens] for span in spans]
             return self._runner.run(
                 [span._replace(tokens=array("i", own)) for span, own in zip(spans, tokens, strict=True)]
-            )
+            ).logits
 
         self.events.append("start")
-        return self._queue.submit(work)
+        return RunnerOutput(self._queue.submit(work))
 
     def _sample(self, logits, rows, scores):
         assert all(min(row.history) >= 0 for row in rows)
         rows = [row._replace(history=row.history[:]) for row in rows]
         chosen = self._queue.submit(lambda: TorchSampler().choose(torch.from_numpy(logits.result()), rows, scores))
-        return SampledToken(chosen, lambda: self.events.append("wait") or chosen.result())
+        return PendingTokens(chosen, lambda: self.events.append("wait") or chosen.result())
 
 
 class AtOnce(TorchSampler):

@@ -116,9 +116,10 @@ def test_states_are_saved_within_a_span_and_guesses_stay_out(family, gpu, tmp_pa
     save_family(tmp_path, family)
     weights, batch = weights_of(tmp_path), DummyBatch([24, 24], 200)
     one, other = batch.sequences
-    other.tokens, other.blocks = one.tokens, one.blocks[:1] + other.blocks[1:]
+    other.tokens = one.tokens
+    other.use_blocks(one.blocks[:1] + other.blocks[1:])
     steps = [
-        [Span(one, 0, one.tokens[:19], 1, -1, (Store(16, 2), Store(17, 0)))],  # two guesses
+        [Span(one, 0, one.tokens[:19], 1, -1, (Store(16, 2), Store(17, 0)))],  # two draft tokens
         [
             Span(one, 17, one.tokens[17:18], 1, 0, (Store(0, 3), Store(1, 0))),
             Span(other, 16, one.tokens[16:17], 1, 2, (Store(1, 1),)),

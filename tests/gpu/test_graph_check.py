@@ -12,6 +12,7 @@ from tsllm.runners.gpu.inputs import Bounds, StepShape
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.gpu.parts import Parts
 from tsllm.runners.gpu.runner import GpuRunner
+from tsllm.scheduling.cache_specs import FULL, STATE
 
 LENGTH = 400
 
@@ -21,10 +22,10 @@ def recorded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     save_family(folder, "lfm2", num_key_value_heads=1, num_hidden_layers=2, layer_types=["conv", "full_attention"])
     model = GpuModel(Parts(open_gpu("bfloat16"), weights_of(folder)))
-    runner = GpuRunner(model, Bounds(16, 5, 16, LENGTH), CacheSizes(0))
+    runner = GpuRunner(model, Bounds(16, 5, 16, LENGTH), CacheSizes())
     runner.packer.shapes = [StepShape(16, True), StepShape(5, False), StepShape(1, False)]
     check = GraphCheck(runner, LENGTH)
-    runner.resize_caches(CacheSizes(check.sizes.blocks + 4, 0, check.sizes.states))
+    runner.resize_caches(check.sizes + CacheSizes({FULL: 4}))
     check.run_plainly()
     assert check.is_finite
     runner.record_graphs()
@@ -80,8 +81,8 @@ FAULTS = {
     "splits are not merged": (StepShape(1, False), without("merge_kernel")),
     "positions are stale": (StepShape(5, False), with_stale("positions")),
     "sampled tokens are stale": (StepShape(1, False), with_stale("sampled")),
-    "keys are lost": (StepShape(16, True), forgetting("blocks")),
-    "states are lost": (StepShape(16, True), forgetting("states")),
+    "keys are lost": (StepShape(16, True), forgetting(FULL)),
+    "states are lost": (StepShape(16, True), forgetting(STATE)),
 }
 
 

@@ -102,8 +102,8 @@ def test_a_kernel_that_fails_leads_to_transformers_modules(tmp_path, monkeypatch
     with pytest.raises(ModelError, match=r"runner is native, but .* RuntimeError: no C compiler"):
         LLM(tmp_path, **SMALL, runner="native")
     if not HAS_GPU:
-        load_hf = hf.load_hf
-        monkeypatch.setattr(hf, "load_hf", lambda weights, settings, _, more: load_hf(weights, settings, None, more))
+        backend = hf.HfBackend
+        monkeypatch.setattr(hf, "HfBackend", lambda *arguments: backend(*arguments[:-1], None))  # on the CPU
     assert LLM(tmp_path, **SMALL | {"allow_fallbacks": True}).model.runner_name == "packed"
     assert "Falling back from the native runner" in caplog.text
 

@@ -37,7 +37,7 @@ def test_it_agrees_with_plain_torch(name, dtype, device):
     for counts in STEPS:
         spans = []
         for sequence, table, count in zip(sequences, blocks, counts, strict=True):
-            sequence.blocks = array("i", table)
+            sequence.use_blocks(table)
             spans += [Span(sequence, sequence.num_computed_tokens, array("i", [0] * count), 1)] * bool(count)
             sequence.num_computed_tokens += count
         shapes = (layer.heads, layer.key_size), (layer.kv_heads, layer.key_size), (layer.kv_heads, layer.value_size)

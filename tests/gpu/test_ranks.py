@@ -18,7 +18,7 @@ from tsllm.runners import process_group
 from tsllm.runners.gpu import check
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.gpu.parts import WHOLE, Parts, Share
-from tsllm.loading import gpu
+from tsllm.loading.backends import gpu
 
 rank, (served, *folders) = int(os.environ["RANK"]), sys.argv[1:]
 stand_in(pytest.MonkeyPatch())

@@ -8,6 +8,7 @@ from support.families import save_family
 from tsllm import LLM
 from tsllm.errors import UnsuitedError
 from tsllm.loading import loader
+from tsllm.runners.base import RunnerOutput
 from tsllm.runners.hf.load_check import LoadCheck
 from tsllm.runners.hf.packed.layers import PAGED
 
@@ -61,7 +62,7 @@ PAGING_FAULTS = third_block_lands_on_the_first, two_sequences_share_their_last_b
 
 class Faulty:
     def __init__(self, runner, fault):
-        self.run = lambda spans: fault(runner.run, spans)
+        self.run = lambda spans: RunnerOutput(fault(lambda spans: runner.run(spans).logits, spans))
 
 
 @pytest.mark.parametrize("family", ["gemma", "mixtral"])

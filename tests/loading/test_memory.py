@@ -12,10 +12,13 @@ from tsllm.errors import SettingsError
 from tsllm.loading.backends.hf import neediest
 from tsllm.loading.memory import plan_memory
 from tsllm.runners.base import Footprint
+from tsllm.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec, RecurrentSpec, SlidingWindowSpec
 from tsllm.settings import Settings
 from tsllm.utils.sizes import MIB
 
-SIZE = Footprint(weight_bytes=1000 * MIB, working_bytes=36 * MIB, block_bytes=MIB, block_size=16, max_positions=4096)
+SIZE = Footprint(
+    weight_bytes=1000 * MIB, working_bytes=36 * MIB, groups=(CacheSpec(FULL, MIB),), block_size=16, max_positions=4096
+)
 
 
 def plan(available, **settings):
@@ -55,28 +58,27 @@ def test_the_plan_is_logged_and_the_cache_is_not_touched_at_load(caplog):
     assert "Memory plan: weights 257 MiB" in caplog.text
 
 
-HYBRID = Footprint(
-    1000 * MIB, 36 * MIB, MIB // 4, 16, 32768, window_block_bytes=MIB, window_blocks=70, state_bytes=20 * MIB
-)
+GROUPS = CacheSpec(FULL, MIB // 4), SlidingWindowSpec(WINDOW, MIB, 1024, 70), RecurrentSpec(STATE, 20 * MIB)
+HYBRID = Footprint(1000 * MIB, 36 * MIB, GROUPS, 16, 32768)
 
 
-@given(st.integers(1122, 6000), st.integers(1, 64), st.sampled_from([0, MIB // 4]), st.sampled_from([0, 20 * MIB]))
+@given(st.integers(1122, 6000), st.integers(1, 64), st.sampled_from([0, MIB // 4]), st.booleans())
 def test_the_groups_fit_the_memory_and_hold_one_request_of_the_length_that_is_served(available, sequences, full, state):
-    size = replace(HYBRID, block_bytes=full, state_bytes=state)
+    size = replace(HYBRID, groups=GROUPS if state else GROUPS[:2]).with_block_bytes(full)
     made = plan_memory(size, Settings(max_num_seqs=sequences), available * MIB)
     blocks = -(-made.max_model_len // 16)
-    assert made.caches.nbytes(size) <= (available - 1100) * MIB
-    assert made.caches.blocks >= blocks
-    assert made.caches.window_blocks >= min(blocks, 70)
-    assert bool(made.caches.states) == bool(state)
+    assert size.bytes_of(made.caches) <= (available - 1100) * MIB
+    assert made.caches[FULL] >= blocks
+    assert made.caches[WINDOW] >= min(blocks, 70)
+    assert bool(made.caches[STATE]) == bool(state)
     assert (made.max_model_len == 32768) == (size.cache_bytes(32768) <= (available - 1100) * MIB * 9 // 10)
 
 
 def test_with_room_to_spare_every_sequence_has_its_state_and_its_window():
     made = plan_memory(HYBRID, Settings(), 200_000 * MIB)
-    assert made.caches.states == 64 + made.idle.states > 64
-    assert made.caches.window_blocks == 64 * 70 + made.idle.window_blocks
-    assert made.idle.nbytes(HYBRID) <= 500 * MIB
+    assert made.caches[STATE] == 64 + made.idle[STATE] > 64
+    assert made.caches[WINDOW] == 64 * 70 + made.idle[WINDOW]
+    assert HYBRID.bytes_of(made.idle) <= 500 * MIB
 
 
 def test_ranks_plan_for_the_one_that_needs_most():

@@ -19,12 +19,13 @@ from tsllm.loading.reservation import Reservation
 from tsllm.platform import host
 from tsllm.runners.base import Footprint
 from tsllm.scheduling.block_manager import BlockManager
-from tsllm.scheduling.groups import WindowGroup
-from tsllm.scheduling.states import StateGroup
+from tsllm.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec, RecurrentSpec, SlidingWindowSpec
 from tsllm.settings import Settings
 from tsllm.utils.sizes import MIB
 
-SIZE = Footprint(weight_bytes=30 * MIB, working_bytes=6 * MIB, block_bytes=MIB, block_size=16, max_positions=1 << 20)
+SIZE = Footprint(
+    weight_bytes=30 * MIB, working_bytes=6 * MIB, groups=(CacheSpec(FULL, MIB),), block_size=16, max_positions=1 << 20
+)
 FIXED = fixed_bytes(SIZE) // MIB
 READ_LIMITS = host.memory_by_limit
 OTHER_WORKER = """
@@ -77,17 +78,16 @@ def load(size=SIZE, **settings):
 
 
 def test_caches_that_are_planned_leave_room_for_later_models_and_never_grow_into_each_other(cgroups):
-    hybrid = replace(SIZE, window_block_bytes=MIB, window_blocks=4, state_bytes=2 * MIB, max_positions=2048)
+    further = SlidingWindowSpec(WINDOW, MIB, 32, 4), RecurrentSpec(STATE, 2 * MIB)
+    hybrid = replace(SIZE, groups=(*SIZE.groups, *further), max_positions=2048)
     plans, groups = [load(size) for size in (SIZE, hybrid, SIZE, SIZE)], []
-    assert sum(plan.caches.nbytes(plan.footprint) for plan in plans) > 1000 * MIB
+    assert sum(plan.footprint.bytes_of(plan.caches) for plan in plans) > 1000 * MIB
     for plan in plans:
         size, caches = plan.footprint, plan.caches
-        pool = BlockManager(caches.blocks, 16)
-        if caches.states:
-            pool.windows, pool.states = WindowGroup(caches.window_blocks, 32, 4), StateGroup(caches.states)
+        pool = BlockManager(size.groups, caches, 16)
         plan.reservation.govern(pool)
-        groups += [(group, mib) for group, mib in ((pool.full, 1), (pool.windows, 1), (pool.states, 2)) if group]
-        assert pool.full.can_take(plan.reserved_cache_bytes // size.block_bytes // 2)
+        groups += [(group, group.block_bytes // MIB) for group in pool.groups.values()]
+        assert pool.groups[FULL].can_take(plan.reserved_cache_bytes // size.block_bytes // 2)
     cgroups.set("pod", "current", 4 * 30)  # the weights
     for group, _ in groups:
         while group.can_take(1):
@@ -149,8 +149,8 @@ def test_a_model_that_was_dropped_gives_way(cgroups):
 
 def test_a_reservation_ends_with_its_pool_though_the_groups_remain(cgroups):
     plan = load()
-    plan.reservation.govern(pool := BlockManager(plan.num_blocks, 16))
-    group, most = pool.full, plan.num_blocks
+    plan.reservation.govern(pool := BlockManager(SIZE.groups, plan.caches, 16))
+    group, most = pool.groups[FULL], plan.num_blocks
     del plan
     assert group.can_take(most)
     del pool
@@ -180,7 +180,7 @@ def test_without_memory_requests_take_turns_and_only_one_that_cannot_run_alone_f
     with LLM(tiny, runner=runner) as llm:
         cgroups.set("pod", "current", 1000)  # another program
         assert [each.token_ids for each in llm.generate(prompts, greedy)] == [each.token_ids for each in expected]
-        for prompt in (random_ids(500), random_ids(llm.model.engine.scheduler.pool.full.num_reserved * 16 - 5)):
+        for prompt in (random_ids(500), random_ids(llm.model.engine.scheduler.pool.groups[FULL].num_reserved * 16 - 5)):
             with pytest.raises(RequestError, match="no memory for the KV cache") as raised:
                 llm.generate([prompt], greedy)
             assert raised.value.status == 503

@@ -14,6 +14,7 @@ from tsllm.bench.quality import all_logits
 from tsllm.models.multimodal import WRAPPERS
 from tsllm.models.registry import all_families
 from tsllm.native.runtime import instruction_sets
+from tsllm.scheduling.cache_specs import FULL
 from tsllm.settings import Settings
 
 SMALL = {"max_num_batched_tokens": 32, "max_model_len": 128}
@@ -93,8 +94,8 @@ def test_the_bits_are_the_same_batched_preempted_cached_and_speculated(family, q
     tight = size.cache_bytes(128) + 2 * size.cache_bytes(1)
     with LLM(folder, quantization=quantization, **SMALL) as llm:
         pool = llm.model.engine.scheduler.pool
-        for _ in range(pool.num_free - 10):  # leaves room for little more than one request
-            pool.full.take()
+        for _ in range(pool.groups[FULL].num_free - 10):  # leaves room for little more than one request
+            pool.groups[FULL].take()
         assert scores(llm.generate(prompts, params)) == alone
         assert llm.model.engine.scheduler.num_preemptions > 0
     with LLM(folder, quantization=quantization, kv_cache_memory_bytes=tight, **SMALL) as llm:

@@ -7,6 +7,7 @@ from tsllm.loading.memory import GPU_OTHER_BYTES, gpu_budget, plan_gpu_memory
 from tsllm.platform import devices
 from tsllm.platform.devices import DeviceError, Gpu, find_gpu
 from tsllm.runners.base import Footprint
+from tsllm.scheduling.cache_specs import FULL, CacheSpec
 from tsllm.settings import Settings
 
 GIB = 1 << 30
@@ -54,7 +55,9 @@ def test_the_dtype_is_one_that_the_card_supports():
 def test_the_cache_takes_what_is_left_of_the_fraction():
     half = Settings.parse({"gpu_memory_utilization": "0.5"})
     plan = plan_gpu_memory(
-        Footprint(16 * GIB, 2 * GIB, 2 << 20, 16, 8192), half, gpu_budget(GPU_DEVICE, half, 16 * GIB)
+        Footprint(16 * GIB, 2 * GIB, (CacheSpec(FULL, 2 << 20),), 16, 8192),
+        half,
+        gpu_budget(GPU_DEVICE, half, 16 * GIB),
     )
     assert plan.num_blocks * (2 << 20) == 22 * GIB - GPU_OTHER_BYTES
     with pytest.raises(SettingsError, match=r"only 50.0 GiB is free"):

@@ -6,10 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tsllm.scheduling.block_manager import BlockManager
-from tsllm.scheduling.groups import WindowGroup
+from tsllm.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec, RecurrentSpec, SlidingWindowSpec
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Sequence
-from tsllm.scheduling.states import StateGroup
 
 BLOCK = 4
 
@@ -17,13 +16,10 @@ BLOCK = 4
 class Harness:
     def __init__(self, blocks=1000, window=0, spare=1000, states=0, tokens=64, sequences=8, idle=None):
         most = -(-(window + tokens) // BLOCK) + 1
-        self.pool = BlockManager(
-            blocks,
-            BLOCK,
-            max_idle=idle,
-            windows=WindowGroup(most + spare, window, most, idle) if window else None,
-            states=StateGroup(states, idle) if states else None,
-        )
+        specs = [CacheSpec(FULL, 1)]
+        specs += [SlidingWindowSpec(WINDOW, 1, window, most)] * bool(window) + [RecurrentSpec(STATE, 1)] * bool(states)
+        sizes = {FULL: blocks, WINDOW: most + spare, STATE: states}
+        self.pool = BlockManager(specs, sizes, BLOCK, max_idle=None if idle is None else dict.fromkeys(sizes, idle))
         self.scheduler = Scheduler(self.pool, max_sequences=sequences, max_tokens=tokens, max_logits=8)
         self.window, self.computed, self.saves = window, 0, 0
         self._full, self._windowed, self._states = {}, {}, {-1: ()}
@@ -48,8 +44,10 @@ class Harness:
     def _caches(self, span):
         yield self._full, span.sequence.blocks, 0
         if self.window:
-            assert sum(block >= 0 for block in span.sequence.window_blocks) <= self.pool.windows.most_held
-            yield self._windowed, span.sequence.window_blocks, max(0, span.position + 1 - self.window)
+            assert (
+                sum(block >= 0 for block in span.sequence.block_tables[WINDOW]) <= self.pool.groups[WINDOW].max_blocks
+            )
+            yield self._windowed, span.sequence.block_tables[WINDOW], max(0, span.position + 1 - self.window)
 
     def _run_states(self, spans, texts):
         """Spans run side by side, so none may write a slot that another reads or writes."""
@@ -137,7 +135,7 @@ def test_every_span_finds_what_it_needs_and_every_block_comes_back(wanted, limit
 def test_a_long_sequence_touches_only_its_window_and_the_idle_blocks():
     harness = Harness(window=16, tokens=8, idle=3)
     harness.serve(range(400), new=20)
-    assert harness.pool.windows.num_touched <= (16 + 8) // BLOCK + 1 + 3 + 1
+    assert harness.pool.groups[WINDOW].num_touched <= (16 + 8) // BLOCK + 1 + 3 + 1
 
 
 def test_a_prefix_is_a_hit_only_where_its_window_is_still_cached():

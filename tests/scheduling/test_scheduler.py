@@ -4,15 +4,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tsllm.scheduling.block_manager import BlockManager
+from tsllm.scheduling.cache_specs import FULL, CacheSpec
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Sequence
 from tsllm.speculation import ngram
 
+SPECS = [CacheSpec(FULL, 1)]
 BLOCK = 4
 
 
-def make(blocks=100, sequences=8, tokens=16, logits=8, **pool):
-    return Scheduler(BlockManager(blocks, BLOCK, **pool), max_sequences=sequences, max_tokens=tokens, max_logits=logits)
+def make(blocks=100, sequences=8, tokens=16, logits=8, max_idle=None, **pool):
+    return Scheduler(
+        BlockManager(SPECS, {FULL: blocks}, BLOCK, max_idle={FULL: max_idle}, **pool),
+        max_sequences=sequences,
+        max_tokens=tokens,
+        max_logits=logits,
+    )
 
 
 def run_step(scheduler, cache):
@@ -95,7 +102,7 @@ def test_every_request_ends_with_the_right_keys_and_every_block_comes_back(wante
         if now > 10 and not live:
             break
     assert not live
-    assert scheduler.pool.num_free == limits["blocks"]
+    assert scheduler.pool.groups[FULL].num_free == limits["blocks"]
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -119,7 +126,11 @@ def test_a_hit_stops_short_of_the_last_token():
 
 def test_a_running_stream_gets_a_token_in_every_step_of_a_long_prefill():
     scheduler = Scheduler(
-        BlockManager(100, BLOCK), max_sequences=2, max_tokens=64, max_logits=2, max_tokens_beside_streams=16
+        BlockManager(SPECS, {FULL: 100}, BLOCK),
+        max_sequences=2,
+        max_tokens=64,
+        max_logits=2,
+        max_tokens_beside_streams=16,
     )
     scheduler.add(stream := Sequence(range(50)))
     assert [len(span.tokens) for span in scheduler.schedule()] == [50]
@@ -139,7 +150,7 @@ def test_the_cache_touches_no_more_memory_than_it_is_allowed():
         scheduler.add(sequence := Sequence(range(start, start + 12)))
         scheduler.schedule()
         scheduler.remove(sequence)
-    assert scheduler.pool.num_touched <= 6 + 3
+    assert scheduler.pool.groups[FULL].num_touched <= 6 + 3
 
 
 def test_ngram_proposals():
@@ -154,7 +165,7 @@ def test_ngram_proposals():
 
 
 def test_the_lowest_priority_starts_first_and_equals_in_order():
-    scheduler = Scheduler(BlockManager(16, 4), max_sequences=8, max_tokens=64, max_logits=8)
+    scheduler = Scheduler(BlockManager(SPECS, {FULL: 16}, 4), max_sequences=8, max_tokens=64, max_logits=8)
     for token, priority in enumerate([0, 5, -1, 0, 5, -1]):
         sequence = Sequence([token])
         sequence.priority = priority

@@ -4,6 +4,7 @@ import pytest
 
 from support.counting import lines_run
 from tsllm.scheduling.block_manager import BlockManager
+from tsllm.scheduling.cache_specs import FULL, CacheSpec
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Sequence
 
@@ -13,7 +14,7 @@ class Clock:
 
     def __init__(self):
         limits = {"max_sequences": 64, "max_tokens": 576, "max_logits": 64, "max_tokens_beside_streams": 144}
-        self.scheduler = Scheduler(BlockManager(10_000, 16), **limits)
+        self.scheduler = Scheduler(BlockManager([CacheSpec(FULL, 1)], {FULL: 10_000}, 16), **limits)
         self.now, self.ended, self._lengths = 0, {}, {}
 
     def add(self, request, count, prompt, new, priority=0):

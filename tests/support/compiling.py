@@ -31,6 +31,7 @@ from tsllm.runners.gpu.kernels.sampling import REQUEST_FIELDS, sample
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.gpu.parts import Parts
 from tsllm.runners.gpu.runner import GpuRunner
+from tsllm.scheduling.cache_specs import FULL, STATE, WINDOW
 
 # The target, its multiprocessors, the shared memory of a program, and its FP8.
 TARGETS = {
@@ -92,7 +93,7 @@ def launch_all(gpu, case):
         if form == "adapters" and (layout := matrix.layout)
     }
     model = GpuModel(Parts(gpu, weights, adapters=[adapter] * bool(adapter)))
-    runner = GpuRunner(model, Bounds(8192, 256, 256, 8192), CacheSizes(100_000, 100_000, 512))
+    runner = GpuRunner(model, Bounds(8192, 256, 256, 8192), CacheSizes({FULL: 100_000, WINDOW: 100_000, STATE: 512}))
     for shape in STEP_SHAPES:
         logits = runner.finish(shape, min(shape.tokens, 256))
     for rows in (logits, logits.float()):

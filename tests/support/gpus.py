@@ -152,7 +152,10 @@ def errors_against_reference(runner, reference, steps):
             if HAS_GPU:  # a graph cannot compile
                 runner.compute(shape)
             runner.graphs[shape] = runner.model.gpu.record(functools.partial(runner._forward, shape))
-        got, expected = torch.as_tensor(runner.run(spans)).float().cpu(), torch.from_numpy(reference.run(spans))
+        got, expected = (
+            torch.as_tensor(runner.run(spans).logits).float().cpu(),
+            torch.from_numpy(reference.run(spans).logits),
+        )
         errors.append((got - expected).abs().amax(1) / expected.std(1))
     return torch.cat(errors).nan_to_num(torch.inf)
 

@@ -78,7 +78,7 @@ def test_logits_equal_those_of_transformers(family, saved):
     )
     for runner in runners:
         llm = LLM(folder, runner=runner, max_num_batched_tokens=29)
-        assert llm.model.image_encoder, llm.model.why_blind
+        assert llm.model.image_encoder, llm.model.why_text_only
         chats = [CHAT, CHAT[2:], [asking("No image.")]]
         for chat, output in zip(chats[:2], llm.chat(chats, scored(model)), strict=False):
             assert errors_against(output, model, processor, chat).max() < 3e-4, runner
@@ -129,8 +129,10 @@ def test_a_later_turn_encodes_nothing_again_and_the_cache_tells_images_apart(fam
     assert llm.model.image_encoder.num_encoded == 4
 
     pool = (llm := LLM(folder, max_num_batched_tokens=20)).model.engine.scheduler.pool
-    for _ in range(pool.num_free - len(again.prompt_token_ids) // 16 - 5):  # so that the two cannot both run
-        pool.full.take()
+    for _ in range(
+        pool.groups["full"].num_free - len(again.prompt_token_ids) // 16 - 5
+    ):  # so that the two cannot both run
+        pool.groups["full"].take()
     assert [each.logprobs for each in llm.chat([CHAT, other], GREEDY)] == [each.logprobs for each in fresh]
 
 

@@ -13,7 +13,7 @@ from tsllm.engine.generation import Generation
 from tsllm.engine.input_processor import Prompt
 from tsllm.engine.outputs import Output, Update
 from tsllm.errors import RequestError, item_name, naming_item
-from tsllm.loading.loader import LoadedModel
+from tsllm.loading.loaded_model import LoadedModel
 from tsllm.sampling.params import SamplingParams
 from tsllm.text.templates.chat_format import ChatPrompt
 from tsllm.text.templates.chat_template import Message

@@ -11,7 +11,8 @@ from tsllm.checkpoints.folder import Checkpoint
 from tsllm.engine.generation import Generation
 from tsllm.engine.outputs import Update
 from tsllm.errors import TsllmError
-from tsllm.loading.loader import LoadedModel, load_model
+from tsllm.loading.loaded_model import LoadedModel
+from tsllm.loading.loader import load_model
 
 
 class LLM(TextGenerator):

@@ -30,7 +30,7 @@ def all_logits(llm: LLM, tokens: list[int]) -> np.ndarray:
     engine.scheduler.add(sequence)
     parts = []
     while sequence.num_computed_tokens < len(tokens):
-        logits = engine.runner.run(engine.scheduler.schedule())
+        logits = engine.runner.run(engine.scheduler.schedule()).logits
         parts.append(logits.copy() if isinstance(logits, np.ndarray) else logits.float().cpu().numpy().copy())
     engine.scheduler.remove(sequence)
     return np.concatenate(parts)

@@ -1,7 +1,6 @@
 """Takes the samples through the model a residual at a time, and decides which matrices deserve eight bits."""
 
 import itertools
-from array import array
 from collections.abc import Callable
 from dataclasses import replace
 from typing import IO
@@ -28,9 +27,7 @@ class _Stream:
         spans, block_ids = [], itertools.count()
         for tokens in samples:
             sequence = Sequence(tokens)
-            sequence.blocks = sequence.window_blocks = array(
-                "i", itertools.islice(block_ids, len(tokens) // KV_BLOCK + 1)
-            )
+            sequence.use_blocks(itertools.islice(block_ids, len(tokens) // KV_BLOCK + 1))
             spans.append(Span(sequence, 0, sequence.tokens, 0))
         ids = torch.tensor([token for tokens in samples for token in tokens])
         self.x = tensors.look_up(model.embedding, ids) * model.embedding_scale

@@ -10,6 +10,7 @@ from tsllm.errors import RequestError
 from tsllm.runners.base import Runner
 from tsllm.sampling.base import PromptRow, Sampler, SampleRow, sample_row
 from tsllm.sampling.logprobs import Logprob
+from tsllm.sampling.sequence import SampledSequence
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Span
 from tsllm.speculation import ngram
@@ -38,7 +39,7 @@ class Engine:
         max_draft_tokens: int = 0,
         drafter: Drafter | None = None,
     ) -> None:
-        """With `max_draft_tokens` it checks guesses: the drafter's, or else n-grams."""
+        """With `max_draft_tokens` it checks draft tokens: the drafter's, or else n-grams."""
         self.runner = runner
         self.drafter = drafter
         self.scheduler = scheduler
@@ -79,7 +80,7 @@ class Engine:
             return self._fail_starved()
         if self.stats:
             self.stats.scheduled(cast(Generation, span.sequence) for span in spans)
-        logits = self.runner.run(spans)
+        logits = self.runner.run(spans).logits
         rows = self._rows(spans)
         return self._settle(rows, *self._sampler.choose(logits, rows.samples, rows.scores), drafter)
 
@@ -112,22 +113,23 @@ class Engine:
         """Give the generations what the sampler chose, and remove those that end."""
         updated = list(rows.updated)
         for score in rows.scores:
-            score.generation.prompt_logprobs.append(logprobs[score.row])
-        guessed = accepted = 0
-        for (row, generation, history, _), token in zip(rows.samples, tokens, strict=True):
-            is_guessed = history is not generation.tokens
-            guessed += is_guessed
-            # A draft's rows count only while each guess before them has come true.
-            if generation.finish_reason is None and (not is_guessed or history == generation.tokens):
+            cast(Generation, score.generation).prompt_logprobs.append(logprobs[score.row])
+        drafted = accepted = 0
+        for (row, sampled, history, _), token in zip(rows.samples, tokens, strict=True):
+            generation: Generation = sampled  # type: ignore[assignment]
+            is_draft = history is not generation.tokens
+            drafted += is_draft
+            # A draft's rows count only while each draft token before them was accepted.
+            if generation.finish_reason is None and (not is_draft or history == generation.tokens):
                 try:
                     if token < 0:
                         raise RequestError(_NO_TOKEN, status=500)
                     generation.emit(token, logprobs.get(row))
                 except RequestError as error:
                     generation.finish("error", error)
-                accepted += is_guessed
+                accepted += is_draft
         if drafter:
-            drafter.settle(guessed)
+            drafter.settle(drafted)
         for generation in updated:
             if generation.max_tokens == 0 and generation.finish_reason is None:
                 generation.finish("length")  # only now, when its prompt has been scored
@@ -135,7 +137,7 @@ class Engine:
                 self._remove(generation)
         if self.stats:
             self.stats.updated(updated)
-            self.stats.draft_tokens += guessed
+            self.stats.draft_tokens += drafted
             self.stats.accepted_tokens += accepted
         return updated
 
@@ -145,20 +147,20 @@ class Engine:
             self.drafter.forget(generation)
 
     def _draft(self) -> Drafter | None:
-        """Make guesses, and return the drafter if it must hear how the step went.
+        """Propose draft tokens, and return the drafter if it must hear how the step went.
 
         Extra rows are nearly free only while a step waits on memory, so the running sequences share a few.
         """
         running = cast(list[Generation], self.scheduler.running)
         share = (self._max_draft_tokens + 1) // max(1, len(running)) - 1
-        limits = {}
+        limits: dict[SampledSequence, int] = {}
         for generation in running if share > 0 else ():
             limit = min(share, generation.max_tokens - generation.num_output_tokens - 1)
             if limit > 0 and generation.num_output_tokens and not generation.constraint:
                 limits[generation] = limit
         if not self.drafter:
-            for generation, limit in limits.items():
-                generation.draft = ngram.propose(generation.tokens, limit)
+            for sequence, limit in limits.items():
+                sequence.draft = ngram.propose(sequence.tokens, limit)
         elif limits and not self.scheduler.waiting and all(generation.gap == 1 for generation in running):
             self.drafter.propose(running, limits)
             return self.drafter
@@ -171,7 +173,7 @@ class Engine:
                 rows.scores.append(PromptRow(row, generation, tokens[predicted]))
             elif generation.max_tokens:
                 history = tokens
-                if predicted > len(tokens):  # after guesses
+                if predicted > len(tokens):  # after draft tokens
                     history = tokens + span.tokens[len(tokens) - span.position : predicted - span.position]
                 rows.samples.append(sample_row(row, generation, history, self.runner.vocab_size))
             row += 1

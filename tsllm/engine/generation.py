@@ -1,38 +1,22 @@
 """One request on its way through the engine: when it ends, and what its reader gets."""
 
-import secrets
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol
-
-import numpy as np
 
 from tsllm.engine.outputs import Output, Update
 from tsllm.errors import RequestError, naming_item
 from tsllm.sampling.logprobs import Logprob
 from tsllm.sampling.params import SamplingParams
 from tsllm.sampling.rules import TokenRules
+from tsllm.sampling.sequence import Constraint, SampledSequence
 from tsllm.sampling.warpers import Warpers
-from tsllm.scheduling.sequence import Sequence
 from tsllm.text.parsers.markers import MarkedSpan, MarkerScanner
 from tsllm.text.tokenizer.detokenizer import Detokenizer
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 
-_GREEDY, _UNFILTERED = SamplingParams(temperature=0), SamplingParams()
 
-
-class Constraint(Protocol):
-    """Limits which token may come next. Its methods raise RequestError to fail the request."""
-
-    def mask(self, logits: np.ndarray) -> None: ...
-
-    def advance(self, token_id: int) -> bool:
-        """Return True once nothing may follow."""
-        ...
-
-
-class Generation(Sequence):
+class Generation(SampledSequence):
     """A request in the engine, which alone writes it. One other thread may `take` its updates, and then read it."""
 
     def __init__(
@@ -49,18 +33,7 @@ class Generation(Sequence):
         stop_strings: tuple[str, ...] = (),
     ) -> None:
         """`stop_strings` are the model's own, which end a reply as its end-of-sequence tokens do."""
-        scored = params.prompt_logprobs is not None
-        super().__init__(prompt, min(params.prompt_logprobs_from, len(prompt)) - 1 if scored else None)
-        self.num_prompt_tokens = len(prompt)
-        self.params = params
-        self.max_tokens = max_tokens
-        self.stop_token_ids = stop_token_ids
-        self.constraint = constraint
-        self.rules, self.warpers = rules, warpers
-        # The penalties and filters that are the sampler's to apply. Warpers leave it none.
-        self.draw_params = params if warpers is None else _GREEDY if params.is_greedy else _UNFILTERED
-        self.item: str | None = None  # its place in the request's list, for its errors
-        self.seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
+        super().__init__(prompt, params, max_tokens, stop_token_ids, constraint, rules, warpers)
         self.prompt_logprobs: list[Logprob] = []
         self.finish_reason: str | None = None
         self.stop_string: str | None = None  # the one of the request's that ended it
@@ -85,10 +58,6 @@ class Generation(Sequence):
         self._text = tokenizer and Detokenizer(tokenizer, params.skip_special_tokens, kept)
         self._stops = MarkerScanner(stops) if stops else None
         self._stop_endings = _endings(stop_strings, prompt, tokenizer) if stop_strings and tokenizer else []
-
-    @property
-    def num_output_tokens(self) -> int:
-        return len(self.tokens) - self.num_prompt_tokens
 
     def start_text(self) -> None:
         """Its text is a reply of its own, and not the rest of the prompt: SentencePiece's first space is dropped."""

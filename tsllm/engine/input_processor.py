@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tsllm.engine.defaults import Defaults
-from tsllm.engine.generation import Constraint, Generation
+from tsllm.engine.generation import Generation
 from tsllm.errors import RequestError, shown
 from tsllm.sampling.params import SamplingParams
 from tsllm.sampling.rules import Phrases, TokenRules
+from tsllm.sampling.sequence import Constraint
 from tsllm.scheduling.sequence import MultimodalEmbedding
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 

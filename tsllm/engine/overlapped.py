@@ -15,14 +15,14 @@ from tsllm.engine.engine import Engine, StepRows
 from tsllm.engine.generation import Generation
 from tsllm.errors import RequestError
 from tsllm.runners.base import QueuingRunner
-from tsllm.sampling.base import QueuingSampler, SampledToken
+from tsllm.sampling.base import PendingTokens, QueuingSampler
 from tsllm.scheduling.scheduler import Scheduler
 
 
 @dataclass(frozen=True)
 class _Pending:
     rows: StepRows
-    choice: SampledToken
+    choice: PendingTokens
     ending: frozenset[Generation]  # those that are known to need no further step
 
 
@@ -60,7 +60,7 @@ class OverlappedEngine(Engine):
         spans = self.scheduler.schedule()
         if self.stats:
             self.stats.scheduled(cast("list[Generation]", [span.sequence for span in spans]))
-        logits = self.runner.start(spans, pending.choice.tokens if pending else None) if spans else None
+        logits = self.runner.start(spans, pending.choice.tokens if pending else None).logits if spans else None
 
         updated = self._settle(pending.rows, *pending.choice.collect()) if pending else []
         self._pending = None

@@ -65,7 +65,7 @@ class PoolingEngine(Engine):
             return self._fail_starved()
         if self.stats:
             self.stats.scheduled(cast(Pooling, span.sequence) for span in spans)
-        states, row = self.runner.run(spans), 0
+        states, row = self.runner.run(spans).hidden_states, 0
         finished: list[Generation] = []
         for span in spans:
             text = cast(Pooling, span.sequence)

@@ -27,7 +27,7 @@ class Stats:
 
     def __init__(self) -> None:
         self.prompt_tokens = self.cached_tokens = self.generation_tokens = 0
-        self.draft_tokens = self.accepted_tokens = 0  # guesses that were checked, and those that came true
+        self.draft_tokens = self.accepted_tokens = 0  # draft tokens that were checked, and those accepted
         self.finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self.first_token, self.between_tokens = Histogram(_LONG), Histogram(_SHORT)
         self.queue_time, self.latency = Histogram(_LONG), Histogram(_LONG)

@@ -1,18 +1,20 @@
 """A draft model: where it comes from, whether it suits, and what memory it takes."""
 
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub.sources import fetch_weights
-from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.quantization import stored_quantization
 from tsllm.errors import ModelError, SettingsError, shown
-from tsllm.loading.components import StepLimits, kv_format_for
+from tsllm.loading.components import StepLimits
+from tsllm.loading.kv_format import described_kv_format
 from tsllm.loading.selection import fetch_checkpoint, why_not_native
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.base import CacheSizes, Footprint
 from tsllm.runners.cpu.footprint import footprint
+from tsllm.scheduling.cache_specs import FULL, RecurrentSpec
 from tsllm.settings import Settings
 from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
 from tsllm.text.tokenizer.tokenizer import Tokenizer
@@ -23,46 +25,46 @@ _STATES_PER_SEQUENCE = 3  # its own, and some saved
 
 @dataclass(frozen=True)
 class Draft:
-    """A small model that guesses a larger one's tokens. Its weights are not read yet."""
+    """A small model that proposes draft tokens for a larger one. Its weights are not read yet."""
 
     checkpoint: Checkpoint
     weights: DescribedWeights
     tokenizer: Tokenizer | None  # None for an archive's, which was checked when that was built
 
     def limits(self, settings: Settings, threads: int) -> StepLimits:
-        """Streams wait for each of its steps, and few are guessed for at once."""
+        """Streams wait for each of its steps, and it drafts for few of them at once."""
         tokens = StepLimits.of(settings, threads).tokens_beside_streams
         sequences = min(tokens, settings.max_num_seqs, (settings.num_speculative_tokens + 1) // 2)
         return StepLimits(sequences, tokens, tokens, sequences)
 
     def footprint(self, settings: Settings, threads: int) -> Footprint:
         step = self.limits(settings, threads).on_threads(threads)
-        return footprint(self.weights, kv_format_for(settings, self.weights), step)
+        return footprint(self.weights, described_kv_format(settings, self.weights), step)
 
     def caches(self, settings: Settings, threads: int, blocks: int) -> CacheSizes:
         """Its cache groups, beside a model that has so many blocks."""
         size, sequences = self.footprint(settings, threads), self.limits(settings, threads).sequences
-        states = _STATES_PER_SEQUENCE * sequences if size.state_bytes else 0
-        return CacheSizes(blocks, sequences * size.window_blocks, states)
+        caches = CacheSizes({FULL: blocks})
+        for spec in size.groups[1:]:
+            each = _STATES_PER_SEQUENCE if isinstance(spec, RecurrentSpec) else spec.blocks_held(sys.maxsize)
+            caches[spec.name] = sequences * each
+        return caches
 
     def added_to(self, size: Footprint, settings: Settings, threads: int) -> Footprint:
         """The footprint of both models. Each of the larger one's blocks stands for one of the draft's too."""
         own = self.footprint(settings, threads)
-        fixed_caches = self.caches(settings, threads, 0).nbytes(own)
+        fixed_caches = own.bytes_of(self.caches(settings, threads, 0))
         return replace(
-            size,
+            size.with_block_bytes(size.block_bytes + own.block_bytes),
             weight_bytes=size.weight_bytes + own.weight_bytes,
             working_bytes=size.working_bytes + own.working_bytes + fixed_caches,
-            block_bytes=size.block_bytes + own.block_bytes,
         )
 
 
-def open_draft(target: Checkpoint, weights: Weights, tokenizer: Tokenizer | None, settings: Settings) -> Draft | None:
+def open_draft(target: Checkpoint, vocab_size: int, tokenizer: Tokenizer | None, settings: Settings) -> Draft | None:
     """The draft that the settings ask for, if any. One that does not suit is refused before it is downloaded."""
     if settings.speculation != "draft":
         return None
-    if not isinstance(weights, DescribedWeights):
-        raise SettingsError(f"A draft model needs the native runner, but {why_not_native(target, settings)}.")
     if not (name := settings.speculative_model):
         if not (target.folder / DRAFT_FOLDER).is_dir():
             raise SettingsError("speculation is draft, and there is no draft model. Name one with --draft MODEL.")
@@ -77,8 +79,8 @@ def open_draft(target: Checkpoint, weights: Weights, tokenizer: Tokenizer | None
     if not Path(name).expanduser().exists():
         fetch_weights(name, checkpoint)
     draft = _opened(checkpoint, own_tokenizer)
-    if not tokenizer and draft.weights.vocab_size != weights.vocab_size:
-        raise _other_vocabulary(name, f"it has {draft.weights.vocab_size} tokens, and the model {weights.vocab_size}")
+    if not tokenizer and draft.weights.vocab_size != vocab_size:
+        raise _other_vocabulary(name, f"it has {draft.weights.vocab_size} tokens, and the model {vocab_size}")
     return draft
 
 

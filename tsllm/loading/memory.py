@@ -2,13 +2,15 @@
 
 import bisect
 import logging
-from dataclasses import astuple, dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tsllm.errors import SettingsError
 from tsllm.loading.ledger import reserved_memory
 from tsllm.platform.devices import Gpu
 from tsllm.runners.base import CacheSizes, Footprint
+from tsllm.scheduling.cache_specs import FULL, RecurrentSpec
 from tsllm.settings import Settings
 from tsllm.utils.sizes import MIB, format_size
 
@@ -20,8 +22,6 @@ logger = logging.getLogger(__name__)
 _RESERVE = 64 * MIB  # for requests, replies and the interpreter's growth
 _LEAST_PREFIX_CACHE = 192 * MIB
 _LEAST_SAVED_STATES = 16
-USUAL_REQUEST_TOKENS = 1024
-_STATES_PER_REQUEST = 4  # more than a finished one leaves, since short requests need a state as much as long ones
 _MOST_BLOCKS = (1 << 27) - 1024  # so that every token's place in a cache fits 32 bits
 # The CUDA context, libraries' workspaces and graphs. It is an allowance, because what is in use on a GPU that
 # several workers share does not show whose it is.
@@ -43,24 +43,20 @@ class MemoryPlan:
 
     @property
     def num_blocks(self) -> int:
-        return self.caches.blocks
+        return self.caches[FULL]
 
     def describe(self) -> str:
         size, caches = self.footprint, self.caches
-        working, cache = format_size(size.working_bytes), format_size(caches.nbytes(size))
+        working, cache = format_size(size.working_bytes), format_size(size.bytes_of(caches))
         if self.on_gpu:
             working = f"other memory {format_size(GPU_OTHER_BYTES)}, peak activations {working}"
         else:
             working = f"working memory {working}"
             cache = f"{format_size(self.reserved_cache_bytes)} reserved, growing to {cache} while memory is free"
-        groups = f"{caches.blocks} KV blocks of {size.block_size} tokens"
-        fitting = caches.blocks * size.block_size // self.max_model_len
-        if caches.window_blocks:
-            groups += f", {caches.window_blocks} more for sliding windows"
-            fitting = min(fitting, caches.window_blocks // one_request(size, self.max_model_len).window_blocks)
-        if caches.states:
-            groups += f", {caches.states} recurrent states"
-            fitting = min(fitting, caches.states)
+        further = (spec.describe(caches[spec.name]) for spec in size.groups[1:])
+        groups = ", ".join([f"{caches[FULL]} KV blocks of {size.block_size} tokens", *further])
+        longest = size.blocks_held(self.max_model_len)
+        fitting = min(caches[name] // count for name, count in longest.items())
         return (
             f"Memory plan: weights {format_size(size.weight_bytes)}, {working}, {groups} ({cache}), "
             f"of {format_size(self.available_bytes)} available; "
@@ -105,7 +101,8 @@ def plan_memory(size: Footprint, settings: Settings, available: int) -> MemoryPl
 
     idle_bytes = settings.prefix_cache_bytes
     if idle_bytes is None:
-        idle_bytes = max(_LEAST_PREFIX_CACHE, size.weight_bytes // 2, _LEAST_SAVED_STATES * size.state_bytes)
+        state_bytes = sum(spec.block_bytes for spec in size.groups if isinstance(spec, RecurrentSpec))
+        idle_bytes = max(_LEAST_PREFIX_CACHE, size.weight_bytes // 2, _LEAST_SAVED_STATES * state_bytes)
     if settings.kv_cache_memory_bytes is None:
         # Half, because a cache never gives back what it has touched; more only to fit one request.
         longest = size.cache_bytes(length)
@@ -113,14 +110,9 @@ def plan_memory(size: Footprint, settings: Settings, available: int) -> MemoryPl
         budget = max(budget, min(longest, room * 9 // 10), least)
     else:
         budget = _asked_bytes(size, settings.kv_cache_memory_bytes, room)
-    idle = _filled(size, idle_bytes, CacheSizes(0), CacheSizes(*[_MOST_BLOCKS] * 3))
+    idle = _filled(size, idle_bytes, CacheSizes(), {})
     caches = _divided(size, budget, length, settings.max_num_seqs, idle)
     return MemoryPlan(size, available, caches, idle, _length(size, settings, caches))
-
-
-def one_request(size: Footprint, tokens: int) -> CacheSizes:
-    blocks = -(-tokens // size.block_size)
-    return CacheSizes(blocks, min(blocks, size.window_blocks), int(size.state_bytes > 0))
 
 
 def longest_request(size: Footprint, budget: int, length: int) -> int:
@@ -131,23 +123,26 @@ def longest_request(size: Footprint, budget: int, length: int) -> int:
 def _divided(size: Footprint, budget: int, length: int, sequences: int, idle: CacheSizes) -> CacheSizes:
     """The longest request that fits comes first. No group gets more than all sequences and the prefix cache can use."""
     fitting = longest_request(size, budget, length)
-    first = one_request(size, fitting)
+    first = size.blocks_held(fitting)
     if fitting < length:
         return first
-    most = CacheSizes(*(sequences * one + spare for one, spare in zip(astuple(first), astuple(idle), strict=True)))
-    return _filled(size, budget, first, replace(most, blocks=_MOST_BLOCKS) if size.block_bytes else most)
+    most = {name: sequences * count + idle[name] for name, count in first.items()}
+    if size.block_bytes:
+        del most[FULL]  # the prefix cache can use any number of these
+    return _filled(size, budget, first, most)
 
 
-def _filled(size: Footprint, budget: int, least: CacheSizes, most: CacheSizes) -> CacheSizes:
+def _filled(size: Footprint, budget: int, least: CacheSizes, most: Mapping[str, int]) -> CacheSizes:
     """The groups grown in step until they fill the budget, each as requests of a usual length would fill it."""
 
     def grown(blocks: int) -> CacheSizes:
-        windows = blocks if size.window_blocks else 0
-        states = _STATES_PER_REQUEST * blocks * size.block_size // USUAL_REQUEST_TOKENS if size.state_bytes else 0
-        counts = zip(astuple(least), (blocks, windows, states), astuple(most), strict=True)
-        return CacheSizes(*(min(start + more, limit) for start, more, limit in counts))
+        counts = CacheSizes()
+        for spec in size.groups:
+            wanted = least[spec.name] + spec.blocks_beside(blocks, size.block_size)
+            counts[spec.name] = min(wanted, most.get(spec.name, _MOST_BLOCKS), _MOST_BLOCKS)
+        return counts
 
-    return grown(bisect.bisect_right(range(1, _MOST_BLOCKS), budget, key=lambda blocks: grown(blocks).nbytes(size)))
+    return grown(bisect.bisect_right(range(1, _MOST_BLOCKS), budget, key=lambda blocks: size.bytes_of(grown(blocks))))
 
 
 def gpu_budget(gpu: Gpu, settings: Settings, weight_bytes: int) -> int:
@@ -170,9 +165,8 @@ def plan_gpu_memory(size: Footprint, settings: Settings, budget: int) -> MemoryP
     if settings.kv_cache_memory_bytes is not None:
         room = _asked_bytes(size, settings.kv_cache_memory_bytes, room)
     length = model_length(settings, size.max_positions)
-    idle = _filled(size, room, CacheSizes(0), CacheSizes(*[_MOST_BLOCKS] * 3))
+    idle = _filled(size, room, CacheSizes(), {})
     caches = _divided(size, room, length, settings.max_num_seqs, idle)
-    caches = CacheSizes(*(min(count, _MOST_BLOCKS) for count in astuple(caches)))
     return MemoryPlan(size, budget, caches, caches, _length(size, settings, caches), on_gpu=True)
 
 
@@ -195,12 +189,12 @@ def _asked_bytes(size: Footprint, asked: int, room: int) -> int:
 
 
 def _length(size: Footprint, settings: Settings, caches: CacheSizes) -> int:
-    length, held = model_length(settings, size.max_positions), caches.blocks * size.block_size
+    length, held = model_length(settings, size.max_positions), caches[FULL] * size.block_size
     if settings.max_model_len and length > held:
         needed = size.cache_bytes(length)
         raise SettingsError(
             f"One request of max_model_len ({length}) needs {format_size(needed)} of KV cache, and there is "
-            f"{format_size(caches.nbytes(size))}. Lower max_model_len to {held}, or give the cache more memory "
+            f"{format_size(size.bytes_of(caches))}. Lower max_model_len to {held}, or give the cache more memory "
             "(kv_cache_memory_bytes)."
         )
     return min(length, held)

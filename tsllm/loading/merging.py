@@ -27,7 +27,7 @@ def is_unreachable(name: str, weights: Weights) -> bool:
 
 
 def merge_the_rest(
-    adapter: Adapter, weights: Weights, vision: Vision | None, why_blind: str, settings: Settings
+    adapter: Adapter, weights: Weights, vision: Vision | None, why_text_only: str, settings: Settings
 ) -> None:
     """Merge into the vision tower, and raise for a tensor that neither it nor `weights` has taken."""
     running = {name for slot in weights.slots for name in slot.names}
@@ -45,7 +45,7 @@ def merge_the_rest(
             raise not_in_base(key)
         if settings.limit_mm_per_prompt:
             raise ModelError(
-                f"The adapter changes {key}, and this model will take no images, because {why_blind}. "
+                f"The adapter changes {key}, and this model will take no images, because {why_text_only}. "
                 "If text is enough, set limit_mm_per_prompt to 0."
             )
     if vision:

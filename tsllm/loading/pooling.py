@@ -1,55 +1,44 @@
 """What lies around the runner in an embedder or a reranker: from its files, its head and the settings."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.lora import Adapter
-from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.pooling.config import MODES, PoolingConfig, check_activation, read_pooling_config, saved_task
 from tsllm.checkpoints.pooling.inputs import MessageOptions
-from tsllm.checkpoints.pooling.layers import Linear
 from tsllm.checkpoints.tasks import head_of
 from tsllm.errors import ModelError, SettingsError
 from tsllm.models.encoders import ENCODERS
-from tsllm.models.weights import DescribedWeights
 from tsllm.settings import Settings
 from tsllm.text.templates.chat_template import ChatTemplate
 from tsllm.text.templates.message_frame import MessageFrame, format_of
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from tsllm.runners.hf.modeling.parameters import HfWeights
 
-
-def sentence_model(
-    checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer, settings: Settings, adapters: list[Adapter]
+def open_pooling_config(
+    checkpoint: Checkpoint, task: str, width: int, tokenizer: Tokenizer, settings: Settings, adapters: list[Adapter]
 ) -> PoolingConfig:
+    """`width` is that of the runner's rows, or 1 for a classifier's score."""
     head, config = head_of(checkpoint, settings), checkpoint.config
-    width = 1 if head == "rerank" else _hidden_size(weights)
-    model = read_pooling_config(checkpoint.folder, weights.task, head, width, is_strict=not _is_built(checkpoint))
+    model = read_pooling_config(checkpoint.folder, task, head, width, is_strict=not _is_built(checkpoint))
     if head == "embed":
         model = replace(model, modes=_modes(checkpoint, model, settings))
     elif settings.pooling:
         raise SettingsError("pooling is for an embedder, and this model is a classifier, which has its own.")
     for adapter in adapters:
-        if saved_task(adapter.folder) == weights.task:
-            _check_alike(model, read_pooling_config(adapter.folder, weights.task, head, width), width, adapter)
+        if saved_task(adapter.folder) == task:
+            _check_alike(model, read_pooling_config(adapter.folder, task, head, width), width, adapter)
     if head == "rerank":
-        model = _with_head(model, checkpoint, weights)
+        own = config.get("sentence_transformers")
+        check_activation(own.get("activation_fn") if isinstance(own, dict) else None, "config.json")
+        check_activation(config.get("sbert_ce_default_activation_function"), "config.json")
     if ENCODERS.get(str(config.get("model_type"))) == "roberta.":
         model = replace(model, unnumbered_token=config.get("pad_token_id", 1))
-    messages = _messages(checkpoint, model, tokenizer, settings, weights.task)
+    messages = _messages(checkpoint, model, tokenizer, settings, task)
     lengths = {} if settings.max_model_len else model.inputs.lengths
     return replace(model, inputs=replace(model.inputs, messages=messages, lengths=lengths))
-
-
-def _hidden_size(weights: Weights) -> int:
-    if isinstance(weights, DescribedWeights):
-        return weights.description.hidden
-    return int(cast("HfWeights", weights).architecture.text_config.hidden_size)
 
 
 def _is_built(checkpoint: Checkpoint) -> bool:
@@ -71,30 +60,8 @@ def _modes(checkpoint: Checkpoint, model: PoolingConfig, settings: Settings) -> 
         return ("lasttoken",)
     raise SettingsError(
         "The model has no files of sentence-transformers that say how its hidden states become one vector. Its model "
-        f"GPU should: give that with --set pooling=MODE, where MODE is one of {', '.join(MODES)}."
+        f"card should: give that with --set pooling=MODE, where MODE is one of {', '.join(MODES)}."
     )
-
-
-def _with_head(model: PoolingConfig, checkpoint: Checkpoint, weights: Weights) -> PoolingConfig:
-    config = checkpoint.config
-    own = config.get("sentence_transformers")
-    check_activation(own.get("activation_fn") if isinstance(own, dict) else None, "config.json")
-    check_activation(config.get("sbert_ce_default_activation_function"), "config.json")
-    if not isinstance(weights, DescribedWeights):  # transformers' own head gives the score
-        return replace(model, modes=("lasttoken",))
-    description = weights.description
-    scorer = [
-        Linear(
-            weights.floats(each.weight).reshape(-1, description.hidden),
-            weights.floats(each.bias) if each.bias else None,
-            np.tanh if each.tanh else None,
-        )
-        for each in description.scorer
-    ]
-    model = replace(model, layers=(*scorer, *model.layers))
-    if description.is_encoder:
-        return replace(model, modes=("cls",))
-    return replace(model, modes=("lasttoken",), unscored_token=config.get("pad_token_id"))
 
 
 def _messages(

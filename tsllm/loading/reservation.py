@@ -11,15 +11,15 @@ import random
 import threading
 import time
 import weakref
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 from tsllm.errors import SettingsError
 from tsllm.loading.ledger import Claim, unreserved_memory
-from tsllm.loading.memory import MemoryPlan, fixed_bytes, longest_request, no_room_for, one_request
+from tsllm.loading.memory import MemoryPlan, fixed_bytes, longest_request, no_room_for
 from tsllm.platform import host
 from tsllm.runners.base import CacheSizes, Footprint
 from tsllm.scheduling.block_manager import BlockManager
-from tsllm.scheduling.groups import CacheGroup
+from tsllm.scheduling.cache_groups import CacheGroup
 from tsllm.settings import Settings
 from tsllm.utils.sizes import MIB, format_size
 
@@ -37,7 +37,7 @@ class Reservation:
     def __init__(self, size: Footprint) -> None:
         self._claim, self._lock = Claim(), threading.Lock()
         self._size, self._fixed, self._resident = size, fixed_bytes(size), host.resident_bytes()
-        self._first, self._ranks, self._spare = CacheSizes(0), 1, 0
+        self._first, self._ranks, self._spare = CacheSizes(), 1, 0
         self._groups: list[tuple[weakref.ref[CacheGroup], int]] = []  # each with the bytes of one block
         self._refused_bytes = math.inf  # the least that was refused since the last refresh
         ended = threading.Event()
@@ -58,32 +58,30 @@ class Reservation:
         """
         size = plan.footprint
         room = plan.available_bytes - fixed_bytes(size)
-        first = one_request(size, plan.max_model_len)
+        first = size.blocks_held(plan.max_model_len)
         if not settings.max_model_len:
-            first = one_request(size, max(1, longest_request(size, room // _FIRST_SHARE, plan.max_model_len)))
+            first = size.blocks_held(max(1, longest_request(size, room // _FIRST_SHARE, plan.max_model_len)))
         with self._lock:
-            more = fixed_bytes(size) - self._fixed + ranks * first.nbytes(size)
+            more = fixed_bytes(size) - self._fixed + ranks * size.bytes_of(first)
             if not self._insist(max(0, more)):
                 raise SettingsError(
                     f"The KV cache needs {format_size(more)} at the start, and other workers have left "
                     f"{format_size(unreserved_memory())}. Lower max_model_len, unload a model, or give more memory."
                 )
             self._size, self._fixed, self._first, self._ranks = size, fixed_bytes(size), first, ranks
-            self._spare = min(room // _SPARE_SHARE, (room - plan.caches.nbytes(size)) // 2)
-        return replace(plan, reserved_cache_bytes=first.nbytes(size), reservation=self)
+            self._spare = min(room // _SPARE_SHARE, (room - size.bytes_of(plan.caches)) // 2)
+        return replace(plan, reserved_cache_bytes=size.bytes_of(first), reservation=self)
 
     def govern(self, pool: BlockManager) -> None:
         """Once the weights are loaded, have the pool ask before it touches a block that is not reserved."""
-        size, groups = self._size, (pool.full, pool.windows, pool.states)
-        block_sizes = size.block_bytes, size.window_block_bytes, size.state_bytes
         # It lasts as long as the pool. The groups last longer, in a cycle with the prefix tree, so they hold it weakly.
         weakref.finalize(pool, lambda reservation: None, self)
         own = weakref.proxy(self)
         with self._lock:
-            self._fixed, self._resident = self._fixed - size.weight_bytes, host.resident_bytes()
-            for group, count, block_bytes in zip(groups, astuple(self._first), block_sizes, strict=True):
-                if group and block_bytes:
-                    group.num_reserved = count
+            self._fixed, self._resident = self._fixed - self._size.weight_bytes, host.resident_bytes()
+            for group in pool.groups.values():
+                if block_bytes := group.block_bytes:
+                    group.num_reserved = self._first[group.name]
                     group.reserve = functools.partial(Reservation._grow, own, weakref.proxy(group), block_bytes)
                     self._groups.append((weakref.ref(group), block_bytes))
 
@@ -98,7 +96,7 @@ class Reservation:
             groups = [(group, block_bytes) for held, block_bytes in self._groups if (group := held())]
             touched = sum(group.num_touched * block_bytes for group, block_bytes in groups)
             reserved = sum(group.num_reserved * block_bytes for group, block_bytes in groups)
-            untouched = (reserved or self._first.nbytes(self._size)) - touched
+            untouched = (reserved or self._size.bytes_of(self._first)) - touched
             grown = max(0, host.resident_bytes() - self._resident)
             self._claim.set(self._ranks * untouched + max(0, self._fixed + touched - grown))
             self._refused_bytes = math.inf

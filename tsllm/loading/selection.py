@@ -7,21 +7,15 @@ from typing import TYPE_CHECKING
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub.sources import find_checkpoint
-from tsllm.checkpoints.lora import Adapter
-from tsllm.checkpoints.parameters import Weights
-from tsllm.checkpoints.pooling.config import length_limit
 from tsllm.checkpoints.quantized.schemes import published_scheme
-from tsllm.checkpoints.tasks import count_labels, head_of, task_of
+from tsllm.checkpoints.tasks import count_labels, head_of
 from tsllm.errors import ModelError, SettingsError, UnsuitedError, shown
 from tsllm.models.registry import describe
-from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import NativeError, library
-from tsllm.platform.devices import find_gpu
 from tsllm.settings import DESCRIBED_RUNNERS, Settings
 
 if TYPE_CHECKING:
     from tsllm.runners.hf.modeling.architecture import Architecture
-    from tsllm.runners.hf.modeling.parameters import HfWeights
 
 
 def why_not_native(checkpoint: Checkpoint, settings: Settings, *, on_gpu: bool = False) -> str | None:
@@ -57,7 +51,7 @@ def _obstacle(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> str |
     return None if importlib.util.find_spec("triton") else "Triton is not installed"
 
 
-def _as_built(settings: Settings) -> Settings:
+def as_built(settings: Settings) -> Settings:
     """A build cannot see the GPUs, on which the native runner divides a model. The settings may promise them."""
     is_for_gpus = settings.device.startswith("cuda") or (settings.runner == "native" and settings.device == "auto")
     return replace(settings, tensor_parallel_size=1) if is_for_gpus else settings
@@ -70,66 +64,15 @@ def fetch_checkpoint(
 
     def vet(checkpoint: Checkpoint) -> None:
         published_scheme(checkpoint.config)
-        if not Path(model).expanduser().exists() and why_not_native(checkpoint, _as_built(settings)):
-            _architecture(checkpoint, settings, "float32")
+        if not Path(model).expanduser().exists() and why_not_native(checkpoint, as_built(settings)):
+            hf_architecture(checkpoint, settings, "float32")
 
     return find_checkpoint(
         model, vet, revision=revision, code=settings.trust_remote_code, download_weights=download_weights
     )
 
 
-def open_weights(
-    checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None, *, keeps_fp8: bool = False
-) -> Weights:
-    """The weights for a build. Either kind writes an archive that every runner of that model reads."""
-    if not why_not_native(checkpoint, _as_built(settings)):
-        keeps_fp8 = settings.device.startswith("cuda") or (keeps_fp8 and settings.device == "auto")
-        described = open_described_weights(checkpoint, settings, adapter, keeps_fp8=keeps_fp8)
-        may_be_for_gpu = keeps_fp8 and "int8_rotated" in described.formats and not described.stored_quantization
-        if may_be_for_gpu and (settings.device != "auto" or find_gpu("auto")):
-            described.unrotate()  # or the GPU's loader would have to round them a second time
-        return described
-    from tsllm.runners.hf.choice import own_slots
-
-    weights = open_hf_weights(checkpoint, settings, "float32", adapter)
-    own_slots(weights, settings, 0)
-    return weights
-
-
-def open_described_weights(
-    checkpoint: Checkpoint,
-    settings: Settings,
-    adapter: Adapter | None = None,
-    *,
-    in_bfloat16: bool = False,
-    keeps_fp8: bool = False,
-) -> DescribedWeights:
-    task = _checked_task(checkpoint, settings)
-    weights = DescribedWeights(
-        checkpoint, settings.quantization, adapter, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8, task=task
-    )
-    _set_task(weights, checkpoint, settings)
-    return weights
-
-
-def open_hf_weights(
-    checkpoint: Checkpoint, settings: Settings, dtype: str, adapter: Adapter | None = None
-) -> "HfWeights":
-    from tsllm.runners.hf.modeling.parameters import HfWeights
-
-    weights = HfWeights(_architecture(checkpoint, settings, dtype), checkpoint, settings.quantization, adapter)
-    _set_task(weights, checkpoint, settings)
-    return weights
-
-
-def _set_task(weights: Weights, checkpoint: Checkpoint, settings: Settings) -> None:
-    """An embedder is often meant for fewer tokens than it has positions. max_model_len may ask for them all."""
-    weights.task = task_of(checkpoint, settings)  # a reranker may pool a model that has no head
-    if weights.task != "generate" and not settings.max_model_len:
-        weights.max_positions = min(weights.max_positions, length_limit(checkpoint) or weights.max_positions)
-
-
-def _checked_task(checkpoint: Checkpoint, settings: Settings) -> str:
+def checked_task(checkpoint: Checkpoint, settings: Settings) -> str:
     task = head_of(checkpoint, settings)
     if task == "rerank" and (count := count_labels(checkpoint)) != 1:
         raise ModelError(f"A reranker is a sequence classifier with one label, and this model has {shown(count)}.")
@@ -138,9 +81,9 @@ def _checked_task(checkpoint: Checkpoint, settings: Settings) -> str:
     return task
 
 
-def _architecture(checkpoint: Checkpoint, settings: Settings, dtype: str) -> "Architecture":
+def hf_architecture(checkpoint: Checkpoint, settings: Settings, dtype: str) -> "Architecture":
     from tsllm.runners.hf.modeling.architecture import Architecture  # torch and transformers take seconds to import
 
     return Architecture(
-        checkpoint, trust_remote_code=settings.trust_remote_code, dtype=dtype, task=_checked_task(checkpoint, settings)
+        checkpoint, trust_remote_code=settings.trust_remote_code, dtype=dtype, task=checked_task(checkpoint, settings)
     )

@@ -1,16 +1,14 @@
-"""Whether a model will see images, and with what."""
+"""Whether a model will take images, and with what."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.parameters import Weights
 from tsllm.errors import SettingsError, UnsuitedError, shown
 from tsllm.loading.ledger import Claim
 from tsllm.models.multimodal import VISION_CONFIGS, VisionConfig
-from tsllm.models.weights import DescribedWeights
 from tsllm.settings import Settings
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 
@@ -21,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Vision:
-    """What a model needs in order to see. The tower's weights are not read yet."""
+    """What a vision-language model needs for its images. The tower's weights are not read yet."""
 
     vision_config: VisionConfig
     processor: "ImageProcessor"
@@ -38,10 +36,16 @@ def _reserved(nbytes: int) -> Iterator[bool]:
         yield claim.add(nbytes)
 
 
-def open_vision(checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer | None, settings: Settings) -> Vision:
-    """Raises UnsuitedError with the reason why the model takes text only."""
+def open_vision(
+    checkpoint: Checkpoint,
+    task: str,
+    tokenizer: Tokenizer | None,
+    settings: Settings,
+    check_runner: Callable[[VisionConfig], None],
+) -> Vision:
+    """Raises UnsuitedError with the reason why the model takes text only, as `check_runner` does."""
     model_type = str(checkpoint.config.get("model_type"))
-    if not has_tower(checkpoint) or weights.task != "generate":
+    if not has_tower(checkpoint) or task != "generate":
         raise UnsuitedError("it has no vision tower")
     if not settings.limit_mm_per_prompt:
         raise UnsuitedError("limit_mm_per_prompt is 0")
@@ -49,8 +53,7 @@ def open_vision(checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer |
         raise UnsuitedError(f"the images of {shown(model_type)} models are not supported")
     if settings.tensor_parallel_size > 1:
         raise UnsuitedError("images do not work with tensor_parallel_size")
-    if not vision_config.is_plain and not isinstance(weights, DescribedWeights):
-        raise UnsuitedError(f"the images of {shown(model_type)} models need the native runner")
+    check_runner(vision_config)
     if not tokenizer or not any(checkpoint.folder.glob("*processor_config.json")):
         raise UnsuitedError("it lacks a tokenizer or preprocessor_config.json")
     try:

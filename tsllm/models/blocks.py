@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tsllm.checkpoints.parameters import Layout, Parameter
 from tsllm.models.rope import Rope
+from tsllm.scheduling.cache_specs import FULL, WINDOW
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,10 @@ class Attention:
     growth: float = 0.0  # queries grow by 1 + growth * log(1 + position // growth_period)
     growth_period: int = 1
     looks_ahead: bool = False  # to the end of a whole run: an image, or an encoder's text
+
+    @property
+    def cache_group(self) -> str:
+        return WINDOW if self.window else FULL
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A whole model as data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import TypeVar
 
@@ -19,6 +19,7 @@ from tsllm.models.blocks import (
     Vector,
 )
 from tsllm.models.rope import Rope
+from tsllm.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec, RecurrentSpec, SlidingWindowSpec
 
 Part = TypeVar("Part")
 
@@ -86,6 +87,21 @@ class Description:
     def window(self) -> int:
         """The widest sliding window, or 0 if there is none."""
         return max((block.window for block in self.attentions), default=0)
+
+    @property
+    def paged_groups(self) -> list[str]:
+        """The cache groups in which a sequence has a block table."""
+        return list(dict.fromkeys([FULL, *(block.cache_group for block in self.attentions)]))
+
+    def cache_specs(self, block_bytes: Mapping[str, int], block_size: int, step_tokens: int) -> tuple[CacheSpec, ...]:
+        """`block_bytes` has the size of a block in each group that has layers, as one runner lays it out."""
+        specs = [CacheSpec(FULL, block_bytes.get(FULL, 0))]
+        if window := self.window:
+            max_blocks = -(-(window + step_tokens) // block_size) + 1
+            specs.append(SlidingWindowSpec(WINDOW, block_bytes[WINDOW], window, max_blocks))
+        if block_bytes.get(STATE):
+            specs.append(RecurrentSpec(STATE, block_bytes[STATE]))
+        return tuple(specs)
 
     def parts(self, kind: type[Part]) -> list[Part]:
         """Every distinct part of this kind, in the order that a step comes to them."""

@@ -82,7 +82,7 @@ class AttentionProbe:
     def _span(self, end: int, count: int) -> Span:
         end = max(1, min(end, self.length))
         sequence, start = Sequence(()), max(0, end - count)
-        sequence.blocks = sequence.window_blocks = self._table
+        sequence.use_blocks(self._table)
         if self._attention.looks_ahead and end - start > 4:
             sequence.whole_runs = (range(start + 1, end - 1),)
         return Span(sequence, start, array("i", [0] * (end - start)), 0)

@@ -1,12 +1,21 @@
 """What the engine asks of a runner."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
+from tsllm.scheduling.cache_specs import CacheSpec
 from tsllm.scheduling.sequence import Span
 
 Logits = Any  # [rows, vocab_size]: float32 in numpy for the native sampler, and otherwise a torch tensor
-# A model without a head gives hidden states in their place, always in numpy.
+CacheSizes = Counter[str]  # how many blocks each cache group has, by its name
+
+
+class RunnerOutput(NamedTuple):
+    """A row for each token whose span asked for one, in the order of the spans."""
+
+    logits: Logits = None  # None from a model without a head
+    hidden_states: Any = None  # [rows, hidden], float32 in numpy; given by a model without a head
 
 
 @dataclass(frozen=True)
@@ -15,31 +24,29 @@ class Footprint:
 
     weight_bytes: int
     working_bytes: int
-    block_bytes: int  # of the layers that remember all positions
+    groups: tuple[CacheSpec, ...]  # the first keeps every position
     block_size: int  # tokens
     max_positions: int
-    window_block_bytes: int = 0  # of the layers with a sliding window
-    window_blocks: int = 0  # the most of those that one sequence holds: its window, and a step's tokens
-    state_bytes: int = 0  # of the recurrent layers, for one sequence
+
+    def blocks_held(self, tokens: int) -> CacheSizes:
+        """By one sequence of this length."""
+        token_blocks = -(-tokens // self.block_size)
+        return CacheSizes({spec.name: spec.blocks_held(token_blocks) for spec in self.groups})
+
+    def bytes_of(self, caches: CacheSizes) -> int:
+        return sum(caches[spec.name] * spec.block_bytes for spec in self.groups)
 
     def cache_bytes(self, tokens: int) -> int:
         """What one sequence of this length holds."""
-        blocks = -(-tokens // self.block_size)
-        windows = min(blocks, self.window_blocks) * self.window_block_bytes
-        return blocks * self.block_bytes + windows + (self.state_bytes if tokens else 0)
+        return self.bytes_of(self.blocks_held(tokens))
 
+    @property
+    def block_bytes(self) -> int:
+        """Of the layers that keep every position."""
+        return self.groups[0].block_bytes
 
-@dataclass(frozen=True)
-class CacheSizes:
-    """A count for each cache group."""
-
-    blocks: int
-    window_blocks: int = 0
-    states: int = 0
-
-    def nbytes(self, size: Footprint) -> int:
-        windows = self.window_blocks * size.window_block_bytes
-        return self.blocks * size.block_bytes + windows + self.states * size.state_bytes
+    def with_block_bytes(self, nbytes: int) -> "Footprint":
+        return replace(self, groups=(replace(self.groups[0], block_bytes=nbytes), *self.groups[1:]))
 
 
 class Runner(Protocol):
@@ -47,8 +54,8 @@ class Runner(Protocol):
 
     vocab_size: int
 
-    def run(self, spans: list[Span]) -> Logits:
-        """Compute the spans, and return the logits that they ask for, in order.
+    def run(self, spans: list[Span]) -> RunnerOutput:
+        """Compute the spans, and return the rows that they ask for.
 
         Each layer must cache the keys and values of every span before it attends for any, because a span
         may read blocks that another fills in the same step. The result is the caller's, to change too,
@@ -60,7 +67,7 @@ class Runner(Protocol):
 class QueuingRunner(Runner, Protocol):
     """A runner whose device works through a queue, in order, while the host goes on."""
 
-    def start(self, spans: list[Span], sampled: Any) -> Logits:
+    def start(self, spans: list[Span], sampled: Any) -> RunnerOutput:
         """Queue a step, and read nothing of the spans afterwards. The logits are the caller's to keep.
 
         A token of -1 - i stands for sampled[i], which is on the device and may not have been computed yet.

@@ -68,5 +68,6 @@ def end_process() -> NoReturn:
 
 def neediest(own: Footprint, ranks: Ranks) -> Footprint:
     """The most that any rank needs. All ranks get the same blocks, so the plan must hold on the one with least room."""
-    keys = ("weight_bytes", "working_bytes", "block_bytes", "window_block_bytes", "state_bytes")
-    return replace(own, **{key: ranks.most(getattr(own, key)) for key in keys})
+    groups = tuple(replace(spec, block_bytes=ranks.most(spec.block_bytes)) for spec in own.groups)
+    weight_bytes, working_bytes = ranks.most(own.weight_bytes), ranks.most(own.working_bytes)
+    return replace(own, weight_bytes=weight_bytes, working_bytes=working_bytes, groups=groups)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,9 +10,7 @@ from tsllm.errors import RequestError, naming_item
 from tsllm.runners.base import Logits
 from tsllm.sampling.logprobs import Logprob
 from tsllm.sampling.rules import TokenRules, constant_bias
-
-if TYPE_CHECKING:
-    from tsllm.engine.generation import Generation
+from tsllm.sampling.sequence import SampledSequence
 
 _NO_RULES = TokenRules()
 
@@ -21,7 +19,7 @@ class SampleRow(NamedTuple):
     """A row of logits from which a token is to be sampled."""
 
     row: int
-    generation: "Generation"
+    generation: SampledSequence
     history: "array[int]"  # the tokens before it
     bias: np.ndarray | None = None  # to add to the row first
 
@@ -35,7 +33,7 @@ class PromptRow(NamedTuple):
     """A row of logits that predicts a prompt token, whose log-probability is wanted."""
 
     row: int
-    generation: "Generation"
+    generation: SampledSequence
     token: int
 
 
@@ -53,7 +51,7 @@ class Sampler(Protocol):
         ...
 
 
-class SampledToken(NamedTuple):
+class PendingTokens(NamedTuple):
     """The tokens of a step that a device is still choosing."""
 
     tokens: Any  # on the device, one for each sample row
@@ -63,10 +61,10 @@ class SampledToken(NamedTuple):
 class QueuingSampler(Sampler, Protocol):
     """A sampler that need not wait for its device."""
 
-    def start(self, logits: Logits, sample_rows: list[SampleRow], scores: list[PromptRow]) -> SampledToken: ...
+    def start(self, logits: Logits, sample_rows: list[SampleRow], scores: list[PromptRow]) -> PendingTokens: ...
 
 
-def sample_row(row: int, generation: "Generation", history: "array[int]", vocab_size: int) -> SampleRow:
+def sample_row(row: int, generation: SampledSequence, history: "array[int]", vocab_size: int) -> SampleRow:
     """`history` is the generation's tokens, and then any draft tokens that come before this one.
 
     Raises RequestError if no token may come.
@@ -79,7 +77,7 @@ def sample_row(row: int, generation: "Generation", history: "array[int]", vocab_
         return SampleRow(row, generation, history, _bias(generation, history, vocab_size, bool(is_short)))
 
 
-def _bias(generation: "Generation", history: "array[int]", vocab_size: int, is_short: bool) -> np.ndarray | None:
+def _bias(generation: SampledSequence, history: "array[int]", vocab_size: int, is_short: bool) -> np.ndarray | None:
     """The request's and the model's biases and bans. Rows may share the result, so the caller must not change it."""
     rules, num_prompt_tokens = generation.rules or _NO_RULES, generation.num_prompt_tokens
     completions = rules.phrases.completions(history) if rules.phrases else []
@@ -109,7 +107,7 @@ def _bias(generation: "Generation", history: "array[int]", vocab_size: int, is_s
 
 
 def _request_bias(
-    generation: "Generation", rules: TokenRules, history: "array[int]", vocab_size: int, is_short: bool
+    generation: SampledSequence, rules: TokenRules, history: "array[int]", vocab_size: int, is_short: bool
 ) -> np.ndarray:
     bias = np.zeros(vocab_size, np.float32)
     if rules.allowed_token_ids is not None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tsllm.runners.transfers import download, upload
-from tsllm.sampling.base import PromptRow, SampledToken, SampleRow, warp
+from tsllm.sampling.base import PendingTokens, PromptRow, SampleRow, warp
 from tsllm.sampling.logprobs import FLOOR, Logprob
 from tsllm.sampling.params import MAX_LOGPROBS
 
@@ -27,9 +27,9 @@ class TorchSampler:
     ) -> tuple[Sequence[int], dict[int, Logprob]]:
         return self.start(logits, sample_rows, scores).collect()
 
-    def start(self, logits: torch.Tensor, sample_rows: list[SampleRow], scores: list[PromptRow]) -> SampledToken:
+    def start(self, logits: torch.Tensor, sample_rows: list[SampleRow], scores: list[PromptRow]) -> PendingTokens:
         if not sample_rows and not scores:
-            return SampledToken(None, lambda: ([], {}))
+            return PendingTokens(None, lambda: ([], {}))
         requests: list[SampleRow | PromptRow] = [*sample_rows, *scores]
         wanted = [i for i, row in enumerate(sample_rows) if row.is_scored]
         listed = [list(sample_rows[i].generation.params.logprob_token_ids) for i in wanted] + [[]] * len(scores)
@@ -64,7 +64,7 @@ class TorchSampler:
                 reports[requests[i].row] = Logprob(chosen[i], float(row[0]), top)
             return chosen[: len(sample_rows)], reports
 
-        return SampledToken(drawn, collect)
+        return PendingTokens(drawn, collect)
 
     def _draw(self, logits: torch.Tensor, sample_rows: list[SampleRow]) -> torch.Tensor:
         parts = [logits.new_empty(0, dtype=torch.int64)]

@@ -1,42 +1,44 @@
 """A sequence's place in each cache group, and the prefix cache over them all."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from tsllm.scheduling.groups import CacheGroup, WindowGroup
+from tsllm.scheduling.cache_groups import CacheGroup, PagedGroup, SlidingWindowGroup
+from tsllm.scheduling.cache_specs import FULL, CacheSpec, RecurrentSpec, SlidingWindowSpec
 from tsllm.scheduling.prefixes import Prefix
 from tsllm.scheduling.sequence import Sequence
 from tsllm.scheduling.states import StateGroup
 
+_GROUPS: dict[type[CacheSpec], Callable[[Any, int, int, int | None], CacheGroup]] = {
+    CacheSpec: PagedGroup,
+    SlidingWindowSpec: SlidingWindowGroup,
+    RecurrentSpec: StateGroup,
+}
+
 
 class BlockManager:
-    """The cache groups of a model. `num_blocks` and `max_idle` are of the layers that remember all positions."""
+    """The cache groups of a model. `num_blocks` and `max_idle` have a count for each, by its name."""
 
     def __init__(
         self,
-        num_blocks: int,
+        specs: Iterable[CacheSpec],
+        num_blocks: Mapping[str, int],
         block_size: int,
         *,
         caching: bool = True,
-        max_idle: int | None = None,
-        windows: WindowGroup | None = None,
-        states: StateGroup | None = None,
+        max_idle: Mapping[str, int] | None = None,
     ) -> None:
-        self.num_blocks = num_blocks
         self.block_size = block_size
         self.caching = caching
-        self.full = CacheGroup(num_blocks, max_idle)
-        self.windows = windows
-        self.states = states
-        self._groups = [group for group in (self.full, windows, states) if group]
+        self.groups = {
+            spec.name: _GROUPS[type(spec)](spec, num_blocks[spec.name], block_size, (max_idle or {}).get(spec.name))
+            for spec in specs
+        }
+        self._groups = list(self.groups.values())
+        self._paged = [group for group in self._groups if isinstance(group, PagedGroup)]
+        # A span names one slot, so all recurrent layers share a group.
+        self.states = next((group for group in self._groups if isinstance(group, StateGroup)), None)
         self._root = Prefix()
-
-    @property
-    def num_touched(self) -> int:
-        return self.full.num_touched
-
-    @property
-    def num_free(self) -> int:
-        return self.full.num_free
 
     @property
     def usage(self) -> float:
@@ -54,51 +56,32 @@ class BlockManager:
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence without blocks its cached prefix, if there is room for all of its tokens."""
         hit = self._resumable(sequence.prefixes or self._known_prefixes(sequence))
-        position, total = len(hit) * self.block_size, self._blocks_for(len(sequence.tokens))
-        blocks, last = [prefix.blocks[self.full] for prefix in hit], hit[-1] if hit else None
-        if not self.full.has_room(blocks, total) or (self.states and not self.states.can_start(last)):
+        token_blocks = self._blocks_for(len(sequence.tokens))
+        if not all(group.can_admit(hit, token_blocks) for group in self._groups):
             return False
-        if self.windows:
-            behind = self._behind_window(position)
-            seen = [prefix.blocks[self.windows] for prefix in hit[behind:]]
-            if not self.windows.has_room(seen, min(total - behind, self.windows.most_held)):
-                return False
-            sequence.window_blocks.extend([-1] * behind + seen)
-            for block in seen:
-                self.windows.hold(block)
-        sequence.blocks.extend(blocks)
-        for block in blocks:
-            self.full.hold(block)
         self._extend_path(sequence, len(hit))
-        sequence.num_computed_tokens, sequence.num_published = position, len(hit)
-        if self.states:
-            self.states.start(sequence, last)
+        sequence.num_computed_tokens, sequence.num_published = len(hit) * self.block_size, len(hit)
+        for group in self._groups:
+            group.admit(sequence, hit)
         return True
 
     def resume(self, sequence: Sequence) -> int:
-        """Return where a running sequence's next span starts, and release what lies behind its window from there."""
-        if self.states:  # guesses never enter a state, so those that came true are computed again
-            sequence.num_computed_tokens = sequence.state.position
-        if self.windows:
-            table, end = sequence.window_blocks, self._behind_window(sequence.num_computed_tokens)
-            first = end
-            while first and table[first - 1] >= 0:
-                first -= 1
-            for index in range(first, end):
-                self.windows.release(table[index])
-                table[index] = -1
+        """Return where a running sequence's next span starts, and release what it no longer needs from there."""
+        if self.states:  # first, since it decides where the windows start
+            self.states.resume(sequence)
+        for group in self._paged:
+            group.resume(sequence)
         return sequence.num_computed_tokens
 
     def grow(self, sequence: Sequence, num_tokens: int) -> bool:
         """Make room for the sequence's first `num_tokens`, or change nothing and return False."""
-        missing = self._blocks_for(num_tokens) - len(sequence.blocks)
+        missing = self._blocks_for(num_tokens) - len(sequence.block_tables[FULL])
         if missing <= 0:
             return True
-        if not self.full.can_take(missing) or (self.windows and not self.windows.can_take(missing)):
+        if not all(group.can_take(missing) for group in self._paged):
             return False
-        sequence.blocks.extend(self.full.take() for _ in range(missing))
-        if self.windows:
-            sequence.window_blocks.extend(self.windows.take() for _ in range(missing))
+        for group in self._paged:
+            group.grow(sequence, missing)
         return True
 
     def publish(self, sequence: Sequence) -> None:
@@ -108,25 +91,17 @@ class BlockManager:
             return
         count -= sequence.tokens[count * self.block_size - 1] < 0
         self._extend_path(sequence, count)
-        for index in range(sequence.num_published, count):
-            self.full.cache(sequence.blocks[index], sequence.prefixes[index])
-            if self.windows and sequence.window_blocks[index] >= 0:
-                self.windows.cache(sequence.window_blocks[index], sequence.prefixes[index])
+        for group in self._paged:
+            group.publish(sequence, range(sequence.num_published, count))
         sequence.num_published = count
 
     def release(self, sequence: Sequence) -> None:
-        # Last block first: a prefix's end is then evicted before its start, which more requests share.
-        for block in reversed(sequence.blocks):
-            self.full.release(block)
-        for block in reversed(sequence.window_blocks):
-            if self.windows and block >= 0:
-                self.windows.release(block)
-        if self.states:
-            self.states.finish(sequence)
+        for group in self._groups:
+            group.finish(sequence)
         if sequence.prefixes:
             sequence.prefixes[-1].pins -= 1
             sequence.prefixes[-1].prune()
-        del sequence.blocks[:], sequence.window_blocks[:], sequence.prefixes[:]
+        del sequence.prefixes[:]
         sequence.num_computed_tokens = sequence.num_published = 0
 
     def clear_cache(self) -> None:
@@ -136,11 +111,8 @@ class BlockManager:
     def audit(self, sequences: Iterable[Sequence]) -> None:
         """Raise unless exactly these sequences hold blocks, and the tree has no node that nothing needs."""
         sequences = list(sequences)
-        self.full.audit(block for sequence in sequences for block in sequence.blocks)
-        if self.windows:
-            self.windows.audit(block for sequence in sequences for block in sequence.window_blocks)
-        if self.states:
-            self.states.audit(self.states.held_by(sequences))
+        for group in self._groups:
+            group.audit(group.held_by(sequences))
         ends = [sequence.prefixes[-1] for sequence in sequences if sequence.prefixes]
         nodes = list(self._root.children.values())
         for node in nodes:
@@ -151,21 +123,14 @@ class BlockManager:
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
-    def _behind_window(self, position: int) -> int:
-        """How many blocks no query sees from this position on."""
-        assert self.windows
-        return max(0, position + 1 - self.windows.window) // self.block_size
-
     def _tokens(self, sequence: Sequence, index: int) -> bytes:
         """What names a block under the one before it: all that shapes its keys and values, and starts within it."""
         start, end = index * self.block_size, (index + 1) * self.block_size
         tokens = sequence.tokens[start:end].tobytes()
         if index and not sequence.mm_embeddings:
             return tokens
-        mm_embeddings = [
-            (embedding.start, embedding.key) for embedding in sequence.mm_embeddings if start <= embedding.start < end
-        ]
-        others = mm_embeddings if index else (sequence.cache_salt, sequence.adapter, mm_embeddings)
+        images = [(each.start, each.key) for each in sequence.mm_embeddings if start <= each.start < end]
+        others = images if index else (sequence.cache_salt, sequence.adapter, images)
         return tokens + repr(others).encode() if others else tokens
 
     def _known_prefixes(self, sequence: Sequence) -> list[Prefix]:
@@ -179,15 +144,8 @@ class BlockManager:
 
     def _resumable(self, path: list[Prefix]) -> list[Prefix]:
         """The longest start of a path from whose end every group can go on."""
-        longest = windowed = 0  # the latter counts the latest prefixes in a row that have their window block
-        for depth, prefix in enumerate(path, 1):
-            if self.full not in prefix.blocks:
-                break
-            windowed = windowed + 1 if self.windows in prefix.blocks else 0
-            has_window = not self.windows or windowed >= depth - self._behind_window(depth * self.block_size)
-            if has_window and (not self.states or self.states in prefix.blocks):
-                longest = depth
-        return path[:longest]
+        answers = zip(*(group.resumable(path) for group in self._groups), strict=False)
+        return path[: max((depth for depth, each in enumerate(answers, 1) if all(each)), default=0)]
 
     def _extend_path(self, sequence: Sequence, count: int) -> None:
         path = sequence.prefixes

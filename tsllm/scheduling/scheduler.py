@@ -1,7 +1,7 @@
 """One rule: spend a token budget closing the gap between known and computed tokens, oldest sequence first.
 
 Chunked prefill is a gap larger than the budget, a prefix hit a gap that starts smaller, preemption a
-gap that opens again, and speculation a gap stretched by guesses. shares.py has the exceptions to "oldest first".
+gap that opens again, and speculation a gap stretched by draft tokens. shares.py has the exceptions to "oldest first".
 A step overshoots its budget rather than end inside a run of tokens that see each other.
 """
 
@@ -137,7 +137,7 @@ class Scheduler:
             return None
         tokens, num_logits = sequence.tokens[start:end], max(0, end - sequence.logits_from)
         if sequence.draft and end == known:
-            # A guess never takes a running sequence's place in the step, nor preempts one.
+            # A draft token never takes a running sequence's place in the step, nor preempts one.
             draft = sequence.draft[: max(0, min(max_tokens - len(tokens), max_logits - num_logits) - behind)]
             if self.pool.grow(sequence, end + len(draft)):
                 tokens += draft
@@ -147,7 +147,7 @@ class Scheduler:
         sequence.logits_from = max(sequence.logits_from, end)
         self.pool.publish(sequence)
         if self.pool.states:
-            return Span(sequence, start, tokens, num_logits, *self.pool.states.plan(sequence, self.pool.block_size))
+            return Span(sequence, start, tokens, num_logits, *self.pool.states.plan(sequence))
         return Span(sequence, start, tokens, num_logits)
 
     def _preempt(self, sequence: Sequence) -> None:

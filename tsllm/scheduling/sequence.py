@@ -1,11 +1,16 @@
 """What the scheduler knows of a request, and what it tells a runner."""
 
+import functools
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tsllm.scheduling.cache_specs import FULL
 from tsllm.scheduling.prefixes import Prefix
+
+_EMPTY_TABLE = functools.partial(array, "i")
 
 
 @dataclass(slots=True)
@@ -32,7 +37,7 @@ class MultimodalEmbedding(NamedTuple):
 
 
 class Sequence:
-    """Known tokens, of which the first `num_computed_tokens` have their keys and values in `blocks`."""
+    """Known tokens, of which the first `num_computed_tokens` have their keys and values in the cache."""
 
     def __init__(self, tokens: Iterable[int], logits_from: int | None = None) -> None:
         self.tokens = array("i", tokens)
@@ -45,14 +50,23 @@ class Sequence:
         self.mm_embeddings: tuple[MultimodalEmbedding, ...] = ()  # in order
         self.whole_runs: tuple[range, ...] = ()  # of tokens that may see each other, so that no step may part them
         self.second_text = 0  # where that of an encoder's pair starts; 0 if the model does not tell them apart
-        self.draft = array("i")  # guesses at the next tokens, for the next step to check
+        self.draft = array("i")  # draft tokens, for the next step to check
         self.num_computed_tokens = 0
         self.num_cached_tokens: int | None = None  # found in the prefix cache when first scheduled
-        self.blocks = array("i")
-        self.window_blocks = array("i")  # of the sliding layers, by position too; -1 behind the window
+        self.block_tables: defaultdict[str, array[int]] = defaultdict(_EMPTY_TABLE)  # by cache group
         self.state = RecurrentState()
         self.prefixes: list[Prefix] = []  # its path in the prefix cache's tree
         self.num_published = 0  # blocks
+
+    @property
+    def blocks(self) -> "array[int]":
+        """The table of the layers that keep every position."""
+        return self.block_tables[FULL]
+
+    def use_blocks(self, blocks: Iterable[int]) -> None:
+        """For a sequence that no scheduler holds: give it this one table in every cache group."""
+        table = array("i", blocks)
+        self.block_tables = defaultdict(lambda: table)
 
     @property
     def gap(self) -> int:

@@ -7,7 +7,8 @@ prompt, and near the end of a reply.
 
 from collections.abc import Iterator
 
-from tsllm.scheduling.groups import CacheGroup
+from tsllm.scheduling.cache_groups import CacheGroup
+from tsllm.scheduling.cache_specs import CacheSpec
 from tsllm.scheduling.prefixes import Prefix
 from tsllm.scheduling.sequence import Sequence, Store
 
@@ -19,8 +20,8 @@ _LEAST_GAP = 32  # tokens: computing fewer again costs about what a save does
 class StateGroup(CacheGroup):
     """A block here is one state of every recurrent layer. A running sequence has one of its own."""
 
-    def __init__(self, num_slots: int, max_idle: int | None = None) -> None:
-        super().__init__(num_slots, max_idle)
+    def __init__(self, spec: CacheSpec, num_blocks: int, block_size: int, max_idle: int | None = None) -> None:
+        super().__init__(spec, num_blocks, block_size, max_idle)
         self._in_step: list[int] = []  # saved states that the step being planned reads or writes
         self._unwritten: set[int] = set()
 
@@ -30,30 +31,36 @@ class StateGroup(CacheGroup):
         self._in_step.clear()
         self._unwritten.clear()
 
-    def can_start(self, prefix: Prefix | None) -> bool:
-        """Whether a sequence can start now from the state saved for this prefix, or from none."""
-        saved = [prefix.blocks[self]] if prefix else []
+    def resumable(self, path: list[Prefix]) -> Iterator[bool]:
+        return (self in prefix.blocks for prefix in path)
+
+    def can_admit(self, hit: list[Prefix], token_blocks: int) -> bool:
+        saved = [prefix.blocks[self] for prefix in hit[-1:]]
         return self._unwritten.isdisjoint(saved) and self.has_room(saved, len(saved) + 1)
 
-    def start(self, sequence: Sequence, prefix: Prefix | None) -> None:
+    def admit(self, sequence: Sequence, hit: list[Prefix]) -> None:
         state = sequence.state
-        if prefix:
-            state.source = prefix.blocks[self]
+        if hit:
+            state.source = hit[-1].blocks[self]
             self.hold(state.source)
-            prefix.is_fork = True  # whoever saved it must now leave it in place
+            hit[-1].is_fork = True  # whoever saved it must now leave it in place
         state.slot = self.take()
         state.position = state.saved_position = sequence.num_computed_tokens
         state.num_offered = sequence.num_published
         state.prompt_end = state.prompt_end or len(sequence.tokens)
 
-    def plan(self, sequence: Sequence, block_size: int) -> tuple[int, tuple[Store, ...]]:
+    def resume(self, sequence: Sequence) -> None:
+        """Draft tokens never enter a state, so those that were accepted are computed again."""
+        sequence.num_computed_tokens = sequence.state.position
+
+    def plan(self, sequence: Sequence) -> tuple[int, tuple[Store, ...]]:
         """The slot that a span starts from, and its stores. The last of those comes before any draft."""
         state, end = sequence.state, sequence.num_computed_tokens
         start, source = state.position, state.slot if state.position else -1
         if state.source >= 0:
             source, state.source = state.source, -1
             self._in_step.append(source)
-        stores = (*self._saves(sequence, start, block_size), Store(end - start, state.slot))
+        stores = (*self._saves(sequence, start), Store(end - start, state.slot))
         state.position = end
         return source, stores
 
@@ -72,8 +79,8 @@ class StateGroup(CacheGroup):
     def held_by(self, sequences: list[Sequence]) -> list[int]:
         return [*self._in_step, *(slot for each in sequences for slot in (each.state.source, each.state.slot))]
 
-    def _saves(self, sequence: Sequence, start: int, block_size: int) -> Iterator[Store]:
-        state = sequence.state
+    def _saves(self, sequence: Sequence, start: int) -> Iterator[Store]:
+        state, block_size = sequence.state, self.block_size
         near_prompt_end = (state.prompt_end - _PROMPT_MARGIN) // block_size * block_size
         first, state.num_offered = state.num_offered, sequence.num_published
         for index in range(first, sequence.num_published):

@@ -7,20 +7,18 @@ the token too. The engine keeps a guess only if it is the very token that it wou
 import time
 from array import array
 from collections.abc import Callable
+from collections.abc import Sequence as Listed
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tsllm.errors import RequestError
 from tsllm.runners.base import Runner
 from tsllm.sampling.base import Sampler, SampleRow, sample_row
+from tsllm.sampling.sequence import SampledSequence
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Sequence, Span
 from tsllm.speculation.draft_policy import DraftPolicy
-
-if TYPE_CHECKING:
-    from tsllm.engine.generation import Generation
 
 _TOKENS_PER_PASS = 8  # that the draft model reads, roughly, in the time that it takes to guess one
 
@@ -34,7 +32,7 @@ class Guess:
 class Shadow(Sequence):
     """A generation as the draft model has read it."""
 
-    def __init__(self, generation: "Generation") -> None:
+    def __init__(self, generation: SampledSequence) -> None:
         super().__init__(generation.tokens)
         self.generation = generation
         self.cache_salt = generation.cache_salt
@@ -76,15 +74,15 @@ class Drafter:
         self.runner, self._sampler, self._max_length = runner, sampler, max_length
         self._target_vocab_size = target_vocab_size
         self._vocab_size = min(target_vocab_size, runner.vocab_size)  # either may be padded
-        self._shadows: dict[Generation, Shadow] = {}
-        self._batch: list[Generation] = []  # for which the policy knows a plain step's time
+        self._shadows: dict[SampledSequence, Shadow] = {}
+        self._batch: list[SampledSequence] = []  # for which the policy knows a plain step's time
         self._lengths = 0  # of that batch, summed, before the step
         self._started = self._drafted = 0.0
 
-    def propose(self, batch: "list[Generation]", limits: "dict[Generation, int]") -> None:
+    def propose(self, batch: Listed[SampledSequence], limits: dict[SampledSequence, int]) -> None:
         """Before a step in which the whole batch decodes, give those in `limits` up to so many guesses each."""
         self._started = self.clock()
-        if batch != self._batch:
+        if list(batch) != self._batch:
             self._batch, self.policy.plain_seconds = list(batch), None
         self._lengths = sum(len(generation.tokens) for generation in batch)
         invested = sum(shadow.reading_cost for shadow in self._shadows.values())
@@ -104,11 +102,11 @@ class Drafter:
                     self.policy.record_guess(guess.confidence, index < true, greedy=shadow.is_greedy)
                 shadow.catch_up()
 
-    def forget(self, generation: "Generation") -> None:
+    def forget(self, generation: SampledSequence) -> None:
         if shadow := self._shadows.pop(generation, None):
             self.scheduler.remove(shadow)
 
-    def _follow(self, limits: "dict[Generation, int]") -> None:
+    def _follow(self, limits: dict[SampledSequence, int]) -> None:
         for generation, shadow in list(self._shadows.items()):
             if generation in limits and self._can_read(generation, len(shadow.tokens), limits[generation]):
                 shadow.catch_up()
@@ -122,11 +120,11 @@ class Drafter:
                 self._shadows[generation] = Shadow(generation)
                 self.scheduler.add(self._shadows[generation])
 
-    def _can_read(self, generation: "Generation", start: int, guesses: int) -> bool:
+    def _can_read(self, generation: SampledSequence, start: int, guesses: int) -> bool:
         tokens = generation.tokens
         return len(tokens) + guesses <= self._max_length and max(tokens[start:], default=0) < self._vocab_size
 
-    def _guess(self, limits: "dict[Generation, int]", plain_seconds: float) -> None:
+    def _guess(self, limits: dict[SampledSequence, int], plain_seconds: float) -> None:
         """One pass reads what is new, or a part of a prompt. Each further one adds a guess."""
         spans = [span for span in self.scheduler.schedule() if span.tokens]
         while spans:
@@ -156,7 +154,7 @@ class Drafter:
 
     def _extend(self, spans: list[Span]) -> list[Shadow]:
         """Run the spans, and add a guess to each shadow that gets logits. Returns those."""
-        logits = self.runner.run(spans)[:, : self._vocab_size]
+        logits = self.runner.run(spans).logits[:, : self._vocab_size]
         shadows = [span.sequence for span in spans if span.num_logits and isinstance(span.sequence, Shadow)]
         rows = [self._row(row, shadow) for row, shadow in enumerate(shadows)]
         tokens, _ = self._sampler.choose(logits, rows, []) if rows else ((), {})

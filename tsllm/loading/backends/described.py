@@ -1,83 +1,64 @@
-"""Loads a described model for the native runner, or for its reference."""
+"""What the backends of the native runners share: the model is a description, on any device."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from tsllm.checkpoints.lora import Changes
-from tsllm.loading.additions import Additions
-from tsllm.loading.components import Components, StepLimits, kv_format_for
-from tsllm.loading.draft import Draft
-from tsllm.loading.memory import MemoryPlan, log_plan, plan_memory
-from tsllm.loading.reservation import Reservation
-from tsllm.models.blocks import Matrix
+import numpy as np
+
+from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.pooling.config import PoolingConfig
+from tsllm.checkpoints.pooling.layers import Linear
+from tsllm.loading.backends.base import Backend
+from tsllm.loading.draft import Draft, open_draft
+from tsllm.loading.kv_format import described_kv_format
+from tsllm.models.multimodal import VisionConfig
 from tsllm.models.weights import DescribedWeights
-from tsllm.native.runtime import Runtime
-from tsllm.runners.base import CacheSizes, Runner
+from tsllm.runners.base import Footprint
 from tsllm.runners.cpu.footprint import footprint
-from tsllm.runners.cpu.runner import CpuRunner
-from tsllm.sampling.native_sampler import NativeSampler
 from tsllm.settings import Settings
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 
-def load_described(
-    weights: DescribedWeights, settings: Settings, draft: Draft | None, additions: Additions
-) -> Components:
-    plain, description = settings.runner == "reference", weights.description
-    kv_format = "float32" if plain else kv_format_for(settings, weights)
-    formats = weights.formats | (draft.weights.formats if draft else set())
-    runtime = Runtime.checked(settings.instruction_set, settings.num_threads, formats, kv_format)
-    limits = StepLimits.for_model(weights, settings, runtime.threads)
-    size = footprint(weights, kv_format, limits.on_threads(runtime.threads))
-    if plain:
-        layouts = [matrix.layout for matrix in description.parts(Matrix)]
-        size = replace(size, weight_bytes=sum(4 * each.count * each.outputs * each.inputs for each in layouts))
-    if draft:
-        size = draft.added_to(size, settings, runtime.threads)
-    size = additions.added_to(size, weights, settings)
-    reservation = Reservation(size)
-    plan = reservation.cover(plan_memory(size, settings, reservation.available_bytes), settings)
-    log_plan(plan, settings)
+class DescribedBackend(Backend):
+    weights: DescribedWeights
 
-    runner: Runner
-    if plain:
-        from tsllm.runners.reference.runner import ReferenceRunner  # torch takes seconds to import
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, weights: DescribedWeights) -> None:
+        super().__init__(checkpoint, settings)
+        self.weights, description = weights, weights.description
+        self.calibratable = weights if weights.task == "generate" else None
+        self.has_experts, self.reads_whole_texts = description.has_experts, description.is_encoder
+        self.has_segments = bool(description.segments and description.segments.size > description.hidden)
 
-        runner, how = ReferenceRunner(weights, runtime, additions.changes), "plain torch"
-    else:
-        runner = _cpu_runner(weights, runtime, kv_format, plan.caches, limits, additions.changes)
-        how = f"{runtime.instruction_set} kernels, {runtime.threads} threads"
-    if additions.vision:
-        additions.vision.tower.load_on_cpu(runtime.threads, may_round=weights.is_rounded and not plain)
-    detail = f"{how}, {weights.layer_format} weights, {kv_format} KV cache{', a draft model' if draft else ''}"
-    name = "reference" if plain else "native"
-    drafting = _load_draft(draft, settings, runtime, plan) if draft else None
-    return Components(name, detail, runner, NativeSampler(runtime), plan, limits, None, description.window, drafting)
+    def open_draft(self, tokenizer: Tokenizer | None) -> Draft | None:
+        return open_draft(self.checkpoint, self.weights.vocab_size, tokenizer, self.settings)
 
+    def cpu_footprint(self, threads: int) -> Footprint:
+        kv_format = described_kv_format(self.settings, self.weights)
+        return footprint(self.weights, kv_format, self.step_limits(threads).on_threads(threads))
 
-def _load_draft(draft: Draft, settings: Settings, runtime: Runtime, target: MemoryPlan) -> Components:
-    """It takes turns with the larger model on the same threads."""
-    weights, limits = draft.weights, draft.limits(settings, runtime.threads)
-    caches = draft.caches(settings, runtime.threads, target.caches.blocks)
-    size, length = draft.footprint(settings, runtime.threads), min(target.max_model_len, weights.max_positions)
-    plan = MemoryPlan(size, target.available_bytes, caches, replace(caches, blocks=target.idle.blocks), length)
-    runner = _cpu_runner(weights, runtime, kv_format_for(settings, weights), caches, limits)
-    return Components("native", "", runner, NativeSampler(runtime), plan, limits, window=weights.description.window)
+    @property
+    def hidden_size(self) -> int:
+        return self.weights.description.hidden
 
+    def longest_run(self, length: int) -> int:
+        return min(self.weights.description.longest_run, length)
 
-def _cpu_runner(
-    weights: DescribedWeights,
-    runtime: Runtime,
-    kv_format: str,
-    caches: CacheSizes,
-    limits: StepLimits,
-    adapters: Sequence[Changes] = (),
-) -> CpuRunner:
-    return CpuRunner(
-        weights,
-        runtime,
-        kv_format=kv_format,
-        caches=caches,
-        max_tokens=limits.tokens + limits.overshoot,
-        max_logits=limits.logits,
-        adapters=adapters,
-    )
+    def with_score_head(self, config: PoolingConfig) -> PoolingConfig:
+        weights, description = self.weights, self.weights.description
+        scorer = [
+            Linear(
+                weights.floats(each.weight).reshape(-1, description.hidden),
+                weights.floats(each.bias) if each.bias else None,
+                np.tanh if each.tanh else None,
+            )
+            for each in description.scorer
+        ]
+        config = replace(config, layers=(*scorer, *config.layers))
+        if description.is_encoder:
+            return replace(config, modes=("cls",))
+        return replace(config, modes=("lasttoken",), unscored_token=self.checkpoint.config.get("pad_token_id"))
+
+    def check_loras(self) -> None:
+        """Every described model takes them."""
+
+    def check_vision(self, config: VisionConfig) -> None:
+        """Descriptions cover every way in which images enter a model."""

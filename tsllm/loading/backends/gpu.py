@@ -5,13 +5,16 @@ import functools
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 import torch
 
+from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import SettingsError, TsllmError, UnsuitedError
 from tsllm.loading.additions import Additions
-from tsllm.loading.components import Components, StepLimits, check_gpu_kv_dtype
+from tsllm.loading.backends.described import DescribedBackend
+from tsllm.loading.components import Components
+from tsllm.loading.kv_format import check_gpu_kv_dtype
 from tsllm.loading.memory import MemoryPlan, gpu_budget, log_plan, model_length, plan_gpu_memory
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK
@@ -32,60 +35,71 @@ from tsllm.sampling.gpu_sampler import BYTES_PER_LOGIT, GpuSampler
 from tsllm.sampling.gpu_sampler_check import confirm_sampler
 from tsllm.sampling.torch_sampler import ROWS_AT_ONCE
 from tsllm.settings import Settings
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 from tsllm.utils.fallbacks import fall_back
 
 logger = logging.getLogger(__name__)
 
 
-def load_gpu(weights: DescribedWeights, settings: Settings, gpu: Gpu, dtype: str, additions: Additions) -> Components:
-    """Raises UnsuitedError if the kernels do not work on this GPU."""
-    size, description = settings.tensor_parallel_size, weights.description
-    limits, length = StepLimits.for_model(weights, settings, None), model_length(settings, weights.max_positions)
-    added = additions.added_to(Footprint(0, 0, 0, KV_BLOCK, weights.max_positions), weights, settings)
-    budget = gpu_budget(gpu, settings, _least_bytes(weights, dtype) // size + added.weight_bytes)
-    check_gpu_kv_dtype(settings, dtype)
-    ranks = Ranks(size, gpu.index) if size > 1 else None
-    # Only quantizing needs the native library.
-    must_quantize = any(slot.weight.quantization and not slot.weight.scales for slot in weights.slots)
-    runtime = Runtime(threads=settings.num_threads) if must_quantize else None
+class GpuBackend(DescribedBackend):
+    def __init__(
+        self, checkpoint: Checkpoint, settings: Settings, weights: DescribedWeights, gpu: Gpu, dtype: str
+    ) -> None:
+        super().__init__(checkpoint, settings, weights)
+        self._gpu, self._dtype = gpu, dtype
 
-    with _on_all(ranks):
-        device = GpuDevice.open(gpu.index, dtype, gpu.fp8)
-        device.limit_memory(settings.gpu_memory_utilization)
-        parts = Parts(device, weights, runtime, additions.changes, Share(ranks.rank, size) if ranks else WHOLE)
-        model = GpuModel(parts, takes_images=additions.vision is not None)
-        if ranks and not model.is_divided:
-            raise SettingsError(f"None of this model's blocks can be divided among tensor_parallel_size={size} ranks.")
-        # Guesses may lengthen a sequence's table.
-        bounds = Bounds(limits.tokens + limits.overshoot, limits.sequences, limits.logits, length + KV_BLOCK * 5)
-        runner = GpuRunner(model, bounds, CacheSizes(0))
-        graph_check = GraphCheck(runner, length)
-        runner.resize_caches(graph_check.sizes)
-        peak = device.peak_bytes(graph_check.run_plainly)
-        if not graph_check.is_finite:
-            narrow = ", or float16 is too narrow for this model (set dtype)" * (dtype == "float16")
-            raise UnsuitedError(f"its results are not finite: the weights may hold NaN or infinity{narrow}")
-        KernelCheck(model, length, bounds.tokens).confirm()
-        if model.has_head:
-            confirm_sampler(model.logits(device.zeros(1, description.hidden), None))
+    def load(self, tokenizer: Tokenizer | None, additions: Additions) -> Components:
+        """Raises UnsuitedError if the kernels do not work on this GPU."""
+        weights, settings, gpu, dtype = self.weights, self.settings, self._gpu, self._dtype
+        if settings.speculation == "draft":
+            raise SettingsError("A draft model runs only on a CPU. On a GPU, set speculation to ngram or none.")
+        size, description = settings.tensor_parallel_size, weights.description
+        limits, length = self.step_limits(None), model_length(settings, weights.max_positions)
+        added = additions.added_to(Footprint(0, 0, (), KV_BLOCK, weights.max_positions), weights, settings)
+        budget = gpu_budget(gpu, settings, _least_bytes(weights, dtype) // size + added.weight_bytes)
+        check_gpu_kv_dtype(settings, dtype)
+        ranks = Ranks(size, gpu.index) if size > 1 else None
+        # Only quantizing needs the native library.
+        must_quantize = any(slot.weight.quantization and not slot.weight.scales for slot in weights.slots)
+        runtime = Runtime(threads=settings.num_threads) if must_quantize else None
 
-    needs = _footprint(runner, added, peak, graph_check.sizes)
-    plan = plan_gpu_memory(
-        neediest(needs, ranks) if ranks else needs, settings, ranks.least(budget) if ranks else budget
-    )
-    log_plan(plan, settings)
-    _prepare_to_serve(runner, plan, graph_check, settings, ranks)
-    if additions.vision:
-        additions.vision.tower.load(str(device.device), dtype, settings.num_threads or usable_threads())
+        with _on_all(ranks):
+            device = GpuDevice.open(gpu.index, dtype, gpu.fp8)
+            device.limit_memory(settings.gpu_memory_utilization)
+            parts = Parts(device, weights, runtime, additions.changes, Share(ranks.rank, size) if ranks else WHOLE)
+            model = GpuModel(parts, takes_images=additions.vision is not None)
+            if ranks and not model.is_divided:
+                raise SettingsError(
+                    f"None of this model's blocks can be divided among tensor_parallel_size={size} ranks."
+                )
+            # Draft tokens may lengthen a sequence's table.
+            bounds = Bounds(limits.tokens + limits.overshoot, limits.sequences, limits.logits, length + KV_BLOCK * 5)
+            runner = GpuRunner(model, bounds, CacheSizes())
+            graph_check = GraphCheck(runner, length)
+            runner.resize_caches(graph_check.sizes)
+            peak = device.peak_bytes(graph_check.run_plainly)
+            if not graph_check.is_finite:
+                narrow = ", or float16 is too narrow for this model (set dtype)" * (dtype == "float16")
+                raise UnsuitedError(f"its results are not finite: the weights may hold NaN or infinity{narrow}")
+            KernelCheck(model, length, bounds.tokens).confirm()
+            if model.has_head:
+                confirm_sampler(model.logits(device.zeros(1, description.hidden), None))
 
-    graphs = f"{len(runner.graphs)} graphs" if runner.graphs else "no graphs"
-    formats = weights.quantization or dtype
-    detail = f"Triton kernels, {graphs}, {gpu.name} in {dtype}, {formats} weights"
-    leader = GpuLeader(runner, ranks) if ranks and not ranks.rank else runner
-    following = functools.partial(follow, runner, ranks) if ranks and ranks.rank else None
-    return Components(
-        "native", detail, leader, GpuSampler(), plan, limits, following, description.window, queues_steps=True
-    )
+        needs = _footprint(runner, added, peak, graph_check.sizes)
+        plan = plan_gpu_memory(
+            neediest(needs, ranks) if ranks else needs, settings, ranks.least(budget) if ranks else budget
+        )
+        log_plan(plan, settings)
+        _prepare_to_serve(runner, plan, graph_check, settings, ranks)
+        if additions.vision:
+            additions.vision.tower.load(str(device.device), dtype, settings.num_threads or usable_threads())
+
+        graphs = f"{len(runner.graphs)} graphs" if runner.graphs else "no graphs"
+        formats = weights.quantization or dtype
+        detail = f"Triton kernels, {graphs}, {gpu.name} in {dtype}, {formats} weights"
+        leader = GpuLeader(runner, ranks) if ranks and not ranks.rank else runner
+        following = functools.partial(follow, runner, ranks) if ranks and ranks.rank else None
+        return Components("native", detail, leader, GpuSampler(), plan, limits, following, queues_steps=True)
 
 
 def _least_bytes(weights: DescribedWeights, dtype: str) -> int:
@@ -130,23 +144,21 @@ def _footprint(runner: GpuRunner, added: Footprint, peak: int, checked: CacheSiz
     logits = (
         runner.vocab_size * (min(ROWS_AT_ONCE, bounds.logits) * BYTES_PER_LOGIT + 4 * bounds.logits) * model.has_head
     )
-    window = model.description.window
     size = replace(
         added,
         weight_bytes=added.weight_bytes + model.parts.nbytes,
-        block_bytes=model.group_bytes("blocks"),
-        window_block_bytes=model.group_bytes("window_blocks"),
-        window_blocks=-(-(window + bounds.tokens) // KV_BLOCK) + 1 if window else 0,
-        state_bytes=model.group_bytes("states"),
+        groups=model.description.cache_specs(model.block_bytes, KV_BLOCK, bounds.tokens),
     )
-    return replace(size, working_bytes=added.working_bytes + peak + logits + runner.buffer_bytes + checked.nbytes(size))
+    return replace(
+        size, working_bytes=added.working_bytes + peak + logits + runner.buffer_bytes + size.bytes_of(checked)
+    )
 
 
 def _prepare_to_serve(
     runner: GpuRunner, plan: MemoryPlan, check: GraphCheck, settings: Settings, ranks: Ranks | None
 ) -> None:
     with _on_all(ranks):
-        runner.resize_caches(CacheSizes(*map(max, astuple(plan.caches), astuple(check.sizes))))
+        runner.resize_caches(plan.caches | check.sizes)
     if settings.enforce_eager:
         return
     try:

@@ -29,7 +29,7 @@ from tsllm.runners.base import CacheSizes
 from tsllm.runners.cpu.adapters import load_adapter
 from tsllm.runners.cpu.footprint import kv_layers
 from tsllm.runners.cpu.packed_weights import load_packed_weights
-from tsllm.runners.cpu.step import FULL_GROUP, WINDOW_GROUP
+from tsllm.scheduling.cache_specs import STATE
 
 # The streams: the residual, a residual's branches and one branch before their norms, and the tokens' embeddings.
 _RESIDUAL, _SUM, _BRANCH, _EMBEDDING = range(4)
@@ -51,19 +51,19 @@ class ExecutionPlan:
         self._ropes = description.ropes
         self._packed_weights = load_packed_weights(weights, runtime)
         self._adapters = [load_adapter(i, each, weights, self._packed_weights) for i, each in enumerate(adapters, 1)]
-        # By caching layer: its cache, its number there, and its group.
+        # By caching layer: its cache, its number there, and which of a span's block tables it reads.
         self._places: dict[int, tuple[KvCache, int, int]] = {}
-        for (slides, shape), layers in kv_layers(description).items():
-            cache = KvCache(runtime, len(layers), shape, kv_format, sizes.window_blocks if slides else sizes.blocks)
-            group = WINDOW_GROUP if slides else FULL_GROUP
-            self._places |= {layer: (cache, number, group) for number, layer in enumerate(layers)}
+        for (group, shape), layers in kv_layers(description).items():
+            cache = KvCache(runtime, len(layers), shape, kv_format, sizes[group])
+            table = description.paged_groups.index(group)
+            self._places |= {layer: (cache, number, table) for number, layer in enumerate(layers)}
         ropes = [
             native.Rope(_vector(np.array(rope.frequencies)), rope.distance, rope.scale, _vector(np.array(rope.axes)))
             for rope in self._ropes
         ]
         widths = {"hidden": description.hidden, "vocab": description.vocab, "outputs": description.outputs}
         self.model = Model(
-            runtime, ropes, **widths, max_rows=max_tokens, state_slots=sizes.states, refines_ends=description.is_encoder
+            runtime, ropes, **widths, max_rows=max_tokens, state_slots=sizes[STATE], refines_ends=description.is_encoder
         )
         self._add_all()
 

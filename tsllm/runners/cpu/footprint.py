@@ -1,6 +1,6 @@
 """The memory that the native core takes for a description. The sizes follow csrc/, and a test holds them to it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, Filter, LayerInput, Matrix, Mlp, ShortConv
@@ -8,6 +8,7 @@ from tsllm.models.description import Description
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK, PANEL, kv_block_bytes, round_up
 from tsllm.runners.base import Footprint
+from tsllm.scheduling.cache_specs import STATE
 
 _STREAMS = 4
 _MOST_TILE_ROWS = 12
@@ -28,19 +29,20 @@ class StepSize:
     threads: int
 
 
-def kv_layers(description: Description) -> dict[tuple[bool, tuple[int, int, int]], list[int]]:
-    """The layers that cache keys, by whether they slide and by their heads, KV heads and head size."""
+def kv_layers(description: Description) -> dict[tuple[str, tuple[int, int, int]], list[int]]:
+    """The layers that cache keys, by their cache group and by their heads, KV heads and head size."""
     layers = defaultdict(list)
     for block in description.attentions:
         if block.key:
-            layers[block.window > 0, (block.heads, block.kv_heads, block.head_dim)].append(block.cache)
+            layers[block.cache_group, (block.heads, block.kv_heads, block.head_dim)].append(block.cache)
     return {kind: list(dict.fromkeys(numbers)) for kind, numbers in layers.items()}
 
 
 def footprint(weights: DescribedWeights, kv_format: str, step: StepSize) -> Footprint:
-    description, block_bytes = weights.description, {False: 0, True: 0}
-    for (slides, (_, kv_heads, head_dim)), layers in kv_layers(description).items():
-        block_bytes[slides] += kv_block_bytes(len(layers), kv_heads, head_dim, kv_format)
+    description = weights.description
+    block_bytes = Counter({STATE: 4 * sum(map(_state_floats, description.blocks))})
+    for (group, (_, kv_heads, head_dim)), layers in kv_layers(description).items():
+        block_bytes[group] += kv_block_bytes(len(layers), kv_heads, head_dim, kv_format)
     streams = _STREAMS * _rows(step.tokens, description.hidden)
     ropes = sum(2 * len(rope.frequencies) for rope in description.ropes) * step.tokens
     logits = step.logits * round_up(description.outputs, PANEL)
@@ -48,12 +50,9 @@ def footprint(weights: DescribedWeights, kv_format: str, step: StepSize) -> Foot
     return Footprint(
         weight_bytes=weights.nbytes,
         working_bytes=4 * (streams + ropes + logits) + scratch + sampler_bytes(description.outputs, step),
-        block_bytes=block_bytes[False],
+        groups=description.cache_specs(block_bytes, KV_BLOCK, step.tokens),
         block_size=KV_BLOCK,
         max_positions=weights.max_positions,
-        window_block_bytes=block_bytes[True],
-        window_blocks=-(-(description.window + step.tokens) // KV_BLOCK) + 1 if description.window else 0,
-        state_bytes=4 * sum(map(_state_floats, description.blocks)),
     )
 
 

@@ -8,7 +8,7 @@ from tsllm.checkpoints.lora import Changes
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import PANEL, round_up
 from tsllm.native.runtime import Runtime
-from tsllm.runners.base import CacheSizes
+from tsllm.runners.base import CacheSizes, RunnerOutput
 from tsllm.runners.cpu.execution_plan import ExecutionPlan
 from tsllm.runners.cpu.step import NativeStep
 from tsllm.scheduling.sequence import Span
@@ -32,14 +32,16 @@ class CpuRunner:
         self.runtime = runtime
         self._plan = ExecutionPlan(weights, runtime, kv_format, caches, max_tokens, adapters)
         self._hidden, self._outputs = weights.description.hidden, weights.description.outputs
+        self._groups, self._has_head = weights.description.paged_groups, weights.description.head is not None
         self._logits = np.empty((max_logits, round_up(self._outputs, PANEL)), np.float32)
         self._logits_address = self._logits.ctypes.data
 
-    def run(self, spans: list[Span]) -> np.ndarray:
-        step, logits = NativeStep(spans, self._logits_address, len(self._logits)), self._logits
+    def run(self, spans: list[Span]) -> RunnerOutput:
+        step, logits = NativeStep(spans, self._groups, self._logits_address, len(self._logits)), self._logits
         if step.num_logits > len(logits):  # a prompt is scored through an image, which no step may part
             logits = np.empty((step.num_logits, logits.shape[1]), np.float32)
-            step = NativeStep(spans, logits.ctypes.data, len(logits))
+            step = NativeStep(spans, self._groups, logits.ctypes.data, len(logits))
         step.add_details(spans, self._hidden)
         self._plan.model.forward(step.fields)
-        return logits[: step.num_logits, : self._outputs]
+        rows = logits[: step.num_logits, : self._outputs]
+        return RunnerOutput(logits=rows) if self._has_head else RunnerOutput(hidden_states=rows)

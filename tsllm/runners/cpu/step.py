@@ -1,28 +1,28 @@
 """A step's spans, as the native core takes them."""
 
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 
 from tsllm.native.abi import Step
 from tsllm.runners.details import given_embeddings, is_plain, token_details
+from tsllm.scheduling.cache_specs import FULL
 from tsllm.scheduling.sequence import Span
-
-FULL_GROUP, WINDOW_GROUP = 0, 1  # the order of a span's block tables
 
 
 class NativeStep:
-    """A tsllm_step, with the arrays that it points into."""
+    """A tsllm_step, with the arrays that it points into. A span has a block table for each of `groups`, in order."""
 
-    def __init__(self, spans: list[Span], logits_address: int = 0, max_logits: int = 0) -> None:
+    def __init__(self, spans: list[Span], groups: Sequence[str], logits_address: int = 0, max_logits: int = 0) -> None:
         packed, tokens, tables, stores = self._arrays = array("i"), array("i"), array("i"), array("i")
         self.num_logits = 0
         for sequence, position, own_tokens, num_logits, state, own_stores in spans:
-            table = len(tables), len(sequence.blocks)
+            table = len(tables), len(sequence.block_tables[FULL])
             packed.extend((position, len(own_tokens), num_logits, *table, state, len(own_stores), sequence.adapter))
             tokens += own_tokens
-            tables += sequence.blocks
-            tables += sequence.window_blocks
+            for group in groups:
+                tables += sequence.block_tables[group]
             for store in own_stores:
                 stores.extend(store)
             self.num_logits += num_logits

@@ -58,8 +58,8 @@ class AttentionBlock:
         self.scoring = Scoring(block.scale, block.window, block.softcap, sinks)
         self.heads, self.kv_heads = len(queries) // size, len(keys) // size
         self.chunk_tokens = chunk_queries(parts.gpu, size) // (len(queries) // len(keys))
-        group, shape = "window_blocks" if block.window else "blocks", (self.kv_heads, 2, KV_BLOCK, size)
-        self.memories = {block.cache: Memory(group, shape, parts.gpu.dtype)} if block.key else {}
+        shape = self.kv_heads, 2, KV_BLOCK, size
+        self.memories = {block.cache: Memory(block.cache_group, shape, parts.gpu.dtype)} if block.key else {}
 
     def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
         queries, keys, values, gate = self._inputs(x, step.adapted)

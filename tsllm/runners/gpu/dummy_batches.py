@@ -8,6 +8,7 @@ import torch
 
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.base import CacheSizes
+from tsllm.scheduling.cache_specs import FULL, STATE, WINDOW
 from tsllm.scheduling.sequence import Sequence, Span, Store
 
 
@@ -17,14 +18,14 @@ class DummyBatch:
     def __init__(self, lengths: Listed[int], vocab: int, *, adapters: int = 0, has_states: bool = False) -> None:
         each = -(-max(lengths) // KV_BLOCK)
         blocks, self._has_states = each * len(lengths), has_states
-        self.sizes = CacheSizes(blocks, blocks, 2 * len(lengths))
+        self.sizes = CacheSizes({FULL: blocks, WINDOW: blocks, STATE: 2 * len(lengths)})
         self.sequences = []
         for index, length in enumerate(lengths):
             # Special tokens, which some models treat apart, are at the ends of a vocabulary.
             sequence = Sequence(
                 vocab // 8 + (31 * index + 7 * at * at + at) % (vocab // 2 or 1) for at in range(length)
             )
-            sequence.blocks = sequence.window_blocks = array("i", range(index, blocks, len(lengths)))[::-1]
+            sequence.use_blocks(reversed(range(index, blocks, len(lengths))))
             sequence.adapter = (index + 1) % (adapters + 1)
             self.sequences.append(sequence)
 

@@ -18,6 +18,7 @@ from tsllm.runners.details import given_embeddings, is_plain, token_details
 from tsllm.runners.gpu.kernels.adapters import TILE_ROWS
 from tsllm.runners.gpu.kernels.attention import MERGE_FIELDS, MOST_SPLITS, TILE_FIELDS
 from tsllm.runners.gpu.kernels.recurrent import SPAN_FIELDS, STORE_FIELDS
+from tsllm.scheduling.cache_specs import FULL, WINDOW
 from tsllm.scheduling.sequence import Span
 
 LEAST_SPLIT = 128  # keys: fewer take less time than their merging does
@@ -99,7 +100,7 @@ class Packer:
     def pack(self, spans: list[Span], shape: StepShape | None = None) -> tuple[StepShape, np.ndarray]:
         """In the least shape that holds the spans, unless one is given."""
         sequences, tokens = [span.sequence for span in spans], [span.tokens for span in spans]
-        blocks = [sequence.blocks for sequence in sequences]
+        blocks = [sequence.block_tables[FULL] for sequence in sequences]
         numbers = [span.position for span in spans] + [span.num_logits for span in spans] + [*map(len, tokens + blocks)]
         starts, logit_counts, counts, table_sizes = np.frombuffer(array("i", numbers), np.int32).reshape(4, -1)
         ends, total = counts.cumsum(), int(counts.sum())
@@ -107,7 +108,7 @@ class Packer:
             sizes = self._sizes[total > len(spans)]
             shape = StepShape(sizes[bisect.bisect_left(sizes, total)], total > len(spans))
         if self.needs.has_windows:
-            blocks += [sequence.window_blocks for sequence in sequences]
+            blocks += [sequence.block_tables[WINDOW] for sequence in sequences]
         tables = np.frombuffer(b"".join(blocks), np.int32)
         placed, fixed = self.layout(shape)
         packed = np.zeros(fixed + len(tables), np.int32)

@@ -1,5 +1,6 @@
 """A whole description on a GPU: from a step's numbers to hidden states, and from those to logits."""
 
+from collections import Counter
 from collections.abc import Sequence
 from math import prod
 
@@ -16,6 +17,7 @@ from tsllm.runners.gpu.modules import LoadedBlock, load_block
 from tsllm.runners.gpu.packing import Cut
 from tsllm.runners.gpu.parts import WHOLE, Parts
 from tsllm.runners.gpu.step import Step
+from tsllm.scheduling.cache_specs import STATE
 
 _PROGRAMS_EACH = 4  # of attention, for a multiprocessor
 
@@ -98,7 +100,7 @@ class GpuModel:
                 2, _PROGRAMS_EACH * self.gpu.processors // min((a.kv_heads for a in attentions), default=1)
             ),
             has_windows=description.window > 0,
-            has_states=self.group_bytes("states") > 0,
+            has_states=self.block_bytes[STATE] > 0,
             has_details=has_details or takes_images,
             adapters=len(parts.adapters),
         )
@@ -107,9 +109,13 @@ class GpuModel:
     def has_head(self) -> bool:
         return self._head is not None
 
-    def group_bytes(self, group: str) -> int:
-        """The size of one block or slot of a cache group."""
-        return sum(prod(each.shape) * each.dtype.itemsize for each in self.memories.values() if each.group == group)
+    @property
+    def block_bytes(self) -> Counter[str]:
+        """The size of one block in each cache group."""
+        sizes = Counter[str]()
+        for each in self.memories.values():
+            sizes[each.group] += prod(each.shape) * each.dtype.itemsize
+        return sizes
 
     def embed(self, step: Step) -> torch.Tensor:
         description, numbers = self.description, step.numbers

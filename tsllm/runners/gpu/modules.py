@@ -17,6 +17,7 @@ from tsllm.runners.gpu.kernels.weights import look_up
 from tsllm.runners.gpu.packing import Cut
 from tsllm.runners.gpu.parts import WHOLE, Parts, Share
 from tsllm.runners.gpu.step import Memory, Step
+from tsllm.scheduling.cache_specs import STATE
 
 Memories = Mapping[Any, Memory]
 
@@ -83,9 +84,7 @@ class _Filter:
     def __init__(self, part: Filter, own: np.ndarray | range, parts: Parts) -> None:
         self._taps = parts.floats(parts.weights.floats(part.taps).reshape(-1, part.width)[own].T)
         self._bias = parts.vector(part.bias, own)
-        self.memories: dict[Hashable, Memory] = {
-            self: Memory("states", (max(1, part.width - 1), len(own)), torch.float32)
-        }
+        self.memories: dict[Hashable, Memory] = {self: Memory(STATE, (max(1, part.width - 1), len(own)), torch.float32)}
 
     def __call__(
         self, x: torch.Tensor, step: Step, gates: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -121,7 +120,7 @@ class DeltaRuleBlock:
         )
         self._rates = parts.floats(np.exp(parts.weights.floats(block.log_rate))[heads])
         self._decay_bias, self._out_norm = parts.vector(block.decay_bias, heads), parts.norm(block.out_norm)
-        state = Memory("states", (len(heads), block.value_dim, block.key_dim), torch.float32)
+        state = Memory(STATE, (len(heads), block.value_dim, block.key_dim), torch.float32)
         self.memories = self._filter.memories | {self: state}
 
     def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:

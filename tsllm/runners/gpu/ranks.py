@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from tsllm.runners.base import Logits
+from tsllm.runners.base import RunnerOutput
 from tsllm.runners.gpu.inputs import StepShape
 from tsllm.runners.gpu.runner import GpuRunner
 from tsllm.runners.process_group import Ranks, end_process
@@ -23,10 +23,10 @@ class GpuLeader:
     def __init__(self, runner: GpuRunner, ranks: Ranks) -> None:
         self.vocab_size, self._runner, self._ranks = runner.vocab_size, runner, ranks
 
-    def run(self, spans: list[Span]) -> Logits:
+    def run(self, spans: list[Span]) -> RunnerOutput:
         return self.start(spans, None)
 
-    def start(self, spans: list[Span], sampled: torch.Tensor | None) -> Logits:
+    def start(self, spans: list[Span], sampled: torch.Tensor | None) -> RunnerOutput:
         try:
             shape, numbers = self._runner.prepare(spans, sampled)
             self._ranks.send(array("i", shape) + array("i", numbers.tobytes()))

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import torch
 
-from tsllm.runners.base import CacheSizes, Logits
+from tsllm.runners.base import CacheSizes, RunnerOutput
 from tsllm.runners.details import given_embeddings
 from tsllm.runners.gpu.device import Work
 from tsllm.runners.gpu.inputs import Bounds, Packer, StepShape
@@ -40,10 +40,10 @@ class GpuRunner:
         record = self.model.gpu.record
         self.graphs = {shape: record(functools.partial(self._forward, shape)) for shape in self.packer.shapes}
 
-    def run(self, spans: list[Span]) -> Logits:
+    def run(self, spans: list[Span]) -> RunnerOutput:
         return self.start(spans, None)
 
-    def start(self, spans: list[Span], sampled: torch.Tensor | None) -> Logits:
+    def start(self, spans: list[Span], sampled: torch.Tensor | None) -> RunnerOutput:
         shape, _ = self.prepare(spans, sampled)
         return self.finish(shape, sum(span.num_logits for span in spans))
 
@@ -66,13 +66,13 @@ class GpuRunner:
             self._forward(shape)
         return self._hidden
 
-    def finish(self, shape: StepShape, num_logits: int) -> Logits:
+    def finish(self, shape: StepShape, num_logits: int) -> RunnerOutput:
         hidden = self.compute(shape)[:num_logits]
         if not self.model.description.head:
-            return hidden.float().cpu().numpy()
+            return RunnerOutput(hidden_states=hidden.float().cpu().numpy())
         if not num_logits:
-            return hidden.new_empty((0, self.vocab_size))
-        return self.model.logits(hidden, self.buffers.section(shape, "adapted_logits"))
+            return RunnerOutput(hidden.new_empty((0, self.vocab_size)))
+        return RunnerOutput(self.model.logits(hidden, self.buffers.section(shape, "adapted_logits")))
 
     def _forward(self, shape: StepShape) -> None:
         step = Step(self.buffers, shape, self.caches)

@@ -20,7 +20,7 @@ _SPARE_PROGRAMS = 16  # for the tiles that prompts leave part empty
 class Memory(NamedTuple):
     """What a block remembers, for each block or slot of a cache group."""
 
-    group: str  # a field of CacheSizes
+    group: str  # its name
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -30,7 +30,7 @@ Caches = Mapping[Hashable, torch.Tensor]
 
 def allocate(gpu: GpuDevice, memories: Mapping[Hashable, Memory], sizes: CacheSizes) -> Caches:
     """Nothing is read that was not written, so they start as they come."""
-    return {key: gpu.empty(getattr(sizes, each.group), *each.shape, dtype=each.dtype) for key, each in memories.items()}
+    return {key: gpu.empty(sizes[each.group], *each.shape, dtype=each.dtype) for key, each in memories.items()}
 
 
 class StepBuffers:

@@ -4,7 +4,6 @@ import contextlib
 import math
 import re
 import statistics
-from array import array
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +12,7 @@ import torch
 
 from tsllm.errors import UnsuitedError
 from tsllm.native.abi import KV_BLOCK
-from tsllm.runners.base import Runner
+from tsllm.runners.base import Runner, RunnerOutput
 from tsllm.runners.hf.modeling.decoder import Decoder, failure_as_unsuited
 from tsllm.runners.hf.routing import HeldRouting
 from tsllm.scheduling.sequence import Sequence, Span
@@ -115,9 +114,9 @@ class LoadCheck:
         decoder.spans = []
         return torch.cat(errors).nan_to_num(0, 0)
 
-    def _compare(self, run: Callable[[list[Span]], object], sequences: list[Sequence]) -> list[_Row]:
+    def _compare(self, run: Callable[[list[Span]], RunnerOutput], sequences: list[Sequence]) -> list[_Row]:
         for index, sequence in enumerate(sequences):
-            sequence.blocks = array("i", range(index, NUM_BLOCKS, len(sequences)))[::-1]
+            sequence.use_blocks(reversed(range(index, NUM_BLOCKS, len(sequences))))
             assert len(sequence.tokens) <= _BLOCKS_EACH * KV_BLOCK
         rows: list[_Row] = []
         for number, counts in enumerate(_STEPS):
@@ -132,7 +131,7 @@ class LoadCheck:
                     positions = range(end - spans[-1].num_logits, end)
                     kinds += [(f"sequence {index}", f"KV block {at // KV_BLOCK}", size) for at in positions]
             if spans:
-                errors = _errors(torch.as_tensor(run(spans)).float().cpu(), torch.cat(expected))
+                errors = _errors(torch.as_tensor(run(spans).logits).float().cpu(), torch.cat(expected))
                 rows += map(_Row, errors.tolist(), kinds)
         for sequence in sequences:
             del sequence.blocks[:]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from tsllm.runners.base import RunnerOutput
 from tsllm.runners.hf.modeling.decoder import Decoder
 from tsllm.scheduling.sequence import Span
 
@@ -28,14 +29,14 @@ class PoolingRunner:
         ):
             decoder.use_attention("sdpa")
 
-    def run(self, spans: list[Span]) -> np.ndarray:
+    def run(self, spans: list[Span]) -> RunnerOutput:
         results = {}
         with self._decoder.running():
             for batch in self._batches(spans):
                 for span, rows in zip(batch, self._forward(batch), strict=True):
                     end = len(span.tokens)
                     results[span.sequence] = rows[None] if self._scores else rows[end - span.num_logits : end]
-        return np.concatenate([results[span.sequence] for span in spans])
+        return RunnerOutput(hidden_states=np.concatenate([results[span.sequence] for span in spans]))
 
     def _batches(self, spans: list[Span]) -> Iterator[list[Span]]:
         """Texts of like length, the longest first."""

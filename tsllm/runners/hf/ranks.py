@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable
 from typing import NoReturn
 
-from tsllm.runners.base import Logits, Runner
+from tsllm.runners.base import Runner, RunnerOutput
 from tsllm.runners.process_group import Ranks, end_process
 from tsllm.scheduling.sequence import Sequence, Span
 
@@ -13,7 +13,7 @@ class Leader:
     def __init__(self, runner: Runner, ranks: Ranks) -> None:
         self.vocab_size, self._runner, self._ranks = runner.vocab_size, runner, ranks
 
-    def run(self, spans: list[Span]) -> Logits:
+    def run(self, spans: list[Span]) -> RunnerOutput:
         numbers = array("i")
         for span in spans:
             numbers.extend((span.position, span.num_logits, len(span.tokens), len(span.sequence.blocks)))
@@ -33,7 +33,7 @@ def follow(run: Callable[[list[Span]], object], ranks: Ranks) -> NoReturn:
                 position, num_logits, num_tokens, num_blocks = numbers[at : at + 4]
                 tokens, sequence = numbers[at + 4 : at + 4 + num_tokens], Sequence(())
                 at += 4 + num_tokens + num_blocks
-                sequence.blocks = numbers[at - num_blocks : at]
+                sequence.use_blocks(numbers[at - num_blocks : at])
                 spans.append(Span(sequence, position, tokens, num_logits))
             run(spans)
     except Exception:

@@ -119,7 +119,7 @@ class Blocks:
         norm, positions, cache = self._tensors.norm, step.positions, self._kv[block.cache]
 
         def places(span: Span, wanted: range) -> list[tuple[int, int]]:
-            table = span.sequence.window_blocks if block.window else span.sequence.blocks
+            table = span.sequence.block_tables[block.cache_group]
             return [(table[position // KV_BLOCK], position % KV_BLOCK) for position in wanted]
 
         if block.key:

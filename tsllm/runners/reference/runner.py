@@ -8,6 +8,7 @@ import torch
 from tsllm.checkpoints.lora import Changes
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import Runtime
+from tsllm.runners.base import RunnerOutput
 from tsllm.runners.details import given_embeddings, token_details
 from tsllm.runners.reference.ops import Blocks, ReferenceStep
 from tsllm.runners.reference.tensors import LoadedTensors
@@ -25,7 +26,7 @@ class ReferenceRunner:
         self._tensors = LoadedTensors(weights, runtime, adapters)
         self._blocks = Blocks(self._tensors)
 
-    def run(self, spans: list[Span]) -> np.ndarray:
+    def run(self, spans: list[Span]) -> RunnerOutput:
         model, tensors = self._description, self._tensors
         tokens = torch.tensor([token for span in spans for token in span.tokens])
         tensors.row_adapters = torch.tensor([span.sequence.adapter for span in spans for _ in span.tokens])
@@ -48,7 +49,9 @@ class ReferenceRunner:
 
         wanted = torch.cat([own[len(own) - span.num_logits :] for span, own in step.split(torch.arange(len(x)))])
         x, tensors.row_adapters = tensors.norm(model.final_norm, x[wanted]), tensors.row_adapters[wanted]
-        logits = tensors.linear(model.head, x) * model.logit_scale if model.head else x
+        if not model.head:
+            return RunnerOutput(hidden_states=np.array(x.numpy()))
+        logits = tensors.linear(model.head, x) * model.logit_scale
         if cap := model.logit_softcap:
             logits = cap * torch.tanh(logits / cap)
-        return np.array(logits.numpy())
+        return RunnerOutput(np.array(logits.numpy()))

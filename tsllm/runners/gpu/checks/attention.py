@@ -16,6 +16,7 @@ from tsllm.runners.gpu.checks.judge import ReferenceTensors, Result, fault, judg
 from tsllm.runners.gpu.checks.steps import CheckStage
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.reference import ops as reference
+from tsllm.scheduling.cache_specs import FULL, WINDOW
 from tsllm.scheduling.sequence import Sequence, Span
 
 
@@ -29,7 +30,7 @@ def long_attention_faults(model: GpuModel, block: Attention, loaded: AttentionBl
         loaded = copy.copy(loaded)
         loaded.scoring = replace(loaded.scoring, sinks=probe.sinks.to(gpu.device))
     for sequence in (span.sequence for spans in probe.steps for span in spans):  # the other table must not be read
-        setattr(sequence, "blocks" if block.window else "window_blocks", sequence.blocks[::-1])
+        sequence.block_tables[FULL if block.window else WINDOW] = sequence.block_tables[block.cache_group][::-1]
     stage, random = CheckStage(model, probe.steps), torch.Generator().manual_seed(0)
 
     def attend(spans: list[Span], queries: torch.Tensor) -> torch.Tensor:
@@ -48,7 +49,7 @@ def rotary_faults(
     spans, random, size = [], torch.Generator().manual_seed(0), block.head_dim
     for number, position in enumerate((max_length // 7, max_length // 2, max_length - 1)):
         sequence = Sequence(())
-        sequence.blocks = sequence.window_blocks = array("i", [number]) * (position // KV_BLOCK + 1)
+        sequence.use_blocks([number] * (position // KV_BLOCK + 1))
         spans.append(Span(sequence, position, array("i", [0]), 0))
     step, place = CheckStage(model, [spans]).enter(spans)
     queries, keys = (

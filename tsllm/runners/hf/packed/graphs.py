@@ -12,6 +12,7 @@ import torch
 
 from tsllm.errors import UnsuitedError
 from tsllm.native.abi import KV_BLOCK
+from tsllm.runners.base import RunnerOutput
 from tsllm.runners.bounds import replay_error
 from tsllm.runners.details import given_embeddings
 from tsllm.runners.hf.packed.batch import Batch, decoding_buffer_size
@@ -71,7 +72,7 @@ class GraphRunner:
             self._logits = runner.forward(self._write([], most)).clone()
             self._replays = {rows: record(self._work(self._write([], rows))) for rows in reversed(self._buckets)}
 
-    def run(self, spans: list[Span]) -> torch.Tensor:
+    def run(self, spans: list[Span]) -> RunnerOutput:
         has_hooks = any(span.sequence.adapter for span in spans) or given_embeddings(spans)  # which a replay skips
         if len(spans) > self._buckets[-1] or has_hooks or any(len(s.tokens) != 1 or not s.num_logits for s in spans):
             return self._runner.run(spans)
@@ -79,7 +80,7 @@ class GraphRunner:
         with self._runner.decoder.running():
             self._write(spans, rows)
             self._replays[rows]()
-        return self._logits[: len(spans)]
+        return RunnerOutput(self._logits[: len(spans)])
 
     def confirm(self, max_length: int) -> None:
         """Raise UnsuitedError unless every row of every graph is what the same forward gives without one.
@@ -93,7 +94,7 @@ class GraphRunner:
             spans = []
             for row in range(min(count, spare - 1)):
                 sequence = Sequence((7 + 13 * row + position + at) % self.vocab_size for at in range(length))
-                sequence.blocks = array("i", [0] * bool(history) + [1 + row])
+                sequence.use_blocks([0] * bool(history) + [1 + row])
                 spans.append(Span(sequence, position, sequence.tokens, 1))
             return spans
 

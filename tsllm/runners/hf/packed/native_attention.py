@@ -11,6 +11,7 @@ from tsllm.native.runtime import Runtime
 from tsllm.runners.cpu.step import NativeStep
 from tsllm.runners.hf.packed.batch import Batch
 from tsllm.runners.hf.packed.layers import AttentionCall
+from tsllm.scheduling.cache_specs import FULL
 
 
 def _shape(layer: AttentionCall) -> tuple[int, int, int]:
@@ -44,7 +45,7 @@ class NativeAttention:
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         if index == 0:
-            self._step = NativeStep(batch.spans)
+            self._step = NativeStep(batch.spans, [FULL])
         layer = self._layers[index]
         heads, kv_heads, size = _shape(layer)
         tokens = len(batch.tokens)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tsllm.runners.base import RunnerOutput
 from tsllm.runners.hf.modeling.decoder import Decoder
 from tsllm.runners.hf.packed.attention import PagedAttention
 from tsllm.runners.hf.packed.batch import Batch
@@ -19,9 +20,10 @@ class PackedRunner:
         self._attention = attention
         decoder.use_attention(PAGED)
 
-    def run(self, spans: list[Span]) -> torch.Tensor:
+    def run(self, spans: list[Span]) -> RunnerOutput:
         with self.decoder.running():
-            return self.forward(Batch.of(spans, self.decoder.device))[: sum(span.num_logits for span in spans)]
+            logits = self.forward(Batch.of(spans, self.decoder.device))
+        return RunnerOutput(logits[: sum(span.num_logits for span in spans)])
 
     def forward(self, batch: Batch) -> torch.Tensor:
         calls = itertools.count()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tsllm.runners.base import RunnerOutput
 from tsllm.runners.hf.modeling.decoder import Decoder
 from tsllm.scheduling.sequence import Sequence, Span
 
@@ -38,11 +39,12 @@ class SequentialRunner:
         self._states: dict[Sequence, _State] = {}
         decoder.use_attention(attention)
 
-    def run(self, spans: list[Span]) -> torch.Tensor:
+    def run(self, spans: list[Span]) -> RunnerOutput:
         self._states = {sequence: state for sequence, state in self._states.items() if sequence.blocks}
         with self._decoder.running(torch_threads=self._threads(spans)):
             rows = [logits for span in spans for logits in self._advance(span)]
-            return torch.cat(rows) if rows else torch.empty((0, self.vocab_size), device=self._decoder.device)
+            logits = torch.cat(rows) if rows else torch.empty((0, self.vocab_size), device=self._decoder.device)
+        return RunnerOutput(logits)
 
     def cache_bytes(self, num_tokens: int) -> int:
         """What one sequence of this length holds."""

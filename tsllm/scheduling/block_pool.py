@@ -1,4 +1,4 @@
-"""The blocks of one cache group: the layers that remember all positions, a window, or a state."""
+"""The reference-counted blocks of one cache group."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from tsllm.scheduling.prefixes import Prefix
 
 
-class CacheGroup:
-    """Reference-counted blocks. Each is held by sequences, idle in the prefix cache, empty, or yet to be touched.
+class BlockPool:
+    """Each block is held by sequences, idle in the prefix cache, empty, or yet to be touched.
 
     Untouched memory costs nothing, so it is used only while at most `max_idle` blocks are idle.
     """
@@ -97,12 +97,3 @@ class CacheGroup:
         prefix = self._prefixes.pop(block)
         del prefix.blocks[self]
         prefix.prune()
-
-
-class WindowGroup(CacheGroup):
-    """The blocks of layers that look back only `window` positions. A sequence holds at most `most_held` at once."""
-
-    def __init__(self, num_blocks: int, window: int, most_held: int, max_idle: int | None = None) -> None:
-        super().__init__(num_blocks, max_idle)
-        self.window = window
-        self.most_held = most_held

@@ -1,0 +1,89 @@
+"""Chooses the backend for a checkpoint, and opens its weights. torch is imported only for a backend that needs it."""
+
+import logging
+
+from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.lora import Adapter
+from tsllm.checkpoints.parameters import Weights
+from tsllm.checkpoints.pooling.config import length_limit
+from tsllm.checkpoints.tasks import task_of
+from tsllm.errors import shown
+from tsllm.loading.backends.base import Backend
+from tsllm.loading.backends.cpu import CpuBackend
+from tsllm.loading.selection import as_built, checked_task, hf_architecture, why_not_native
+from tsllm.models.weights import DescribedWeights
+from tsllm.platform.devices import Gpu, find_gpu
+from tsllm.settings import Settings
+from tsllm.utils.fallbacks import fall_back
+
+logger = logging.getLogger(__name__)
+
+
+def open_for_serving(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: str | None) -> Backend:
+    """`why_not` is the reason not to take the native runner."""
+    if not gpu and (settings.dtype == "float16" or (settings.dtype == "bfloat16" and why_not)):
+        logger.warning("dtype is %s, which this runner has only on a GPU: it computes in float32", settings.dtype)
+    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    dtype = gpu.dtype(settings.dtype, stored) if gpu else "float32"
+    if why_not:
+        if settings.runner == "auto":
+            fall_back(logger, f"Not the native runner: {why_not}", logging.INFO)
+        return _hf_backend(checkpoint, settings, gpu, dtype)
+    in_bfloat16, keeps_fp8 = settings.dtype == "bfloat16" and not gpu, bool(gpu and gpu.fp8)
+    weights = _described_weights(checkpoint, settings, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8)
+    if unknown := weights.description.unknown_keys:
+        logger.warning("runner is %s, which ignores these keys of config.json: %s", settings.runner, shown(unknown))
+    if not gpu:
+        return CpuBackend(checkpoint, settings, weights)
+    from tsllm.loading.backends.gpu import GpuBackend
+
+    weights.unrotate()
+    return GpuBackend(checkpoint, settings, weights, gpu, dtype)
+
+
+def open_for_build(
+    checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None, *, keeps_fp8: bool = False
+) -> Backend:
+    """The weights of either backend make an archive that every runner of that model reads."""
+    if why_not_native(checkpoint, as_built(settings)):
+        return _hf_backend(checkpoint, settings, None, "float32", adapter)
+    keeps_fp8 = settings.device.startswith("cuda") or (keeps_fp8 and settings.device == "auto")
+    weights = _described_weights(checkpoint, settings, adapter, keeps_fp8=keeps_fp8)
+    may_be_for_gpu = keeps_fp8 and "int8_rotated" in weights.formats and not weights.stored_quantization
+    if may_be_for_gpu and (settings.device != "auto" or find_gpu("auto")):
+        weights.unrotate()  # or the GPU's backend would have to round them a second time
+    return CpuBackend(checkpoint, settings, weights)
+
+
+def _described_weights(
+    checkpoint: Checkpoint,
+    settings: Settings,
+    adapter: Adapter | None = None,
+    *,
+    in_bfloat16: bool = False,
+    keeps_fp8: bool = False,
+) -> DescribedWeights:
+    task = checked_task(checkpoint, settings)
+    weights = DescribedWeights(
+        checkpoint, settings.quantization, adapter, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8, task=task
+    )
+    _set_task(weights, checkpoint, settings)
+    return weights
+
+
+def _hf_backend(
+    checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, dtype: str, adapter: Adapter | None = None
+) -> Backend:
+    from tsllm.loading.backends.hf import HfBackend
+    from tsllm.runners.hf.modeling.parameters import HfWeights
+
+    weights = HfWeights(hf_architecture(checkpoint, settings, dtype), checkpoint, settings.quantization, adapter)
+    _set_task(weights, checkpoint, settings)
+    return HfBackend(checkpoint, settings, weights, gpu)
+
+
+def _set_task(weights: Weights, checkpoint: Checkpoint, settings: Settings) -> None:
+    """An embedder is often meant for fewer tokens than it has positions. max_model_len may ask for them all."""
+    weights.task = task_of(checkpoint, settings)  # a reranker may pool a model that has no head
+    if weights.task != "generate" and not settings.max_model_len:
+        weights.max_positions = min(weights.max_positions, length_limit(checkpoint) or weights.max_positions)

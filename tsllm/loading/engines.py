@@ -1,0 +1,96 @@
+"""Puts an engine and its scheduler around a loaded runner, and warms it up."""
+
+import logging
+from typing import cast
+
+from tsllm.checkpoints.pooling.config import PoolingConfig
+from tsllm.engine.embedder import Embedder
+from tsllm.engine.engine import Engine
+from tsllm.engine.input_processor import InputProcessor
+from tsllm.engine.overlapped import OverlappedEngine
+from tsllm.engine.pooling import PoolingEngine
+from tsllm.errors import ModelError
+from tsllm.loading.backends.base import Backend
+from tsllm.loading.components import Components
+from tsllm.runners.base import QueuingRunner
+from tsllm.sampling.base import QueuingSampler
+from tsllm.sampling.params import SamplingParams
+from tsllm.scheduling.block_manager import BlockManager
+from tsllm.scheduling.scheduler import Scheduler
+from tsllm.settings import Settings
+from tsllm.speculation.draft_model import Drafter
+from tsllm.utils.fallbacks import fall_back
+
+logger = logging.getLogger(__name__)
+
+
+def warm_up(engine: Engine, inputs: InputProcessor) -> None:
+    generation = inputs.prepare([0], SamplingParams(max_tokens=1, temperature=0))
+    engine.add(generation)
+    while engine.busy:
+        engine.step()
+    if generation.error:
+        raise ModelError("The warm-up token's logits are not finite: the weights hold NaN or infinity.")
+
+
+def make_pooling_engine(
+    backend: Backend, components: Components, inputs: InputProcessor, pooling_config: PoolingConfig
+) -> tuple[Engine, Embedder]:
+    """Only a decoder that is pooled by its last token has a use for the prefix cache."""
+    settings, is_whole = backend.settings, backend.reads_whole_texts
+    scheduler = _scheduler(components, settings, caching=not is_whole and pooling_config.modes == ("lasttoken",))
+    engine = PoolingEngine(components.runner, scheduler, components.sampler)
+    embedder = Embedder(inputs, pooling_config, is_whole=is_whole, has_segments=backend.has_segments)
+    (text,) = embedder.pairs("a", ["a"], True) if backend.weights.task == "rerank" else embedder.texts(["a"], "", True)
+    engine.add(text)
+    try:
+        while engine.busy:
+            engine.step()
+        embedder.width = len(text.vector())
+    except Exception as error:  # transformers' code too
+        raise ModelError(f"The model fails on a plain text: {error}") from error
+    return engine, embedder
+
+
+def make_engine(components: Components, settings: Settings) -> Engine:
+    runner, max_draft_tokens, drafter = (
+        components.runner,
+        settings.num_speculative_tokens if settings.speculation else 0,
+        None,
+    )
+    if max_draft_tokens and components.name == "sequential":
+        fall_back(
+            logger, "Falling back to no speculation: a model's own cache cannot take back a rejected draft token."
+        )
+        max_draft_tokens = 0
+    elif draft := components.draft:
+        drafter = Drafter(
+            draft.runner,
+            _scheduler(draft, settings),
+            draft.sampler,
+            target_vocab_size=runner.vocab_size,
+            max_length=draft.plan.max_model_len,
+        )
+    elif settings.speculation == "draft":
+        fall_back(logger, "Falling back to no speculation: a draft model needs the native runner.")
+        max_draft_tokens = 0
+    if components.queues_steps and not max_draft_tokens:  # drafting needs the last token before a step is planned
+        sampler = cast(QueuingSampler, components.sampler)
+        return OverlappedEngine(cast(QueuingRunner, runner), _scheduler(components, settings), sampler)
+    return Engine(runner, _scheduler(components, settings), components.sampler, max_draft_tokens, drafter)
+
+
+def _scheduler(components: Components, settings: Settings, *, caching: bool = True) -> Scheduler:
+    plan, limits = components.plan, components.limits
+    caching = caching and settings.enable_prefix_caching and components.name != "sequential"
+    size = plan.footprint
+    pool = BlockManager(size.groups, plan.caches, size.block_size, caching=caching, max_idle=plan.idle)
+    if plan.reservation:
+        plan.reservation.govern(pool)
+    return Scheduler(
+        pool,
+        max_sequences=limits.sequences,
+        max_tokens=limits.tokens,
+        max_logits=limits.logits,
+        max_tokens_beside_streams=limits.tokens_beside_streams,
+    )
