@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from support.families import save_family
 from tsllm import LLM
 from tsllm.errors import UnsuitedError
-from tsllm.loading import loader
+from tsllm.loading.backends import opening
 from tsllm.runners.base import RunnerOutput
 from tsllm.runners.hf.load_check import LoadCheck
 from tsllm.runners.hf.packed.layers import PAGED
@@ -114,7 +114,7 @@ def test_a_token_that_takes_another_expert_is_no_fault_but_many_are(family, tmp_
 @pytest.mark.parametrize("family", ["gemma", "mixtral"])
 def test_sixteen_bits_hide_no_lost_row(family, tmp_path, monkeypatch):
     save_family(tmp_path, family)
-    monkeypatch.setattr(loader, "_dtype", lambda *_: "bfloat16")  # as on a GPU
+    monkeypatch.setattr(opening, "_dtype", lambda *_: "bfloat16")  # as on a GPU
     runner = LLM(tmp_path, runner="packed").model.engine.runner
     runner.decoder.use_attention("eager")
     check = LoadCheck(runner.decoder, 256, "float32")

@@ -30,7 +30,7 @@ FIXED = fixed_bytes(SIZE) // MIB
 READ_LIMITS = host.memory_by_limit
 OTHER_WORKER = """
 import sys
-from tsllm import host
+from tsllm.platform import host
 from tsllm.loading.ledger import Claim
 host.memory_by_limit = lambda: {sys.argv[1]: 1000 << 20}
 claim = Claim()

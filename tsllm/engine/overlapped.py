@@ -55,8 +55,9 @@ class OverlappedEngine(Engine):
         pending = self._pending
         ending = pending.ending if pending else ()
         for index, sample in enumerate(pending.rows.samples if pending else ()):
-            if sample.generation.finish_reason is None and sample.generation not in ending:
-                sample.generation.expect(index)
+            generation = cast(Generation, sample.generation)
+            if generation.finish_reason is None and generation not in ending:
+                generation.expect(index)
         spans = self.scheduler.schedule()
         if self.stats:
             self.stats.scheduled(cast("list[Generation]", [span.sequence for span in spans]))

@@ -23,8 +23,7 @@ def open_for_serving(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None
     """`why_not` is the reason not to take the native runner."""
     if not gpu and (settings.dtype == "float16" or (settings.dtype == "bfloat16" and why_not)):
         logger.warning("dtype is %s, which this runner has only on a GPU: it computes in float32", settings.dtype)
-    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    dtype = gpu.dtype(settings.dtype, stored) if gpu else "float32"
+    dtype = _dtype(checkpoint, settings, gpu)
     if why_not:
         if settings.runner == "auto":
             fall_back(logger, f"Not the native runner: {why_not}", logging.INFO)
@@ -53,6 +52,11 @@ def open_for_build(
     if may_be_for_gpu and (settings.device != "auto" or find_gpu("auto")):
         weights.unrotate()  # or the GPU's backend would have to round them a second time
     return CpuBackend(checkpoint, settings, weights)
+
+
+def _dtype(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None) -> str:
+    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    return gpu.dtype(settings.dtype, stored) if gpu else "float32"
 
 
 def _described_weights(

@@ -32,7 +32,7 @@ def _fused_norm(module: Any) -> Forward | None:
         return None
     own, size = type(module).forward, len(weight)
     # The second row is small enough for eps to matter.
-    trial = torch.packed([torch.linspace(-1, 3, size) * scale for scale in (1, eps**0.5)]).to(weight)
+    trial = torch.stack([torch.linspace(-1, 3, size) * scale for scale in (1, eps**0.5)]).to(weight)
     try:
         expected = own(module, trial)
     except (TypeError, RuntimeError):
