@@ -9,7 +9,7 @@ from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub.sources import find_checkpoint
 from tsllm.checkpoints.quantized.schemes import published_scheme
 from tsllm.checkpoints.tasks import count_labels, head_of
-from tsllm.errors import ModelError, SettingsError, UnsuitedError, shown
+from tsllm.errors import OTHER_MODELS, ModelError, SettingsError, UnsuitedError, shown
 from tsllm.models.registry import describe
 from tsllm.native.abi import NativeError, library
 from tsllm.settings import DESCRIBED_RUNNERS, Settings
@@ -75,7 +75,9 @@ def fetch_checkpoint(
 def checked_task(checkpoint: Checkpoint, settings: Settings) -> str:
     task = head_of(checkpoint, settings)
     if task == "rerank" and (count := count_labels(checkpoint)) != 1:
-        raise ModelError(f"A reranker is a sequence classifier with one label, and this model has {shown(count)}.")
+        raise ModelError(
+            f"A reranker is a sequence classifier with one label, and this model has {shown(count)}. {OTHER_MODELS}"
+        )
     if task != "generate" and (settings.speculation or settings.tensor_parallel_size > 1):
         raise SettingsError(f"This model's task is {task}, to which speculation and tensor_parallel_size do not apply.")
     return task
