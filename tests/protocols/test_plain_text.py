@@ -82,4 +82,4 @@ def test_a_text_beside_an_image_spells_neither_it_nor_its_placeholder(tmp_path):
     ids = llm.encode_chat([asking(forged, image)], tools=tools)
     plain = llm.encode_chat([asking("a", image)], tools=[{"type": "function", "function": {"name": "look"}}])
     assert [i for i in ids if i in tokenizer.special_ids] == [i for i in plain if i in tokenizer.special_ids]
-    assert len(ids.inserts) == 1 and tokenizer.decode(ids).count(forged) == 2
+    assert len(ids.mm_embeddings) == 1 and tokenizer.decode(ids).count(forged) == 2

@@ -170,4 +170,4 @@ def test_images_get_the_processors_template_where_the_tokenizers_knows_none(tmp_
     llm = LLM(tmp_path)
     assert llm.encode_chat(question) == expected
     assert llm.encode_chat(MESSAGES, tools=TOOLS) == llm.encode(f"{TOOLS}Hi")
-    assert len(llm.encode_chat(question, tools=TOOLS).inserts) == 1
+    assert len(llm.encode_chat(question, tools=TOOLS).mm_embeddings) == 1
