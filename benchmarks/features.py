@@ -98,19 +98,19 @@ def speculation(model: str, store: Path) -> None:
         f"Original:\n{passage.replace('flavour', 'flavuor')}\n\nThe same text with the spelling corrected:\nBread rises"
     )
     archive = build(model, store, quantization="int8").path
-    with LLM(archive) as plain, LLM(archive, speculation="ngram") as guessing:
+    with LLM(archive) as plain, LLM(archive, speculation="ngram") as speculating:
         tasks = {
             "editing": (edit, SamplingParams(max_tokens=100, **GREEDY), 5),
             "free writing": (passage, SamplingParams(max_tokens=32, seed=1, **SAMPLED | PENALTIES), 21),
         }
         for name, (prompt, params, rounds) in tasks.items():
-            if guessing.generate(prompt, params)[0].token_ids != plain.generate(prompt, params)[0].token_ids:
+            if speculating.generate(prompt, params)[0].token_ids != plain.generate(prompt, params)[0].token_ids:
                 raise SystemExit("speculation changed the output")
 
             def generate(llm: LLM, prompt: str = prompt, params: SamplingParams = params) -> Callable[[], object]:
                 return lambda: llm.generate(prompt, params)
 
-            print(f"speculation over none, {name}: {speed_ratio(generate(guessing), generate(plain), rounds)}")
+            print(f"speculation over none, {name}: {speed_ratio(generate(speculating), generate(plain), rounds)}")
 
 
 def crowding(model: str, store: Path) -> None:

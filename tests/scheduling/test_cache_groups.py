@@ -56,7 +56,7 @@ class Harness:
         for span, text in zip(spans, texts, strict=True):
             assert span.state not in written or span.state == span.stores[-1].slot
             assert self._states[span.state] == text[: span.position]
-            assert span.position + span.stores[-1].num_tokens <= len(span.sequence.tokens)  # no guess enters a state
+            assert span.position + span.stores[-1].num_tokens <= len(span.sequence.tokens)  # no draft enters a state
             self._states |= {slot: text[: span.position + count] for count, slot in span.stores}
             self.saves += len(span.stores) - 1
 

@@ -82,12 +82,12 @@ def test_a_cache_that_forces_preemption(tiny, tmp_path):
         assert llm.model.engine.scheduler.num_preemptions and stats.accepted_tokens
 
 
-def test_guesses_that_fail_cost_under_three_percent(tiny, tmp_path):
+def test_drafts_that_fail_cost_under_three_percent(tiny, tmp_path):
     speed, stats = race(tiny, disturbed(tiny, tmp_path / "draft", 1), random_ids(30), replace(GREEDY, max_tokens=300))
     assert 0.97 < speed < 1 and stats.accepted_tokens < 10
 
 
-def test_a_busy_engine_guesses_nothing(tiny):
+def test_a_busy_engine_drafts_nothing(tiny):
     speed, stats = race(tiny, tiny, [random_ids(9, seed) for seed in range(16)], GREEDY)
     assert speed == 1 and not stats.draft_tokens
 

@@ -1,7 +1,7 @@
-"""Guess a sequence's next tokens with a smaller model.
+"""Draft tokens from a smaller model.
 
 The draft samples with the request's own seed and options, so where the two models agree on the odds they agree on
-the token too. The engine keeps a guess only if it is the very token that it would have chosen.
+the token too. The engine accepts a draft token only if it is the very token that it would have chosen.
 """
 
 import time
@@ -20,16 +20,16 @@ from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Sequence, Span
 from tsllm.speculation.draft_policy import DraftPolicy
 
-_TOKENS_PER_PASS = 8  # that the draft model reads, roughly, in the time that it takes to guess one
+_TOKENS_PER_PASS = 8  # that the draft model reads, roughly, in the time that it takes to draft one
 
 
 @dataclass(frozen=True)
-class Guess:
+class DraftToken:
     token: int
     confidence: float  # its probability, to the draft model
 
 
-class Shadow(Sequence):
+class DraftSequence(Sequence):
     """A generation as the draft model has read it."""
 
     def __init__(self, generation: SampledSequence) -> None:
@@ -37,23 +37,23 @@ class Shadow(Sequence):
         self.generation = generation
         self.cache_salt = generation.cache_salt
         self.is_greedy = generation.params.temperature == 0
-        self.reading_cost = 0.0  # of its prompt, in plain steps, which its guesses are yet to earn back
+        self.reading_cost = 0.0  # of its prompt, in plain steps, which its draft tokens are yet to earn back
         self.has_read_prompt = False
-        self.guesses: list[Guess] = []  # of this step; the last may not be worth checking
-        self.chance = 1.0  # that all of them come true
+        self.drafts: list[DraftToken] = []  # of this step; the last may not be worth checking
+        self.chance = 1.0  # that all of them are accepted
 
     def catch_up(self) -> None:
-        """Take over the generation's new tokens. A guess that came true is computed already, unless it was the last."""
+        """Take over the generation's new tokens. Accepted draft tokens are computed already, but for the last."""
         known, new = len(self.tokens), self.generation.tokens[len(self.tokens) :]
-        if self.guesses and new:
-            self.num_computed_tokens = known + min(self.num_true(), len(self.guesses) - 1, len(new) - 1)
+        if self.drafts and new:
+            self.num_computed_tokens = known + min(self.num_accepted(), len(self.drafts) - 1, len(new) - 1)
         self.tokens += new
         self.logits_from = len(self.tokens) - 1
-        self.guesses, self.chance = [], 1.0
+        self.drafts, self.chance = [], 1.0
 
-    def num_true(self) -> int:
-        pairs = zip(self.guesses, self.generation.tokens[len(self.tokens) :], strict=False)
-        matches = [guess.token == token for guess, token in pairs]
+    def num_accepted(self) -> int:
+        pairs = zip(self.drafts, self.generation.tokens[len(self.tokens) :], strict=False)
+        matches = [draft.token == token for draft, token in pairs]
         return [*matches, False].index(False)
 
 
@@ -74,103 +74,103 @@ class Drafter:
         self.runner, self._sampler, self._max_length = runner, sampler, max_length
         self._target_vocab_size = target_vocab_size
         self._vocab_size = min(target_vocab_size, runner.vocab_size)  # either may be padded
-        self._shadows: dict[SampledSequence, Shadow] = {}
+        self._sequences: dict[SampledSequence, DraftSequence] = {}
         self._batch: list[SampledSequence] = []  # for which the policy knows a plain step's time
         self._lengths = 0  # of that batch, summed, before the step
         self._started = self._drafted = 0.0
 
     def propose(self, batch: Listed[SampledSequence], limits: dict[SampledSequence, int]) -> None:
-        """Before a step in which the whole batch decodes, give those in `limits` up to so many guesses each."""
+        """Before a step in which the whole batch decodes, give those in `limits` up to so many draft tokens."""
         self._started = self.clock()
         if list(batch) != self._batch:
             self._batch, self.policy.plain_seconds = list(batch), None
         self._lengths = sum(len(generation.tokens) for generation in batch)
-        invested = sum(shadow.reading_cost for shadow in self._shadows.values())
+        invested = sum(sequence.reading_cost for sequence in self._sequences.values())
         if self.policy.plain_seconds and self.policy.balance + invested >= 0:
             self._follow(limits)
-            self._guess(limits, self.policy.plain_seconds)
+            self._draft(limits, self.policy.plain_seconds)
         self._drafted = self.clock()
 
     def settle(self, checked: int) -> None:
-        """After the step that followed `propose`, which checked so many guesses."""
+        """After the step that followed `propose`, which checked so many draft tokens."""
         saved = (sum(len(generation.tokens) for generation in self._batch) - self._lengths) / len(self._batch) - 1
         self.policy.record_step(self.clock() - self._drafted, self._drafted - self._started, checked, max(0, saved))
-        for shadow in self._shadows.values():
-            if shadow.guesses:
-                true, seen = shadow.num_true(), len(shadow.generation.tokens) - len(shadow.tokens)
-                for index, guess in enumerate(shadow.guesses[: min(true + 1, seen)]):
-                    self.policy.record_guess(guess.confidence, index < true, greedy=shadow.is_greedy)
-                shadow.catch_up()
+        for sequence in self._sequences.values():
+            if sequence.drafts:
+                accepted, seen = sequence.num_accepted(), len(sequence.generation.tokens) - len(sequence.tokens)
+                for index, draft in enumerate(sequence.drafts[: min(accepted + 1, seen)]):
+                    self.policy.record_token(draft.confidence, index < accepted, greedy=sequence.is_greedy)
+                sequence.catch_up()
 
     def forget(self, generation: SampledSequence) -> None:
-        if shadow := self._shadows.pop(generation, None):
-            self.scheduler.remove(shadow)
+        if sequence := self._sequences.pop(generation, None):
+            self.scheduler.remove(sequence)
 
     def _follow(self, limits: dict[SampledSequence, int]) -> None:
-        for generation, shadow in list(self._shadows.items()):
-            if generation in limits and self._can_read(generation, len(shadow.tokens), limits[generation]):
-                shadow.catch_up()
+        for generation, sequence in list(self._sequences.items()):
+            if generation in limits and self._can_read(generation, len(sequence.tokens), limits[generation]):
+                sequence.catch_up()
             else:
                 self.forget(generation)
         for generation, limit in limits.items():
             # A reply that has lasted so long is likely to last as long again, and so to repay the reading.
             cost = self.policy.pass_cost * generation.num_prompt_tokens / _TOKENS_PER_PASS
             is_due = self.policy.balance >= 0 and generation.num_output_tokens >= cost / 2
-            if generation not in self._shadows and is_due and self._can_read(generation, 0, limit):
-                self._shadows[generation] = Shadow(generation)
-                self.scheduler.add(self._shadows[generation])
+            if generation not in self._sequences and is_due and self._can_read(generation, 0, limit):
+                self._sequences[generation] = DraftSequence(generation)
+                self.scheduler.add(self._sequences[generation])
 
-    def _can_read(self, generation: SampledSequence, start: int, guesses: int) -> bool:
+    def _can_read(self, generation: SampledSequence, start: int, count: int) -> bool:
         tokens = generation.tokens
-        return len(tokens) + guesses <= self._max_length and max(tokens[start:], default=0) < self._vocab_size
+        return len(tokens) + count <= self._max_length and max(tokens[start:], default=0) < self._vocab_size
 
-    def _guess(self, limits: dict[SampledSequence, int], plain_seconds: float) -> None:
-        """One pass reads what is new, or a part of a prompt. Each further one adds a guess."""
+    def _draft(self, limits: dict[SampledSequence, int], plain_seconds: float) -> None:
+        """One pass reads what is new, or a part of a prompt. Each further one adds a draft token."""
         spans = [span for span in self.scheduler.schedule() if span.tokens]
         while spans:
             started = self.clock()
-            shadows = self._extend(spans)
+            sequences = self._extend(spans)
             cost = (self.clock() - started) / plain_seconds
-            if reading := [each for each in self._shadows.values() if each.blocks and not each.has_read_prompt]:
-                for shadow in reading:
-                    shadow.reading_cost += cost / len(reading)
-                    shadow.has_read_prompt = not shadow.gap
+            if reading := [each for each in self._sequences.values() if each.blocks and not each.has_read_prompt]:
+                for sequence in reading:
+                    sequence.reading_cost += cost / len(reading)
+                    sequence.has_read_prompt = not sequence.gap
             elif sum(len(span.tokens) for span in spans) <= _TOKENS_PER_PASS:
                 self.policy.record_pass(cost)
             spans = []
-            for shadow in shadows:
-                count = len(shadow.guesses)
-                if self.policy.is_worth_checking(shadow.chance):
-                    shadow.generation.draft.append(shadow.guesses[-1].token)
-                goes_on = count < limits[shadow.generation] and self.policy.is_worth_extending(shadow.chance)
-                if goes_on and self.scheduler.pool.grow(shadow, len(shadow.tokens) + count):
-                    spans.append(self._guessed_span(shadow))
+            for sequence in sequences:
+                count = len(sequence.drafts)
+                if self.policy.is_worth_checking(sequence.chance):
+                    sequence.generation.draft.append(sequence.drafts[-1].token)
+                goes_on = count < limits[sequence.generation] and self.policy.is_worth_extending(sequence.chance)
+                if goes_on and self.scheduler.pool.grow(sequence, len(sequence.tokens) + count):
+                    spans.append(self._draft_span(sequence))
 
-    def _guessed_span(self, shadow: Shadow) -> Span:
-        """Guesses never enter a recurrent state, so a model that has one computes them all again."""
-        first = 0 if self.scheduler.pool.states else len(shadow.guesses) - 1
-        tokens = array("i", [guess.token for guess in shadow.guesses[first:]])
-        return Span(shadow, len(shadow.tokens) + first, tokens, 1, shadow.state.slot)
+    def _draft_span(self, sequence: DraftSequence) -> Span:
+        """Draft tokens never enter a recurrent state, so a model that has one computes them all again."""
+        first = 0 if self.scheduler.pool.states else len(sequence.drafts) - 1
+        tokens = array("i", [draft.token for draft in sequence.drafts[first:]])
+        return Span(sequence, len(sequence.tokens) + first, tokens, 1, sequence.state.slot)
 
-    def _extend(self, spans: list[Span]) -> list[Shadow]:
-        """Run the spans, and add a guess to each shadow that gets logits. Returns those."""
+    def _extend(self, spans: list[Span]) -> list[DraftSequence]:
+        """Run the spans, and add a draft token to each sequence that gets logits. Returns those."""
         logits = self.runner.run(spans).logits[:, : self._vocab_size]
-        shadows = [span.sequence for span in spans if span.num_logits and isinstance(span.sequence, Shadow)]
-        rows = [self._row(row, shadow) for row, shadow in enumerate(shadows)]
+        sequences = [span.sequence for span in spans if span.num_logits and isinstance(span.sequence, DraftSequence)]
+        rows = [self._row(row, sequence) for row, sequence in enumerate(sequences)]
         tokens, _ = self._sampler.choose(logits, rows, []) if rows else ((), {})
         extended = []
-        for shadow, scores, token in zip(shadows, logits, tokens, strict=True):
+        for sequence, scores, token in zip(sequences, logits, tokens, strict=True):
             if token >= 0:
                 weights = np.exp(scores - scores.max())
-                shadow.guesses.append(guess := Guess(token, float(np.nan_to_num(weights[token] / weights.sum()))))
-                shadow.chance *= self.policy.odds(guess.confidence, greedy=shadow.is_greedy)
-                extended.append(shadow)
+                sequence.drafts.append(draft := DraftToken(token, float(np.nan_to_num(weights[token] / weights.sum()))))
+                sequence.chance *= self.policy.odds(draft.confidence, greedy=sequence.is_greedy)
+                extended.append(sequence)
         return extended
 
-    def _row(self, row: int, shadow: Shadow) -> SampleRow:
-        history = shadow.tokens + array("i", [each.token for each in shadow.guesses])
+    def _row(self, row: int, sequence: DraftSequence) -> SampleRow:
+        history = sequence.tokens + array("i", [each.token for each in sequence.drafts])
         try:
-            sample = sample_row(row, shadow.generation, history, self._target_vocab_size)
-        except RequestError:  # no token may follow these guesses, which fails the request only if they come true
-            return SampleRow(row, shadow.generation, history, np.full(self._vocab_size, -np.inf, np.float32))
+            sample = sample_row(row, sequence.generation, history, self._target_vocab_size)
+        except RequestError:  # no token may follow these drafts, which fails the request only if they are accepted
+            return SampleRow(row, sequence.generation, history, np.full(self._vocab_size, -np.inf, np.float32))
         return sample if sample.bias is None else sample._replace(bias=sample.bias[: self._vocab_size])

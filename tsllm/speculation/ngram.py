@@ -1,4 +1,4 @@
-"""Guess a sequence's next tokens from what followed its last few the time before."""
+"""Draft tokens by prompt lookup: what followed a sequence's last few tokens the time before."""
 
 from array import array
 
@@ -7,7 +7,7 @@ _MATCH_LENGTHS = (8, MIN_MATCH)
 
 
 def propose(tokens: "array[int]", limit: int) -> "array[int]":
-    """At most `limit` guesses, and no more than the match is long: a long match tends to go on."""
+    """At most `limit` draft tokens, and no more than the match is long: a long match tends to go on."""
     data, width = tokens.tobytes(), tokens.itemsize
     for length in _MATCH_LENGTHS:
         tail = data[-length * width :]
