@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tsllm.engine.generation import Constraint
 from tsllm.engine.input_processor import ImagePrompt, Prompt
 from tsllm.errors import RequestError
 from tsllm.protocols.hooks import Hooks
@@ -16,11 +15,12 @@ from tsllm.protocols.http.limits import check_prompt_tokens
 from tsllm.protocols.http.reply import Choice
 from tsllm.protocols.openai.schemas import GeneratingRequest
 from tsllm.sampling.params import SamplingParams
+from tsllm.sampling.sequence import Constraint
 from tsllm.settings import Settings
 from tsllm.structured.grammar import GrammarCompiler
 
 if TYPE_CHECKING:  # the gateway imports the routes, and loads no model
-    from tsllm.loading.loader import LoadedModel
+    from tsllm.loading.loaded_model import LoadedModel
 
 _SAMPLING_FIELDS = GeneratingRequest.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
 DEFAULT_MAX_TOKENS = 256  # wherever OpenAI's API does not say otherwise
@@ -37,7 +37,8 @@ class Served:
         self.tokenizer = model.input_processor.require_tokenizer()
         self.chat_format = model.chat_format
         if not model.embedder:
-            self.grammars = GrammarCompiler(model.input_processor)
+            inputs = self.input_processor
+            self.grammars = GrammarCompiler(self.tokenizer, inputs.vocab_size, inputs.defaults.eos_token_ids)
         self.settings = settings
         self.name = name
         self.adapter = 0  # the number of the one that `name` stands for

@@ -3,18 +3,16 @@
 import functools
 import json
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import llguidance
 import numpy as np
 
 from tsllm.errors import RequestError
+from tsllm.text.tokenizer.tokenizer import Tokenizer
 from tsllm.work.clients import current_client
 from tsllm.work.lanes import TEXT_LANE
-
-if TYPE_CHECKING:
-    from tsllm.engine.input_processor import InputProcessor
 
 MAX_GRAMMAR_BYTES = 100_000
 _MOST_LEXER_STATES = 50_000  # of a kilobyte or two each
@@ -82,11 +80,10 @@ class Grammar:
 class GrammarCompiler:
     """Compiles on the caller's thread, in turns and without the GIL. `param` names the request's field, for errors."""
 
-    def __init__(self, inputs: "InputProcessor") -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Iterable[int]) -> None:
         """Indexes the vocabulary now, since that one step holds the GIL and would stall running streams."""
-        tokenizer = inputs.require_tokenizer()
         backend = tokenizer.backend
-        size, ends = max(inputs.vocab_size, backend.get_vocab_size()), sorted(inputs.defaults.eos_token_ids)
+        size, ends = max(vocab_size, backend.get_vocab_size()), sorted(end_ids)
         self._vocabulary: llguidance.LLTokenizer | ValueError
         try:
             self._vocabulary = llguidance.LLTokenizer(backend.to_str(), size, ends or None)
