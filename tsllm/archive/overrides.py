@@ -8,11 +8,13 @@ from typing import Any
 
 import yaml
 
-from tsllm.errors import SettingsError, about
+from tsllm.errors import SettingsError, about, shown
 from tsllm.settings import KEYS, Settings, canonical
 
 # TorchServe reads these from the YAML before there is a worker to look at its environment.
 _FRONTEND_KEYS = ("tensor_parallel_size", "job_queue_size", "startup_timeout")
+_SECTIONS = "models"
+_KEY_OF_ONE = re.compile(r"(?!handler\.)(.+?)\.(handler\..+|[^.]+)")  # a name may have dots in it
 _VARIABLE = re.compile(rf"TSLLM_(?:(\w+)__)?({'|'.join(key.upper() for key in KEYS)})")
 
 
@@ -35,6 +37,38 @@ def from_environment(model_name: str, *, in_worker: bool = True) -> dict[str, st
             f"{fixed[0]} cannot come from the environment: TorchServe reads it from the archive's YAML."
         )
     return given
+
+
+def split(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """The settings for every model, and by name those for one: its keys NAME.KEY, over its section under `models`."""
+    sections = given.get(_SECTIONS) or {}
+    if not isinstance(sections, Mapping) or not all(isinstance(each, Mapping) for each in sections.values()):
+        raise SettingsError(f"{_SECTIONS} must have a section of settings for each name, not {shown(sections)}.")
+    common: dict[str, Any] = {}
+    own = {str(name): {canonical(str(k)): v for k, v in section.items()} for name, section in sections.items()}
+    for key, value in given.items():
+        if match := _KEY_OF_ONE.fullmatch(str(key)):
+            own.setdefault(match[1], {})[canonical(match[2])] = value
+        elif key != _SECTIONS:
+            common[key] = value
+    return common, own
+
+
+def for_model(given: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """What the command line sets for one model. Its own settings win over those for every model."""
+    common, own = split(given)
+    mine = own.get(name, {})
+    if "handler" not in mine:
+        return common | mine
+    section = merged(merged({}, common), mine).get("handler")
+    return {key: value for key, value in (common | mine).items() if not key.startswith("handler.")} | {
+        "handler": section
+    }
+
+
+def check(key: str, value: Any) -> None:
+    """One entry of a settings file. A model's own section is checked with its archive, which decides its keys."""
+    Settings.parse(split({key: value})[0])
 
 
 def merged(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

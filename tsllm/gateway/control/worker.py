@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
-from tsllm.archive.reader import Archive
+from tsllm.archive.ordinary import AnyArchive
 from tsllm.errors import RequestError
 from tsllm.protocols.worker_events import Event
 
@@ -25,6 +25,7 @@ class WorkerRequest:
     adapter: str | None = None
     client: str = ""  # the name of its API key. Requests of different clients share no cached prefix or image.
     waited_seconds: float = 0.0  # since it reached the gateway
+    kind: Literal["predict", "explain", "describe"] = "predict"  # the last two only for an ordinary archive
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class WorkerReply:
     headers: Mapping[str, str]  # with names in lower case
     is_stream: bool
     body: AsyncIterator[bytes]
+    is_builtin: bool = False  # one of tsllm's own APIs wrote it, and not a user's handler
 
 
 class Worker(Protocol):
@@ -84,7 +86,7 @@ class StagedArchive(Protocol):
 
 
 class Backend(Protocol):
-    async def stage(self, archive: Archive) -> StagedArchive:
+    async def stage(self, archive: AnyArchive) -> StagedArchive:
         """`archive` has the name and the settings that it is served with."""
 
     async def metrics(self) -> str:
