@@ -3,17 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tsllm.archive.ordinary import AnyArchive
 from tsllm.archive.reader import Archive
 from tsllm.checkpoints.hub.sources import find_adapter
 from tsllm.errors import SettingsError
 from tsllm.loading import loras
-from tsllm.loading.selection import open_weights
+from tsllm.loading.backends.opening import open_for_build
 from tsllm.settings import Settings
 
 
-def model_for_loras(archives: Sequence[Archive]) -> str:
-    """The name of the only model, or else of the only one that generates."""
-    candidates = [each for each in archives if len(archives) == 1 or each.manifest.task == "generate"]
+def model_for_loras(archives: Sequence[AnyArchive]) -> str:
+    """The name of the only model that takes adapters, or else of the only one that generates."""
+    ours = [each for each in archives if isinstance(each, Archive)]
+    candidates = [each for each in ours if len(ours) == 1 or each.manifest.task == "generate"]
     if len(candidates) != 1:
         raise SettingsError("--lora cannot tell which model it is for. Give it to `tsllm build` for that model.")
     return candidates[0].name
@@ -21,15 +23,13 @@ def model_for_loras(archives: Sequence[Archive]) -> str:
 
 def with_loras(archive: Archive, given: Mapping[str, str]) -> Archive:
     """The archive with these adapters in its settings, as folders on this host."""
-    if not archive.is_stock and f"{loras.__name__.replace('.', '/')}.py" not in archive.files.sizes:
-        raise SettingsError(f"{archive.path} has an engine from before --lora. Build it again.")
     settings = replace(Settings.parse(archive.settings, {"lora_modules": given}), trust_remote_code=False)
     has_copies = False  # of the model's tensors, which only its real weights can be compared with
     for name, place in given.items():
         with loras.naming_lora(name):
             has_copies |= bool(find_adapter(str(place)).whole)
     with archive.checkpoint(weights=has_copies) as checkpoint:
-        weights = open_weights(checkpoint, settings)
+        weights = open_for_build(checkpoint, settings).weights
         opened = loras.open_loras(checkpoint, weights, settings, archive.manifest.source, only_given=True)
     folders = {lora.name: str(lora.adapter.folder.absolute()) for lora in opened}
     return archive.served_as(archive.name, {"lora_modules": folders})
