@@ -19,15 +19,17 @@ from tsllm.archive.layout import MANIFEST, MODEL_FOLDER, RENDEZVOUS, settings_in
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.engine.thread import EngineThread
 from tsllm.errors import ModelError, SettingsError
-from tsllm.handlers import preflight
+from tsllm.handlers import gateway_link, preflight
 from tsllm.handlers.batch_loop import FRAME_SECONDS, BatchLoop
-from tsllm.handlers.metrics import Publisher
+from tsllm.handlers.metrics import EngineFigures, publish_to_gateway, publish_to_torchserve
 from tsllm.handlers.rows import Row
+from tsllm.handlers.worker_log import hide_chatter
 from tsllm.loading.loader import load_model
-from tsllm.platform.host import calm_the_collector
+from tsllm.platform.collector import calm_the_collector
 from tsllm.protocols.hooks import Hooks
 from tsllm.protocols.served import Served
 from tsllm.protocols.service import Service
+from tsllm.protocols.worker_events import Failed
 from tsllm.settings import Settings
 from tsllm.text.tokenizer.tokenizer import has_tokenizer
 from tsllm.utils.findings import enforce
@@ -65,8 +67,8 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
     def initialize(self, context: Context) -> None:
         """Load the model and generate one token, so that a worker which reports ready can serve."""
         self.context, self.manifest = context, context.manifest
-        logging.getLogger().addFilter(_is_not_chatter)
-        logging.getLogger("ts.service").addFilter(_is_not_chatter)
+        gateway = gateway_link.current
+        hide_chatter()
         self.model_yaml_config = context.model_yaml_config or {}
         if self.model_yaml_config.get("continuousBatching") is not True:
             raise SettingsError("The model's YAML needs `continuousBatching: true`, as `tsllm build` writes it.")
@@ -82,17 +84,18 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
                 "archive with `tsllm build`, or run it with `tsllm serve`: both keep the ranks on loopback."
             )
         version = str(self.manifest["model"].get("modelVersion", "1.0"))
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if not gateway and os.environ.get("LOCAL_RANK", "0") == "0":
             self._claim = preflight.claim_name(context.model_name, version)
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
-        enforce(preflight.findings(folder, settings))
+        enforce(preflight.findings(folder, settings, has_own_engine=not gateway))
         # torch-model-archiver puts every file at the top.
         model_folder = folder / MODEL_FOLDER if (folder / MODEL_FOLDER).is_dir() else folder
         checkpoint = Checkpoint(model_folder, has_final_tokenizer=(folder / MANIFEST).exists())
         if not has_tokenizer(checkpoint.folder):
             raise ModelError("The archive has no tokenizer files.")
 
-        logger.info("tsllm %s from %s", tsllm.__version__, Path(tsllm.__file__).parent)
+        if not gateway:
+            logger.info("tsllm %s from %s", tsllm.__version__, Path(tsllm.__file__).parent)
         gpu = context.system_properties.get("gpu_id")
         if settings.tensor_parallel_size > 1:  # TorchServe shows the ranks only the GPUs that it has assigned
             gpu = int(os.environ.get("LOCAL_RANK", 0))
@@ -106,11 +109,17 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
         service = self.make_service(Served(self.model, settings, name, version, Hooks(self)))
         calm_the_collector()
         longest_step = _LONGEST_GPU_STEP_SECONDS if torch.cuda.is_initialized() else math.inf
-        engine = EngineThread(self.model.engine, longest_step=longest_step, on_broken=_end_worker)
+        engine = EngineThread(self.model.engine, longest_step=longest_step, on_broken=_end_broken_worker)
         slots = int(context.system_properties.get("batch_size") or 1)
         timeout = float(self.response_timeout or self.model_yaml_config.get("responseTimeout") or _RESPONSE_TIMEOUT)
-        self._batch_loop = BatchLoop(service, engine, slots, timeout, _end_worker)
-        Publisher(self.model.engine, engine, self._batch_loop.monitor, name, context.model_name)
+        self._batch_loop = BatchLoop(service, engine, slots, timeout, _end_worker, gateway)
+        replica = gateway.replica if gateway else context.model_name
+        figures = EngineFigures(self.model.engine, engine, self._batch_loop.monitor, name, replica)
+        if gateway:
+            gateway.card = service.card
+            publish_to_gateway(figures, gateway)
+        else:
+            publish_to_torchserve(figures)
         self.initialized = True
 
     def handle(self, data: list[Row], context: Context) -> list[bytes]:
@@ -132,12 +141,13 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
         return self._batch_loop.send_frames(data)
 
 
-def _end_worker() -> None:
-    """A worker that cannot generate, or has a thread that cannot be stopped, must make way for another."""
+def _end_worker(reason: str = "It ended itself, since a thread of its handler could not be stopped.") -> None:
+    """Make way for another worker."""
     time.sleep(4 * FRAME_SECONDS)  # for the errors to go out
+    if gateway_link.current:
+        gateway_link.current.send(Failed(reason))
     os._exit(1)
 
 
-def _is_not_chatter(record: logging.LogRecord) -> bool:
-    """TorchServe's worker would log a line for every frame."""
-    return not str(record.msg).startswith(("Backend received inference", "skip sending response"))
+def _end_broken_worker() -> None:
+    _end_worker("It ended itself, since its engine kept failing or was stuck in a step.")

@@ -1,7 +1,6 @@
 """TorchServe's continuous batching, joined to an engine. docs/torchserve.md lists the rules that this keeps."""
 
 import functools
-import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,15 +11,17 @@ from ts.context import Context
 from tsllm.engine.thread import EngineThread
 from tsllm.errors import RequestError
 from tsllm.handlers.exchange import Exchange, as_failure
+from tsllm.handlers.gateway_link import GatewayLink
 from tsllm.handlers.monitor import MAX_ABANDONED_THREADS, Monitor
 from tsllm.handlers.rows import Row, RowDecoder
 from tsllm.handlers.scope import RequestScope
-from tsllm.handlers.summary import log_request
+from tsllm.handlers.summary import log_request, summarize
 from tsllm.protocols.http import relayed
 from tsllm.protocols.http.body import Call
 from tsllm.protocols.http.reply import Reply
 from tsllm.protocols.routes import LOAD_ROUTE, route_name
 from tsllm.protocols.service import Service
+from tsllm.protocols.worker_events import Leaving
 from tsllm.work.cancellation import RequestCancelled
 
 T = TypeVar("T")
@@ -37,18 +38,28 @@ class BatchLoop:
     context: Context  # of the call
 
     def __init__(
-        self, service: Service, engine: EngineThread, slots: int, timeout: float, end_worker: Callable[[], None]
+        self,
+        service: Service,
+        engine: EngineThread,
+        slots: int,
+        timeout: float,
+        end_worker: Callable[[], None],
+        gateway: GatewayLink | None,
     ) -> None:
-        """`slots` is the most rows that a call may have. The last two are for the Monitor."""
+        """`slots` is the most rows that a call may have. `timeout` and `end_worker` are for the Monitor."""
         self.service = service
         self.engine = engine
         self.monitor = Monitor(timeout, lambda: not self._exchanges, end_worker)
+        if gateway:
+            self.monitor.on_stuck = lambda reason: gateway.send(Leaving(reason))
         # Answers a request, given with its row, in place of the service; or gives None. It must not block.
         self.open_own: Callable[[Call, int, RequestScope], Reply | None] = lambda call, row, scope: None
         self._slots = slots
         # No request waits for a thread: one that is blocked for a client that has gone must not take another's place.
         self._threads = ThreadPoolExecutor(2 * (slots + MAX_ABANDONED_THREADS), "tsllm-request")
         self._exchanges: dict[str, Exchange] = {}
+        self._gateway = gateway
+        self._tickets: dict[str, relayed.Ticket] = {}  # by TorchServe's id, as the exchanges are
         self._decoder = RowDecoder()
         self._expecting_requests = False
         self.monitor.start()
@@ -62,16 +73,25 @@ class BatchLoop:
         """Start on the requests that are new, and cancel those whose clients have gone."""
         ids = [self.context.request_ids[row] for row in range(len(data))]
         for request_id in self._exchanges.keys() - ids:
-            self.monitor.cancel(self._exchanges.pop(request_id).scope, "hang_up")
+            self.monitor.cancel((exchange := self._exchanges.pop(request_id)).scope, "hang_up")
+            self._tell_gateway(request_id, exchange, hung_up=True)
         served = self.service.served
         for row, request_id in enumerate(ids):
             if request_id not in self._exchanges:
-                call = _call(data[row], self.context.get_all_request_header(row))
-                scope = RequestScope(self.engine, call.arrived)
+                properties = self.context.get_all_request_header(row)
+                if ticket := self._ticket(properties):
+                    self._tickets[request_id] = ticket
+                call = _call(data[row], properties, ticket)
+                scope = RequestScope(self.engine, call.arrived, ticket.client if ticket else "")
                 read_aside = served.hooks.reply and functools.partial(self._read_aside, scope)
                 self._exchanges[request_id] = Exchange(served, call, scope, self._open(call, row, scope), read_aside)
                 self._expecting_requests = True
         return [self._exchanges[request_id] for request_id in ids]
+
+    def _ticket(self, properties: dict[str, Any]) -> relayed.Ticket | None:
+        """Without a gateway, any client could have written the header."""
+        header = properties.get(relayed.TICKET_HEADER)
+        return relayed.read_ticket(header) if self._gateway and isinstance(header, str) else None
 
     def _run_aside(self, scope: RequestScope, function: Callable[[], T]) -> Future[T]:
         """Tokenizing, images, hooks and grammars can be slow, and must not hold up the streams."""
@@ -149,11 +169,20 @@ class BatchLoop:
         self.context.metrics.add_time("HandlerTime", round((time.monotonic() - exchange.arrived) * 1000, 2), row, "ms")
         if exchange.error:
             exchange.scope.cancel()
-        error = exchange.error or (exchange.reply.error if exchange.reply else None)
-        log_request(request_id, exchange.arrived, exchange.reply, error)
+        if self._gateway:
+            self._tell_gateway(request_id, exchange, hung_up=False)
+        else:
+            log_request(exchange, summarize(exchange, request_id, self.service.served.name))
+
+    def _tell_gateway(self, request_id: str, exchange: Exchange, *, hung_up: bool) -> None:
+        """A health check has no id, and is not reported."""
+        ticket = self._tickets.pop(request_id, None)
+        if self._gateway and ticket and ticket.id:
+            model = ticket.adapter or self.service.served.name
+            self._gateway.send(summarize(exchange, ticket.id, model, hung_up=hung_up))
 
 
-def _call(fields: dict[str, Any], properties: dict[str, Any]) -> Call:
+def _call(fields: dict[str, Any], properties: dict[str, Any], ticket: relayed.Ticket | None) -> Call:
     """TorchServe mixes the HTTP headers, which are strings, with a dict for each field of the body."""
     headers = {name.lower(): value for name, value in properties.items() if isinstance(value, str)}
     grpc = all(name.startswith("ts_") for name in headers)
@@ -161,14 +190,5 @@ def _call(fields: dict[str, Any], properties: dict[str, Any]) -> Call:
     if grpc or content_type.lower().startswith("multipart/"):
         parts = (value for value in properties.values() if isinstance(value, dict))
         content_type = next(parts, {}).get("content-type", "")
-    waited = re.fullmatch(r"[0-9]{1,6}\.[0-9]{1,6}", headers.get(relayed.WAITED_HEADER, ""))
-    arrived = time.monotonic() - (float(waited[0]) if waited else 0)
-    return Call(
-        fields,
-        headers.get("url_path", ""),
-        content_type,
-        grpc,
-        arrived,
-        bool(waited),
-        headers.get(relayed.MODEL_HEADER, ""),
-    )
+    arrived, adapter = time.monotonic() - (ticket.waited_seconds if ticket else 0), ticket.adapter if ticket else ""
+    return Call(fields, headers.get("url_path", ""), content_type, grpc, arrived, ticket is not None, adapter)

@@ -10,8 +10,9 @@ from tsllm.engine.outputs import Update
 from tsllm.engine.thread import EngineThread
 from tsllm.errors import TsllmError
 from tsllm.handlers.scope import RequestScope
-from tsllm.loading.loader import LoadedModel
+from tsllm.loading.loaded_model import LoadedModel
 from tsllm.work.cancellation import Stage, current_work
+from tsllm.work.clients import current_client, salted
 
 
 class EngineClient(TextGenerator):
@@ -55,6 +56,8 @@ class EngineClient(TextGenerator):
         if self._engine is None:
             raise TsllmError("Only rank 0 generates. In initialize, look at the LOCAL_RANK variable first.")
         scope = work if isinstance(work := current_work.get(), RequestScope) else None
+        for generation in () if scope else generations:
+            generation.cache_salt = salted(generation.cache_salt, current_client())
         with contextlib.nullcontext() if scope else self._engine.reading():
             with Stage("engine"):
                 (scope or self._engine).add(generations)

@@ -65,6 +65,11 @@ class Exchange:
         self._unsent = bytearray()
 
     @property
+    def failure(self) -> RequestError | None:
+        """The error that the request has been answered with, here or by its reply."""
+        return self.error or (self.reply.error if self.reply else None)
+
+    @property
     def has_backlog(self) -> bool:
         return bool(self._unsent) and not self._call.grpc
 
@@ -88,8 +93,14 @@ class Exchange:
         if self._call.grpc:  # one frame, ended as a stream: anything else hangs the call or kills the worker
             return Frame(bytes(self._unsent), status, content_type, True, headers) if self._complete else None
 
-        if self._early_type == relayed.BUILTIN_CONTENT_TYPE and not self._started:
-            self._unsent[:0] = relayed.head(status, {"content-type": content_type}, is_stream=content_type == EVENTS)
+        if self._call.is_relayed and not isinstance(reply, MethodReply):  # which writes its own head
+            if not self._started:
+                is_stream = content_type == EVENTS
+                if not (is_stream or self._complete):  # an unstreamed reply may still fail
+                    return self._early_frame(is_crowded=is_crowded)
+                headers = headers | {"content-type": content_type}
+                self._unsent[:0] = relayed.head(status, headers, is_stream=is_stream, is_builtin=True)
+            status, content_type, headers = 200, relayed.CONTENT_TYPE, {}
         data = bytes(self._unsent[:MAX_FRAME_BYTES])
         del self._unsent[:MAX_FRAME_BYTES]
         last = self._complete and not self._unsent
@@ -102,7 +113,7 @@ class Exchange:
         """An empty frame, by which TorchServe sees a hang-up. Without a gateway, it fixes the status at 200."""
         call, patience = self._call, CROWDED_HOOK_SECONDS if self.scope.stage == "handler" else CROWDED_SECONDS
         if call.is_relayed:
-            self._early_type = relayed.BUILTIN_CONTENT_TYPE
+            self._early_type = relayed.CONTENT_TYPE
         elif is_crowded and not call.grpc and time.monotonic() - self._admitted > patience:
             self._early_type = self._early_type or _expected_type(call)
         return Frame(b"", 200, self._early_type, False, {}) if self._early_type else None

@@ -1,14 +1,14 @@
-"""Publishes an engine's figures on TorchServe's metrics port.
+"""Publishes an engine's figures, to the gateway or else on TorchServe's metrics port.
 
-It has a thread of its own, because the handler is not called once its last client has gone. Each update is
-a line that the JVM must parse, so only what has changed is sent, and histograms less often than the rest.
+A thread of its own does that, because the handler is not called once its last client has gone.
 """
 
 import itertools
+import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ts.metrics.caching_metric import CachingMetric
 from ts.metrics.metric_type_enum import MetricTypes
@@ -16,44 +16,37 @@ from ts.metrics.metric_type_enum import MetricTypes
 from tsllm.engine.engine import Engine
 from tsllm.engine.stats import Stats
 from tsllm.engine.thread import EngineThread
+from tsllm.handlers.gateway_link import GatewayLink
 from tsllm.handlers.monitor import Monitor
+from tsllm.protocols.worker_events import Figures, Sample
 
 _SECONDS = 0.25
 _ROUNDS_PER_HISTOGRAM = 8
 _STAGES = ("parse", "handler", "tokenize", "grammar", "fetch", "decode", "tower")
 
-Sample = tuple[str, tuple[tuple[str, str], ...], float]  # the name, further labels, and the value
+_Value = tuple[str, tuple[tuple[str, str], ...], float]  # the name, further labels, and the value
 
 
-class Publisher:
+class EngineFigures:
+    """Reads the figures, from any thread."""
+
     def __init__(self, engine: Engine, thread: EngineThread, monitor: Monitor, model_name: str, replica: str) -> None:
+        self.labels = {"model_name": model_name, "replica": replica}
         self._scheduler, self._thread, self._monitor = engine.scheduler, thread, monitor
         self._stats = engine.stats = Stats()
-        self._labels = ("model_name", model_name), ("replica", replica)
-        self._sent: dict[object, float] = {}
-        self._publish(histograms=True)  # so that every series starts at zero, also after a killed worker's
-        threading.Thread(target=self._run, name="tsllm-metrics", daemon=True).start()
 
-    def _run(self) -> None:
-        for number in itertools.count():
-            time.sleep(_SECONDS)
-            self._publish(histograms=number % _ROUNDS_PER_HISTOGRAM == 0 or not self._scheduler.running)
+    @property
+    def is_idle(self) -> bool:
+        return not self._scheduler.running
 
-    def _publish(self, *, histograms: bool) -> None:
-        for sample in self._gauges():
-            self._send(MetricTypes.GAUGE, *sample)
-        for sample in (*self._counters(), *(self._histograms() if histograms else ())):
-            self._send(MetricTypes.COUNTER, *sample)
+    def samples(self, *, histograms: bool = True) -> Iterator[Sample]:
+        for name, more, value in self._gauges():
+            yield Sample(f"tsllm_{name}", "gauge", f"tsllm_{name}", self.labels | dict(more), value)
+        for name, more, value in self._counters():
+            yield Sample(f"tsllm_{name}", "counter", f"tsllm_{name}", self.labels | dict(more), value)
+        yield from self._histograms() if histograms else ()
 
-    def _send(self, kind: MetricTypes, name: str, more: tuple[tuple[str, str], ...], value: float) -> None:
-        value, before = round(value, 4), self._sent.get((name, more))  # the frontend cannot parse every float
-        if value != before:
-            self._sent[name, more] = value
-            names, values = zip(*self._labels, *more, strict=True)
-            amount = round(value - (before or 0), 4) if kind is MetricTypes.COUNTER else value
-            CachingMetric(f"tsllm_{name}", "count", list(names), kind).add_or_update(amount, list(values))
-
-    def _gauges(self) -> Iterator[Sample]:
+    def _gauges(self) -> Iterator[_Value]:
         """A paused engine's requests have no clients, and go at the next call."""
         scheduler, live = self._scheduler, not self._thread.is_paused
         yield "num_requests_running", (), len(scheduler.running) * live
@@ -68,7 +61,7 @@ class Publisher:
         yield "worker_stuck", (), int(self._monitor.is_stuck)
         yield "kv_cache_usage_perc", (), scheduler.pool.usage * live
 
-    def _counters(self) -> Iterator[Sample]:
+    def _counters(self) -> Iterator[_Value]:
         stats, caching = self._stats, self._scheduler.pool.caching
         yield "prompt_tokens_total", (), stats.prompt_tokens
         yield "generation_tokens_total", (), stats.generation_tokens
@@ -83,17 +76,62 @@ class Publisher:
             yield "requests_cancelled_total", (("reason", cause),), count
 
     def _histograms(self) -> Iterator[Sample]:
-        """TorchServe's own histograms end at 10 s. Counters with an `le` label are the same to Prometheus."""
         stats = self._stats
-        for name, histogram in (
-            ("time_to_first_token_seconds", stats.first_token),
-            ("inter_token_latency_seconds", stats.between_tokens),
-            ("request_queue_time_seconds", stats.queue_time),
-            ("e2e_request_latency_seconds", stats.latency),
+        for family, histogram in (
+            ("tsllm_time_to_first_token_seconds", stats.first_token),
+            ("tsllm_inter_token_latency_seconds", stats.between_tokens),
+            ("tsllm_request_queue_time_seconds", stats.queue_time),
+            ("tsllm_e2e_request_latency_seconds", stats.latency),
         ):
             totals = list(itertools.accumulate(list(histogram.counts)))
-            # The widest first, so that a scrape in between never finds a bucket fuller than the next.
-            for bound, total in reversed([*zip([*map(str, histogram.bounds), "+Inf"], totals, strict=True)]):
-                yield f"{name}_bucket", (("le", bound),), total
-            yield f"{name}_sum", (), histogram.sum
-            yield f"{name}_count", (), totals[-1]
+            for bound, total in zip([*map(str, histogram.bounds), "+Inf"], totals, strict=True):
+                yield Sample(family, "histogram", f"{family}_bucket", self.labels | {"le": bound}, total)
+            yield Sample(family, "histogram", f"{family}_count", self.labels, totals[-1])
+            yield Sample(family, "histogram", f"{family}_sum", self.labels, histogram.sum)
+
+
+def publish_to_gateway(figures: EngineFigures, gateway: GatewayLink) -> None:
+    """All figures, whenever one has changed. A gateway that is behind gets the newest once it has caught up."""
+    figures.labels["Hostname"] = socket.gethostname()  # as TorchServe adds it
+    sent = Figures(())
+
+    def publish(number: int) -> None:
+        nonlocal sent
+        if not gateway.has_backlog and (now := Figures(tuple(figures.samples()))) != sent:
+            gateway.send(sent := now)
+
+    _keep_publishing(publish)
+
+
+def publish_to_torchserve(figures: EngineFigures) -> None:
+    """Each update is a line that the JVM must parse, so only changes are sent, and histograms less often.
+
+    TorchServe's own histograms end at 10 s. Ours go as counters with an `le` label, which is the same to Prometheus.
+    """
+    sent: dict[tuple[str, ...], float] = {}
+
+    def publish(number: int) -> None:
+        samples = list(figures.samples(histograms=number % _ROUNDS_PER_HISTOGRAM == 0 or figures.is_idle))
+        # The widest bucket goes first, so that a scrape in between never finds a bucket fuller than the next.
+        for sample in sorted(samples, key=lambda sample: -float(sample.labels.get("le", 0))):
+            key, value = (sample.name, *sample.labels.values()), round(sample.value, 4)  # it cannot parse every float
+            if value != (before := sent.get(key)):
+                sent[key] = value
+                kind = MetricTypes.GAUGE if sample.kind == "gauge" else MetricTypes.COUNTER
+                amount = value if kind is MetricTypes.GAUGE else round(value - (before or 0), 4)
+                metric = CachingMetric(sample.name, "count", list(sample.labels), kind)
+                metric.add_or_update(amount, list(sample.labels.values()))
+
+    _keep_publishing(publish)
+
+
+def _keep_publishing(publish: Callable[[int], None]) -> None:
+    """The first round is at once, so that every series starts at zero, also after a killed worker's."""
+
+    def run() -> None:
+        for number in itertools.count(1):
+            time.sleep(_SECONDS)
+            publish(number)
+
+    publish(0)
+    threading.Thread(target=run, name="tsllm-metrics", daemon=True).start()

@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 
 from tsllm.errors import RequestError
 from tsllm.handlers.scope import RequestScope
-from tsllm.protocols.http.relayed import REPLACEMENT_NOTICE
+from tsllm.protocols.worker_events import REPLACEMENT_NOTICE
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -52,6 +52,7 @@ class Monitor:
 
     def __init__(self, timeout: float, is_idle: Callable[[], bool], end_worker: Callable[[], None]) -> None:
         self.is_stuck = False
+        self.on_stuck: Callable[[str], None] = logger.error
         self.cancellations: Counter[Reason] = Counter({"hang_up": 0, "timeout": 0})
         self._timeout, self._is_idle, self._end_worker = timeout, is_idle, end_worker
         self._runs: set[_Run] = set()
@@ -143,7 +144,7 @@ class Monitor:
     def _give_up(self, why: str) -> None:
         if not self.is_stuck:
             self.is_stuck = True
-            logger.error("%s, because %s.", REPLACEMENT_NOTICE, why)
+            self.on_stuck(f"{REPLACEMENT_NOTICE}, because {why}.")
 
     def _share_the_gil(self, *, is_contended: bool) -> None:
         if is_contended and self._usual_switch_seconds is None:

@@ -20,12 +20,13 @@ from tsllm.utils.findings import Finding
 _PREDECESSOR_SECONDS = 3  # for a worker that is being replaced to end
 
 
-def findings(folder: Path, settings: Settings) -> Iterator[Finding]:
-    """torch-model-archiver's archives have no manifest of ours."""
+def findings(folder: Path, settings: Settings, *, has_own_engine: bool) -> Iterator[Finding]:
+    """torch-model-archiver's archives have no manifest of ours. Under `tsllm serve`, the installed engine runs."""
     if (folder / layout.MANIFEST).exists():
         manifest = Manifest.parse((folder / layout.MANIFEST).read_bytes())
-        yield from _check_unchanged(folder, manifest)
-        yield from check_packages(manifest.requirements)
+        if has_own_engine:
+            yield from _check_unchanged(folder, manifest)
+            yield from check_packages(manifest.requirements)
         yield from check_model_files(manifest, lambda name: _size(folder / name))
         yield from check_unaltered(manifest, folder)
         yield from check_known_prompt(manifest, folder / layout.MODEL_FOLDER)
@@ -34,14 +35,14 @@ def findings(folder: Path, settings: Settings) -> Iterator[Finding]:
 
 def _check_unchanged(folder: Path, manifest: Manifest) -> Iterator[Finding]:
     """TorchServe links a folder into a new one for each registration. The first worker leaves a note there."""
-    pin = folder / layout.PIN
-    if not pin.is_symlink() and folder.is_symlink():
-        pin = folder.parent / layout.PIN
-        with contextlib.suppress(OSError):  # such as that it is there already
-            pin.symlink_to(manifest.fingerprint)
+    if not folder.is_symlink():
+        return
+    pin = folder.parent / layout.PIN
+    with contextlib.suppress(OSError):  # such as that it is there already
+        pin.symlink_to(manifest.fingerprint)
     if pin.is_symlink() and str(pin.readlink()) != manifest.fingerprint:
         message = "The archive's folder has been built again since it was registered, so it is another model now."
-        yield Finding("files", "error", message, "Register it anew, or start `tsllm serve` again or with --watch.")
+        yield Finding("files", "error", message, "Register it anew.")
 
 
 def _size(path: Path) -> int | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from ts.context import Context, RequestProcessor
 
 from tsllm.errors import RequestError, shown
+from tsllm.protocols.http.relayed import TICKET_HEADER
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,100}")
 _HEADER_VALUE = re.compile(r"[ -~]{0,4096}")
@@ -19,7 +20,10 @@ def context_for(batch: Context, row: int, on_piece: Callable[[bytes], None]) -> 
     """A copy that the request's own thread may keep. `on_piece` gets what send_intermediate_predict_response sends."""
     context = copy.copy(batch)
     context.request_ids = {0: batch.request_ids[row]}
-    context.request_processor = [RequestProcessor(dict(batch.get_all_request_header(row)))]
+    headers = dict(batch.get_all_request_header(row))
+    if headers.pop(TICKET_HEADER, None):  # the gateway's own, which are not the handler's to see or to echo
+        headers.pop("Authorization", None)
+    context.request_processor = [RequestProcessor(headers)]
     context.stopping_criteria = None
     context.metrics = copy.copy(batch.metrics)
     context.metrics.request_ids = context.request_ids

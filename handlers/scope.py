@@ -6,13 +6,14 @@ from tsllm.engine.generation import Generation
 from tsllm.engine.thread import EngineThread
 from tsllm.errors import RequestError
 from tsllm.work.cancellation import Work
+from tsllm.work.clients import salted
 
 
 class RequestScope(Work):
     """Its work outside the scheduler and its generations, which end together when it is cancelled."""
 
-    def __init__(self, engine: EngineThread, arrived: float) -> None:
-        super().__init__()
+    def __init__(self, engine: EngineThread, arrived: float, client: str = "") -> None:
+        super().__init__(client)
         self.generations: list[Generation] = []
         self.hides_hang_up = False  # TorchServe has had no frame for it, and cannot be given one yet
         self._engine = engine
@@ -27,6 +28,7 @@ class RequestScope(Work):
                 generation.arrived = self._arrived
             for generation in generations:
                 generation.request = self._request
+                generation.cache_salt = salted(generation.cache_salt, self.client)
             self.generations += generations
             self._engine.add(generations, await_first_token=await_first_token)
 

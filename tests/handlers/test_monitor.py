@@ -45,7 +45,7 @@ def test_a_lane_lets_cheap_work_pass_and_cancelled_work_leave():
 
 def test_long_texts_and_grammars_take_turns_and_short_texts_do_not(tiny_text):
     inputs = LLM(tiny_text).model.input_processor
-    grammars = GrammarCompiler(inputs)
+    grammars = GrammarCompiler(inputs.require_tokenizer(), inputs.vocab_size, inputs.defaults.eos_token_ids)
     slow = {"tokenize": lambda: inputs.encode("word " * 9000), "grammar": lambda: grammars.regex("a+b", "regex")}
     with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as turns:
         for _ in range(TEXT_LANE._free):

@@ -18,7 +18,7 @@ LIMIT = 520 * MIB
 # Making a cgroup takes privileges. This one's use is what its workers have really touched since they began to load.
 HANDLER = """
 import contextlib, os, pathlib
-from tsllm import host
+from tsllm.platform import host
 from tsllm.handlers import TextHandler
 
 members = pathlib.Path({members!r})

@@ -1,4 +1,7 @@
-"""The file that TorchServe imports. It is copied to the top of every archive, beside the archive's tsllm."""
+"""The file that TorchServe imports. It lies at the top of every archive, beside the archive's tsllm.
+
+`tsllm serve` puts it in each worker's folder too, beside the installed tsllm and a tsllm_worker.json.
+"""
 
 import importlib
 import importlib.machinery
@@ -20,12 +23,14 @@ def _find_spec(name: str, path: Any = None, target: Any = None) -> importlib.mac
     return spec
 
 
-def _handler_class() -> Any:
-    # An installed tsllm may be another version, and an editable install is found before sys.path is searched.
+def _use_the_tsllm_here() -> None:
+    """An installed tsllm may be another version, and an editable install is found before sys.path is searched."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "tsllm"]:
         del sys.modules[name]
     sys.meta_path.insert(0, types.SimpleNamespace(find_spec=_find_spec))
 
+
+def _handler_class() -> Any:
     try:
         base = importlib.import_module("tsllm.handlers.base").LLMHandler
         module = importlib.import_module(json.loads((_HERE / "tsllm.json").read_bytes())["handler"])
@@ -44,5 +49,11 @@ def _handler_class() -> Any:
     return classes[0]
 
 
-class Handler(_handler_class()):  # type: ignore[misc]
-    """TorchServe wants exactly one class that is defined in this file."""
+_use_the_tsllm_here()
+# TorchServe takes a function named `handle`, or else the only class that this file defines.
+if (_HERE / "tsllm_worker.json").exists():
+    handle = importlib.import_module("tsllm.handlers.gateway_entry").GatewayEntry(_HERE, _handler_class).handle
+else:
+
+    class Handler(_handler_class()):  # type: ignore[misc]
+        pass

@@ -65,10 +65,13 @@ class Service(ABC):
         body = {} if route and ROUTES[route].method == "GET" else read_body(replace(call, own_keys=self.own_keys))
         chosen = self._for_model(call.model, None if isinstance(body, str) else body.get("model"))
         if isinstance(body, str):
-            return chosen.predict_text(body)
-        if route:
-            return ROUTES[route].open(chosen.served, body)
-        return open_envelope(chosen, body, call) or chosen.predict_json(body)
+            reply = chosen.predict_text(body)
+        elif route:
+            reply = ROUTES[route].open(chosen.served, body)
+        else:
+            reply = open_envelope(chosen, body, call) or chosen.predict_json(body)
+        reply.model = chosen.served.name
+        return reply
 
     def _for_model(self, *names: Any) -> Self:
         """The service of the adapter that a request names. A model without adapters answers to any name."""

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+# Starts the reason of a Leaving. Under stock TorchServe that is a line of the log, which the doctor looks for.
+REPLACEMENT_NOTICE = "This worker takes no more requests and will be replaced"
+
 
 @dataclass(frozen=True)
 class Loaded:

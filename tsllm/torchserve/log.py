@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from tsllm.protocols.http.relayed import REPLACEMENT_NOTICE
+from tsllm.protocols.worker_events import REPLACEMENT_NOTICE
 
 _TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{3}"
 _START = re.compile(rf"(?={_TIME}\s+\[[A-Z]{{4,5}}\s*\])")
@@ -52,9 +52,20 @@ def records(text: str) -> Iterator[Record]:
             yield Record(match[1], match[2], match[3], match[4], match[5] or "")
 
 
-def replica_of(thread: str) -> str:
-    """The registered name of the worker that a record is from."""
-    return match[2] if (match := _WORKER.fullmatch(thread)) else thread
+def worker_of(record: Record) -> str | None:
+    """TorchServe's name for the worker that a record is about, such as W-9000-llm_1.0."""
+    state = _STATE.match(record.message) if record.logger != "MODEL_LOG" else None
+    name = state[1] if state else record.thread
+    return name.removesuffix("-stdout").removesuffix("-stderr") if _WORKER.fullmatch(name) else None
+
+
+def replica_of(worker: str) -> str:
+    """The name that a worker's model is registered by."""
+    return match[2] if (match := _WORKER.fullmatch(worker)) else worker
+
+
+def is_state_change(record: Record, state: str) -> bool:
+    return record.logger != "MODEL_LOG" and (match := _STATE.match(record.message)) is not None and match[2] == state
 
 
 @dataclass
@@ -116,9 +127,6 @@ class LogState:
             if causes or message.startswith("Failed to"):
                 opening = re.split(r" (?:\w+\.)+\w*(?:Exception|Error)", message)[0]
                 self._fail(Failure("server", record.time, None, ": ".join([opening.rstrip(":."), *causes[-1:]])))
-
-    def last_words(self, worker: str) -> str:
-        return self._raised[worker].cause if worker in self._raised else "it raised no exception"
 
     def _worker_name(self, thread: str) -> str | None:
         if not (match := _WORKER.fullmatch(thread)):

@@ -1,4 +1,4 @@
-"""The files that `tsllm serve` serves. They stay as they were at the start, whatever is written over their source."""
+"""The files that `tsllm serve` serves. They stay as they were when copied, whatever is written over their source."""
 
 import os
 import shutil
@@ -7,25 +7,32 @@ from pathlib import Path
 
 import psutil
 
-from tsllm.archive import layout
+import tsllm
 from tsllm.archive.copies import reflink
-from tsllm.archive.reader import Files
+from tsllm.archive.files import Files
 from tsllm.checkpoints.hub.sources import find_adapter
+from tsllm.errors import ModelError
+from tsllm.native.abi import LIBRARY, library_path
 from tsllm.utils.files import Stamp
 
-_WEIGHTS = (".safetensors", ".bin")
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".onnx")
 _ADAPTERS = "tsllm_given_loras"
-_CHANGED = "changed"  # the target of a link that was withdrawn
 
 
-def copy_archive(files: Files, place: Path) -> None:
-    """A folder's weights are linked where a copy would cost too much. See `withdraw_if_changed`."""
+def copy_engine(place: Path) -> None:
+    """The installed package, so that a gateway's workers stay its own version when a new one is installed."""
+    shutil.copytree(Path(tsllm.__file__).parent, place, ignore=shutil.ignore_patterns("gateway", "*.so", "*.pyc.*"))
+    shutil.copyfile(library_path(), place / LIBRARY)
+
+
+def copy_archive(files: Files, names: list[str], place: Path) -> None:
+    """A folder's weights are linked where a copy would cost too much. See `check_linked_weights`."""
     if files.zipped:
-        files.unpack(place)
+        files.unpack(place, names)
         return
     place.mkdir(parents=True)
     source, is_costly = files.path.resolve(), _is_costly(files, place)
-    for name in files.names:
+    for name in names:
         _copy(source / name, place / name, may_link=is_costly and name.endswith(_WEIGHTS))
     files.check_unchanged()
 
@@ -39,13 +46,13 @@ def copy_adapters(given: Mapping[str, str], place: Path) -> dict[str, str]:
     return {**given, **{name: str(copy) for name, copy in copies.items()}}
 
 
-def withdraw_if_changed(replica: Path) -> None:
-    """Before a worker starts: if linked weights have changed, have it refuse. An archive of any age then does."""
-    place = (replica / layout.TORCHSERVE_MANIFEST).resolve().parents[1]
-    changed = [path for path in place.rglob("*") if path.is_symlink() and _has_changed(path)]
-    for link in [*changed, replica / layout.PIN] if changed else ():
-        link.unlink()
-        link.symlink_to(_CHANGED)
+def check_linked_weights(place: Path) -> None:
+    """Call it before a worker starts, which must not load other weights than the model's other workers have."""
+    if changed := [path for path in place.rglob("*") if path.is_symlink() and _has_changed(path)]:
+        raise ModelError(
+            f"{changed[0].readlink()} has changed since the archive was registered, so it is another model now. "
+            "Register it anew, or start `tsllm serve` again or with --watch."
+        )
 
 
 def _copy(source: Path, target: Path, *, may_link: bool = False) -> None:

@@ -1,8 +1,13 @@
-"""A private model store. TorchServe's lock is for each name, so a replica is the archive under another name."""
+"""A worker's folder in TorchServe's store: links to an archive's private copy and to the installed engine.
 
-import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass
+TorchServe's lock is for each name, so every worker is a model of its own there, with its own manifest and YAML.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,61 +15,94 @@ import yaml
 
 from tsllm.archive import layout
 from tsllm.archive.contents import rendezvous_files
-from tsllm.archive.reader import Archive
+from tsllm.archive.ordinary import AnyArchive, OrdinaryArchive
+from tsllm.errors import ModelError, shown
+from tsllm.protocols.worker_messages import SOCKET_FILE, SPEC_FILE, WorkerSpec
 from tsllm.settings import Settings
-from tsllm.torchserve.private_copy import copy_adapters, copy_archive
-from tsllm.torchserve.shares import divide
+from tsllm.torchserve import worker_yaml
+from tsllm.torchserve.private_copy import check_linked_weights, copy_adapters, copy_archive
+
+_YAML_FILE = "tsllm_worker.yaml"
+_ENGINE = ("tsllm", layout.ENTRY, "tsllm_rendezvous.py", "tsllm_rendezvous-1.dist-info")
+_WORKERS_OWN = (*_ENGINE, "MAR-INF", _YAML_FILE, SPEC_FILE, SOCKET_FILE)
+# torch-model-archiver puts a copy of one of our handlers in its archive, and an old copy imports modules that have
+# moved. These are the first digits of the SHA-256 of every copy that has been released.
+_BUILTIN_HANDLERS = {
+    "tsllm.handlers.text": ("8fcc0765f016b8e1", "a4872ac6cd017f65", "cf7d06d70a4527f9"),
+    "tsllm.handlers.classifier": ("04691825cfee45e0", "990f236246b75456"),
+    "tsllm.handlers.embedding": ("cdb2e0115cba48f7", "671c9658597daeda"),
+}
 
 
-@dataclass(frozen=True)
-class StoredModel:
-    name: str
-    version: str
-    replicas: list[str]  # the names that TorchServe knows
-    slots: int  # requests that each takes at once
-    unpacked: Path  # the private copy of its files
-    loras: tuple[str, ...] = ()
+class StoredArchive:
+    """Copies an archive's files to `place`, without its engine. That can take long."""
 
+    def __init__(self, archive: AnyArchive, place: Path) -> None:
+        self.archive, self.place = archive, place
+        self.is_ordinary = isinstance(archive, OrdinaryArchive)
+        self._yaml = dict(archive.yaml)
+        if isinstance(archive, OrdinaryArchive):
+            manifest = archive.torchserve_manifest | {"model": archive.model}
+            if (runtime := str(manifest.get("runtime", "python"))).lower() not in ("python", "python3"):
+                raise ModelError(f"{archive.path} needs the runtime {shown(runtime)}, and only Python is served.")
+        else:
+            manifest = json.loads(archive.files.read(layout.TORCHSERVE_MANIFEST))
+        self._manifest = manifest | {"model": manifest["model"] | {"modelName": archive.name}}
+        names = [name for name in archive.files.names if name.partition("/")[0] not in _ENGINE]
+        copy_archive(archive.files, names, place)
+        self._handler = str(manifest["model"]["handler"])
+        if not isinstance(archive, OrdinaryArchive):
+            self._handler = self._installed_for(self._handler) if archive.is_stock else layout.ENTRY
+            if given := Settings.parse(archive.settings).lora_modules:
+                self._yaml["lora_modules"] = copy_adapters(given, place)
 
-def fill_store(folder: Path, archives: Sequence[Archive], replicas: int = 1) -> list[StoredModel]:
-    shares = divide(archives, replicas)
-    return [store_one(folder, archive, shares[i], folder / f"unpacked-{i}") for i, archive in enumerate(archives)]
+    @property
+    def version(self) -> str:
+        """The one that TorchServe knows. Its log can be read only with digits and dots."""
+        return self.archive.version if re.fullmatch(r"[0-9]+(\.[0-9]+)*", self.archive.version) else "1.0"
 
+    @property
+    def requirements_file(self) -> Path | None:
+        """The handler's own. Those of an archive that `tsllm build` made are its engine's, which does not run."""
+        name = self._manifest["model"].get("requirementsFile")
+        is_own = self._handler != layout.ENTRY and isinstance(name, str) and name in self.archive.files.sizes
+        return self.place / name if is_own else None
 
-def store_one(
-    folder: Path, archive: Archive, shares: list[dict[str, Any]], unpacked: Path, prefix: str = ""
-) -> StoredModel:
-    """The archive's files go to `unpacked` once. Each replica is a folder of links to them, with a YAML of its own."""
-    copy_archive(archive.files, unpacked)
-    given = Settings.parse(archive.settings).lora_modules
-    loras = {"lora_modules": copy_adapters(given, unpacked)} if given else {}
-    names = [f"{prefix}{f'r{number}-' * (len(shares) > 1)}{archive.name}" for number in range(len(shares))]
-    slots = int(archive.yaml.get("batchSize", 1))
-    for name, share in zip(names, shares, strict=True):
-        (replica := folder / "store" / name).mkdir(parents=True)
-        for part in unpacked.iterdir():
-            if part.name != archive.yaml_file:
-                (replica / part.name).symlink_to(part)
-        (replica / layout.PIN).symlink_to(archive.manifest.fingerprint)
-        own: dict[str, Any] = (
-            archive.yaml | loras | share | {"served_model_name": archive.name, "maxRetryTimeoutInSec": 0}
-        )
-        own["batchSize"] = slots + 1  # so that the watchdog's call never waits for a request to end
-        if "torchrun" in own:
-            own["torchrun"] = own["torchrun"] | {"rdzv-backend": layout.RENDEZVOUS}
-            _add_rendezvous(replica)
-        (replica / archive.yaml_file).write_text(yaml.safe_dump(own, sort_keys=False))
-    return StoredModel(archive.name, archive.version, names, slots, unpacked, tuple(archive.lora_names))
+    @property
+    def slots(self) -> int:
+        return worker_yaml.ordinary_slots(self._yaml) if self.is_ordinary else worker_yaml.batch_size(self._yaml)
 
+    def write_worker(
+        self, folder: Path, engine: Path, replica: str, share: Mapping[str, Any], properties: Mapping[str, str]
+    ) -> None:
+        """`engine` is the copy of the installed package, and `properties` are the server's."""
+        check_linked_weights(self.place)
+        (folder / "MAR-INF").mkdir(parents=True)
+        for part in self.place.iterdir():
+            if part.name not in _WORKERS_OWN:
+                (folder / part.name).symlink_to(part)
+        (folder / "tsllm").symlink_to(engine)
+        (folder / layout.ENTRY).symlink_to(engine / "archive" / "entry.py")
 
-def _add_rendezvous(replica: Path) -> None:
-    """An archive lacks it if it is older, is torch-model-archiver's, or was built for one rank."""
-    for name, text in rendezvous_files().items():
-        if not (path := replica / name).exists():
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(text)
+        if self.is_ordinary:
+            values = worker_yaml.for_ordinary(self._yaml, share, properties, has_file=bool(self.archive.yaml_file))
+        else:
+            values = worker_yaml.for_ours(self._yaml, share, self.archive.name)
+        (folder / _YAML_FILE).write_text(yaml.safe_dump(values, sort_keys=False))
+        for name, text in rendezvous_files().items() if "torchrun" in values else ():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(text)
 
+        model = {"modelName": replica, "modelVersion": self.version, "handler": layout.ENTRY, "configFile": _YAML_FILE}
+        manifest = {"runtime": "python", "archiverVersion": "0.12.0", "createdOn": "now", "model": model}
+        (folder / layout.TORCHSERVE_MANIFEST).write_text(json.dumps(manifest))
+        threads, node = share.get("num_threads"), share.get("numa_node")
+        spec = WorkerSpec(replica, self._manifest, self._handler, self.is_ordinary, threads, node)
+        (folder / SPEC_FILE).write_text(json.dumps(asdict(spec)))
 
-def remove_from_store(folder: Path, model: StoredModel) -> None:
-    for path in (*(folder / "store" / name for name in model.replicas), model.unpacked):
-        shutil.rmtree(path, ignore_errors=True)
+    def _installed_for(self, handler: str) -> str:
+        """The installed module, if the handler's file is an unchanged copy of one of ours."""
+        if not (path := self.place / Path(handler).name).is_file():
+            return handler
+        digest = hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+        return next((module for module, starts in _BUILTIN_HANDLERS.items() if digest.startswith(starts)), handler)

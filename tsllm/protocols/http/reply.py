@@ -82,6 +82,7 @@ class Reply:
         self.is_deferred = False  # its status is not known yet
         # For the log.
         self.id: str | None = None
+        self.model: str | None = None  # the model or adapter that serves it
         self.error: RequestError | None = None  # that it has answered with itself
         self.finish_reason: Callable[[], str | None] = lambda: None  # if the engine's is not the whole story
         self._render = render

@@ -1,0 +1,86 @@
+"""The open requests of one worker. They fail when it ends, since TorchServe may never end them."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
+
+import aiohttp
+
+from tsllm.gateway.control.torchserve import translation
+from tsllm.gateway.control.torchserve.frontend import Frontend
+from tsllm.gateway.control.worker import WorkerLostError, WorkerReply, WorkerRequest
+
+
+class Calls:
+    """`name` and `version` are TorchServe's for the worker.
+
+    `most_posted` is for a handler that cannot be told of a hang-up. TorchServe runs such a request all the same, so it
+    counts against that number until it is answered. Otherwise abandoned requests could fill TorchServe's queue.
+    """
+
+    def __init__(
+        self, frontend: Frontend, name: str, version: str, *, is_ordinary: bool, most_posted: int | None
+    ) -> None:
+        self._frontend, self._name, self._version, self._is_ordinary = frontend, name, version, is_ordinary
+        self._room = asyncio.Semaphore(most_posted) if most_posted else None
+        self._breakers: set[Callable[[], object]] = set()
+        self._is_broken = False
+
+    @contextlib.asynccontextmanager
+    async def open(self, request: WorkerRequest) -> AsyncIterator[WorkerReply]:
+        headers = translation.request_headers(request, is_ordinary=self._is_ordinary)
+        path = translation.request_path(request, self._name, self._version)
+        if self._room:
+            response = await self._post_to_the_end(self._room, path, request.body, headers)
+        else:
+            response = await self._post(path, request.body, headers)
+        try:
+            with self._breakable(lambda: response.content.is_eof() or response.close()):
+                yield (
+                    translation.ordinary_reply(response) if self._is_ordinary else await translation.our_reply(response)
+                )
+        finally:
+            response.close()
+
+    def break_all(self) -> None:
+        self._is_broken = True
+        while self._breakers:
+            self._breakers.pop()()
+
+    async def _post(self, path: str, body: bytes, headers: dict[str, str]) -> aiohttp.ClientResponse:
+        if self._is_broken:
+            raise WorkerLostError
+        try:
+            async with asyncio.timeout(None) as waiting:
+                with self._breakable(lambda: waiting.reschedule(0)):
+                    return await self._frontend.post(path, body, headers)
+        except (aiohttp.ClientError, TimeoutError):
+            raise WorkerLostError from None
+
+    async def _post_to_the_end(
+        self, room: asyncio.Semaphore, path: str, body: bytes, headers: dict[str, str]
+    ) -> aiohttp.ClientResponse:
+        await room.acquire()
+        posting = asyncio.create_task(self._post(path, body, headers))
+        posting.add_done_callback(lambda _: room.release())
+        try:
+            return await asyncio.shield(posting)
+        except asyncio.CancelledError:
+            posting.add_done_callback(_discard)
+            raise
+
+    @contextlib.contextmanager
+    def _breakable(self, breaker: Callable[[], object]) -> Iterator[None]:
+        if self._is_broken:
+            breaker()
+        else:
+            self._breakers.add(breaker)
+        try:
+            yield
+        finally:
+            self._breakers.discard(breaker)
+
+
+def _discard(posting: "asyncio.Task[aiohttp.ClientResponse]") -> None:
+    if not posting.cancelled() and not posting.exception():
+        posting.result().close()
