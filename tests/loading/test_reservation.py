@@ -16,7 +16,7 @@ from tsllm.errors import RequestError, SettingsError
 from tsllm.loading.ledger import unreserved_memory
 from tsllm.loading.memory import fixed_bytes, plan_memory
 from tsllm.loading.reservation import Reservation
-from tsllm.platform import host
+from tsllm.platform import memory
 from tsllm.runners.base import Footprint
 from tsllm.scheduling.block_manager import BlockManager
 from tsllm.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec, RecurrentSpec, SlidingWindowSpec
@@ -27,12 +27,12 @@ SIZE = Footprint(
     weight_bytes=30 * MIB, working_bytes=6 * MIB, groups=(CacheSpec(FULL, MIB),), block_size=16, max_positions=1 << 20
 )
 FIXED = fixed_bytes(SIZE) // MIB
-READ_LIMITS = host.memory_by_limit
+READ_LIMITS = memory.memory_by_limit
 OTHER_WORKER = """
 import sys
-from tsllm.platform import host
+from tsllm.platform import memory
 from tsllm.loading.ledger import Claim
-host.memory_by_limit = lambda: {sys.argv[1]: 1000 << 20}
+memory.memory_by_limit = lambda: {sys.argv[1]: 1000 << 20}
 claim = Claim()
 print(claim.add(600 << 20), flush=True)
 sys.stdin.read()
@@ -67,8 +67,8 @@ def cgroups(tmp_path, monkeypatch):
         """Without the host's, so that these claims take nothing from other tests."""
         return {limit: room for limit, room in READ_LIMITS(tmp_path).items() if limit != "host"}
 
-    monkeypatch.setattr(host, "memory_by_limit", own_limits)
-    monkeypatch.setattr(host, "resident_bytes", lambda: 0)
+    monkeypatch.setattr(memory, "memory_by_limit", own_limits)
+    monkeypatch.setattr(memory, "resident_bytes", lambda: 0)
     return Cgroups(tmp_path)
 
 
@@ -120,7 +120,7 @@ def test_of_workers_that_load_at_the_same_moment_those_that_fit_do(cgroups):
 
 
 def test_a_claim_ends_with_its_process(cgroups):
-    command = [sys.executable, "-c", OTHER_WORKER, *host.memory_by_limit()]
+    command = [sys.executable, "-c", OTHER_WORKER, *memory.memory_by_limit()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
         assert (worker.stdout.readline(), unreserved_memory()) == (b"True\n", 400 * MIB)
         worker.kill()
@@ -159,7 +159,7 @@ def test_a_reservation_ends_with_its_pool_though_the_groups_remain(cgroups):
 
 def test_memory_that_has_been_touched_is_not_counted_twice(cgroups, monkeypatch):
     reservation = Reservation(SIZE)
-    monkeypatch.setattr(host, "resident_bytes", lambda: 20 * MIB)
+    monkeypatch.setattr(memory, "resident_bytes", lambda: 20 * MIB)
     cgroups.set("pod", "current", 20)
     reservation.refresh()
     assert unreserved_memory() == (1000 - FIXED) * MIB

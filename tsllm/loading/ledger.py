@@ -14,7 +14,7 @@ import weakref
 from collections import Counter
 from pathlib import Path
 
-from tsllm.platform import host
+from tsllm.platform import memory
 
 _SOCKETS = Path("/proc/net/unix")
 _NAME = re.compile(rb"@tsllm-memory/(\w{12})/([0-9]{1,9})/([0-9]{1,16})/([\w,]+)")  # owner, version, bytes, limits
@@ -32,14 +32,14 @@ def unreserved_memory() -> int:
 
 def reserved_memory() -> int:
     """Bytes that could still be allocated, if workers had not reserved them."""
-    claimed, rooms = _claimed(), host.memory_by_limit()
+    claimed, rooms = _claimed(), memory.memory_by_limit()
     return max(0, min(rooms.values()) - max(0, min(room - claimed[limit] for limit, room in rooms.items())))
 
 
 def _balance() -> int:
     """Claims are read first: a claim that shrinks meanwhile has become used memory, which is then counted."""
     claimed = _claimed()
-    return min(room - claimed[limit] for limit, room in host.memory_by_limit().items())
+    return min(room - claimed[limit] for limit, room in memory.memory_by_limit().items())
 
 
 def _claimed() -> Counter[str]:
@@ -61,7 +61,7 @@ class Claim:
 
     def __init__(self) -> None:
         self._owner, self._versions = secrets.token_hex(6), itertools.count()
-        self._limits = ",".join(list(host.memory_by_limit())[:_MOST_LIMITS])
+        self._limits = ",".join(list(memory.memory_by_limit())[:_MOST_LIMITS])
         self._socket: socket.socket | None = None
         self.nbytes = 0
         _own_claims.add(self)

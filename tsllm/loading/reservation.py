@@ -16,7 +16,7 @@ from dataclasses import replace
 from tsllm.errors import SettingsError
 from tsllm.loading.ledger import Claim, unreserved_memory
 from tsllm.loading.memory import MemoryPlan, fixed_bytes, longest_request, no_room_for
-from tsllm.platform import host
+from tsllm.platform import memory
 from tsllm.runners.base import CacheSizes, Footprint
 from tsllm.scheduling.block_manager import BlockManager
 from tsllm.scheduling.cache_groups import CacheGroup
@@ -36,7 +36,7 @@ class Reservation:
 
     def __init__(self, size: Footprint) -> None:
         self._claim, self._lock = Claim(), threading.Lock()
-        self._size, self._fixed, self._resident = size, fixed_bytes(size), host.resident_bytes()
+        self._size, self._fixed, self._resident = size, fixed_bytes(size), memory.resident_bytes()
         self._first, self._ranks, self._spare = CacheSizes(), 1, 0
         self._groups: list[tuple[weakref.ref[CacheGroup], int]] = []  # each with the bytes of one block
         self._refused_bytes = math.inf  # the least that was refused since the last refresh
@@ -78,7 +78,7 @@ class Reservation:
         weakref.finalize(pool, lambda reservation: None, self)
         own = weakref.proxy(self)
         with self._lock:
-            self._fixed, self._resident = self._fixed - self._size.weight_bytes, host.resident_bytes()
+            self._fixed, self._resident = self._fixed - self._size.weight_bytes, memory.resident_bytes()
             for group in pool.groups.values():
                 if block_bytes := group.block_bytes:
                     group.num_reserved = self._first[group.name]
@@ -97,7 +97,7 @@ class Reservation:
             touched = sum(group.num_touched * block_bytes for group, block_bytes in groups)
             reserved = sum(group.num_reserved * block_bytes for group, block_bytes in groups)
             untouched = (reserved or self._size.bytes_of(self._first)) - touched
-            grown = max(0, host.resident_bytes() - self._resident)
+            grown = max(0, memory.resident_bytes() - self._resident)
             self._claim.set(self._ranks * untouched + max(0, self._fixed + touched - grown))
             self._refused_bytes = math.inf
 

@@ -13,7 +13,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from tsllm.checkpoints.folder import MAX_LAYERS, Checkpoint
-from tsllm.errors import ModelError, shown
+from tsllm.errors import OTHER_MODELS, ModelError, shown
 
 _OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration|MultimodalLM)[A-Z]")
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -108,7 +108,7 @@ def _check_code(config: dict[str, Any], auto_class: str, names_table: str, *, tr
     elif family not in transformers.CONFIG_MAPPING:
         raise ModelError(
             f"transformers {transformers.__version__} does not know the model_type {shown(config.get('model_type'))}. "
-            "Upgrade transformers."
+            + ("Upgrade transformers." if config.get("model_type") else OTHER_MODELS)
         )
     if isinstance(layers := config.get("num_hidden_layers"), int) and layers > MAX_LAYERS:
         raise ModelError(f"num_hidden_layers is {layers}, and the limit is {MAX_LAYERS}.")
@@ -124,7 +124,7 @@ def _factory(config: Any, *, trusted: bool) -> Any:
             return AutoModelForImageTextToText
     raise ModelError(
         f"The architecture {shown(name)} is not a causal language model, an embedder or a reranker with one label, "
-        "which are what tsllm serves."
+        f"which are what `tsllm build` takes. {OTHER_MODELS}"
     )
 
 
