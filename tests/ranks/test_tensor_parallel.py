@@ -26,9 +26,9 @@ import sys
 from transformers import AutoModelForCausalLM
 from support.families import assert_serves_as
 from tsllm import LLM, SamplingParams
-from tsllm.runners.hf import ranks
+from tsllm.runners.process_group import Ranks
 
-ranks.Ranks.send = lambda self, numbers: None
+Ranks.send = lambda self, message: None
 for folder in sys.argv[1:]:
     for quantization, tolerance in ((None, 2e-4), ("int8", 0.08)):
         whole = LLM(folder, runner="packed", quantization=quantization).model.plan.footprint.weight_bytes

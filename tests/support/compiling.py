@@ -95,7 +95,7 @@ def launch_all(gpu, case):
     model = GpuModel(Parts(gpu, weights, adapters=[adapter] * bool(adapter)))
     runner = GpuRunner(model, Bounds(8192, 256, 256, 8192), CacheSizes({FULL: 100_000, WINDOW: 100_000, STATE: 512}))
     for shape in STEP_SHAPES:
-        logits = runner.finish(shape, min(shape.tokens, 256))
+        logits = runner.finish(shape, min(shape.tokens, 256)).logits
     for rows in (logits, logits.float()):
         sample(rows, gpu.empty(1, REQUEST_FIELDS, dtype=torch.float64), gpu.empty(1, dtype=torch.int32))
 

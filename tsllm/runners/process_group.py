@@ -1,9 +1,9 @@
-"""The processes that share one model, and how their hosts talk."""
+"""The processes that share one model, and the channel between their hosts. ranks.py has what they say on it."""
 
 import datetime
 import logging
 import os
-from array import array
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
@@ -32,31 +32,38 @@ class Ranks:
             raise SettingsError(f"The {size} ranks of tensor_parallel_size must all be on one host.")
         # As runners/rendezvous.py does, for a launcher that is the caller's own.
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="=lo")
-        if gpu is not None:
-            torch.cuda.set_device(gpu)
+        self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        self.activate()
         if not dist.is_initialized():
             dist.init_process_group("gloo" if gpu is None else "nccl", timeout=_LOADING)
         self.size, self.rank = size, dist.get_rank()
-        self._steps = dist.new_group(backend="gloo", timeout=_IDLE)
+        self._hosts = dist.new_group(backend="gloo", timeout=_IDLE)
+        self.commands: dict[str, Callable[..., object]] = {}  # that the leader may have this rank run, by name
+
+    def activate(self) -> None:
+        """Each thread has its own current GPU."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def least(self, value: int) -> int:
         shared = torch.tensor([value])
-        dist.all_reduce(shared, dist.ReduceOp.MIN, self._steps)
+        dist.all_reduce(shared, dist.ReduceOp.MIN, self._hosts)
         return int(shared)
 
     def most(self, value: int) -> int:
         return -self.least(-value)
 
-    def send(self, numbers: "array[int]") -> None:
-        dist.broadcast(torch.tensor([len(numbers)]), 0, self._steps)
-        dist.broadcast(torch.frombuffer(numbers, dtype=torch.int32), 0, self._steps)
+    def send(self, message: bytes) -> None:
+        """To all the other ranks, each of which must call `receive`."""
+        dist.broadcast(torch.tensor([len(message)]), self.rank, self._hosts)
+        dist.broadcast(torch.frombuffer(bytearray(message), dtype=torch.uint8), self.rank, self._hosts)
 
-    def receive(self) -> "array[int]":
+    def receive(self, sender: int = 0) -> bytes:
         size = torch.tensor([0])
-        dist.broadcast(size, 0, self._steps)
-        numbers = array("i", bytes(4 * int(size)))
-        dist.broadcast(torch.frombuffer(numbers, dtype=torch.int32), 0, self._steps)
-        return numbers
+        dist.broadcast(size, sender, self._hosts)
+        message = bytearray(int(size))
+        dist.broadcast(torch.frombuffer(message, dtype=torch.uint8), sender, self._hosts)
+        return bytes(message)
 
 
 def end_process() -> NoReturn:

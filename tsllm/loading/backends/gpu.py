@@ -1,7 +1,6 @@
 """Loads a described model on a GPU, or on one for each rank."""
 
 import contextlib
-import functools
 import logging
 import math
 from collections.abc import Iterator
@@ -28,9 +27,9 @@ from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.inputs import Bounds
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.gpu.parts import WHOLE, Parts, Share
-from tsllm.runners.gpu.ranks import GpuLeader, follow
 from tsllm.runners.gpu.runner import GpuRunner
 from tsllm.runners.process_group import Ranks, neediest
+from tsllm.runners.ranks import lead_or_follow
 from tsllm.sampling.gpu_sampler import BYTES_PER_LOGIT, GpuSampler
 from tsllm.sampling.gpu_sampler_check import confirm_sampler
 from tsllm.sampling.torch_sampler import ROWS_AT_ONCE
@@ -97,9 +96,8 @@ class GpuBackend(DescribedBackend):
         graphs = f"{len(runner.graphs)} graphs" if runner.graphs else "no graphs"
         formats = weights.quantization or dtype
         detail = f"Triton kernels, {graphs}, {gpu.name} in {dtype}, {formats} weights"
-        leader = GpuLeader(runner, ranks) if ranks and not ranks.rank else runner
-        following = functools.partial(follow, runner, ranks) if ranks and ranks.rank else None
-        return Components("native", detail, leader, GpuSampler(), plan, limits, following, queues_steps=True)
+        own, follow = lead_or_follow(runner, description.paged_groups, ranks)
+        return Components("native", detail, own, GpuSampler(), plan, limits, follow, queues_steps=True)
 
 
 def _least_bytes(weights: DescribedWeights, dtype: str) -> int:

@@ -1,6 +1,5 @@
 """Loads a model for the packed or the sequential runner, on any device and any number of ranks."""
 
-import functools
 import logging
 import os
 from dataclasses import replace
@@ -33,8 +32,8 @@ from tsllm.runners.hf.modeling.parameters import HfWeights
 from tsllm.runners.hf.packed.graphs import CudaRecorder, GraphRunner, Recorder
 from tsllm.runners.hf.packed.runner import PackedRunner
 from tsllm.runners.hf.pooling import PoolingRunner
-from tsllm.runners.hf.ranks import Leader, follow
 from tsllm.runners.process_group import Ranks, neediest
+from tsllm.runners.ranks import lead_or_follow
 from tsllm.sampling.base import Sampler
 from tsllm.sampling.native_sampler import NativeSampler
 from tsllm.sampling.torch_sampler import BYTES_PER_LOGIT, ROWS_AT_ONCE, TorchSampler
@@ -172,11 +171,8 @@ class HfBackend(Backend):
             f"{gpu.name} in {str(placement.dtype).removeprefix('torch.')}" if gpu else f"{placement.threads} threads"
         )
         detail = f"{architecture.name}, {detail}, {where}, {weights.layer_format} weights"
-        if ranks and ranks.rank:
-            return Components(
-                candidate.name, detail, runner, sampler, plan, limits, functools.partial(follow, runner.run, ranks)
-            )
-        return Components(candidate.name, detail, Leader(runner, ranks) if ranks else runner, sampler, plan, limits)
+        runner, follow = lead_or_follow(runner, [FULL], ranks)
+        return Components(candidate.name, detail, runner, sampler, plan, limits, follow)
 
     def _load_pooling(self) -> Components:
         """An embedder or a reranker. It keeps no cache, so its blocks only count tokens."""

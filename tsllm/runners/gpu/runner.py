@@ -70,7 +70,7 @@ class GpuRunner:
         hidden = self.compute(shape)[:num_logits]
         if not self.model.description.head:
             return RunnerOutput(hidden_states=hidden.float().cpu().numpy())
-        if not num_logits:
+        if not (num_logits and self.model.has_head):  # only rank 0 has the head
             return RunnerOutput(hidden.new_empty((0, self.vocab_size)))
         return RunnerOutput(self.model.logits(hidden, self.buffers.section(shape, "adapted_logits")))
 
