@@ -1,6 +1,9 @@
 """Starts the servers that the benchmarks compare, on loopback."""
 
 import contextlib
+import json
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -16,8 +19,7 @@ from tsllm.archive.reader import Archive
 from tsllm.bench.client import Target
 from tsllm.settings import Settings
 from tsllm.torchserve.config import ServerConfig
-from tsllm.torchserve.process import TorchServe
-from tsllm.torchserve.store import fill_store
+from tsllm.torchserve.process import OPENER
 
 # The settings that give each format of weights.
 FORMATS: dict[str, dict[str, Any]] = {
@@ -26,6 +28,7 @@ FORMATS: dict[str, dict[str, Any]] = {
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
 }
+_LOAD_SECONDS = 900
 
 
 def free_port() -> int:
@@ -42,16 +45,38 @@ def build(model: str, store: Path, **settings: Any) -> Archive:
 def tsllm_server(name: str, archive: Archive) -> Iterator[Target]:
     """Stock TorchServe with the shipped config and its default logging; only the ports differ."""
     config = ServerConfig.load(None).on_free_ports(always=True)
+    inference, management = config.url("inference_address"), config.url("management_address")
     with tempfile.TemporaryDirectory() as folder:
-        fill_store(Path(folder), [archive])
-        server = TorchServe(Path(folder), [archive.name], config, quiet=False)
-        try:
-            while not server.has_loaded():
-                time.sleep(0.1)
-            url = f"{config.url('inference_address')}/predictions/{archive.name}/{archive.version}/v1"
-            yield Target(name, url, archive.name, server.key("inference"))
-        finally:
-            server.stop()
+        config.write(Path(folder, "config.properties"))
+        command = [sys.executable, "-c", "from ts.model_server import start; start()", "--start", "--foreground"]
+        command += ["--ncs", "--ts-config", "config.properties", "--model-store", str(archive.path.absolute().parent)]
+        command += ["--models", f"{archive.name}={archive.path.name}"]
+        environment = os.environ | {"TMPDIR": folder, "TEMP": folder}
+        quiet = subprocess.DEVNULL
+        with subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=quiet, stderr=quiet, start_new_session=True
+        ) as process:
+            try:
+                key = _key_once_loaded(process, Path(folder, "key_file.json"), f"{management}/models/{archive.name}")
+                yield Target(name, f"{inference}/predictions/{archive.name}/{archive.version}/v1", archive.name, key)
+            finally:
+                os.killpg(process.pid, signal.SIGKILL)  # its launcher passes no signal on
+
+
+def _key_once_loaded(process: "subprocess.Popen[bytes]", key_file: Path, model_url: str) -> str:
+    """TorchServe's /ping answers long before a model has loaded, so this waits for a READY worker."""
+    deadline = time.monotonic() + _LOAD_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError, ValueError):
+            keys = json.loads(key_file.read_text())
+            request = urllib.request.Request(
+                model_url, headers={"Authorization": f"Bearer {keys['management']['key']}"}
+            )
+            with OPENER.open(request, timeout=10) as response:
+                if any(worker["status"] == "READY" for worker in json.load(response)[0]["workers"]):
+                    return str(keys["inference"]["key"])
+        time.sleep(0.1)
+    raise SystemExit(f"Stock TorchServe did not load {model_url}")
 
 
 @contextlib.contextmanager

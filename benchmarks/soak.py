@@ -16,7 +16,8 @@ from pathlib import Path
 import aiohttp
 import psutil
 from servers import build, tsllm_serve
-from soak_cases import BAD_BODIES, COMPLETIONS, COSTLY_BODIES, Case, essence, make_cases, save_tiny_hybrid
+from soak_cases import BAD_BODIES, COMPLETIONS, COSTLY_BODIES, Case, essence, events_of, make_cases, save_tiny_hybrid
+from soak_fleet import soak_fleet
 from yarl import URL
 
 LONGEST, CACHED_REQUESTS = 640, 8  # the cache holds so many requests of so many tokens, for all the clients
@@ -93,11 +94,7 @@ class Soak:
                 await asyncio.wait_for(self.post(data, route), chance.uniform(0, 0.2))
             return "hung up"
         status, reply = await self.post(data, route, 0.02 * (kind == "slow reader"))
-        events = (
-            [json.loads(part[6:]) for part in reply.split(b"\n\n")[:-2]]
-            if reply.startswith(b"data:")
-            else [json.loads(reply)]
-        )
+        events = events_of(reply)
         if status >= 500 or (status == 200 and "error" in events[-1]):
             return "failed with an ended process"
         if is_bad:
@@ -161,7 +158,14 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=96)
     parser.add_argument("--kills", type=int, default=3, help="of the worker")
     parser.add_argument("--freezes", type=int, default=2, help="of the worker and of the JVM, in turn")
+    parser.add_argument(
+        "--fleet", type=float, metavar="SECONDS", help="instead, let models, versions and adapters come and go"
+    )
     args = parser.parse_args()
+    if args.fleet is not None:
+        if args.model:
+            parser.error("--fleet makes its own models")
+        sys.exit("\n".join(soak_fleet(args.fleet, args.clients)[:20]) or None)
     accidents = [("kill", "worker")] * args.kills + [("suspend", ("worker", "JVM")[i % 2]) for i in range(args.freezes)]
     with tempfile.TemporaryDirectory() as store:
         if not (model := args.model):

@@ -53,7 +53,7 @@ class Case(NamedTuple):
     expected: dict[str, Any]
 
 
-def save_tiny_hybrid(folder: Path) -> None:
+def save_tiny_hybrid(folder: Path, seed: int = 0) -> None:
     """A gated delta-rule layer and an attention layer, with random weights and a small byte-level tokenizer."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -63,13 +63,31 @@ def save_tiny_hybrid(folder: Path) -> None:
     backend = tokenizers.Tokenizer.from_str(pairs.to_str())
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=_TEMPLATE)
     tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 512, "head_dim": 16, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1}
     sizes |= {"linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
     layers = ["linear_attention", "full_attention"]
     config = AutoConfig.for_model("qwen3_5_text", layer_types=layers, initializer_range=0.3, eos_token_id=0, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+def save_adapter(folder: Path, model: Path, seed: int) -> None:
+    """A PEFT adapter with random weights, strong enough to change the replies."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    config = LoraConfig(r=4, lora_alpha=64, target_modules=["up_proj", "down_proj"], init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(folder)
+
+
+def events_of(reply: bytes) -> list[dict[str, Any]]:
+    """A stream's events before its [DONE], or a whole reply as one."""
+    if reply.startswith(b"data:"):
+        return [json.loads(part[6:]) for part in reply.split(b"\n\n")[:-2]]
+    return [json.loads(reply)]
 
 
 def essence(events: list[dict[str, Any]]) -> dict[str, Any]:
@@ -90,17 +108,18 @@ def essence(events: list[dict[str, Any]]) -> dict[str, Any]:
     return said
 
 
-def make_cases(archive: Path) -> list[Case]:
+def make_cases(archive: Path, adapter: Path | None = None, count: int = _CASES) -> list[Case]:
     """A row's logits do not depend on its batch, so what a request gives alone is its only right reply."""
     chance, words, cases = random.Random(0), PROSE.read_text("utf-8").split(), []
-    with LLM(archive, enable_prefix_caching=False) as llm:
+    settings: dict[str, Any] = {"lora_modules": {"adapter": str(adapter)}} if adapter else {}
+    with LLM(archive, enable_prefix_caching=False, **settings) as llm:
         service, engine = TextService(Served(llm.model, llm.settings, "llm", "1.0", Hooks())), llm.model.engine
-        for seed in range(_CASES):
+        for seed in range(count):
             fields, route, _ = chance.choices(_KINDS, [kind[2] for kind in _KINDS])[0]
             prompt = " ".join(words[(at := chance.randrange(20) * 20) : at + chance.randint(1, 20)])
             body: dict[str, Any] = {"max_tokens": chance.randint(1, 6), "seed": seed, "temperature": seed % 2} | fields
             body |= {"messages": [{"role": "user", "content": prompt}]} if route == CHAT else {"prompt": prompt}
-            reply, data = service.open(Call({"body": body}, route)), b""
+            reply, data = service.open(Call({"body": body}, route, model="adapter" if adapter else "")), b""
             for generation in reply.generations:
                 engine.add(generation)
             while not reply.done:

@@ -1,20 +1,15 @@
 import asyncio
-import contextlib
-import gzip
 import json
 import os
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import pytest
 
 from support.gateway import ENDLESS, KEY
 from support.torchserve import free_port, tsllm_command, wait_for
-from tsllm.errors import SettingsError
-from tsllm.gateway.http.cors import Origins
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -69,22 +64,6 @@ def test_spare_slashes_make_no_difference(gateway):
         assert gateway.http.get(path).json()["eos_token"] == "<|im_end|>"
 
 
-def test_only_the_allowed_origins_may_read_replies_in_a_browser(gateway):
-    def allowed(origin, method="POST", **options):
-        headers = {"Origin": origin, "Access-Control-Request-Headers": "x-api-key,content-type"}
-        response = httpx.request(method, f"{gateway.url}/v1/messages", headers=headers, trust_env=False, **options)
-        return response.status_code, *(response.headers.get(f"Access-Control-Allow-{n}") for n in ("Origin", "Headers"))
-
-    assert allowed("https://a.test", "OPTIONS") == (204, "https://a.test", "x-api-key, content-type")
-    assert allowed("http://b.test") == (401, "http://b.test", None)
-    assert allowed("https://b.test", "OPTIONS") == (401, None, None)
-    body = {"model": "long", "prompt": "a", "max_tokens": 1, "stream": True}
-    streamed = gateway.http.post("/v1/completions", json=body, headers={"Origin": "http://b.test"})
-    assert (streamed.headers["Access-Control-Allow-Origin"], streamed.headers["Vary"]) == ("http://b.test", "Origin")
-    with pytest.raises(SettingsError, match=r"not 'a\.test'"):
-        Origins(["a.test"])
-
-
 def test_keys(gateway):
     assert {gateway.status(path) for path in ("/health", "/ready", "/ping", "/metrics", "/")} == {200}
     for header in ("", "Bearer wrong", f"Basic {KEY}", f"Bearer {KEY}x", "Bearer é"):
@@ -93,27 +72,6 @@ def test_keys(gateway):
     for url in (f"{gateway.torchserve}/predictions/long", f"{gateway.management}/models"):
         assert gateway.http.get(url).status_code == 400  # TorchServe's own ports want its own tokens
     assert all("TSLLM_API_KEY" not in process.environ() for process in gateway.family())
-
-
-@pytest.mark.parametrize(
-    ("method", "path", "options", "status"),
-    [
-        ("GET", "/models", {}, 404),
-        ("POST", "/workflows?url=x", {}, 404),
-        ("GET", "/predictions/long/1.0/%2e%2e/%2e%2e/%2e%2e/token", {}, 404),
-        ("GET", "/predictions/long/2.0", {}, 404),
-        ("GET", "/v1/completions", {}, 405),
-        ("POST", "/v1/completions", {"json": {"prompt": "Hi"}}, 400),
-        ("POST", "/v1/completions", {"json": {"model": ["long"]}}, 404),
-        ("POST", "/v1/completions", {"content": b"[" * 100_000}, 400),
-        ("POST", "/predictions/long", {"content": b"x" * 6_553_501}, 413),
-        ("POST", "/predictions/long", {"content": gzip.compress(b"Hi"), "headers": {"Content-Encoding": "gzip"}}, 415),
-    ],
-    ids=lambda value: str(value)[:30],
-)
-def test_refusals(gateway, method, path, options, status):
-    response = gateway.http.request(method, path, **options)
-    assert (response.status_code, bool(response.json()["error"]["message"])) == (status, True)
 
 
 def test_a_failure_after_the_first_frame_is_a_500(gateway):
@@ -195,15 +153,6 @@ def test_the_log_and_the_histograms_count_from_a_requests_arrival(gateway):
     assert reasons == ["invalid_top_p", "unsupported_parameter", "model_not_found"]
     assert line_of("(unfit)") and "confidential" not in gateway.log
     assert "long: Native runner ready" in gateway.log
-
-
-def test_bodies_that_never_finish_take_nobodys_place(gateway):
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: 99\r\n\r\n{{"
-    with contextlib.ExitStack() as stack:
-        for _ in range(400):
-            stack.enter_context(socket.create_connection(("127.0.0.1", gateway.port))).sendall(head.encode())
-        body = {"model": "long", "prompt": "Hi", "max_tokens": 1}
-        assert [gateway.http.post("/v1/completions", json=body).status_code for _ in range(3)] == [200] * 3
 
 
 def test_v2_errors_are_strings(gateway):

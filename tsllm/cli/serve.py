@@ -1,25 +1,37 @@
 """tsllm serve"""
 
 import contextlib
+import math
 import os
-import re
 import shlex
+import signal
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tsllm.cli import options
-from tsllm.errors import SettingsError, about
+from tsllm.errors import SettingsError, about, shown
+from tsllm.gateway import flags
 from tsllm.settings import Settings
-from tsllm.utils.files import read_text
 from tsllm.utils.findings import enforce
+from tsllm.utils.sizes import parse_size
 
 if TYPE_CHECKING:
     from tsllm.archive.builder import Recipe
-    from tsllm.archive.reader import Archive
+    from tsllm.archive.ordinary import AnyArchive
+    from tsllm.gateway.control.registry import Registry
+    from tsllm.torchserve.config import ServerConfig
+
+_KEY_VARIABLES = ("TSLLM_API_KEY", "TSLLM_API_KEY_FILE", "TSLLM_ADMIN_KEY", "TSLLM_ADMIN_KEY_FILE", "TSLLM_TLS_KEY")
+_SAMPLE_BODIES = {  # by task, as curl's options
+    **dict.fromkeys(("generate", "embed"), "-d 'Once upon a time'"),
+    "rerank": """-d '{"query": "cat", "documents": ["dog", "kitten"]}\'""",
+    "predict": "-T FILE",
+}
+_MOST_SAMPLES = 8
 
 
 class LogFormat(StrEnum):
@@ -35,15 +47,24 @@ def serve(
     host: Annotated[str, typer.Option(envvar="TSLLM_HOST", help="The gateway's address.")] = "127.0.0.1",
     port: options.Port = 8000,
     api_key: options.ApiKey = None,
-    api_key_file: Annotated[Path | None, typer.Option(envvar="TSLLM_API_KEY_FILE", help="Holds the key.")] = None,
-    allow_no_key: Annotated[
-        bool, typer.Option("--allow-no-key", envvar="TSLLM_ALLOW_NO_KEY", help="Serve beyond loopback with no key.")
+    api_key_file: flags.ApiKeyFile = None,
+    admin_key: flags.AdminKey = None,
+    admin_key_file: flags.AdminKeyFile = None,
+    allow_no_key: flags.AllowNoKey = False,
+    allowed_origins: flags.AllowedOrigins = None,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
+    otlp_endpoint: flags.OtlpEndpoint = None,
+    metrics_show_keys: flags.MetricsShowKeys = False,
+    on_demand: Annotated[
+        bool, typer.Option("--on-demand", help="Serve every archive in the store, and load each when it is asked for.")
     ] = False,
-    allowed_origins: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="ORIGIN", envvar="TSLLM_ALLOWED_ORIGINS", help="A site whose pages may call the server. Repeatable."
-        ),
+    idle_timeout: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="Unload an on-demand model after so long idle. Default: 600."),
+    ] = None,
+    memory_limit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The memory for all the models together, such as 16GiB.")
     ] = None,
     replicas: options.Replicas = 1,
     max_waiting: Annotated[int, typer.Option(min=0, help="Requests that may wait for each model; more get 429.")] = 256,
@@ -69,74 +90,128 @@ def serve(
     """Build archives where needed, and serve them through a gateway until Ctrl-C."""
     import asyncio
 
-    from tsllm.archive import overrides
     from tsllm.archive.builder import Recipe
     from tsllm.doctor.host import check_java, check_ports
     from tsllm.doctor.properties import check_served, is_loopback
     from tsllm.gateway.access_log import AccessLog
+    from tsllm.gateway.control.options import DEFAULT_IDLE_SECONDS, RegistryOptions
     from tsllm.gateway.http.cors import Origins
-    from tsllm.gateway.supervisor import GatewayOptions, Supervisor
+    from tsllm.gateway.http.keys import Keys
+    from tsllm.gateway.http.security import Security
+    from tsllm.gateway.http.tls import Certificate
+    from tsllm.gateway.monitoring import Monitoring
+    from tsllm.gateway.server import GatewayOptions, serve_with_torchserve
     from tsllm.torchserve.config import ServerConfig
-    from tsllm.torchserve.deployment import Deployment
     from tsllm.utils.scratch import scratch_folder
 
-    if not (models := models or [model for model in [os.environ.get("TSLLM_MODEL")] if model]):
-        raise SettingsError("Name what to serve: an archive, a hub id or a model folder.")
-    key, origins = _key(api_key, api_key_file), Origins(allowed_origins or ())
-    if not key and not is_loopback(host) and not allow_no_key:
+    keys = Keys(api_key, api_key_file, admin_key, admin_key_file)
+    security = Security(keys, Origins(allowed_origins or ()), Certificate.given(tls_cert, tls_key))
+    signal.signal(signal.SIGHUP, lambda *_: security.reload())  # so that one during a build does not end it
+    for variable in _KEY_VARIABLES:  # or every worker, and so every archive's code, would inherit them
+        os.environ.pop(variable, None)
+    models = models or [model for model in [os.environ.get("TSLLM_MODEL")] if model]
+    if not (models or keys.has_admin or on_demand):
+        raise SettingsError(
+            "Name what to serve: an archive, a hub id or a model folder. "
+            "Or give --store with --admin-key or --on-demand."
+        )
+    if not keys.required and not is_loopback(host) and not allow_no_key:
         raise SettingsError(f"Anyone who reaches {host} could use the model. Give --api-key, or else --allow-no-key.")
+    _check_options(context, has_models=bool(models))
+    most_bytes, store = _memory_limit(memory_limit), store.expanduser()
+    if not models and not store.is_dir():
+        raise SettingsError(f"The store {store} is not a folder. Make it, or name another with --store.")
     given = options.given_settings(config, assignments, quantize, trust_remote_code, draft, lora)
-    settings = replace(Settings.parse(overrides.merged({}, given)), lora_modules=None)  # laid over, and not built in
-    recipe = Recipe("", name or "", store=store, handler=handler, settings=settings, revision=revision)
+    recipe = Recipe("", name or "", store=store, handler=handler, settings=_to_build(given), revision=revision)
     recipe = replace(
         recipe,
         extra_files=options.split_paths(extra_files),
         adapter=options.one_adapter(adapter),
         calibration=calibration,
     )
-    access_log, server_config = (
+    log, server_config = (
         AccessLog(as_json=log_format is LogFormat.json),
         ServerConfig.load(ts_config).on_free_ports(port),
     )
-    context.call_on_close(access_log.flush)  # before any error's own message
+    context.call_on_close(log.flush)  # before any error's own message
+    monitoring = Monitoring(log, otlp_endpoint, show_keys=metrics_show_keys)
     addresses = {"--port": (host, port)} | server_config.addresses()
-    enforce([*check_java(), *check_served(server_config), *check_ports(addresses)], access_log.event)
-    archives = _archives(models, recipe, force=force)
+    enforce([*check_java(), *check_served(server_config), *check_ports(addresses)], log.event)
+    archives = _archives(models, recipe, given, force=force)
     given.pop("speculative_model", None)  # it is in the archives now
-    deployment = Deployment(archives, given, replicas)
-    enforce(deployment.findings(), access_log.event)
+    fleet = RegistryOptions(
+        settings=given,
+        replicas=replicas,
+        max_waiting=max_waiting,
+        watch=watch,
+        store=store,
+        is_managed=keys.has_admin,
+        on_demand=on_demand,
+        idle_timeout=DEFAULT_IDLE_SECONDS if idle_timeout is None else idle_timeout,
+        memory_limit=most_bytes,
+    )
+    gateway = GatewayOptions(host, port, grace_period, _default_workers(server_config))
 
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    url = f"http://{f'[{reachable}]' if ':' in reachable else reachable}:{port}"
+    url = f"{security.scheme}://{f'[{reachable}]' if ':' in reachable else reachable}:{port}"
 
-    def announce() -> None:
+    def announce(registry: "Registry") -> None:
         if log_format is LogFormat.json:
-            access_log.event(f"Ready at {url}")
+            log.event(f"Ready at {url}")
         else:
-            access_log.flush()
+            log.flush()
             with contextlib.suppress(OSError):
-                print(_invitation(url, deployment.archives, has_key=bool(key)), flush=True)
+                print(_invitation(url, registry.cards, has_key=keys.required, has_admin=keys.has_admin), flush=True)
 
     with contextlib.suppress(KeyboardInterrupt), scratch_folder() as folder:
-        deployment.fill(folder)
-        access_log.event(f"Starting TorchServe, at {server_config.url('inference_address')} behind its own tokens.")
-        gateway = GatewayOptions(host, port, key, max_waiting, grace_period, origins, watch)
-        asyncio.run(Supervisor(deployment, server_config, gateway, access_log).run(announce))
+        log.event(f"Starting TorchServe, at {server_config.url('inference_address')} behind its own tokens.")
+        asyncio.run(
+            serve_with_torchserve(archives, folder, server_config, fleet, gateway, security, monitoring, announce)
+        )
 
 
-def _key(given: str | None, path: Path | None) -> str | None:
-    if given is not None and path:
-        raise SettingsError("There is a key in --api-key or TSLLM_API_KEY, and another in a file. Give one.")
-    key = read_text(path, SettingsError).strip() if path else given and given.strip()
-    if key is not None and not re.fullmatch(r"[!-~]{1,1024}", key):
-        raise SettingsError("The API key must be 1 to 1024 printable ASCII characters, with no spaces.")
-    return key
+def _check_options(context: typer.Context, *, has_models: bool) -> None:
+    """Refuses an option that would have no effect, or a number that is none."""
+    given = context.params
+    for name in ("grace_period", "idle_timeout"):
+        if math.isnan(given[name] or 0):
+            raise SettingsError(f"--{name.replace('_', '-')} takes a number of seconds, not nan.")
+    if given["idle_timeout"] is not None and not given["on_demand"]:
+        raise SettingsError("--idle-timeout is for models that load on demand. Give --on-demand too.")
+    for name in () if has_models else ("name", "extra_files", "revision", "adapter", "draft", "calibration", "lora"):
+        if given[name]:
+            raise SettingsError(f"--{name.replace('_', '-')} is for a model on the command line, and there is none.")
 
 
-def _archives(models: list[str], recipe: "Recipe", *, force: bool) -> "list[Archive]":
-    """`recipe` has the options, with no model."""
+def _memory_limit(text: str | None) -> int | None:
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError, OverflowError):
+        if size := parse_size(text):
+            return size
+    raise SettingsError(f"--memory-limit takes a size such as 16GiB or 500MB, not {shown(text)}.")
+
+
+def _default_workers(config: "ServerConfig") -> int:
+    text = config.properties["default_workers_per_model"]
+    if not text.isdecimal():
+        raise SettingsError(f"default_workers_per_model must be a whole number, not {shown(text)}.")
+    return int(text)
+
+
+def _to_build(given: dict[str, Any], name: str | None = None) -> Settings:
+    """The settings for all models, with those for the one named. Adapters are laid over an archive, not built in."""
+    from tsllm.archive import overrides
+
+    own = overrides.for_model(given, name) if name else overrides.split(given)[0]
+    return replace(Settings.parse(overrides.merged({}, own)), lora_modules=None)
+
+
+def _archives(models: list[str], recipe: "Recipe", given: dict[str, Any], *, force: bool) -> "list[AnyArchive]":
+    """Opens the archives, and builds the other models. `recipe` has the options, with no model."""
     from tsllm.archive.builder import Build, default_name
-    from tsllm.archive.reader import Archive, is_archive
+    from tsllm.archive.files import is_archive
+    from tsllm.archive.ordinary import open_archive
     from tsllm.cli.build import write
     from tsllm.platform.devices import has_driver
 
@@ -149,7 +224,7 @@ def _archives(models: list[str], recipe: "Recipe", *, force: bool) -> "list[Arch
     opened = {}
     for model in filter(is_archive, models):
         with about(model if len(models) > 1 else None):
-            opened[model] = Archive(model)
+            opened[model] = open_archive(model)
     names = [recipe.name or (opened[model].name if model in opened else default_name(model)) for model in models]
     if len(set(names)) < len(names):
         raise SettingsError(f"Each model needs a name of its own, and these are named {', '.join(names)}.")
@@ -160,29 +235,36 @@ def _archives(models: list[str], recipe: "Recipe", *, force: bool) -> "list[Arch
             if model in opened:
                 archives.append(opened[model].served_as(name, {}))
                 continue
-            job = Build(replace(recipe, model=model, name=name, keeps_fp8=has_driver()))
+            job = Build(
+                replace(recipe, model=model, name=name, settings=_to_build(given, name), keeps_fp8=has_driver())
+            )
             job.findings = [each.about(label) if each.level == "warning" else each for each in job.findings]
             if not job.is_current():
                 job.recipe.check_target(force=force or job.is_rebuild())
                 write(job)
-            archives.append(Archive(job.recipe.target))
+            archives.append(open_archive(job.recipe.target))
     return archives
 
 
-def _invitation(url: str, archives: "list[Archive]", *, has_key: bool) -> str:
+def _invitation(url: str, cards: dict[str, dict[str, Any]], *, has_key: bool, has_admin: bool) -> str:
+    """What to try first. `cards` has the models and adapters by name."""
     header = ' -H "Authorization: Bearer $TSLLM_API_KEY"' * has_key
-    bodies = dict.fromkeys(("generate", "embed"), "Once upon a time") | {
-        "rerank": '{"query": "cat", "documents": ["dog", "kitten"]}'
-    }
-    calls = "".join(
-        f"  curl {shlex.quote(f'{url}/predictions/{a.name}')}{header} -d '{bodies[a.manifest.task]}'\n"
-        for a in archives
-    )
-    names = " or ".join(name for archive in archives for name in (archive.name, *archive.lora_names))
-    chats = any(archive.manifest.task == "generate" for archive in archives)
+    tasks = {name: card["task"] for name, card in cards.items() if "parent" not in card}
+    calls = [
+        f"curl {shlex.quote(f'{url}/predictions/{name}')}{header} {_SAMPLE_BODIES[task]}"
+        for name, task in list(tasks.items())[:_MOST_SAMPLES]
+    ]
+    if has_admin:
+        calls.append(f'curl {shlex.quote(f"{url}/models")} -H "Authorization: Bearer $TSLLM_ADMIN_KEY"')
+    calls = calls or [f"curl {shlex.quote(f'{url}/v1/models')}{header}"]
+    names = [name for name, card in cards.items() if card["task"] != "predict"]
+    which = f"the model {' or '.join(names)}" if len(names) <= _MOST_SAMPLES else "any model of /v1/models"
+    chats = "generate" in tasks.values()
     return (
-        f"\nReady. {f'Open {url} to chat, or try' if chats else 'Try'}:\n\n{calls}\n"
-        f"OpenAI clients take the base URL {url}/v1 and the model {names}.\n"
+        f"\nReady. {f'Open {url} to chat, or try' if chats else 'Try'}:\n\n"
+        + "".join(f"  {call}\n" for call in calls)
+        + "\n"
+        + f"OpenAI clients take the base URL {url}/v1 and {which}.\n" * bool(names)
         + f"Anthropic clients take the base URL {url}.\n" * chats
         + "Ctrl-C stops the server."
     )

@@ -4,38 +4,51 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tsllm.protocols.anthropic import count_tokens, create_message
+from tsllm.protocols.anthropic.schemas import MessagesRequest
 from tsllm.protocols.http.errors import ANTHROPIC, KSERVE_V2, OPENAI, RESPONSES, ErrorForm
-from tsllm.protocols.http.fields import Json
+from tsllm.protocols.http.fields import Json, Object
 from tsllm.protocols.http.reply import Reply
-from tsllm.protocols.openai import tokenization
 from tsllm.protocols.openai.chat_completions import chat
 from tsllm.protocols.openai.completions import complete
-from tsllm.protocols.openai.embeddings import create_embeddings, rerank, rerank_v2
+from tsllm.protocols.openai.embeddings import EmbeddingRequest, RerankRequest, create_embeddings, rerank, rerank_v2
 from tsllm.protocols.openai.responses import create_response
+from tsllm.protocols.openai.responses.schemas import ResponsesRequest
+from tsllm.protocols.openai.schemas import (
+    ChatRequest,
+    CompletionRequest,
+    Conversation,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from tsllm.protocols.openai.tokenization import detokenize, tokenize, tokenizer_info
 from tsllm.protocols.served import Served
 
 
 class Route(NamedTuple):
     open: Callable[[Served, Json], Reply]
+    summary: str  # for /openapi.json, as are the forms of its body
+    bodies: tuple[type[Object], ...]
     errors: ErrorForm = OPENAI
     method: str = "POST"  # a GET has no body
     task: str | None = "generate"  # of the models that have it; None for all
 
 
+_RERANK = Route(rerank, "Rank documents by a query", (RerankRequest,), task="rerank")
+_TOKENIZE = Route(tokenize, "Tokenize a text or a chat", (TokenizeRequest, Conversation), task=None)
+_DETOKENIZE = Route(detokenize, "Turn token ids into text", (DetokenizeRequest,), task=None)
+_TOKENIZER_INFO = Route(tokenizer_info, "The special tokens and the chat template", (), method="GET", task=None)
 ROUTES = {
-    "v1/chat/completions": Route(chat),
-    "v1/completions": Route(complete),
-    "v1/responses": Route(create_response, RESPONSES),
-    "v1/messages": Route(create_message, ANTHROPIC),
-    "v1/messages/count_tokens": Route(count_tokens, ANTHROPIC),
-    "v1/embeddings": Route(create_embeddings, task="embed"),
-    **dict.fromkeys(("v1/rerank", "rerank"), Route(rerank, task="rerank")),
-    "v2/rerank": Route(rerank_v2, task="rerank"),
-    **dict.fromkeys(("v1/tokenize", "tokenize"), Route(tokenization.tokenize, task=None)),
-    **dict.fromkeys(("v1/detokenize", "detokenize"), Route(tokenization.detokenize, task=None)),
-    **dict.fromkeys(
-        ("v1/tokenizer_info", "tokenizer_info"), Route(tokenization.tokenizer_info, method="GET", task=None)
-    ),
+    "v1/chat/completions": Route(chat, "OpenAI's Chat Completions", (ChatRequest,)),
+    "v1/completions": Route(complete, "OpenAI's Completions", (CompletionRequest,)),
+    "v1/responses": Route(create_response, "OpenAI's Responses", (ResponsesRequest,), RESPONSES),
+    "v1/messages": Route(create_message, "Anthropic's Messages", (MessagesRequest,), ANTHROPIC),
+    "v1/messages/count_tokens": Route(count_tokens, "Count a message's tokens", (MessagesRequest,), ANTHROPIC),
+    "v1/embeddings": Route(create_embeddings, "OpenAI's Embeddings", (EmbeddingRequest,), task="embed"),
+    **dict.fromkeys(("v1/rerank", "rerank"), _RERANK),
+    "v2/rerank": _RERANK._replace(open=rerank_v2),
+    **dict.fromkeys(("v1/tokenize", "tokenize"), _TOKENIZE),
+    **dict.fromkeys(("v1/detokenize", "detokenize"), _DETOKENIZE),
+    **dict.fromkeys(("v1/tokenizer_info", "tokenizer_info"), _TOKENIZER_INFO),
 }
 
 # Under a model's URL on stock TorchServe: how many other requests its worker has. `tsllm swap` waits for none.

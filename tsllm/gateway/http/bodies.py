@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from aiohttp import web
 
 from tsllm.errors import RequestError
-from tsllm.protocols.http.body import MAX_BODY_BYTES, check_body_size
+from tsllm.protocols.http.body import MAX_BODY_BYTES
 
 BODY_SECONDS = 60
 MAX_ARRIVING_BYTES = 128 << 20  # of all the bodies that are not whole yet
@@ -25,7 +25,7 @@ class BodyReader:
         """For as long as its request waits and runs."""
         size = len(body) if len(body) > MAX_BODY_BYTES else 0
         if self._held_bytes + size > MAX_HELD_BYTES:
-            message = "Too many requests with large images are open at once. Try again shortly."
+            message = "Too many requests with large bodies are open at once. Try again shortly."
             raise RequestError(message, status=429, code="overloaded")
         self._held_bytes += size
         try:
@@ -33,11 +33,12 @@ class BodyReader:
         finally:
             self._held_bytes -= size
 
-    async def read(self, request: web.Request, limit: int) -> bytes:
+    async def read(self, request: web.Request, limit: int, *, may_be_compressed: bool = False) -> bytes:
+        """A compressed body stays as it is, so only a handler that unpacks it can take one."""
         too_large = RequestError(f"The body is over the limit of {limit} bytes.", status=413)
         if (request.content_length or 0) > limit:
             raise too_large
-        if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+        if not may_be_compressed and request.headers.get("Content-Encoding", "identity").lower() != "identity":
             raise RequestError("A compressed body is not supported. Send it as it is.", status=415)
         body = bytearray()
         self.num_reading += 1
@@ -56,5 +57,4 @@ class BodyReader:
         finally:
             self.num_reading -= 1
             self._arriving_bytes -= len(body)
-        check_body_size(whole := bytes(body), limit)
-        return whole
+        return bytes(body)

@@ -1,12 +1,60 @@
 """The gateway's own errors, in the form of the API that was called."""
 
+import json
+import re
+from typing import Any
+
 from aiohttp import web
 
 from tsllm.errors import RequestError
 from tsllm.protocols.http.errors import ErrorForm, reason_of
+from tsllm.protocols.http.fields import Json
 from tsllm.protocols.routes import error_form
 
 RETRY_SECONDS = 1
+# The paths that stock TorchServe has too, outside KServe v2.
+_TORCHSERVE_PATH = re.compile(
+    r"/models(/.*)?|/(predictions|explanations)(/[^/]+){0,2}|/invocations|/v1/models/[^/]+:(predict|explain)"
+)
+_TORCHSERVE_TYPES = {
+    401: "InvalidKeyException",
+    404: "ResourceNotFoundException",
+    405: "MethodNotAllowedException",
+    408: "RequestTimeoutException",
+    409: "ConflictStatusException",
+    429: "ServiceUnavailableException",
+    503: "ServiceUnavailableException",
+}
+
+
+class TorchServeError(RequestError):
+    """A refusal for which TorchServe has an exception of its own. Scripts find `kind` in the reply's "type".
+
+    `wording` is TorchServe's message, if the other APIs get a different one.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        kind: str,
+        *,
+        status: int,
+        param: str | None = None,
+        code: str | None = None,
+        wording: str | None = None,
+    ) -> None:
+        super().__init__(message, param, status=status, code=code)
+        self.kind, self.wording = kind, wording or message
+
+
+def not_registered(name: str, version: str | None = None, ours: RequestError | None = None) -> TorchServeError:
+    """TorchServe's 404 for a model, or with `version` for one of its versions. `ours` has it for the other APIs."""
+    if version is None:
+        kind, wording = "ModelNotFoundException", f"Model not found: {name}"
+    else:
+        kind, wording = "ModelVersionNotFoundException", f"Model version: {version} does not exist for model: {name}"
+    message, param = (str(ours), ours.param) if ours else (wording, None)
+    return TorchServeError(message, kind, status=404, param=param, code="model_not_found", wording=wording)
 
 
 def form_for(request: web.Request) -> ErrorForm:
@@ -14,10 +62,39 @@ def form_for(request: web.Request) -> ErrorForm:
 
 
 def error_response(request: web.Request, error: RequestError) -> web.Response:
+    """A route sets request["as_torchserve"] or request["as_vllm"] where the path alone does not tell the form."""
     request["reason"] = reason_of(error)
-    response = web.json_response(form_for(request).body(error), status=error.status)
+    if request.get("as_torchserve"):
+        response = torchserve_response(_torchserve_object(error), error.status)
+    elif request.get("as_vllm"):
+        response = web.json_response(_vllm_object(error), status=error.status)
+    elif "model" not in request and _TORCHSERVE_PATH.fullmatch(request.path):
+        # Until the model is known, the client may expect either form, so the reply has the fields of both.
+        response = torchserve_response(_torchserve_object(error) | form_for(request).body(error), error.status)
+    else:
+        response = web.json_response(form_for(request).body(error), status=error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(RETRY_SECONDS)
     elif error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
+
+
+def torchserve_response(value: Any, status: int = 200) -> web.Response:
+    """JSON in TorchServe's layout, since shell scripts search it line by line."""
+    body = f"{json.dumps(value, indent=2, ensure_ascii=False)}\n".encode(errors="backslashreplace")
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+def _torchserve_object(error: RequestError) -> Json:
+    if isinstance(error, TorchServeError):
+        return {"code": error.status, "type": error.kind, "message": error.wording}
+    usual = "InternalServerException" if error.status >= 500 else "BadRequestException"
+    return {"code": error.status, "type": _TORCHSERVE_TYPES.get(error.status, usual), "message": str(error)}
+
+
+def _vllm_object(error: RequestError) -> Json:
+    kind = (
+        "NotFoundError" if error.status == 404 else "InvalidUserInput" if error.status < 500 else "InternalServerError"
+    )
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.status}}

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from aiohttp import web
 
+from tsllm.gateway.http.middleware import open_route
+
 _FOLDER = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
@@ -17,6 +19,7 @@ FILES = {"/": _FOLDER / "index.html"} | {
 }
 
 
+@open_route
 async def serve_file(request: web.Request) -> web.Response:
     path = FILES[request.path]
     return web.Response(body=path.read_bytes(), content_type=_TYPES[path.suffix], charset="utf-8", headers=_HEADERS)
