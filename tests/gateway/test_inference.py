@@ -13,6 +13,7 @@ from support.fake_worker import FakeBackend, fake_archive, fake_ordinary_archive
 from tsllm.gateway.control.worker import WorkerReply
 from tsllm.gateway.http import bodies, inference, relay
 from tsllm.gateway.http.keys import Keys
+from tsllm.gateway.http.security import Security
 from tsllm.protocols.http.body import MAX_BODY_BYTES
 
 FORM = "application/x-www-form-urlencoded"
@@ -176,7 +177,7 @@ async def test_a_body_is_parsed_at_most_once_and_under_a_models_url_only_if_it_m
 @on_virtual_clock
 async def test_clients_take_turns(llm, tmp_path):
     (tmp_path / "keys").write_text("ann:anns-long-secret\nbob:bobs-long-secret\n")
-    async with fake_gateway(llm, keys=Keys(api_key_file=tmp_path / "keys")) as gateway:
+    async with fake_gateway(llm, security=Security(Keys(api_key_file=tmp_path / "keys"))) as gateway:
         tasks = [
             await gateway.begin("POST", "/predictions/llm", json={"seconds": 1}, key=f"{name}s-long-secret")
             for name in ("ann", "ann", "ann", "ann", "bob")
