@@ -240,7 +240,7 @@ def _archives(models: list[str], recipe: "Recipe", given: dict[str, Any], *, for
             )
             job.findings = [each.about(label) if each.level == "warning" else each for each in job.findings]
             if not job.is_current():
-                job.recipe.check_target(force=force or job.is_rebuild())
+                job.claim_target(force=force)
                 write(job)
             archives.append(open_archive(job.recipe.target))
     return archives

@@ -25,6 +25,7 @@ _TORCHSERVE_TYPES = {
     429: "ServiceUnavailableException",
     503: "ServiceUnavailableException",
 }
+_WRONG_METHOD = "Requested method is not allowed, please refer to API document."
 
 
 class TorchServeError(RequestError):
@@ -57,6 +58,16 @@ def not_registered(name: str, version: str | None = None, ours: RequestError | N
     return TorchServeError(message, kind, status=404, param=param, code="model_not_found", wording=wording)
 
 
+def no_workers(name: str, version: str | None) -> RequestError:
+    """TorchServe's 503, to the letter, for a version that is scaled to none."""
+    which = f'{name}" Version {version}' if version else name
+    message = (
+        f'Model "{which}" has no worker to serve inference request. Please use scale workers API to add workers. '
+        "If this is a sequence inference, please check if it is closed, or expired; or exceeds maxSequenceJobQueueSize"
+    )
+    return RequestError(message, status=503, code="not_ready")
+
+
 def form_for(request: web.Request) -> ErrorForm:
     return error_form(request.match_info.get("route", request.path))
 
@@ -64,6 +75,9 @@ def form_for(request: web.Request) -> ErrorForm:
 def error_response(request: web.Request, error: RequestError) -> web.Response:
     """A route sets request["as_torchserve"] or request["as_vllm"] where the path alone does not tell the form."""
     request["reason"] = reason_of(error)
+    if error.status == 405 and request.path.startswith("/models"):
+        error = TorchServeError(_WRONG_METHOD, "MethodNotAllowedException", status=405)
+        request["as_torchserve"] = True
     if request.get("as_torchserve"):
         response = torchserve_response(_torchserve_object(error), error.status)
     elif request.get("as_vllm"):

@@ -15,6 +15,7 @@ from tsllm.gateway.control.version import ModelVersion
 from tsllm.gateway.control.waiting import Ticket
 from tsllm.gateway.control.worker import WorkerRequest
 from tsllm.gateway.http.context import RouteContext, is_ordinary, label
+from tsllm.gateway.http.errors import no_workers
 from tsllm.gateway.http.relay import relay
 from tsllm.protocols.http.body import MAX_BODY_BYTES, check_body_size, check_json_size
 from tsllm.protocols.http.fields import Json
@@ -84,7 +85,12 @@ class Inference:
         _check_route(version, route)
         ordinary = is_ordinary(version)
         request["as_torchserve"] = ordinary and not request.path.startswith("/v2/")
-        version.check_room(request["client"], 0 if ordinary else _BEST_PRIORITY)
+        try:
+            version.check_room(request["client"], 0 if ordinary else _BEST_PRIORITY)
+        except RequestError as error:
+            if ordinary and error.status == 503 and not (version.workers or version.is_on_demand):
+                raise no_workers(version.name, request.match_info.get("version")) from None
+            raise
         limit = version.max_body_bytes
         body = await self._context.bodies.read(request, limit, may_be_compressed=ordinary)
         value = None
