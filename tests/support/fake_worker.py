@@ -15,6 +15,7 @@ import zipfile
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pytest
 import yaml
 from safetensors.numpy import save_file
 
@@ -167,8 +168,8 @@ class FakeWorker:
 
     def die(self, reason="It was killed."):
         if self.state in ("loading", "loaded"):
-            self._end()
             self.emit(Failed(reason))
+            self._end()
 
     def _end(self):
         self.state = "dead"
@@ -391,6 +392,17 @@ async def running(*archives, backend=None, machine=None, **options):
         yield registry, backend
     assert not backend.alive and not backend.staged
     assert "A task of the registry has failed" not in backend.log, backend.log
+
+
+async def refusal_of(call):
+    """The RequestError that awaiting it must raise."""
+    with pytest.raises(RequestError) as refusal:
+        await call
+    return refusal.value
+
+
+async def status_of(call):
+    return (await refusal_of(call)).status
 
 
 async def ask(registry, name, version=None, *, seconds=0.0, **ticket):

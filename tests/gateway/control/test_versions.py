@@ -4,15 +4,18 @@ import asyncio
 
 import pytest
 
-from support.fake_worker import GB, FakeMachine, ask, fake_archive, fake_ordinary_archive, on_virtual_clock, running
+from support.fake_worker import (
+    GB,
+    FakeMachine,
+    ask,
+    fake_archive,
+    fake_ordinary_archive,
+    on_virtual_clock,
+    running,
+    status_of,
+)
 from tsllm.errors import RequestError
 from tsllm.gateway.control.waiting import Ticket
-
-
-async def status_of(call):
-    with pytest.raises(RequestError) as refusal:
-        await call
-    return refusal.value.status
 
 
 def second(folder, **options):

@@ -50,21 +50,27 @@ class Adapters:
         await self._fleet.state.change(lambda all_: all_.version(version.name, version.version).adapters.update(saved))
 
     async def unload(self, name: str) -> None:
-        version = self._catalog.adapters.get(name)
-        if not version or not version.serves(name):
-            return await self._forget_saved(name)
-        adapter = version.adapters[name]
-        adapter.is_leaving = True
-        await self._fleet.state.change(lambda records: _record_unload(records, version, adapter))
+        """Several versions of a model may each have come with it."""
+        if holders := [version for version in self._catalog.versions if version.serves(name)]:
+            adapters = {version: version.adapters[name] for version in holders}
+            for adapter in adapters.values():
+                adapter.is_leaving = True
+            await self._fleet.state.change(
+                lambda records: [_record_unload(records, *each) for each in adapters.items()]
+            )
+            await asyncio.gather(*(self._unload(*each) for each in adapters.items()))
+        else:
+            await self._forget_saved(name)
+
+    async def _unload(self, version: ModelVersion, adapter: Adapter) -> None:
         await until(lambda: not adapter.num_requests)
         with contextlib.suppress(RequestError):  # its model has gone meanwhile
             async with version.locked() as current:
-                if current.adapters.get(name) is adapter:
-                    del current.adapters[name]
+                if current.adapters.get(adapter.name) is adapter:
+                    del current.adapters[adapter.name]
                     self._fleet.on_change()
                 await self._set_everywhere(current)
         self.delete(adapter)
-        return None
 
     async def restore(self, version: ModelVersion) -> None:
         """Give a version that is not listed yet the adapters that it had before the restart."""

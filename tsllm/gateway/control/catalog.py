@@ -18,6 +18,7 @@ class Model:
     default: ModelVersion
     arrival: int  # the same for models that came together
     versions: dict[str, ModelVersion] = field(default_factory=dict)
+    last_default: str | None = None
 
 
 class Catalog:
@@ -93,17 +94,20 @@ class Catalog:
         self.changed()
 
     def remove(self, version: ModelVersion) -> None:
-        """If it was the default, the oldest of the others that can serve takes its place."""
+        """If it was the default, the default before it takes its place, or else the oldest version that can serve."""
         model = self.models[version.name]
         del model.versions[version.version]
         if not model.versions:
             del self.models[version.name]
         elif model.default is version:
-            model.default = max(model.versions.values(), key=lambda each: each.is_ready)
+            model.default = max(
+                model.versions.values(), key=lambda each: (each.is_ready, each.version == model.last_default)
+            )
         self.changed()
 
     def set_default(self, version: ModelVersion) -> None:
-        self.models[version.name].default = version
+        if (model := self.models[version.name]).default is not version:
+            model.last_default, model.default = model.default.version, version
         self.changed()
 
     def _for_task(self, task: str | None) -> Model:

@@ -109,6 +109,7 @@ class Keeper:
         version.need = replica.share.need = replica.share.need.measured(replica.worker.memory_bytes())
         version.card, replica.share.is_loading = event.card, False
         if not replica.first_load.done():
+            version.loaded_at = now()
             replica.first_load.set_result(None)
         self._fleet.on_change()
         version.refresh()

@@ -47,6 +47,7 @@ class Launcher:
         count: int,
         is_wanted: Callable[[], bool] = lambda: True,
         replaces: ModelVersion | None = None,
+        may_retry: bool = True,
     ) -> None:
         """All of them, or none and a RequestError. None start if they are not wanted by the time there is room."""
 
@@ -60,11 +61,14 @@ class Launcher:
         staging = now() - started
         shares = await self._fleet.room.take(wish, is_still_wanted, must_be_whole=must_be_whole)
         if shares or (version.prepared.is_unchecked_on_gpu and is_still_wanted()):
-            await self.start(version, count, shares)
+            estimate, new = version.need, await self.start(version, count, shares)
             version.load_seconds += staging
+            if may_retry and version.need.fixed > estimate.fixed and self._fleet.shares.excess():
+                version.retire(new)  # it is larger than was guessed, so ask for room again
+                await self.add_replicas(version, count, is_wanted, replaces, may_retry=False)
 
-    async def start(self, version: ModelVersion, count: int, shares: list[Share]) -> None:
-        """In shares that have been taken."""
+    async def start(self, version: ModelVersion, count: int, shares: list[Share]) -> list[Replica]:
+        """In shares that have been taken. Returns the new replicas."""
         if shortened := next((share for share in shares if share.is_shortened), None):
             self._fleet.report(
                 f"Warning: {version.name} needs {format_size(shortened.need.whole)} with one request of "
@@ -72,7 +76,7 @@ class Launcher:
                 "shorter. Quantize the model, lower max_model_len or the replicas, or give more memory."
             )
         shares = shares or [Share(version, version.need) for _ in range(count)]
-        started, is_first = now(), not version.replicas
+        started = now()
         new = [self._launch(version, share, is_numbered=count > 1) for share in shares]
         self._fleet.on_change()
         pending = {replica.first_load: replica for replica in new}
@@ -82,15 +86,16 @@ class Launcher:
                 if (reason := outcome.result()) is not None:
                     version.retire(new)
                     raise LoadError(f"The worker of {replica.name} did not load. {reason}")
-        if is_first:
-            version.loaded_at = now()
         version.load_seconds = now() - started
+        return new
 
     async def close(self, version: ModelVersion) -> None:
         """For one that has been withdrawn: let its requests finish, and delete all that it had."""
         self._fleet.unlisted.add(version)
         try:
             version.retire([replica for replica in version.replicas if not replica.ready])
+            if (candidate := version.candidate) and not version.successor:
+                candidate.retire(candidate.replicas)
             await until(lambda: not version.num_waiting)
             version.retire(version.replicas)
             async with version.changing:

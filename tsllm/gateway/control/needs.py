@@ -1,5 +1,6 @@
 """How much memory one worker of an archive needs."""
 
+import math
 from dataclasses import dataclass, replace
 
 from tsllm.archive.ordinary import OrdinaryArchive
@@ -13,6 +14,7 @@ _BUSY_REQUEST_TOKENS = 4096  # a cache is ample if every slot can hold a request
 _LEAST_GPU_ACTIVATIONS = 1 << 30
 _FLOAT_WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2}
 _KV_WIDTHS = {"float32": 4, "float16": 2, "int16": 2, "int8": 1}
+_WITH_SCALES = 1.25  # a cache of integers has a float for each key and each value
 
 
 @dataclass(frozen=True)
@@ -65,16 +67,17 @@ def need_of(archive: Archive, gpus: tuple[Gpu, ...]) -> Need:
     if asked := ranks * (settings.kv_cache_memory_bytes or 0):
         return Need(settings, fixed, asked, asked, asked, asked, length, gpus)
     growth = _cache_growth(archive, settings)
-    whole = growth * size.cache_bytes(length)
-    ample = max(whole, growth * settings.max_num_seqs * size.cache_bytes(min(length, _BUSY_REQUEST_TOKENS)))
-    least = whole if settings.max_model_len else growth * size.cache_bytes(1)
+    counts = (1, min(length, _BUSY_REQUEST_TOKENS), length)
+    block, busy, whole = (math.ceil(growth * size.cache_bytes(tokens)) for tokens in counts)
+    least, ample = whole if settings.max_model_len else block, max(whole, settings.max_num_seqs * busy)
     return Need(settings, fixed, least, whole, min(max(whole, size.weight_bytes // 4), ample), ample, length, gpus)
 
 
-def _cache_growth(archive: Archive, settings: Settings) -> int:
-    """At most how many times larger the served cache's values are than those in the footprint."""
-    built = Settings.parse({key: archive.manifest.settings.get(key) for key in ("kv_cache_dtype", "dtype", "runner")})
-    if (settings.kv_cache_dtype, settings.dtype, settings.runner) == (built.kv_cache_dtype, built.dtype, built.runner):
+def _cache_growth(archive: Archive, settings: Settings) -> float:
+    """How many times larger the served cache is than the one in the footprint, at most."""
+    built = Settings.parse({key: archive.manifest.settings.get(key) for key in ("kv_cache_dtype", "dtype")})
+    if (settings.kv_cache_dtype, settings.dtype) == (built.kv_cache_dtype, built.dtype):
         return 1
-    served = _KV_WIDTHS.get(settings.kv_cache_dtype, 4)
-    return served // _KV_WIDTHS.get(built.kv_cache_dtype, 2) + 1  # one more, for the scales of integers
+    is_float32 = archive.manifest.weights not in ("int8", "int4")  # or may be, where a processor lacks bfloat16
+    before = _KV_WIDTHS.get(built.kv_cache_dtype, 4 if archive.manifest.weights == "float32" else 2)
+    return _KV_WIDTHS.get(settings.kv_cache_dtype, 4 if is_float32 else 2) / before * _WITH_SCALES

@@ -4,9 +4,6 @@ Each changes the catalog in one step, with no await in it, so a request sees the
 one version is ordered by its lock. Removing a version takes no lock: it marks it, and the slow work then gives up.
 """
 
-import contextlib
-from collections.abc import Iterator
-
 from tsllm.errors import RequestError
 from tsllm.gateway.control.adapters import Adapters, hand_over
 from tsllm.gateway.control.fleet import Fleet
@@ -34,7 +31,7 @@ class Operations:
     def add(self, version: ModelVersion, arrival: int | None = None) -> None:
         self._fleet.catalog.add(version, arrival)
         saved = self._fleet.state.records.models.get(version.name)
-        if saved and saved.default == version.version and version.origin != "api":
+        if saved and saved.default == version.version and (version.origin != "api" or self._fleet.is_starting):
             self._fleet.catalog.set_default(version)
         self._fleet.on_change()
         for warning in version.prepared.warnings:
@@ -43,29 +40,36 @@ class Operations:
     async def load(self, version: ModelVersion) -> None:
         """Give a version that has just been added its workers. If that fails, it is removed again."""
         try:
-            with expecting_workers(version):
-                try:
-                    async with version.changing:
-                        if not version.is_on_demand:
-                            await self.launcher.stage(version)
-                        if version.workers and not version.is_removed:
-                            await self.launcher.add_replicas(version, version.workers)
-                except Exception as error:
-                    if version.is_removed:
-                        raise version.gone() from None
-                    self.remove(version, error if isinstance(error, RequestError) else None)
-                    raise
-                if version.is_removed:
-                    raise version.gone()
-                version.is_established = True
-        except RequestError:
+            async with version.changing:
+                if not version.is_on_demand:
+                    await self.launcher.stage(version)
+                if version.workers and not version.is_removed:
+                    await self.launcher.add_replicas(version, version.workers)
+            if version.is_removed:
+                raise version.gone()
+        except Exception as cause:
+            error = version.gone() if version.is_removed else cause
+            if not version.is_removed:
+                await self._take_back(version, error if isinstance(error, RequestError) else None)
             await until(lambda: version not in self._fleet.unlisted)
-            raise
+            raise error from None
+        version.is_established = True
+
+    async def _take_back(self, version: ModelVersion, error: RequestError | None) -> None:
+        model = self._fleet.catalog.models[version.name]
+        was_default = model.default is version
+        self.remove(version, error)
+        if was_default and model.versions and not self._fleet.is_starting:
+            await self.set_default(model.default)
 
     async def restore(self, version: ModelVersion) -> None:
-        """Like `load`, for a version from before the restart. The server goes on without one that fails."""
+        """Give a version from before the restart its workers. The server goes on without one that fails."""
         try:
-            await self.load(version)
+            if version.origin != "store":
+                await self.load(version)
+            elif workers := version.workers:
+                version.workers = 0  # if this fails, it still loads on demand
+                await self.scale(version, workers)
         except RequestError as error:
             self._fleet.report(f"Warning: {version.name} {version.version} is not restored. {error}")
 
@@ -86,24 +90,20 @@ class Operations:
 
     async def scale(self, version: ModelVersion, workers: int) -> None:
         """Returns once the new workers serve, or the surplus ones have finished their requests and stopped."""
-        with expecting_workers(version) if workers else contextlib.nullcontext():
-            async with version.locked() as version:
-                try:
-                    while (missing := workers - len(version.replicas)) > 0 and not version.is_removed:
-                        await self.launcher.add_replicas(version, missing)
-                except RequestError as error:
-                    raise version.gone() if version.is_removed else error from None
-                if version.is_removed:
-                    raise version.gone()
-                version.workers, version.is_established = workers, True
-                if not workers and not version.is_on_demand:
-                    await until(lambda: not version.num_waiting)
-                by_worth = sorted(
-                    version.replicas, key=lambda each: (not each.takes_requests, each.is_late, -each.load)
-                )
-                version.retire(surplus := by_worth[workers:])
-                if not version.is_removed:
-                    await self._fleet.state.change(lambda records: _record_workers(records, version, workers))
+        async with version.locked() as version:
+            try:
+                while (missing := workers - len(version.replicas)) > 0 and not version.is_removed:
+                    await self.launcher.add_replicas(version, missing)
+            except RequestError as error:
+                raise version.gone() if version.is_removed else error from None
+            if version.is_removed:
+                raise version.gone()
+            version.workers, version.is_established = workers, True
+            await self._fleet.state.change(lambda records: _record_workers(records, version, workers))
+            if not workers and not version.is_on_demand:
+                await until(lambda: not version.num_waiting or version.num_loads)
+            by_worth = sorted(version.replicas, key=lambda each: (not each.takes_requests, each.is_late, -each.load))
+            version.retire(surplus := [] if version.is_removed else by_worth[workers:])
         for replica in surplus:
             await replica.ended.wait()
 
@@ -111,6 +111,7 @@ class Operations:
         """Load `new` beside `old`, whose lock the caller holds, and switch to it. If that fails, `old` serves on."""
         hand_over(old, new)
         self._fleet.unlisted.add(new)
+        old.candidate = new
         try:
             self._fleet.catalog.check_names(new, old)
             if count := new.workers or len(old.replicas):
@@ -121,7 +122,7 @@ class Operations:
                 raise old.gone()
             self._fleet.catalog.replace(old, new)
         except Exception:
-            new.is_removed = True
+            new.is_removed, old.candidate = True, None
             await self.launcher.close(new)
             raise
         self._fleet.unlisted.discard(new)
@@ -149,17 +150,6 @@ class Operations:
         await self.launcher.close(version)
         if not version.successor:
             self.delete_adapters(version)
-
-
-@contextlib.contextmanager
-def expecting_workers(version: ModelVersion) -> Iterator[None]:
-    """Meanwhile, requests that find no worker wait for one."""
-    version.num_loads += 1
-    try:
-        yield
-    finally:
-        version.num_loads -= 1
-        version.refresh()
 
 
 def _record_workers(records: Records, version: ModelVersion, workers: int) -> None:

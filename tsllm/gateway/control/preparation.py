@@ -25,6 +25,7 @@ _PLACEMENT_KEYS = ("device", "gpu_memory_utilization", "num_threads", "numa_node
 @dataclass(frozen=True)
 class Prepared:
     archive: AnyArchive  # with the name and the settings that it is served with
+    own_name: str  # the one in its manifest
     given: Mapping[str, Any]  # the settings that came with its registration
     need: Need
     card: dict[str, Any]  # until a worker has given its own
@@ -71,7 +72,9 @@ class Preparer:
             "forward_headers": served.handler_file in served.files.sizes,
         }
         slots, need = int(served.yaml.get("batchSize", 1)), need_of(served, gpus)
-        return Prepared(served, given, need, card, slots, is_alone, is_alone and may_use_gpu, tuple(warnings))
+        return Prepared(
+            served, archive.name, given, need, card, slots, is_alone, is_alone and may_use_gpu, tuple(warnings)
+        )
 
     def prepare_again(self, old: Prepared) -> Prepared:
         """What now lies in an archive's place, under the same name and settings."""
@@ -89,7 +92,9 @@ class Preparer:
             gpus = tuple(gpu for gpu in gpus if gpu.index in indices) or gpus
         card = {"id": name, "object": "model", "task": "predict", "forward_headers": True}
         slots = 2 * batch if type(batch := served.yaml.get("batchSize")) is int and batch > 0 else 2
-        return Prepared(served, given, need_of_ordinary(served, settings, gpus), card, slots, is_alone=False)
+        return Prepared(
+            served, archive.name, given, need_of_ordinary(served, settings, gpus), card, slots, is_alone=False
+        )
 
     def _findings(self, archive: Archive, settings: Settings, *, on_cpu: bool) -> Iterator[Finding]:
         """The worker checks the rest. It runs the installed engine, so the archive's own requirements do not count."""

@@ -15,7 +15,7 @@ from tsllm.gateway.control.catalog import Model
 from tsllm.gateway.control.fleet import Fleet, Listener
 from tsllm.gateway.control.machine import Machine
 from tsllm.gateway.control.on_demand import OnDemand
-from tsllm.gateway.control.operations import Operations, expecting_workers
+from tsllm.gateway.control.operations import Operations
 from tsllm.gateway.control.options import RegistryOptions
 from tsllm.gateway.control.reloader import Reloader
 from tsllm.gateway.control.startup import Startup
@@ -172,8 +172,7 @@ class Registry:
         """From this moment on, requests wait for the workers. A failure is logged, since its caller may have gone."""
         task = self._tasks.start(work)
         if workers:
-            (expecting := expecting_workers(version)).__enter__()
-            task.add_done_callback(lambda _: expecting.__exit__(None, None, None))
+            version.expect_workers_from(task)
 
         def report(task: "asyncio.Task[None]") -> None:
             if not task.cancelled() and isinstance(error := task.exception(), TsllmError):
@@ -237,11 +236,12 @@ class Registry:
         if version is model.default and len(model.versions) > 1:
             raise RequestError(f"Cannot remove default version for model {name}", status=403)
         self._operations.remove(version)
-        comes_back = self.options.on_demand or (name, version.version) in self._from_command
+        is_listed = self.options.on_demand and version.prepared.own_name == name
+        comes_back = is_listed or version.is_from_startup or (name, version.version) in self._from_command
 
         def edit(records: Records) -> None:
             records.forget(name, version.version)
-            if comes_back or version.is_from_startup:
+            if comes_back:
                 records.version(name, version.version).unregistered = file_marks(version.archive)
 
         await state.change(edit)

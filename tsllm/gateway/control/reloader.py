@@ -41,6 +41,9 @@ class Reloader:
         fleet.report(f"The archive of {old.name} has changed.{' Loading it beside the old one.' * is_loaded}")
         try:
             prepared = await asyncio.to_thread(fleet.preparer.prepare_again, old.prepared)
+            if old.origin == "store" and prepared.own_name != old.name and not old.is_removed:
+                self._operations.remove(old)  # the store lists the other model that the file now holds
+                return
             await self._operations.replace(old, new := ModelVersion(fleet, prepared, old.origin, old.workers, old.url))
         except Exception as error:  # whatever the new file does, the old one must go on serving
             if old.is_removed:

@@ -78,7 +78,7 @@ class Room:
         """A busy one finishes its running requests. Its waiting ones ask for memory again, behind the others."""
         for victim in victims:
             turn = max(_LEAST_TURN_SECONDS, _TURN_PER_LOAD * victim.load_seconds)
-            is_loading = victim.is_demanded or any(replica.share.is_loading for replica in victim.replicas)
+            is_loading = any(replica.share.is_loading for replica in victim.replicas)
             if not is_loading and (_is_quiet(victim) or now() >= victim.loaded_at + turn):
                 self._report(f"Unloading {victim.name} {victim.version}, since another model needs its memory.")
                 victim.retire(victim.replicas)

@@ -54,7 +54,9 @@ class Share:
             place = {"device": f"cuda:{indices[0]}"} if need.ranks == 1 else {"deviceIds": indices}
             fraction = math.floor(1000 * self.nbytes / need.ranks / self.gpus[0].total_bytes + 1e-6) / 1000
             return place | ({} if need.is_ordinary else {"gpu_memory_utilization": max(fraction, 0.001)})
-        values = {"num_threads": self.threads} | ({} if self.node is None else {"numa_node": self.node})
+        values: dict[str, Any] = {"num_threads": self.threads} | ({} if self.node is None else {"numa_node": self.node})
+        if need.is_ordinary and need.settings.device == "cpu":
+            values["device"] = "cpu"
         if not need.is_ordinary and need.settings.kv_cache_memory_bytes is None:
             values["kv_cache_memory_bytes"] = max(-(-self.cache // need.ranks), need.least_cache)
         return values
@@ -104,6 +106,13 @@ class Shares:
             self._give_cores([share for share in shares if share.owner is owner and not share.gpus])
         self.held.update(shares)
         return shares
+
+    def excess(self) -> int:
+        """How far the workers are over --memory-limit, which they can be once an estimate has been measured."""
+        if self._limit is None:
+            return 0
+        held = [share for share in self.held if not share.is_leaving]
+        return max(0, sum(max(share.most_host_bytes, share.measure()) for share in held) - self._limit)
 
     def refit(self, share: Share) -> None:
         """Before a worker is replaced. Others may have grown into its cache, and it refuses one that is not free."""

@@ -13,6 +13,7 @@ from tsllm.gateway.control.shares import NoRoomError
 from tsllm.gateway.control.state import VersionRecord
 from tsllm.gateway.control.store import Store, is_unregistered
 from tsllm.gateway.control.version import ModelVersion
+from tsllm.utils.sizes import format_size
 
 
 class Startup:
@@ -72,8 +73,6 @@ class Startup:
                     fleet.report(f"Warning: {name} {number} is not restored. {error}")
                     continue
                 versions.append(version)
-                if fleet.state.records.model(name).default == version.version:
-                    fleet.catalog.set_default(version)
         return versions
 
     def _prepare(self, name: str, record: VersionRecord) -> Prepared:
@@ -97,6 +96,11 @@ class Startup:
         try:
             shares = await fleet.room.take(wish, lambda: True)
         except NoRoomError as error:
+            if scaled := [version for version in versions if version.workers > fleet.options.replicas]:
+                for version in scaled:
+                    fleet.report(f"Warning: {version.name} is not scaled to {version.workers} workers again. {error}")
+                    version.workers = fleet.options.replicas
+                return await self._load_together(versions)
             assert isinstance(error.owner, ModelVersion)
             with about(error.owner.name if len(versions) > 1 else None):
                 raise
@@ -109,5 +113,8 @@ class Startup:
                 await launcher.start(version, version.workers, [share for share in shares if share.owner is version])
 
         await asyncio.gather(*(fleet.tasks.run(load(version)) for version in versions if version.workers))
+        if any(version.need.is_ordinary for version in versions) and (excess := fleet.shares.excess()):
+            raise SettingsError(f"Once loaded, the models need {format_size(excess)} more than --memory-limit.")
         for version in versions:
             version.is_established = True
+        return None

@@ -50,11 +50,11 @@ class Store:
         found: list[Prepared] = []
         for path, stamp in stamps.items():
             if self._tried.get(path) != stamp and path not in listed:
+                self._tried[path] = stamp
                 try:
                     found.append(await asyncio.to_thread(self._prepare, path))
                 except Exception as error:  # whatever one file does, the others are listed
                     fleet.report(f"Warning: {path.name} in the store is not served. {error}")
-            self._tried[path] = stamp
         arrival, added = next(fleet.catalog.arrivals) if found else 0, []
         for prepared in sorted(found, key=lambda each: _in_order(each.archive.version)):
             if not is_unregistered(fleet.state.records, prepared.archive) and not self._is_served(prepared.archive):

@@ -55,6 +55,7 @@ class ModelVersion:
         self.is_demanded = False  # a load on demand is under way
         self.is_established = False  # it has served, so that the server is not ready without it
         self.is_removed = False
+        self.candidate: ModelVersion | None = None  # which is loading to take its place
         self.successor: ModelVersion | None = None  # which has taken its place
         self.last_used = self.loaded_at = float("-inf")
         self.load_seconds = 0.0
@@ -159,6 +160,16 @@ class ModelVersion:
             if not version.successor:
                 raise version.gone()
             version = version.successor
+
+    def expect_workers_from(self, task: "asyncio.Task[None]") -> None:
+        """Until that ends, requests that find no worker wait for one."""
+
+        def on_end(task: object) -> None:
+            self.num_loads -= 1
+            self.refresh()
+
+        self.num_loads += 1
+        task.add_done_callback(on_end)
 
     def gone(self) -> RequestError:
         message = f"{self.name} {self.version} was unregistered meanwhile."
