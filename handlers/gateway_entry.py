@@ -11,6 +11,7 @@ from typing import Any
 
 from ts.context import Context
 from ts.model_loader import TsModelLoader
+from ts.utils.util import get_yaml_config
 
 from tsllm.errors import ModelError, TsllmError
 from tsllm.handlers import gateway_link
@@ -44,6 +45,8 @@ class GatewayEntry:
         context.model_name = context.metrics.model_name = spec.manifest["model"]["modelName"]
         try:
             if spec.is_ordinary:
+                own_yaml = spec.manifest["model"].get("configFile")
+                context.model_yaml_config = get_yaml_config(self._folder / own_yaml) if own_yaml else {}
                 model = OrdinaryModel(spec, link)
                 self._handle = model.wrapped(self._initialized(context))
             else:

@@ -12,14 +12,17 @@ from support.models import save_tiny
 from tsllm import LLM
 from tsllm.archive import writer
 from tsllm.archive.builder import Build, Recipe
-from tsllm.archive.reader import Archive, stamp_of
+from tsllm.archive.files import stamp_of
+from tsllm.archive.reader import Archive
 from tsllm.archive.verify import damage_in
 from tsllm.checkpoints.folder import read_tensors
 from tsllm.errors import TsllmError
+from tsllm.gateway.control.machine import Machine
+from tsllm.gateway.control.options import RegistryOptions
+from tsllm.gateway.control.preparation import Preparer
 from tsllm.settings import Settings
 from tsllm.torchserve import private_copy
-from tsllm.torchserve.deployment import Deployment
-from tsllm.utils.findings import enforce
+from tsllm.torchserve.store import StoredArchive
 
 WEIGHTS = "model/model.safetensors"
 
@@ -32,6 +35,15 @@ def write_over(path):
         file.seek(-4, os.SEEK_END)
         file.write(bytes(byte ^ 1 for byte in last))
     os.utime(path, (later := path.stat().st_mtime + 2, later))
+
+
+def prepared(path, **given):
+    return Preparer(RegistryOptions(), Machine()).prepare(Archive(path), "m", given).archive
+
+
+def worker_folder(stored, folder):
+    stored.write_worker(folder, folder.with_name("engine"), "m", {}, {})
+    return folder
 
 
 @pytest.fixture
@@ -101,45 +113,51 @@ def test_a_mapped_file_that_is_cut_short_is_an_error(tmp_path):
 def test_an_earlier_releases_link_is_refused_once_its_source_has_changed(source, folder):
     (folder / WEIGHTS).unlink()
     (folder / WEIGHTS).hardlink_to(source / "model.safetensors")
-    enforce(Deployment([Archive(folder)], {}, 1).findings())
+    prepared(folder)
     write_over(source / "model.safetensors")
-    for use in (lambda: LLM(folder), lambda: enforce(Deployment([Archive(folder)], {}, 1).findings())):
+    for use in (lambda: LLM(folder), lambda: prepared(folder)):
         with pytest.raises(TsllmError, match=r"model\.safetensors' has changed since the build"):
             use()
 
 
 def test_the_private_store_shares_no_bytes_with_the_archive_or_an_adapter(folder, lora, tmp_path, monkeypatch):
     monkeypatch.setattr(private_copy, "_is_costly", lambda files, place: False)  # even if tmp_path is in memory
-    Deployment([Archive(folder)], {"lora_modules": {"a": lora}}, 1).fill(tmp_path / "private")
-    replica, adapter, stamp = tmp_path / "private/store/m", "adapter_model.safetensors", stamp_of(folder)
-    before = (lora / adapter).read_bytes()
-    for path in (folder / WEIGHTS, folder / "tsllm/native/libtsllm.so", lora / adapter):
+    stored = StoredArchive(prepared(folder, lora_modules={"a": lora}), tmp_path / "private")
+    worker, adapter, stamp = worker_folder(stored, tmp_path / "worker"), "adapter_model.safetensors", stamp_of(folder)
+    before = [path.read_bytes() for path in (folder / WEIGHTS, lora / adapter)]
+    for path in (folder / WEIGHTS, lora / adapter):
         write_over(path)
-    assert list(damage_in(tmp_path / "private/unpacked-0")) == [
-        f"'tsllm_given_loras/a/{name}' is not in the manifest." for name in ("adapter_config.json", adapter)
-    ]
-    served = yaml.safe_load((replica / "model-config.yaml").read_text())["lora_modules"]["a"]
-    assert (tmp_path / served / adapter).read_bytes() == before
+    served = yaml.safe_load((worker / "tsllm_worker.yaml").read_text())["lora_modules"]["a"]
+    assert [path.read_bytes() for path in (worker / WEIGHTS, worker / served / adapter)] == before
+    copies = [path for path in stored.place.rglob("*") if not path.is_dir()]
+    assert not [path for path in copies if path.is_symlink() or path.stat().st_nlink > 1]
+    assert not (stored.place / "tsllm").exists()  # the installed engine runs
     assert stamp_of(folder) != stamp  # so --watch sees it
 
 
-def test_weights_with_no_room_for_a_copy_are_withdrawn_when_they_change(folder, tmp_path, monkeypatch):
+def test_the_engine_that_workers_run_shares_no_bytes_with_the_installed_one(tmp_path):
+    private_copy.copy_engine(engine := tmp_path / "engine")
+    assert (engine / "native/libtsllm.so").is_file() and (engine / "handlers/gateway_entry.py").is_file()
+    assert not [
+        path for path in engine.rglob("*") if path.is_symlink() or (path.is_file() and path.stat().st_nlink > 1)
+    ]
+
+
+def test_weights_with_no_room_for_a_copy_are_refused_once_they_change(folder, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=(folder / WEIGHTS).stat().st_size)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     monkeypatch.setattr(private_copy, "reflink", lambda path, target: False)
-    Deployment([Archive(folder)], {}, 1).fill(tmp_path / "private")
-    private_copy.withdraw_if_changed(replica := tmp_path / "private/store/m")
-    assert (replica / WEIGHTS).samefile(folder / WEIGHTS)
+    stored = StoredArchive(Archive(folder), tmp_path / "private")
+    assert (worker_folder(stored, tmp_path / "first") / WEIGHTS).samefile(folder / WEIGHTS)
     write_over(folder / WEIGHTS)
-    private_copy.withdraw_if_changed(replica)
-    assert not (replica / WEIGHTS).exists()
-    assert str((replica / "tsllm.pin").readlink()) != Archive(folder).manifest.fingerprint
+    with pytest.raises(TsllmError, match=r"model\.safetensors has changed since the archive was registered"):
+        worker_folder(stored, tmp_path / "second")
 
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_an_archive_that_is_replaced_while_it_is_copied_is_refused(source, tmp_path, zipped):
     job = Build(Recipe(str(source), "m", store=tmp_path, zipped=zipped))
-    deployment = Deployment([Archive(job.write())], {}, 1)
+    archive = Archive(job.write())
     job.write()
     with pytest.raises(TsllmError, match="changed while it was being read"):
-        deployment.fill(tmp_path / "private")
+        StoredArchive(archive, tmp_path / "private")

@@ -1,8 +1,6 @@
 """Lanes, the monitor's rules tick by tick, and the frames of a request that is still being checked."""
 
-import asyncio
 import contextlib
-import itertools
 import sys
 import threading
 import time
@@ -15,12 +13,12 @@ from support.torchserve import wait_for
 from tsllm import LLM
 from tsllm.engine.thread import EngineThread
 from tsllm.errors import RequestError
-from tsllm.gateway.control import watchdog
-from tsllm.gateway.control.balancer import Balancer
 from tsllm.handlers import exchange, monitor
 from tsllm.handlers.monitor import Monitor
 from tsllm.handlers.scope import RequestScope
+from tsllm.protocols.http import relayed
 from tsllm.protocols.http.body import Call
+from tsllm.protocols.http.reply import Reply
 from tsllm.structured.grammar import GrammarCompiler
 from tsllm.work.cancellation import RequestCancelled, Stage, Work
 from tsllm.work.lanes import TEXT_LANE, Lane
@@ -141,26 +139,6 @@ def test_a_step_that_spins_is_reported_where_steps_have_a_limit():
             broken.set()
 
 
-def test_a_busy_worker_that_does_not_answer_is_not_ready_until_it_does(monkeypatch):
-    async def check():
-        balancer, answers, reports = Balancer(["m"], 1, 1), asyncio.Event(), []
-        balancer.set_ready({"m"})
-        backend = SimpleNamespace(card_of=lambda replica: answers.wait(), is_alive=lambda _: asyncio.sleep(0, True))
-        dog = watchdog.Watchdog(backend, SimpleNamespace(worker_processes=lambda name: []), reports.append)
-        probe = asyncio.create_task(dog._probe(balancer.replicas[0]))
-        while not reports:
-            await asyncio.sleep(0.01)
-        assert "is busy and does not answer" in reports[0] and not balancer.is_healthy
-        answers.set()
-        await probe
-        assert balancer.is_healthy
-
-    monkeypatch.setattr(watchdog, "_TICK_SECONDS", 0.001)
-    clock = itertools.count()
-    monkeypatch.setattr(watchdog, "_cpu_seconds", lambda family: next(clock))
-    asyncio.run(check())
-
-
 def test_an_unchecked_request_is_sent_a_frame_only_when_it_keeps_others_from_a_slot():
     scope, call = RequestScope(NO_ENGINE, 0), Call({"body": {"stream": True}}, "v1/chat/completions")
     waiting = exchange.Exchange(None, call, scope, Future(), None)
@@ -171,3 +149,15 @@ def test_an_unchecked_request_is_sent_a_frame_only_when_it_keeps_others_from_a_s
     scope.cancel(RequestError("No."))
     last = waiting.next_frame(is_crowded=False)
     assert last.stop is True and last.data.startswith(b'data: {"error":{"message":"No."')
+
+
+def test_the_gateway_gets_the_true_status_of_an_unstreamed_reply_that_fails_late():
+    scope, call, opening = RequestScope(NO_ENGINE, 0), Call({}, "v1/completions", is_relayed=True), Future()
+    opening.set_result(reply := Reply([], bytes))
+    reply.drain = bytes  # it is running
+    running = exchange.Exchange(None, call, scope, opening, None)
+    assert running.next_frame(is_crowded=False) == (b"", 200, relayed.CONTENT_TYPE, False, {})
+    scope.cancel(RequestError("No room.", status=503))
+    last = running.next_frame(is_crowded=False)
+    line, _, body = last.data.partition(b"\n")
+    assert (last.stop, relayed.read_head(line).status, b"No room." in body) == (True, 503, True)

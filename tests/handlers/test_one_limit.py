@@ -18,14 +18,14 @@ LIMIT = 520 * MIB
 # Making a cgroup takes privileges. This one's use is what its workers have really touched since they began to load.
 HANDLER = """
 import contextlib, os, pathlib
-from tsllm.platform import host
+from tsllm.platform import memory
 from tsllm.handlers import TextHandler
 
 members = pathlib.Path({members!r})
 
 def memory_by_limit():
     if not (own := members / str(os.getpid())).is_symlink():
-        own.symlink_to(str(host.resident_bytes()))
+        own.symlink_to(str(memory.resident_bytes()))
     used = 0
     for member in members.iterdir():
         with contextlib.suppress(OSError):
@@ -33,7 +33,7 @@ def memory_by_limit():
             used += max(0, (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE") - int(os.readlink(member)))
     return {{{cgroup!r}: {limit} - used}}
 
-host.memory_by_limit = memory_by_limit
+memory.memory_by_limit = memory_by_limit
 
 class Limited(TextHandler):
     pass

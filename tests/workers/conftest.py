@@ -7,7 +7,9 @@ from support.workers import Bench
 
 @pytest.fixture(scope="package")
 def bench(tmp_path_factory):
-    with Bench(tmp_path_factory.mktemp("bench"), "max_request_size=9000000\n") as running:
+    with Bench(
+        tmp_path_factory.mktemp("bench"), "max_request_size=9000000\ninstall_py_dep_per_model=true\n"
+    ) as running:
         yield running
 
 

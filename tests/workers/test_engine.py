@@ -143,7 +143,6 @@ async def test_a_hang_up_is_reported_and_the_figures_follow(bench, own):
     for request in requests:
         request.cancel()
     await until(lambda: running() == 0)
-    await own.worker.ping()
     finished = await own.event(RequestFinished, request_id="gone-0")
     assert (finished.finish_reason, finished.output_tokens > 0) == ("abort", True)
     assert "tsllm_num_requests_running" not in await bench.backend.metrics()

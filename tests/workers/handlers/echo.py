@@ -43,8 +43,13 @@ class Echo(BaseHandler):
             context.set_response_header(index, "X-Reply", headers.get("X-Ask", ""))
             fields = {name: [type(value).__name__, told(value), headers[name]] for name, value in row.items()}
             names = [context.model_name, context.manifest["model"]["modelName"], context.manifest["model"]["handler"]]
-            replies.append({"fields": fields, "names": names, "path": headers["url_path"]})
+            replies.append(
+                {"fields": fields, "names": names, "path": headers["url_path"], "yaml": context.model_yaml_config}
+            )
         return replies
+
+    def do_name(self, data, context):
+        return [ascii(context.get_request_header(0, "X-Name"))]
 
     def do_bytes(self, data, context):
         context.set_response_content_type(0, "image/png")

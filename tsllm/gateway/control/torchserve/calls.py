@@ -25,22 +25,27 @@ class Calls:
         self._room = asyncio.Semaphore(most_posted) if most_posted else None
         self._breakers: set[Callable[[], object]] = set()
         self._is_broken = False
+        self.on_hang_up: Callable[[], None] = lambda: None
 
     @contextlib.asynccontextmanager
     async def open(self, request: WorkerRequest) -> AsyncIterator[WorkerReply]:
         headers = translation.request_headers(request, is_ordinary=self._is_ordinary)
         path = translation.request_path(request, self._name, self._version)
-        if self._room:
-            response = await self._post_to_the_end(self._room, path, request.body, headers)
-        else:
-            response = await self._post(path, request.body, headers)
+        response = None
         try:
+            if self._room:
+                response = await self._post_to_the_end(self._room, path, request.body, headers)
+            else:
+                response = await self._post(path, request.body, headers)
             with self._breakable(lambda: response.content.is_eof() or response.close()):
                 yield (
                     translation.ordinary_reply(response) if self._is_ordinary else await translation.our_reply(response)
                 )
         finally:
-            response.close()
+            if request.id and not (response and response.content.is_eof()):
+                self.on_hang_up()
+            if response:
+                response.close()
 
     def break_all(self) -> None:
         self._is_broken = True

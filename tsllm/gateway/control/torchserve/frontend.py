@@ -58,6 +58,10 @@ class Frontend:
         except (aiohttp.ClientError, TimeoutError):
             raise TsllmError("TorchServe did not answer while it was being registered.") from None
 
+    def has(self, name: str) -> bool:
+        """Whether `register` has been called for it, with any outcome."""
+        return name in self._listeners
+
     async def unregister(self, name: str) -> None:
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with self._call("DELETE", "management", f"models/{name}"):

@@ -20,6 +20,7 @@ from tsllm.torchserve.log import LogState, Record, is_state_change, worker_of
 from tsllm.torchserve.store import StoredArchive
 
 _LOG_SECONDS = 0.5  # for the JVM's log to catch up with what has happened
+_HANG_UP_SECONDS = 0.2  # in which TorchServe sends a frame, and so sees that a client has gone
 _REMOVAL_SECONDS = 3  # that `stop` waits for a stuck JVM; the removal then goes on by itself
 _KILLED = "It ended without an exception, so it crashed or was killed; most often that is for lack of memory."
 
@@ -40,6 +41,7 @@ class TorchServeWorker:
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._has_last_event = self._is_connected = False
         self._threads: int | None = None
+        self._num_hang_ups = 0  # that the handler may not have been shown yet
         self._log = LogState()
         self._log_name: str | None = None  # such as W-9000-llm_1.0
         self._logged_stop, self._logged_removal = asyncio.Event(), asyncio.Event()
@@ -97,11 +99,22 @@ class TorchServeWorker:
         if (done := await self._channel.ask(command)).error:
             raise RequestError(done.error, status=done.status)
 
-    async def _ask_for_card(self) -> int:
+    async def _ask_for_card(self) -> None:
         async with self.request(WorkerRequest("", "v1/models", b"")) as reply:
             async for _ in reply.body:
                 pass
-            return reply.status
+
+    def _show_hang_up(self) -> None:
+        """TorchServe does not call a handler whose last client has gone. One more call lets it end that request."""
+        self._num_hang_ups += 1
+        if self._num_hang_ups == 1:
+            self._site.run(self._call_after_hang_ups())
+
+    async def _call_after_hang_ups(self) -> None:
+        while count := self._num_hang_ups:
+            await asyncio.sleep(_HANG_UP_SECONDS)
+            await self.ping()
+            self._num_hang_ups -= count
 
     async def _live(self) -> None:
         frontend = self._frontend = await self._site.keeper.running()
@@ -135,6 +148,7 @@ class TorchServeWorker:
         if stored.is_ordinary:
             loaded = Loaded(loaded.card | site.ordinary_card(int(time.time())), loaded.pid)
         else:
+            self._calls.on_hang_up = self._show_hang_up
             try:
                 await self._ask_for_card()
             except RequestError as error:
@@ -149,7 +163,7 @@ class TorchServeWorker:
         is_heard = self._is_connected or self._log_name
         await _at_most(_LOG_SECONDS if is_heard and frontend.process.is_running else 0, self._logged_stop)
         self._end(self._explanation())
-        if frontend.process.is_running:
+        if frontend.has(name) and frontend.process.is_running:
             await frontend.unregister(name)
             await _at_most(_LOG_SECONDS, self._logged_removal)
             await self._processes.kill()  # one that the JVM started in the meantime
