@@ -60,6 +60,8 @@ tsllm_runtime* tsllm_runtime_new(const char* instruction_set, int32_t threads) {
 
 void tsllm_runtime_free(tsllm_runtime* r) { delete r; }
 
+void tsllm_limit_threads(tsllm_runtime* r, int32_t count) { r->pool.limit_threads(count); }
+
 int64_t tsllm_scratch_bytes(const tsllm_runtime* r) { return r->scratch.peak_bytes(); }
 
 void tsllm_count_tasks(tsllm_runtime* r, int32_t* counts, int32_t size) { r->pool.count_tasks(counts, size); }
@@ -132,28 +134,28 @@ tsllm_packed* tsllm_packed_new(tsllm_runtime* r, const tsllm_packed_config* conf
   return made;
 }
 
-void tsllm_packed_free(tsllm_packed* s) { delete s; }
+void tsllm_packed_free(tsllm_packed* packed) { delete packed; }
 
-int32_t tsllm_packed_set_rows(tsllm_packed* s, int64_t first_row, int32_t rows, const void* values,
+int32_t tsllm_packed_set_rows(tsllm_packed* packed, int64_t first_row, int32_t rows, const void* values,
                               const void* scales) {
-  return guarded([&] { s->set_rows(first_row, rows, values, scales); });
+  return guarded([&] { packed->set_rows(first_row, rows, values, scales); });
 }
 
-int32_t tsllm_packed_set_bias(tsllm_packed* s, const float* values, int64_t count) {
-  return guarded([&] { s->set_bias(values, count); });
+int32_t tsllm_packed_set_bias(tsllm_packed* packed, const float* values, int64_t count) {
+  return guarded([&] { packed->set_bias(values, count); });
 }
 
-int32_t tsllm_packed_set_adapter(tsllm_packed* s, int32_t number, const tsllm_adapter* adapter) {
-  return guarded([&] { s->set_adapter(number, *adapter); });
+int32_t tsllm_packed_set_adapter(tsllm_packed* packed, int32_t number, const tsllm_adapter* adapter) {
+  return guarded([&] { adapter ? packed->set_adapter(number, *adapter) : packed->remove_adapter(number); });
 }
 
-int32_t tsllm_packed_read_rows(tsllm_packed* s, const int64_t* rows, int32_t count, float* out) {
-  return guarded([&] { read_rows(*s, rows, count, out); });
+int32_t tsllm_packed_read_rows(tsllm_packed* packed, const int64_t* rows, int32_t count, float* out) {
+  return guarded([&] { read_rows(*packed, rows, count, out); });
 }
 
-int32_t tsllm_packed_multiply(tsllm_packed* s, int32_t first_matrix, int32_t matrices, const int64_t* counts,
+int32_t tsllm_packed_multiply(tsllm_packed* packed, int32_t first_matrix, int32_t matrices, const int64_t* counts,
                               int32_t rows, const float* x, float* out) {
-  return guarded([&] { multiply_groups(*s, first_matrix, matrices, counts, rows, x, out); });
+  return guarded([&] { multiply_groups(*packed, first_matrix, matrices, counts, rows, x, out); });
 }
 
 tsllm_cache* tsllm_cache_new(tsllm_runtime* r, const tsllm_cache_config* config) {

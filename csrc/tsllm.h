@@ -1,7 +1,7 @@
 // The C ABI of the native core. It links to neither Python nor torch; tsllm/native/abi.py mirrors it.
 //
 // A call that fails returns NULL or a non-zero status and leaves the reason in tsllm_last_error().
-// A runtime, with all that is made from it, takes one call at a time.
+// A runtime, with all that is made from it, takes one call at a time. tsllm_limit_threads is the one exception.
 #pragma once
 
 #include <stdint.h>
@@ -14,7 +14,7 @@ extern "C" {
 
 #define TSLLM_API __attribute__((visibility("default")))
 
-enum { TSLLM_ABI_VERSION = 6, TSLLM_KV_BLOCK = 16 };
+enum { TSLLM_ABI_VERSION = 7, TSLLM_KV_BLOCK = 16 };
 
 enum tsllm_format {
   TSLLM_F32,
@@ -146,6 +146,10 @@ TSLLM_API const char* tsllm_instruction_set(int32_t index);
 TSLLM_API tsllm_runtime* tsllm_runtime_new(const char* instruction_set, int32_t threads);
 TSLLM_API void tsllm_runtime_free(tsllm_runtime*);
 
+// From the next job on, only so many of the runtime's threads work, and the others sleep. No result changes.
+// The count is clamped to 1..threads. Any thread may call this, also during another call.
+TSLLM_API void tsllm_limit_threads(tsllm_runtime*, int32_t count);
+
 // The most working memory that any call has needed so far.
 TSLLM_API int64_t tsllm_scratch_bytes(const tsllm_runtime*);
 
@@ -172,12 +176,12 @@ TSLLM_API int32_t tsllm_round_block(tsllm_runtime*, const float* weights, const 
 
 TSLLM_API tsllm_packed* tsllm_packed_new(tsllm_runtime*, const tsllm_packed_config*);
 TSLLM_API void tsllm_packed_free(tsllm_packed*);
-// Copies some rows, given in the packed matrix's format and laid out as a checkpoint has them.
+// Copies some rows, which are in the configured format and laid out as in a checkpoint.
 // `scales` is [rows][groups] float16, or [rows][groups][2] with each offset after its scale.
 TSLLM_API int32_t tsllm_packed_set_rows(tsllm_packed*, int64_t first_row, int32_t rows, const void* values,
                                         const void* scales);
 TSLLM_API int32_t tsllm_packed_set_bias(tsllm_packed*, const float* values, int64_t count);
-// For the spans of this adapter, in packed weights of one matrix.
+// Sets what the spans with this adapter number add to a single matrix's product. NULL removes it.
 TSLLM_API int32_t tsllm_packed_set_adapter(tsllm_packed*, int32_t number, const tsllm_adapter*);
 
 TSLLM_API tsllm_cache* tsllm_cache_new(tsllm_runtime*, const tsllm_cache_config*);
@@ -195,8 +199,8 @@ TSLLM_API int32_t tsllm_forward(tsllm_model*, const tsllm_step*);
 
 TSLLM_API int32_t tsllm_sample(tsllm_runtime*, tsllm_sample_row* rows, int32_t count, int32_t vocab);
 
-// The rest serves models whose other layers run elsewhere. Rows of floats that go into a packed matrix or come
-// out of one are padded to a multiple of 32; those that go in, with zeros.
+// The rest serves models whose other layers run elsewhere. Input and output rows are floats, padded to a
+// multiple of 32. An input's padding must be zeros.
 
 TSLLM_API int32_t tsllm_packed_read_rows(tsllm_packed*, const int64_t* rows, int32_t count, float* out);
 // The first counts[0] rows of `x` meet `first_matrix`, and so on. Without counts, all of them meet that one.

@@ -42,7 +42,7 @@ void Pool::Gate::wake() {
   changed_.notify_all();
 }
 
-Pool::Pool(int threads) : runs_(threads), open_((threads + 63) / 64) {
+Pool::Pool(int threads) : active_(threads), runs_(threads), open_((threads + 63) / 64) {
   try {
     for (int thread = 1; thread < threads; thread++)
       helpers_.emplace_back(&Pool::serve, this, thread);
@@ -57,15 +57,21 @@ Pool::~Pool() { stop(); }
 void Pool::stop() {
   stopping_ = true;
   started_.wake();
+  resumed_.wake();
   for (std::thread& helper : helpers_)
     helper.join();
 }
 
-void Pool::share(int tasks, const void* closure, Call call) {
+void Pool::limit_threads(int count) {
+  active_ = std::clamp(count, 1, threads());
+  resumed_.wake();
+}
+
+void Pool::share(int tasks, int team, const void* closure, Call call) {
   closure_ = closure;
   call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
-  const uint64_t n = std::min(threads(), tasks); // so that no run is empty
+  const uint64_t n = team;
   for (uint64_t first = 0; first < n; first += 64)
     open_[first / 64].bits.store(n - first < 64 ? (1ull << (n - first)) - 1 : ~0ull, std::memory_order_relaxed);
   for (uint64_t i = 0; i < n; i++)
@@ -117,6 +123,9 @@ int Pool::take_from(int run, int thread) {
 void Pool::serve(int thread) {
   for (uint64_t seen = 0; !stopping_;) {
     started_.wait([&] { return jobs_ != seen || stopping_; });
+    // A run whose thread stops here is taken by the others, like that of any thread that is late.
+    if (thread >= active_.load(std::memory_order_relaxed))
+      resumed_.wait([&] { return thread < active_ || stopping_; });
     seen = jobs_;
     work(thread);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -20,7 +21,11 @@ public:
   explicit Pool(int threads);
   ~Pool();
 
+  // Callers divide their work and size their buffers by this, whatever the limit is.
   int threads() const { return int(runs_.size()); }
+
+  // From the next job on, only the first `count` threads work, and the others sleep. Any thread may call it.
+  void limit_threads(int count);
 
   // Has the next jobs, up to `size` of them, note their numbers of tasks in `counts`.
   void count_tasks(int32_t* counts, int size) {
@@ -34,11 +39,12 @@ public:
       *next_count_++ = tasks;
       counts_left_--;
     }
-    if (tasks <= 1 || threads() == 1) {
+    const int team = std::min(tasks, active_.load(std::memory_order_relaxed)); // so that no run is empty
+    if (team <= 1) {
       for (int task = 0; task < tasks; task++)
         f(task, 0);
     } else {
-      share(tasks, &f, [](const void* closure, int task, int thread) { (*(const F*)closure)(task, thread); });
+      share(tasks, team, &f, [](const void* closure, int task, int thread) { (*(const F*)closure)(task, thread); });
     }
   }
 
@@ -64,7 +70,7 @@ private:
     std::condition_variable changed_;
   };
 
-  void share(int tasks, const void* closure, Call call);
+  void share(int tasks, int team, const void* closure, Call call);
   void work(int thread);
   int take_from(int run, int thread);
   void serve(int thread);
@@ -72,6 +78,7 @@ private:
 
   int32_t* next_count_ = nullptr;
   int counts_left_ = 0;
+  std::atomic<int> active_;
   std::vector<Run> runs_;
   std::vector<OpenRuns> open_;
   std::vector<std::thread> helpers_;
@@ -81,6 +88,7 @@ private:
   std::atomic<bool> stopping_{false};
   alignas(128) std::atomic<int> unfinished_{0};
   Gate started_, finished_;
+  Gate resumed_; // where threads beyond the limit sleep, so that no job wakes them
 };
 
 } // namespace tsllm

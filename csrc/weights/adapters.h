@@ -13,7 +13,7 @@ namespace tsllm {
 class Adaptation {
 public:
   Adaptation() = default;
-  // Does nothing, here or later, unless both the packed matrix and some row have an adapter.
+  // Does nothing, here or later, unless both the matrix and some row have an adapter.
   Adaptation(const Batch&, const PackedWeights*, const Activations& input);
 
   // The first products of several, as one job.

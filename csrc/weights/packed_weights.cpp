@@ -54,7 +54,7 @@ void PackedWeights::set_bias(const float* values, int64_t size) {
 }
 
 void PackedWeights::set_adapter(int number, const tsllm_adapter& a) {
-  require(count == 1, "only packed weights of one matrix take an adapter");
+  require(count == 1, "only a single matrix takes an adapter");
   require(number > 0 && number <= 1 << 16, "an adapter's number is 1 to 2^16");
   require(a.down && a.up && a.scales && a.rank > 0 && a.rank <= 1 << 12,
           "an adapter has two matrices, of rank 1 to 4096");
@@ -62,6 +62,15 @@ void PackedWeights::set_adapter(int number, const tsllm_adapter& a) {
   adapters_.resize(std::max(adapters_.size(), size_t(number) + 1));
   adapters_[number] = a;
   largest_rank_ = std::max(largest_rank_, a.rank);
+}
+
+void PackedWeights::remove_adapter(int number) {
+  if (!adapter(number))
+    return;
+  adapters_[number] = {};
+  largest_rank_ = 0;
+  for (const tsllm_adapter& each : adapters_)
+    largest_rank_ = std::max(largest_rank_, each.rank);
 }
 
 } // namespace tsllm

@@ -14,8 +14,9 @@ public:
   void set_rows(int64_t first_row, int rows, const void* values, const void* scales);
   void set_bias(const float* values, int64_t size);
   void set_adapter(int number, const tsllm_adapter&);
+  void remove_adapter(int number);
 
-  // Null if the adapter of this number leaves the packed matrix alone.
+  // Null if the adapter of this number does not change this matrix.
   const tsllm_adapter* adapter(int number) const {
     return size_t(number) < adapters_.size() && adapters_[number].rank ? &adapters_[number] : nullptr;
   }

@@ -7,7 +7,7 @@
 
 namespace tsllm {
 
-// Room in the scratch memory for what a packed matrix multiplies.
+// Room in the scratch memory for the activations that a matrix multiplies.
 Activations take_activations(Runtime, const PackedWeights& consumer, int rows);
 
 // What rounding to int8 took from a few rows, itself rounded. An encoder's special tokens have channels twenty times
@@ -24,13 +24,13 @@ struct Remainders {
   Activations tiled = {};
 };
 
-// Rows of floats on their way into products. They are normalised and tiled once for all the packed weights
+// Rows of floats on their way into products. They are normalised and tiled once for all the matrices
 // that take one kind of input.
 class Input {
 public:
   Input(Runtime runtime, const Batch& batch, Buffer x, const float* norm = nullptr, float eps = 0)
       : runtime(runtime), batch(batch), rows(batch.size()), x_(x), norm_(norm), eps_(eps) {}
-  // Rows that are tiled already, for the one packed matrix that they will meet.
+  // Rows that are tiled already, for the one matrix that they will meet.
   Input(Runtime runtime, const Batch& batch, const Activations& tiled) : Input(runtime, batch, Buffer{}) {
     tiled_[tiled.kind] = tiled;
   }

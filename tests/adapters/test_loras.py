@@ -11,7 +11,7 @@ from transformers import AutoModel
 from support.embedders import TEXTS, save_embedder
 from support.families import save_family
 from support.loras import save_lora
-from support.models import SMOL, copy_tokenizer, edit_json, random_ids, save_tiny, smol_folder
+from support.models import SMOL, edit_json, random_ids, save_tiny, smol_folder
 from support.replies import answer
 from support.torchserve import tsllm_command
 from tsllm import LLM, SamplingParams
@@ -43,23 +43,6 @@ def errors_against(llm, models):
             .tolist()
         )
     return errors
-
-
-@pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tuned")
-    models = {None: (base := save_tiny(folder / "base", attention_bias=True))}
-    copy_tokenizer(folder / "base")
-    for seed, (name, options) in enumerate(
-        {
-            "all": {"r": 19},
-            "two": {"target_modules": ["q_proj", "v_proj"], "use_rslora": True},
-            "mixed": {"rank_pattern": {"up_proj": 1}, "alpha_pattern": {"layers.1.mlp.down_proj": 20}},
-            "head": {"target_modules": ["lm_head", "o_proj"]},
-        }.items()
-    ):
-        models[name] = save_lora(folder / name, base, seed, **options)
-    return folder, models, {name: folder / name for name in models if name}
 
 
 @pytest.mark.parametrize(
@@ -150,7 +133,7 @@ def test_memory_grows_by_the_adapters_own_size(tmp_path):
     size = sum(tensor.nbytes for tensor in load_file(tmp_path / "a" / "adapter_model.safetensors").values())
     plain, llm = LLM(tmp_path / "base").model, LLM(tmp_path / "base", lora_modules={"a": tmp_path / "a"}).model
     assert llm.plan.footprint.weight_bytes - plain.plan.footprint.weight_bytes == size
-    assert size <= llm.engine.runner._plan._adapters[0].nbytes <= size * 1.02
+    assert size <= llm.engine.runner.adapters.loaded[1].memory.nbytes <= size * 1.02
 
 
 def test_an_archive_carries_its_adapters_and_a_request_names_one(tuned, tmp_path):

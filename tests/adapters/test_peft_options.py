@@ -22,8 +22,8 @@ from tsllm.archive.reader import Archive
 from tsllm.checkpoints import lora_config
 from tsllm.checkpoints.lora import Adapter
 from tsllm.errors import ModelError
+from tsllm.gateway.control.given_loras import with_loras
 from tsllm.settings import Settings
-from tsllm.torchserve.loras import with_loras
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 WEIGHTS = "adapter_model.safetensors"

@@ -1,15 +1,15 @@
 // The thread pool's test as a program of its own, so that it is quick to build under ThreadSanitizer.
 #include <chrono>
 #include <cstdio>
+#include <set>
 
 #include "runtime/pool.h"
 
 using namespace tsllm;
 
 // The counts are plain memory, so any access that the pool does not order is a race.
-static bool runs_each_task_once(int threads, int jobs) {
-  Pool pool(threads);
-  std::vector<int> calls, by_thread(threads);
+static bool runs_each_task_once(Pool& pool, int jobs) {
+  std::vector<int> calls, by_thread(pool.threads());
   for (int job = 0; job < jobs; job++) {
     calls.assign(job % 7 ? job % 23 : job % 300, job);
     pool.run(int(calls.size()), [&](int task, int thread) {
@@ -26,11 +26,63 @@ static bool runs_each_task_once(int threads, int jobs) {
   return true;
 }
 
+// Another thread changes the limit all the while, as the gateway's messages do.
+static bool runs_each_task_once_under_limits(int threads, int jobs) {
+  Pool pool(threads);
+  std::atomic<bool> done{false};
+  std::thread limiter([&] {
+    for (int turn = 0; !done; turn++) {
+      pool.limit_threads(turn * 7 % (threads + 2));
+      std::this_thread::sleep_for(std::chrono::microseconds(turn % 5 * 100));
+    }
+  });
+  const bool is_right = runs_each_task_once(pool, jobs);
+  done = true;
+  limiter.join();
+  pool.limit_threads(1); // so that the pool ends with threads that sleep beyond the limit
+  return is_right;
+}
+
+// Runs a job whose tasks wait until `expected` threads have each taken one, and returns the threads that did.
+static std::set<int> threads_at_work(Pool& pool, size_t expected) {
+  std::mutex mutex;
+  std::condition_variable arrived;
+  std::set<int> seen;
+  pool.run(4 * pool.threads(), [&](int, int thread) {
+    std::unique_lock<std::mutex> lock(mutex);
+    seen.insert(thread);
+    arrived.notify_all();
+    arrived.wait(lock, [&] { return seen.size() >= expected; });
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(200)); // a thread beyond the limit would have time to join
+  });
+  return seen;
+}
+
+static bool keeps_to_each_limit() {
+  Pool pool(6);
+  for (const int limit : {2, 6, 1, 3, 5, 2}) {
+    pool.limit_threads(limit);
+    // A thread that was still looking for tasks of the last job may take part in the next.
+    std::set<int> seen;
+    for (int job = 0; job < 100 && (seen.empty() || *seen.rbegin() >= limit); job++)
+      seen = threads_at_work(pool, limit);
+    if (int(seen.size()) != limit || *seen.rbegin() != limit - 1)
+      return false;
+  }
+  return true;
+}
+
 int main() {
   for (const int threads : {1, 2, 3, 8, 70})
-    if (!runs_each_task_once(threads, threads < 10 ? 4000 : 400)) {
+    if (Pool pool(threads); !runs_each_task_once(pool, threads < 10 ? 4000 : 400) ||
+                            !runs_each_task_once_under_limits(threads, threads < 10 ? 2000 : 200)) {
       std::printf("with %d threads, a task ran twice or never\n", threads);
       return 1;
     }
+  if (!keeps_to_each_limit()) {
+    std::printf("a thread beyond the limit worked\n");
+    return 1;
+  }
   std::printf("pool ok\n");
 }

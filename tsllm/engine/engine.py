@@ -1,9 +1,12 @@
 """Add, abort, step."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
+from tsllm.engine.adapters import AdapterNumber, unloaded_error
+from tsllm.engine.calls import BetweenSteps, call_now
 from tsllm.engine.generation import Generation
 from tsllm.engine.stats import Stats
 from tsllm.errors import RequestError
@@ -44,6 +47,8 @@ class Engine:
         self.drafter = drafter
         self.scheduler = scheduler
         self.stats: Stats | None = None
+        self.between_steps: BetweenSteps = call_now  # any thread may call this; an EngineThread replaces it
+        self._retired: dict[int, Callable[[], None]] = {}  # unloaded adapters that still have requests
         self._sampler = sampler
         self._max_draft_tokens = max_draft_tokens
 
@@ -52,7 +57,20 @@ class Engine:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def add(self, generation: Generation) -> None:
-        self.scheduler.add(generation)
+        if isinstance(adapter := generation.adapter, AdapterNumber) and not adapter.is_loaded:
+            self.abort(generation, unloaded_error(adapter))
+        else:
+            self.scheduler.add(generation)
+
+    def retire_adapter(self, adapter: AdapterNumber, release: Callable[[], None]) -> None:
+        """Fail the adapter's requests that have not started, and call `release` once the others have ended."""
+        own = [each for each in (*self.scheduler.running, *self.scheduler.waiting) if each.adapter == adapter]
+        started = {each.request for each in own if each.num_cached_tokens is not None}
+        for generation in cast(list[Generation], own):
+            if generation.request not in started:
+                self.abort(generation, unloaded_error(adapter))
+        self._retired[adapter] = release
+        self._release_if_unused(adapter)
 
     def abort(self, generation: Generation, error: RequestError | None = None) -> None:
         if generation.finish_reason is None:
@@ -145,6 +163,13 @@ class Engine:
         self.scheduler.remove(generation)
         if self.drafter:
             self.drafter.forget(generation)
+        if generation.adapter in self._retired:
+            self._release_if_unused(generation.adapter)
+
+    def _release_if_unused(self, adapter: int) -> None:
+        if not any(each.adapter == adapter for each in itertools.chain(self.scheduler.running, self.scheduler.waiting)):
+            self.scheduler.pool.forget_adapter(adapter)
+            self._retired.pop(adapter)()
 
     def _draft(self) -> Drafter | None:
         """Propose draft tokens, and return the drafter if it must hear how the step went.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tsllm.engine.adapters import AdapterTable
 from tsllm.engine.defaults import Defaults
 from tsllm.engine.generation import Generation
 from tsllm.errors import RequestError, shown
@@ -53,8 +54,13 @@ class InputProcessor:
     vocab_size: int
     max_model_len: int
     task: str = "generate"
-    loras: tuple[str, ...] = ()  # the adapters' names, in the order of their numbers
+    adapters: AdapterTable = field(default_factory=AdapterTable)
     _recent_lists: deque[_Lists] = field(default_factory=lambda: deque(maxlen=8), init=False, compare=False)
+
+    @property
+    def loras(self) -> tuple[str, ...]:
+        """The names of the adapters that are loaded now."""
+        return tuple(self.adapters.loaded)
 
     def prepare(
         self,
@@ -134,12 +140,7 @@ class InputProcessor:
 
     def adapter_number(self, name: str | None) -> int:
         """0 for None, which is the base model."""
-        if name is not None and name not in self.loras:
-            has = f"Its adapters are {', '.join(self.loras)}." if self.loras else "It has none."
-            raise RequestError(
-                f"This model has no adapter {shown(name)}. {has}", "model", status=404, code="model_not_found"
-            )
-        return 0 if name is None else self.loras.index(name) + 1
+        return 0 if name is None else self.adapters.find(name)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         tokenizer = self.require_tokenizer()

@@ -5,8 +5,12 @@ import logging
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any
 
+from tsllm.engine.calls import Work, call_now, complete
 from tsllm.engine.engine import Engine
 from tsllm.engine.generation import Generation
 from tsllm.errors import RequestError
@@ -48,11 +52,13 @@ class EngineThread:
         self._added: list[Generation] = []
         self._aborted: list[Generation] = []
         self._awaited: set[Generation] = set()
+        self._calls: deque[tuple[Future[Any], Work]] = deque()
         self._reader_left: float | None = time.monotonic()
         self._num_readers = 0
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="tsllm-engine", daemon=True)
         self._step_started: float | None = None
+        engine.between_steps = self._call
         self._thread.start()
         clock = time.pthread_getcpuclockid(self._thread.ident or 0)
         limits = clock, stuck_after, longest_step
@@ -93,6 +99,28 @@ class EngineThread:
             self._closed = True
             self._changed.notify()
         self._thread.join()
+        self._engine.between_steps = call_now
+
+    def _call(self, work: Work) -> "Future[Any]":
+        future: Future[Any] = Future()
+        with self._changed:
+            self._calls.append((future, work))
+            if self._closed:
+                self._refuse_calls()
+            self._changed.notify()
+        return future
+
+    def _refuse_calls(self) -> None:
+        while self._calls:
+            self._calls.popleft()[0].set_exception(RequestError("The engine has stopped.", status=503))
+
+    def _make_calls(self) -> None:
+        """Only those that wait now, so that a stream of them cannot hold up the steps."""
+        for _ in range(len(self._calls)):
+            complete(*self._calls.popleft())
+        with self._changed:
+            self._awaited = {each for each in self._awaited if not each.finish_reason}
+        self.news.set()  # an unload fails the requests that have not started
 
     def _run(self) -> None:
         try:
@@ -100,6 +128,10 @@ class EngineThread:
         except BaseException:  # a panic in a Rust library is no Exception
             logger.exception("A step failed")
             self._on_broken()
+        finally:
+            with self._changed:
+                self._closed = True
+                self._refuse_calls()
 
     def _watch(self, clock: int, stuck_after: float, longest_step: float) -> None:
         """Counts its own checks and not the time, so that a pause of the whole process is no hang."""
@@ -118,6 +150,10 @@ class EngineThread:
     def _step_until_closed(self) -> None:
         failures = 0
         while self._wait_for_work():
+            if self._calls:
+                self._make_calls()
+                if not self._engine.busy or self.is_paused:
+                    continue
             self._step_started = time.monotonic()
             try:
                 updated = self._engine.step()
@@ -142,6 +178,9 @@ class EngineThread:
                 for generation in self._added:
                     if generation.finish_reason is None:  # it may have been aborted first
                         self._engine.add(generation)
+                        if generation.finish_reason:  # its adapter has been unloaded
+                            self._awaited.discard(generation)
+                            self.news.set()
                 for generation in self._aborted:
                     self._engine.abort(generation)
                     self._awaited.discard(generation)
@@ -149,6 +188,8 @@ class EngineThread:
 
                 left = self._reader_left
                 unread = 0 if left is None else time.monotonic() - left
+                if self._calls:
+                    return True
                 if not self._engine.busy:
                     self._changed.wait()
                 elif left is None or unread < self._pause_after:

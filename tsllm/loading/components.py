@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from tsllm.loading.memory import MemoryPlan
+from tsllm.runners.adapters import AdapterHost
 from tsllm.runners.base import Runner
 from tsllm.runners.cpu.footprint import StepSize
 from tsllm.sampling.base import Sampler
 from tsllm.settings import Settings
+
+if TYPE_CHECKING:  # it imports torch
+    from tsllm.runners.process_group import Ranks
 
 # Tokens in a step: enough for nearly full speed while streams are running, and more while none is.
 _TOKENS_PER_THREAD = 72
@@ -57,3 +61,6 @@ class Components:
     follow: Callable[[], NoReturn] | None = None  # on a rank other than 0: runs the steps that rank 0 sends
     draft: "Components | None" = None
     queues_steps: bool = False  # the runner and the sampler can each start a step without waiting for it
+    adapters: AdapterHost | None = None  # None if the runner takes none
+    limit_threads: Callable[[int], None] = lambda count: None  # any thread may call it, with 1 or more
+    ranks: "Ranks | None" = None  # with tensor parallelism

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 from tsllm.engine.embedder import Embedder
 from tsllm.engine.engine import Engine
 from tsllm.engine.input_processor import InputProcessor
 from tsllm.errors import RequestError
+from tsllm.loading.lora_manager import LoraManager
 from tsllm.loading.memory import MemoryPlan
 from tsllm.text.templates.chat_format import ChatFormat, ChatPrompt
 from tsllm.text.templates.chat_template import ChatTemplate
@@ -23,9 +25,31 @@ class LoadedModel:
     plan: MemoryPlan
     runner_name: str
     follow: Callable[[], NoReturn] | None  # on a rank other than 0, which must call this and leave the engine alone
+    loras: LoraManager
+    thread_limits: Sequence[Callable[[int], object]]  # one for each part that has threads
     embedder: Embedder | None = None  # of a model that embeds or reranks
     image_encoder: ImageEncoder | None = None
     why_text_only: str = ""  # without an image_encoder
+
+    def load_adapter(self, name: str, path: str | Path, source: str = "") -> None:
+        """Serve the PEFT adapter in this folder under a new name, or raise RequestError and change nothing.
+
+        Call it on any thread but the engine's. The files are read on that thread, and only the switch is made on the
+        engine's, between two steps. `source` is the model's hub id, if its folder does not show that.
+        """
+        self.loras.load(name, Path(path), source)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests for it that have not started fail. Running ones finish, and then its memory is freed.
+
+        Call it on any thread but the engine's. It waits for one step at most.
+        """
+        self.loras.unload(name)
+
+    def set_threads(self, count: int) -> None:
+        """Use only so many of the threads that it loaded with. Any thread may call this, and it never waits."""
+        for limit in self.thread_limits:
+            limit(max(1, count))
 
     def require_embedder(self, task: str) -> Embedder:
         self.input_processor.require_task(task)

@@ -5,12 +5,15 @@ import logging
 import time
 
 from tsllm.checkpoints.folder import Checkpoint
+from tsllm.engine.adapters import AdapterTable
 from tsllm.engine.defaults import Defaults
 from tsllm.engine.input_processor import InputProcessor
 from tsllm.errors import ModelError, UnsuitedError
 from tsllm.loading.backends.opening import open_for_serving
 from tsllm.loading.engines import make_engine, make_pooling_engine, warm_up
 from tsllm.loading.loaded_model import LoadedModel
+from tsllm.loading.lora_manager import LoraManager
+from tsllm.loading.lora_store import LoraStore
 from tsllm.loading.selection import why_not_native
 from tsllm.platform.devices import Gpu, find_gpu
 from tsllm.platform.host import bind_to_node
@@ -62,8 +65,8 @@ def _load(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: 
     pooling_config = additions.pooling_config
 
     components = backend.load(tokenizer, additions)
-    names = tuple(lora.name for lora in additions.loras)
-    inputs = InputProcessor(tokenizer, defaults, weights.vocab_size, components.plan.max_model_len, weights.task, names)
+    table = AdapterTable(lora.name for lora in additions.loras)
+    inputs = InputProcessor(tokenizer, defaults, weights.vocab_size, components.plan.max_model_len, weights.task, table)
     embedder = image_encoder = None
     if pooling_config:
         engine, embedder = make_pooling_engine(backend, components, inputs, pooling_config)
@@ -81,5 +84,8 @@ def _load(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: 
         "%s runner ready in %.1f s: %s, up to %d tokens a step",
         *(components.name.capitalize(), time.perf_counter() - started, components.detail, components.limits.tokens),
     )
+    store = LoraStore(backend, tokenizer, components.adapters, components.plan, additions.loras)
+    loras = LoraManager(engine, table, store)
+    thread_limits = [components.limit_threads, *([vision.tower.limit_threads] if vision else ())]
     parts = engine, inputs, chat_format, components.plan, components.name, components.follow
-    return LoadedModel(*parts, embedder, image_encoder, additions.why_text_only)
+    return LoadedModel(*parts, loras, thread_limits, embedder, image_encoder, additions.why_text_only)

@@ -2,10 +2,13 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from tsllm.checkpoints.folder import Checkpoint
+from tsllm.checkpoints.formats.safetensors import Tensor
 from tsllm.checkpoints.hub.sources import find_adapter
 from tsllm.checkpoints.lora import Adapter, Changes
 from tsllm.checkpoints.lora_config import ADAPTER_CONFIG
@@ -47,12 +50,33 @@ def open_loras(
     loras = []
     for name, place in (given if only_given else sources).items():
         with naming_lora(name):
-            adapter = find_adapter(str(place))
-            changes = changes_of(adapter, weights, compares_matrices=name in given)  # or else the build did
-            if name in given:
-                _check_base(adapter.config.base_name, source or str(checkpoint.source_path))
-        loras.append(Lora(name, adapter, changes))
+            model = source or str(checkpoint.source_path)
+            loras.append(open_lora(name, find_adapter(str(place)), weights, model, was_built=name not in given))
     return loras
+
+
+def open_lora(name: str, adapter: Adapter, weights: Weights, model: str, *, was_built: bool = False) -> Lora:
+    """Check an adapter against a model, whose hub id or folder is `model`. A build has made the slow checks already."""
+    changes = changes_of(adapter, weights, compares_matrices=not was_built)
+    if not was_built:
+        _check_base(adapter.config.base_name, model)
+    checked = {
+        key: replace(each, down=_finite(each.down, name, key), up=_finite(each.up, name, key))
+        for key, each in changes.items()
+    }
+    return Lora(name, adapter, checked)
+
+
+def _finite(factor: Tensor, name: str, key: str) -> Tensor:
+    """The same tensor, which refuses NaN and infinity when it is read."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        rows = factor.read(start, stop)
+        if not (rows & 0x7F80 != 0x7F80 if factor.dtype == "BF16" else np.isfinite(rows)).all():
+            raise ModelError(f"The weights of {name} for {key} hold NaN or infinity.")
+        return rows
+
+    return replace(factor, source=read)
 
 
 def naming_lora(name: str) -> contextlib.AbstractContextManager[None]:

@@ -27,6 +27,7 @@ _MOST_BLOCKS = (1 << 27) - 1024  # so that every token's place in a cache fits 3
 # The CUDA context, libraries' workspaces and graphs. It is an allowance, because what is in use on a GPU that
 # several workers share does not show whose it is.
 GPU_OTHER_BYTES = 1536 * MIB
+_GPU_ADAPTER_BYTES = 384 * MIB  # the part of that allowance which adapters may take while the model serves
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,13 @@ class MemoryPlan:
     @property
     def num_blocks(self) -> int:
         return self.caches[FULL]
+
+    @property
+    def gpu_adapter_bytes(self) -> int:
+        """On a GPU: the room for adapters beyond those that the model started with."""
+        size = self.footprint
+        planned = size.weight_bytes + size.working_bytes + size.bytes_of(self.caches) + GPU_OTHER_BYTES
+        return max(0, self.available_bytes - planned) + _GPU_ADAPTER_BYTES
 
     def describe(self) -> str:
         size, caches = self.footprint, self.caches

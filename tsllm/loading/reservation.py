@@ -90,6 +90,11 @@ class Reservation:
         self._fixed = 0
         self.refresh()
 
+    def count_weights(self, nbytes: int) -> None:
+        """Note an adapter's memory, or with a negative size its release, so that it is not taken for working memory."""
+        with self._lock:
+            self._resident += nbytes
+
     def refresh(self) -> None:
         """Take what has been touched out of the claim, since the kernel counts that now."""
         with self._lock:

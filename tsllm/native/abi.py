@@ -13,7 +13,7 @@ from typing import Any
 import tsllm
 from tsllm.errors import TsllmError
 
-ABI_VERSION = 6
+ABI_VERSION = 7
 KV_BLOCK = 16
 PANEL = 32  # rows of logits are padded to this
 LIBRARY = "native/libtsllm.so"  # within the package
@@ -43,7 +43,7 @@ class PackedWeightsConfig(ctypes.Structure):
     _fields_ = (*((name, c_int32) for name in ("format", "count", "outputs", "inputs", "group")), ("levels", c_char_p))
 
 
-class Adapter(ctypes.Structure):
+class NativeAdapter(ctypes.Structure):
     _fields_ = (*((name, c_void_p) for name in ("down", "up", "scales")), ("format", c_int32), ("rank", c_int32))
 
 
@@ -51,7 +51,7 @@ class CacheConfig(ctypes.Structure):
     _fields_ = tuple((name, c_int32) for name in ("layers", "heads", "kv_heads", "head_dim", "format", "blocks"))
 
 
-class Step(ctypes.Structure):
+class StepFields(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("spans", "tokens", "tables", "stores", "logits")),
         *((name, c_int32) for name in ("num_spans", "num_tokens", "num_table_entries", "num_stores", "max_logit_rows")),
@@ -66,6 +66,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "instruction_set": (c_char_p, c_int32),
     "runtime_new": (c_void_p, c_char_p, c_int32),
     "runtime_free": (None, c_void_p),
+    "limit_threads": (None, c_void_p, c_int32),
     "scratch_bytes": (c_int64, c_void_p),
     "count_tasks": (None, c_void_p, c_void_p, c_int32),
     "self_check": (_STATUS, c_void_p, c_int32, c_int32),
@@ -75,18 +76,18 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "model_new": (c_void_p, c_void_p, POINTER(ModelConfig)),
     "model_free": (None, c_void_p),
     "model_add": (_STATUS, c_void_p, c_int32, c_void_p),
-    "forward": (_STATUS, c_void_p, POINTER(Step)),
+    "forward": (_STATUS, c_void_p, POINTER(StepFields)),
     "sample": (_STATUS, c_void_p, c_void_p, c_int32, c_int32),
     "packed_new": (c_void_p, c_void_p, POINTER(PackedWeightsConfig)),
     "packed_free": (None, c_void_p),
     "packed_set_rows": (_STATUS, c_void_p, c_int64, c_int32, c_void_p, c_void_p),
     "packed_set_bias": (_STATUS, c_void_p, c_void_p, c_int64),
-    "packed_set_adapter": (_STATUS, c_void_p, c_int32, POINTER(Adapter)),
+    "packed_set_adapter": (_STATUS, c_void_p, c_int32, POINTER(NativeAdapter)),
     "packed_read_rows": (_STATUS, c_void_p, c_void_p, c_int32, c_void_p),
     "packed_multiply": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32, c_void_p, c_void_p),
     "cache_new": (c_void_p, c_void_p, POINTER(CacheConfig)),
     "cache_free": (None, c_void_p),
-    "attend": (_STATUS, c_void_p, POINTER(Step), c_char_p),
+    "attend": (_STATUS, c_void_p, POINTER(StepFields), c_char_p),
 }
 
 

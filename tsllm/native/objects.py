@@ -1,4 +1,4 @@
-"""The objects that the native core makes from a runtime: packed weights of weights, KV caches and models."""
+"""The objects that the native core makes from a runtime: packed weights, KV caches and models."""
 
 import ctypes
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ import numpy as np
 from tsllm.native import structs
 from tsllm.native.abi import (
     FORMATS,
-    Adapter,
     CacheConfig,
     ModelConfig,
+    NativeAdapter,
     PackedWeightsConfig,
-    Step,
+    StepFields,
     check,
     library,
     owned,
@@ -34,7 +34,7 @@ class PackedWeights:
         group: int = 1,
         levels: Sequence[int] | None = None,
     ) -> None:
-        self.runtime, lib = runtime, library()  # the runtime must outlive the packed matrix
+        self.runtime, lib = runtime, library()  # the runtime must outlive the weights
         table = np.array(levels, np.int8).tobytes() if levels else None
         made = lib.tsllm_packed_new(
             runtime.handle, PackedWeightsConfig(FORMATS[weight_format], count, outputs, inputs, group, table)
@@ -49,11 +49,8 @@ class PackedWeights:
     def set_bias(self, values: np.ndarray) -> None:
         check(library().tsllm_packed_set_bias(self.handle, values.ctypes.data, len(values)))
 
-    def set_adapter(
-        self, number: int, down: np.ndarray, up: np.ndarray, scales: np.ndarray, weight_format: str
-    ) -> None:
-        """The arrays are laid out as tsllm_adapter says. They are not copied, and the caller keeps them alive."""
-        adapter = Adapter(down.ctypes.data, up.ctypes.data, scales.ctypes.data, FORMATS[weight_format], len(down))
+    def set_adapter(self, number: int, adapter: NativeAdapter | None) -> None:
+        """None removes it. Its weights are not copied, and the caller keeps them alive until then."""
         check(library().tsllm_packed_set_adapter(self.handle, number, adapter))
 
 
@@ -66,7 +63,7 @@ class KvCache:
         self.handle = owned(self, made, lib.tsllm_cache_free)
 
 
-class Model:
+class NativeModel:
     """A list of blocks. Whoever adds them keeps their packed weights and caches alive."""
 
     def __init__(self, runtime: Runtime, ropes: list[Any], **sizes: int) -> None:
@@ -79,5 +76,5 @@ class Model:
     def add(self, block: ctypes.Structure) -> None:
         check(library().tsllm_model_add(self.handle, structs.KINDS.index(type(block)), ctypes.addressof(block)))
 
-    def forward(self, step: Step) -> None:
+    def forward(self, step: StepFields) -> None:
         check(library().tsllm_forward(self.handle, step))

@@ -48,6 +48,10 @@ class Runtime:
                 return runtime
         return cls("portable", threads)
 
+    def limit_threads(self, count: int) -> None:
+        """Use only so many of the threads from now on. Any thread may call it at any time, and no result changes."""
+        library().tsllm_limit_threads(self.handle, min(count, self.threads))
+
     def check_against_portable(self, weight_format: str, kv_format: str) -> None:
         check(library().tsllm_self_check(self.handle, FORMATS[weight_format], FORMATS[kv_format]))
 

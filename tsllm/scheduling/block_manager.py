@@ -1,5 +1,6 @@
 """A sequence's place in each cache group, and the prefix cache over them all."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -38,7 +39,7 @@ class BlockManager:
         self._paged = [group for group in self._groups if isinstance(group, PagedGroup)]
         # A span names one slot, so all recurrent layers share a group.
         self.states = next((group for group in self._groups if isinstance(group, StateGroup)), None)
-        self._root = Prefix()
+        self._roots: defaultdict[int, Prefix] = defaultdict(Prefix)  # each adapter has a prefix tree of its own
 
     @property
     def usage(self) -> float:
@@ -108,13 +109,23 @@ class BlockManager:
         for group in self._groups:
             group.clear_cache()
 
+    def forget_adapter(self, adapter: int) -> None:
+        """Drop an adapter's cached blocks and states, since its number will be used again. It has no sequence left."""
+        nodes = [self._roots.pop(adapter, Prefix())]
+        for node in nodes:
+            nodes += node.children.values()
+        for node in nodes:
+            for group in self._groups:
+                if group in node.blocks:
+                    group.forget(node.blocks[group])
+
     def audit(self, sequences: Iterable[Sequence]) -> None:
         """Raise unless exactly these sequences hold blocks, and the tree has no node that nothing needs."""
         sequences = list(sequences)
         for group in self._groups:
             group.audit(group.held_by(sequences))
         ends = [sequence.prefixes[-1] for sequence in sequences if sequence.prefixes]
-        nodes = list(self._root.children.values())
+        nodes = [node for root in self._roots.values() for node in root.children.values()]
         for node in nodes:
             if node.pins != ends.count(node) or not (node.children or node.blocks or node.pins):
                 raise AssertionError("the prefix tree has a node that should have been pruned")
@@ -130,12 +141,12 @@ class BlockManager:
         if index and not sequence.mm_embeddings:
             return tokens
         images = [(each.start, each.key) for each in sequence.mm_embeddings if start <= each.start < end]
-        others = images if index else (sequence.cache_salt, sequence.adapter, images)
+        others = images if index else (sequence.cache_salt, images)
         return tokens + repr(others).encode() if others else tokens
 
     def _known_prefixes(self, sequence: Sequence) -> list[Prefix]:
         """The nodes that the tree has for the tokens that the sequence may skip."""
-        path = [self._root]
+        path = [self._roots[sequence.adapter]]
         for index in range(sequence.logits_from // self.block_size):
             if not (child := path[-1].children.get(self._tokens(sequence, index))):
                 break
@@ -154,5 +165,5 @@ class BlockManager:
         if path:
             path[-1].pins -= 1
         for index in range(len(path), count):
-            path.append((path[-1] if path else self._root).child(self._tokens(sequence, index)))
+            path.append((path[-1] if path else self._roots[sequence.adapter]).child(self._tokens(sequence, index)))
         path[-1].pins += 1

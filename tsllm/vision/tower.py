@@ -3,6 +3,8 @@
 import inspect
 import math
 import re
+import sys
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -49,6 +51,7 @@ class Tower:
         self._merged = getattr(config.vision_config, "spatial_merge_size", 1)
         self._sizes = config.vision_config.to_dict()
         self._device, self._dtype, self._threads = torch.device("cpu"), torch.float32, 1
+        self._thread_limit = sys.maxsize
 
     @property
     def num_parameters(self) -> int:
@@ -63,13 +66,23 @@ class Tower:
         owner = self._model.base_model
         for name, module in list(owner.named_children()):
             setattr(owner, name, module.to(self._device) if _OF_THE_TOWER.search(f"{name}.") else None)
+        before_module = weakref.WeakMethod(self._before_module)  # a cycle would keep a closed model's weights
         for module in owner.modules():
-            module.register_forward_pre_hook(lambda *_: check_cancelled())
+            module.register_forward_pre_hook(lambda *_: (hook := before_module()) and hook())
 
     def load_on_cpu(self, threads: int, *, may_round: bool) -> None:
         """bfloat16 is twice as fast with AMX. With AVX-512 BF16 alone, torch's can be slower than its float32."""
         rounds = may_round and torch.cpu.get_capabilities().get("amx_bf16")
         self.load("cpu", "bfloat16" if rounds else "float32", threads)
+
+    def limit_threads(self, count: int) -> None:
+        """Any thread may call it. An image that is being encoded follows from its next module on."""
+        self._thread_limit = count
+
+    def _before_module(self) -> None:
+        check_cancelled()
+        if torch.get_num_threads() != (threads := min(self._threads, self._thread_limit)):
+            torch.set_num_threads(threads)
 
     def columns(self, inputs: Mapping[str, Any]) -> int:
         """The width in tokens of an image whose tokens have positions on a grid, or 0."""
@@ -95,7 +108,7 @@ class Tower:
             for name, value in inputs.items()
             if name in inspect.signature(method).parameters
         }
-        torch.set_num_threads(self._threads)
+        torch.set_num_threads(min(self._threads, self._thread_limit))
         with torch.inference_mode():
             output = method(**wanted, return_dict=True)
             parts = [_as_rows(part) for part in (output.pooler_output, *(output.get("deepstack_features") or ()))]

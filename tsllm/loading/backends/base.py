@@ -6,7 +6,7 @@ from dataclasses import replace
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
-from tsllm.checkpoints.pooling.config import PoolingConfig
+from tsllm.checkpoints.pooling.config import PoolingConfig, saved_task
 from tsllm.checkpoints.tasks import head_of
 from tsllm.errors import UnsuitedError
 from tsllm.loading.additions import Additions
@@ -98,15 +98,23 @@ class Backend(ABC):
         if loras:
             self.check_loras()
         if weights.task != "generate":
-            assert tokenizer
-            is_classifier = head_of(checkpoint, settings) == "rerank"
-            width = 1 if is_classifier else self.hidden_size
-            pooling_config = open_pooling_config(checkpoint, weights.task, width, tokenizer, settings, adapters)
-            pooling_config = self.with_score_head(pooling_config) if is_classifier else pooling_config
+            pooling_config = self._open_pooling(tokenizer, adapters)
+            if head_of(checkpoint, settings) == "rerank":
+                pooling_config = self.with_score_head(pooling_config)
         vision, why_text_only, warnings = self._open_vision(tokenizer)
         if merged:
             merge_the_rest(merged, weights, vision, why_text_only, settings)
         return Additions(loras, vision, why_text_only, warnings, pooling_config)
+
+    def check_pooling(self, adapter: Adapter, tokenizer: Tokenizer | None) -> None:
+        """Raises if sentence-transformers saved the adapter with another pooling config than the model has."""
+        if self.weights.task != "generate" and saved_task(adapter.folder) == self.weights.task:
+            self._open_pooling(tokenizer, [adapter])
+
+    def _open_pooling(self, tokenizer: Tokenizer | None, adapters: list[Adapter]) -> PoolingConfig:
+        assert tokenizer
+        width = 1 if head_of(self.checkpoint, self.settings) == "rerank" else self.hidden_size
+        return open_pooling_config(self.checkpoint, self.weights.task, width, tokenizer, self.settings, adapters)
 
     def _open_vision(self, tokenizer: Tokenizer | None) -> tuple[Vision | None, str, list[Finding]]:
         try:

@@ -14,7 +14,7 @@ from tsllm.loading.reservation import Reservation
 from tsllm.models.blocks import Matrix
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import Runtime
-from tsllm.runners.base import CacheSizes, Runner
+from tsllm.runners.base import CacheSizes
 from tsllm.runners.cpu.footprint import footprint
 from tsllm.runners.cpu.runner import CpuRunner
 from tsllm.sampling.native_sampler import NativeSampler
@@ -42,10 +42,10 @@ class CpuBackend(DescribedBackend):
         plan = reservation.cover(plan_memory(size, settings, reservation.available_bytes), settings)
         log_plan(plan, settings)
 
-        runner: Runner
         if is_reference:
             from tsllm.runners.reference.runner import ReferenceRunner  # torch takes seconds to import
 
+            runner: CpuRunner | ReferenceRunner
             runner, how = ReferenceRunner(weights, runtime, additions.changes), "plain torch"
         else:
             runner = _cpu_runner(weights, runtime, kv_format, plan.caches, limits, additions.changes)
@@ -55,7 +55,8 @@ class CpuBackend(DescribedBackend):
         detail = f"{how}, {weights.layer_format} weights, {kv_format} KV cache{', a draft model' if draft else ''}"
         name = "reference" if is_reference else "native"
         drafting = _load_draft(draft, settings, runtime, plan) if draft else None
-        return Components(name, detail, runner, NativeSampler(runtime), plan, limits, draft=drafting)
+        components = Components(name, detail, runner, NativeSampler(runtime), plan, limits, draft=drafting)
+        return replace(components, adapters=runner.adapters, limit_threads=runtime.limit_threads)
 
 
 def _load_draft(draft: Draft, settings: Settings, runtime: Runtime, target: MemoryPlan) -> Components:

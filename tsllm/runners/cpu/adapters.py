@@ -1,5 +1,8 @@
 """Lays adapters out for the native kernels."""
 
+import mmap
+from typing import NamedTuple
+
 import numpy as np
 
 from tsllm.checkpoints.formats.safetensors import FLOAT_FORMATS, TensorType, narrowed
@@ -7,10 +10,80 @@ from tsllm.checkpoints.lora import Changes
 from tsllm.checkpoints.parameters import Weights
 from tsllm.models.blocks import Matrix
 from tsllm.models.weights import select_rows
-from tsllm.native.abi import PANEL, round_up
+from tsllm.native.abi import FORMATS, PANEL, NativeAdapter, round_up
 from tsllm.native.objects import PackedWeights
 
 _LINE = 64  # bytes
+
+
+class PackedAdapter(NamedTuple):
+    memory: np.ndarray  # one piece, in the order that a step reads it
+    changes: list[tuple[PackedWeights, NativeAdapter]]  # which point into `memory`
+
+
+class CpuAdapters:
+    """The native runner's AdapterHost."""
+
+    def __init__(self, base: Weights, packed_weights: dict[Matrix, PackedWeights]) -> None:
+        self._base, self._packed_weights = base, packed_weights
+        self.loaded: dict[int, PackedAdapter] = {}
+
+    def adapter_bytes(self, changes: Changes) -> int:
+        return adapter_bytes(changes, self._base)
+
+    def prepare_adapter(self, changes: Changes) -> PackedAdapter:
+        dtype = _dtype(changes, self._base)
+        changed = {matrix: each for matrix in self._packed_weights if (each := changes.get(matrix.weight.name))}
+        most_floats = sum(
+            each.rank * (round_up(each.down.shape[1], PANEL) + round_up(matrix.outputs, PANEL) + 1) + 3 * _LINE
+            for matrix, each in changed.items()
+        )
+        arena, native_changes = _Arena(4 * most_floats), []
+        downs: dict[str, tuple[int, np.ndarray]] = {}  # the parts of a fused matrix share theirs
+        for matrix, change in changed.items():
+            if (name := matrix.weight.name) not in downs:
+                down, down_scales = _rounded(change.down.read_floats(), dtype)
+                downs[name] = arena.place(down), down_scales
+            down_address, down_scales = downs[name]
+            up, up_scales = _rounded(select_rows(matrix.rows, 0, change.up.read_floats())[1].T, dtype)
+            scales_address = arena.place((down_scales * up_scales * change.scale).astype(np.float32))
+            up_address = arena.place(up.reshape(change.rank, -1, PANEL).swapaxes(0, 1))
+            weight_format = FORMATS[FLOAT_FORMATS.get(dtype, "int8")]
+            native = NativeAdapter(down_address, up_address, scales_address, weight_format, change.rank)
+            native_changes.append((self._packed_weights[matrix], native))
+        return PackedAdapter(arena.used, native_changes)
+
+    def add_adapter(self, number: int, prepared: PackedAdapter) -> None:
+        self.loaded[number] = prepared
+        for packed, change in prepared.changes:
+            packed.set_adapter(number, change)
+
+    def remove_adapter(self, number: int) -> None:
+        if removed := self.loaded.pop(number, None):
+            for packed, _ in removed.changes:
+                packed.set_adapter(number, None)
+
+
+class _Arena:
+    """A mapping of its own, which goes back to the system when it is dropped. What is not written costs nothing."""
+
+    def __init__(self, most_bytes: int) -> None:
+        try:
+            mapping = mmap.mmap(-1, max(1, most_bytes), mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError(error.strerror) from error
+        self._memory, self._size = np.frombuffer(mapping, np.uint8), 0
+
+    @property
+    def used(self) -> np.ndarray:
+        return self._memory[: self._size]
+
+    def place(self, piece: np.ndarray) -> int:
+        """Copy it to the start of a cache line, and return that address."""
+        placed = self._memory[self._size : self._size + piece.nbytes]
+        placed.view(piece.dtype).reshape(piece.shape)[:] = piece
+        self._size += round_up(piece.nbytes, _LINE)
+        return int(placed.ctypes.data)
 
 
 def adapter_bytes(changes: Changes, base: Weights) -> int:
@@ -21,35 +94,8 @@ def adapter_bytes(changes: Changes, base: Weights) -> int:
     return TensorType(_dtype(changes, base), (sum(rank * width for rank, width in widths),)).nbytes
 
 
-def load_adapter(
-    number: int, changes: Changes, base: Weights, packed_weights: dict[Matrix, PackedWeights]
-) -> np.ndarray:
-    """Returns the memory that the packed weights now point into: one piece, in the order that a step reads it."""
-    dtype = _dtype(changes, base)
-    downs: dict[str, tuple[int, np.ndarray]] = {}  # the parts of a fused matrix share theirs
-    pieces: list[np.ndarray] = []
-    uses = []
-    for matrix, packed in packed_weights.items():
-        if not (change := changes.get(name := matrix.weight.name)):
-            continue
-        if name not in downs:
-            down, down_scales = _rounded(change.down.read_floats(), dtype)
-            downs[name] = len(pieces), down_scales
-            pieces.append(down)
-        down_index, down_scales = downs[name]
-        up, up_scales = _rounded(select_rows(matrix.rows, 0, change.up.read_floats())[1].T, dtype)
-        uses.append((packed, down_index, len(pieces)))
-        scales = (down_scales * up_scales * change.scale).astype(np.float32)
-        pieces += [scales, up.reshape(change.rank, -1, PANEL).swapaxes(0, 1)]
-
-    memory, placed = _end_to_end(pieces)
-    for packed, down_index, at in uses:
-        packed.set_adapter(number, placed[down_index], placed[at + 1], placed[at], FLOAT_FORMATS.get(dtype, "int8"))
-    return memory
-
-
 def _dtype(changes: Changes, base: Weights) -> str:
-    """A step reads all of each adapter in it, so one is held no finer than the base, whose rounding would hide it."""
+    """A step reads each of its adapters whole, so they get no more precision than the base model has."""
     if base.quantization:
         return "I8"
     stored = {factor.dtype for change in changes.values() for factor in (change.down, change.up)}
@@ -65,14 +111,3 @@ def _rounded(rows: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
         return narrowed(rows, dtype), np.ones(len(rows))
     scales = np.maximum(np.abs(rows).max(1), 1e-15) / 127
     return np.rint(rows / scales[:, None]).astype(np.int8), scales
-
-
-def _end_to_end(pieces: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Copies that each start a cache line, and the memory that they lie in."""
-    memory = np.empty(sum(round_up(piece.nbytes, _LINE) for piece in pieces) + _LINE, np.uint8)
-    at, placed = -memory.ctypes.data % _LINE, []
-    for piece in pieces:
-        placed.append(memory[at : at + piece.nbytes].view(piece.dtype).reshape(piece.shape))
-        placed[-1][:] = piece
-        at += round_up(piece.nbytes, _LINE)
-    return memory, placed

@@ -1,13 +1,11 @@
 """Turns a description into the flat list of blocks that the native core runs."""
 
 import ctypes
-from collections.abc import Sequence
 from dataclasses import is_dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tsllm.checkpoints.lora import Changes
 from tsllm.models.blocks import (
     Attention,
     Block,
@@ -23,10 +21,10 @@ from tsllm.models.blocks import (
 )
 from tsllm.models.weights import DescribedWeights
 from tsllm.native import structs as native
-from tsllm.native.objects import KvCache, Model
+from tsllm.native.objects import KvCache, NativeModel
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import CacheSizes
-from tsllm.runners.cpu.adapters import load_adapter
+from tsllm.runners.cpu.adapters import CpuAdapters
 from tsllm.runners.cpu.footprint import kv_layers
 from tsllm.runners.cpu.packed_weights import load_packed_weights
 from tsllm.scheduling.cache_specs import STATE
@@ -45,12 +43,11 @@ class ExecutionPlan:
         kv_format: str,
         sizes: CacheSizes,
         max_tokens: int,
-        adapters: Sequence[Changes] = (),
     ) -> None:
         self._weights, description = weights, weights.description
         self._ropes = description.ropes
         self._packed_weights = load_packed_weights(weights, runtime)
-        self._adapters = [load_adapter(i, each, weights, self._packed_weights) for i, each in enumerate(adapters, 1)]
+        self.adapters = CpuAdapters(weights, self._packed_weights)
         # By caching layer: its cache, its number there, and which of a span's block tables it reads.
         self._places: dict[int, tuple[KvCache, int, int]] = {}
         for (group, shape), layers in kv_layers(description).items():
@@ -62,7 +59,7 @@ class ExecutionPlan:
             for rope in self._ropes
         ]
         widths = {"hidden": description.hidden, "vocab": description.vocab, "outputs": description.outputs}
-        self.model = Model(
+        self.model = NativeModel(
             runtime, ropes, **widths, max_rows=max_tokens, state_slots=sizes[STATE], refines_ends=description.is_encoder
         )
         self._add_all()

@@ -10,7 +10,7 @@ from tsllm.native.runtime import Runtime
 
 
 def load_packed_weights(weights: DescribedWeights, runtime: Runtime) -> dict[Matrix, PackedWeights]:
-    """A packed matrix for each matrix. Tied ones share theirs, and a fused tensor is read once for all its parts."""
+    """Tied matrices share their packed weights, and a fused tensor is read once for all its parts."""
     packed_weights: dict[Matrix, PackedWeights] = {}
     parts: dict[Slot, dict[Rows | None, PackedWeights]] = defaultdict(dict)
     # In the order that a step reads them, which is then their order in memory.

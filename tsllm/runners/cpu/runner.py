@@ -8,6 +8,7 @@ from tsllm.checkpoints.lora import Changes
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import PANEL, round_up
 from tsllm.native.runtime import Runtime
+from tsllm.runners.adapters import add_all
 from tsllm.runners.base import CacheSizes, RunnerOutput
 from tsllm.runners.cpu.execution_plan import ExecutionPlan
 from tsllm.runners.cpu.step import NativeStep
@@ -30,7 +31,9 @@ class CpuRunner:
     ) -> None:
         self.vocab_size = weights.vocab_size
         self.runtime = runtime
-        self._plan = ExecutionPlan(weights, runtime, kv_format, caches, max_tokens, adapters)
+        self._plan = ExecutionPlan(weights, runtime, kv_format, caches, max_tokens)
+        self.adapters = self._plan.adapters
+        add_all(self.adapters, adapters)
         self._hidden, self._outputs = weights.description.hidden, weights.description.outputs
         self._groups, self._has_head = weights.description.paged_groups, weights.description.head is not None
         self._logits = np.empty((max_logits, round_up(self._outputs, PANEL)), np.float32)

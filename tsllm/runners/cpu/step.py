@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tsllm.native.abi import Step
+from tsllm.native.abi import StepFields
 from tsllm.runners.details import given_embeddings, is_plain, token_details
 from tsllm.scheduling.cache_specs import FULL
 from tsllm.scheduling.sequence import Span
@@ -27,7 +27,7 @@ class NativeStep:
                 stores.extend(store)
             self.num_logits += num_logits
         addresses = [each.buffer_info()[0] for each in self._arrays]
-        self.fields = Step(
+        self.fields = StepFields(
             *addresses, logits_address, len(spans), len(tokens), len(tables), len(stores) // 2, max_logits
         )
 

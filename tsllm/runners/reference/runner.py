@@ -23,7 +23,7 @@ class ReferenceRunner:
     ) -> None:
         self.vocab_size = weights.vocab_size
         self._description = weights.description
-        self._tensors = LoadedTensors(weights, runtime, adapters)
+        self._tensors = self.adapters = LoadedTensors(weights, runtime, adapters)
         self._blocks = Blocks(self._tensors)
 
     def run(self, spans: list[Span]) -> RunnerOutput:

@@ -13,6 +13,7 @@ from tsllm.checkpoints.parameters import Slot
 from tsllm.models.blocks import LayerNorm, Matrix, Norm, Vector
 from tsllm.models.weights import DescribedWeights, select_rows
 from tsllm.native.runtime import Runtime
+from tsllm.runners.adapters import in_memory, num_parameters
 
 
 class Tensors(ABC):
@@ -51,15 +52,27 @@ class Tensors(ABC):
 
 
 class AdaptedTensors(Tensors):
-    """With adapters. `row_adapters` has the number of each row's."""
+    """With adapters, and the reference runner's AdapterHost. `row_adapters` has each row's adapter number."""
 
     def __init__(self, weights: DescribedWeights, adapters: Sequence[Changes]) -> None:
         super().__init__(weights)
-        self.row_adapters, self._adapters = torch.zeros(0), adapters
+        self.row_adapters, self._adapters = torch.zeros(0), dict(enumerate(adapters, 1))
+
+    def adapter_bytes(self, changes: Changes) -> int:
+        return 4 * num_parameters(changes)
+
+    def prepare_adapter(self, changes: Changes) -> Changes:
+        return in_memory(changes)
+
+    def add_adapter(self, number: int, prepared: Changes) -> None:
+        self._adapters[number] = prepared
+
+    def remove_adapter(self, number: int) -> None:
+        self._adapters.pop(number, None)
 
     def linear(self, matrix: Matrix, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
         out = super().linear(matrix, x, expert)
-        for number, changes in enumerate(self._adapters, 1):
+        for number, changes in self._adapters.items():
             if (change := changes.get(matrix.weight.name)) and (rows := self.row_adapters == number).any():
                 up = select_rows(matrix.rows, 0, change.up.read_floats())[1] * change.scale
                 out[rows] += x[rows] @ torch.tensor(change.down.read_floats()).T @ torch.tensor(up).T
@@ -70,7 +83,7 @@ class LoadedTensors(AdaptedTensors):
     """Holds all the matrices in memory."""
 
     def __init__(self, weights: DescribedWeights, runtime: Runtime | None, adapters: Sequence[Changes] = ()) -> None:
-        super().__init__(weights, adapters)
+        super().__init__(weights, [in_memory(each) for each in adapters])
         self._matrices: dict[Matrix, torch.Tensor] = {}
         last, rows = None, np.empty(0)  # a fused tensor's parts mostly come one after the other
         for matrix in weights.description.parts(Matrix):

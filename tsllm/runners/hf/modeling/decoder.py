@@ -16,7 +16,7 @@ from tsllm.checkpoints.parameters import Slot
 from tsllm.errors import UnsuitedError
 from tsllm.native.runtime import Runtime
 from tsllm.runners.hf.modeling.architecture import Architecture
-from tsllm.runners.hf.modeling.packed_weights import NativePackedWeights, PackedWeights, TorchPackedWeights
+from tsllm.runners.hf.modeling.packed_weights import AnyPackedWeights, NativePackedWeights, TorchPackedWeights
 from tsllm.runners.hf.modeling.shortcuts import is_experts, shortcut_for
 from tsllm.runners.hf.modeling.stand_in import PackedParameter, StandIn
 from tsllm.scheduling.sequence import Span
@@ -61,6 +61,8 @@ class Decoder:
         self.architecture, self.placement = architecture, placement
         self.model, self.device, self.vocab_size = architecture.model, placement.device, architecture.vocab_size
         self.is_quantized = any(slot.weight.quantization for slot in slots)
+        self.layouts = {name: slot.layout for slot in slots if slot.layout for name in slot.names}  # on this rank
+        self._thread_limit = placement.threads
         self.spans: list[Span] = []  # what the next forward holds, for hooks
         self.stacked: list[PackedParameter] = []
         self._keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
@@ -80,11 +82,18 @@ class Decoder:
         logits = output.logits[0] if self._keeps_logits else output.logits[0, keep]
         return logits[:, : self.vocab_size], output
 
+    def limit_threads(self, count: int) -> None:
+        """Any thread may call it. torch follows from the next forward on."""
+        self._thread_limit = count
+        if runtime := self.placement.runtime:
+            runtime.limit_threads(count)
+
     @contextlib.contextmanager
     def running(self, *, torch_threads: int | None = None) -> Iterator[None]:
         """Beside our threads torch gets one by default, since its own would spin on the same cores."""
         before = torch.get_num_threads()
-        torch.set_num_threads(torch_threads or (1 if self.placement.is_native else self.placement.threads))
+        wanted = torch_threads or (1 if self.placement.is_native else self.placement.threads)
+        torch.set_num_threads(min(wanted, self._thread_limit))
         try:
             with torch.inference_mode(), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
                 yield
@@ -129,7 +138,7 @@ class Decoder:
             module = self.model.get_submodule(owner)
             (module._parameters if own in module._parameters else module._buffers)[own] = value
 
-    def _packed(self, slot: Slot) -> PackedWeights | None:
+    def _packed(self, slot: Slot) -> AnyPackedWeights | None:
         runtime = self.placement.runtime
         if slot.layout and runtime and self.placement.is_native:
             return NativePackedWeights(slot.matrices, slot.layout, runtime)

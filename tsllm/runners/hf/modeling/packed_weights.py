@@ -15,7 +15,7 @@ from tsllm.native.runtime import Runtime
 _DEQUANTIZED_AT_ONCE = 1 << 26  # weights
 
 
-class PackedWeights(Protocol):
+class AnyPackedWeights(Protocol):
     layout: Layout
     dtype: torch.dtype
     device: torch.device
@@ -46,7 +46,7 @@ class NativePackedWeights:
         self.precise = False  # all but cancel the rounding of activations, at twice the cost
         self._padding = -layout.inputs % BLOCK
         self._width = layout.outputs + -layout.outputs % PANEL
-        self._packed = objects.PackedWeights(
+        self._packed = objects.AnyPackedWeights(
             runtime, weight.format, layout.count, layout.outputs, layout.inputs, weight.group, weight.levels
         )
         self._handle = self._packed.handle

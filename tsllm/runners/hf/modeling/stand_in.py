@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
-from tsllm.runners.hf.modeling.packed_weights import PackedWeights
+from tsllm.runners.hf.modeling.packed_weights import AnyPackedWeights
 
 
 @dataclass
 class PackedParameter:
     """A parameter that lives in a packed matrix, shared by all of its stand-ins."""
 
-    packed: PackedWeights
+    packed: AnyPackedWeights
     plain: torch.Tensor | None = None  # [count, outputs, inputs], once the model has needed that
 
     def unpacked(self) -> torch.Tensor:

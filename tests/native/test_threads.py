@@ -1,0 +1,59 @@
+"""The limit on a model's active threads."""
+
+import threading
+from pathlib import Path
+
+import pytest
+
+from support.families import save_family
+from support.models import random_ids
+from tsllm import LLM, SamplingParams
+
+SCORED = SamplingParams(max_tokens=6, seed=0, ignore_eos=True, logprobs=3, prompt_logprobs=0)
+TASKS = Path("/proc/self/task")
+PROMPTS = [random_ids(9 + 40 * index, seed=index) for index in range(3)]
+
+
+def wake_ups(threads):
+    """How often the kernel has taken each thread off its core."""
+    lines = ((thread / "status").read_text().splitlines() for thread in threads)
+    return [sum(int(line.split()[1]) for line in own if "ctxt_switches" in line) for own in lines]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+def test_no_bit_depends_on_the_limit_even_if_it_changes_during_a_step(family, tmp_path):
+    save_family(tmp_path, family)
+    llm, done = LLM(tmp_path, num_threads=5, enable_prefix_caching=False), threading.Event()
+    expected = llm.generate(PROMPTS, SCORED)
+    for count in (1, 3, 0, 1 << 40):
+        llm.model.set_threads(count)
+        assert llm.generate(PROMPTS, SCORED) == expected
+
+    def change():
+        while not done.wait(0.0001):
+            for count in (4, 1, 5, 2):
+                llm.model.set_threads(count)
+
+    (changer := threading.Thread(target=change)).start()
+    try:
+        assert llm.generate(PROMPTS, SCORED) == expected
+    finally:
+        done.set()
+        changer.join()
+
+
+def test_threads_beyond_the_limit_sleep_until_it_is_raised(tmp_path):
+    save_family(tmp_path, "llama")
+    before = set(TASKS.iterdir())
+    llm = LLM(tmp_path, num_threads=4)
+    helpers = set(TASKS.iterdir()) - before - {TASKS / str(each.native_id) for each in threading.enumerate()}
+    assert len(helpers) == 3
+
+    def num_woken():
+        start = wake_ups(helpers)
+        llm.generate(PROMPTS, SCORED)
+        return sum(now != then for now, then in zip(wake_ups(helpers), start, strict=True))
+
+    for count in (2, 4, 1):
+        llm.model.set_threads(count)
+        assert count - 1 in (num_woken() for _ in range(50))  # at first, the others wake once to learn of the limit
