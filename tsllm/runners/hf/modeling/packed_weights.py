@@ -46,7 +46,7 @@ class NativePackedWeights:
         self.precise = False  # all but cancel the rounding of activations, at twice the cost
         self._padding = -layout.inputs % BLOCK
         self._width = layout.outputs + -layout.outputs % PANEL
-        self._packed = objects.AnyPackedWeights(
+        self._packed = objects.PackedWeights(
             runtime, weight.format, layout.count, layout.outputs, layout.inputs, weight.group, weight.levels
         )
         self._handle = self._packed.handle
