@@ -23,7 +23,7 @@ def recorded(tmp_path_factory):
     save_family(folder, "lfm2", num_key_value_heads=1, num_hidden_layers=2, layer_types=["conv", "full_attention"])
     model = GpuModel(Parts(open_gpu("bfloat16"), weights_of(folder)))
     runner = GpuRunner(model, Bounds(16, 5, 16, LENGTH), CacheSizes())
-    runner.packer.shapes = [StepShape(16, True), StepShape(5, False), StepShape(1, False)]
+    runner.shapes = [StepShape(16, True), StepShape(5, False), StepShape(1, False)]
     check = GraphCheck(runner, LENGTH)
     runner.resize_caches(check.sizes + CacheSizes({FULL: 4}))
     check.run_plainly()
@@ -35,7 +35,7 @@ def recorded(tmp_path_factory):
 def without(name):
     def graph(runner, shape):
         with Trace(runs_kernels=False) as trace:
-            runner._forward(shape)
+            runner.launch(shape)
         assert name in trace.names
         trace.calls = [call for call in trace.calls if call[0] != name]
         return trace.replay
@@ -66,7 +66,7 @@ def forgetting(group):
     """Its own result is right, and what it wrote to a cache is lost."""
 
     def forget(runner):
-        for key, memory in runner.model.memories.items():
+        for key, memory in runner.memories.items():
             if memory.group == group:
                 runner.caches[key].zero_()
 
@@ -75,9 +75,9 @@ def forgetting(group):
 
 FAULTS = {
     "it does nothing": (StepShape(1, False), lambda *_: lambda: None),
-    "a row is 3% off": (StepShape(5, False), then(lambda runner: runner._hidden[1].mul_(1.03))),
-    "the last single row is zero": (StepShape(5, False), then(lambda runner: runner._hidden[4].zero_())),
-    "a row is NaN": (StepShape(16, True), then(lambda runner: runner._hidden[2, :1].fill_(torch.nan))),
+    "a row is 3% off": (StepShape(5, False), then(lambda runner: runner.output[1].mul_(1.03))),
+    "the last single row is zero": (StepShape(5, False), then(lambda runner: runner.output[4].zero_())),
+    "a row is NaN": (StepShape(16, True), then(lambda runner: runner.output[2, :1].fill_(torch.nan))),
     "splits are not merged": (StepShape(1, False), without("merge_kernel")),
     "positions are stale": (StepShape(5, False), with_stale("positions")),
     "sampled tokens are stale": (StepShape(1, False), with_stale("sampled")),

@@ -1,22 +1,27 @@
-"""transformers' modules on a GPU. Without a GPU the CPU stands in, and a replay does its work again."""
+"""transformers' modules on a GPU. Without a GPU the CPU stands in, and a replay repeats the recorded calls."""
 
 import contextlib
 import logging
 import warnings
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from support.families import assert_serves_as, save_family
 from support.faults import plant
+from support.gpus import HAS_GPU, StandInGpu
 from tsllm import LLM, SamplingParams
 from tsllm.loading import loader
 from tsllm.loading.backends import hf
 from tsllm.platform.devices import Gpu
+from tsllm.runners.gpu.device import GpuDevice
+from tsllm.runners.gpu.inputs import StepShape
+from tsllm.runners.gpu.kernels import attention
 from tsllm.runners.hf.modeling.decoder import Placement
-from tsllm.runners.hf.packed import triton_attention
-from tsllm.runners.hf.packed.graphs import GraphRunner, buckets_for
+from tsllm.runners.hf.packed import gpu_runner
+from tsllm.runners.hf.packed.gpu_runner import GpuPackedRunner
 from tsllm.utils.fallbacks import FallbackError
 
 SMALL = {"device": "cuda", "dtype": "float32", "gpu_memory_utilization": 0.1, "max_model_len": 64}
@@ -24,7 +29,7 @@ SMALL |= {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_memory_byte
 SMALL |= {"runner": "packed", "allow_fallbacks": False}
 FALLING = SMALL | {"allow_fallbacks": True}
 ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1}
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -33,12 +38,11 @@ def found_gpu(device, monkeypatch, caplog):
     if device.type == "cuda":
         return
     placement = hf._placement
-    monkeypatch.setattr(triton_attention, "_PROGRAMS_WANTED", 2)  # the interpreter runs them one by one
     monkeypatch.setattr(loader, "find_gpu", lambda *_: Gpu(0, "stand-in", 16 << 30, 16 << 30, True))
     monkeypatch.setattr(hf, "_placement", lambda *given: replace(placement(*given), device=device))
     monkeypatch.setattr(Placement, "is_native", False)
     monkeypatch.setattr(Placement, "is_gpu", True)
-    monkeypatch.setattr(hf, "CudaRecorder", lambda: lambda work: work)
+    monkeypatch.setattr(gpu_runner, "GpuDevice", StandInGpu)
     for name in (
         "set_per_process_memory_fraction",
         "reset_peak_memory_stats",
@@ -48,11 +52,22 @@ def found_gpu(device, monkeypatch, caplog):
         monkeypatch.setattr(torch.cuda, name, lambda *_: 0)
 
 
-def test_padded_decoding_from_fixed_buffers(tmp_path, caplog):
-    model = save_family(tmp_path, "gemma2", sliding_window=8, num_key_value_heads=1)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma2", {"sliding_window": 8, "num_key_value_heads": 1}),
+        ("deepseek_v3", ONE_LAYER | {"num_attention_heads": 1}),  # keys of 24 and values of 12
+    ],
+    ids=["gemma2", "deepseek_v3"],
+)
+def test_padded_decoding_from_fixed_buffers(family, changes, tmp_path, caplog):
+    model = save_family(tmp_path, family, **changes)
     with LLM(tmp_path, **SMALL) as llm:
-        assert isinstance(llm.model.engine.runner, GraphRunner)
-        assert_serves_as(llm, model, lengths=(30, 14, 3))  # three rows in a bucket of four
+        graphs = llm.model.engine.runner.graphs
+        assert [shape.tokens for shape in graphs] == [4, 2, 1]
+        largest = graphs[StepShape(4, False)] = Mock(wraps=graphs[StepShape(4, False)])
+        assert_serves_as(llm, model, lengths=(30, 14, 3))  # three rows and one of padding
+        assert largest.called
     assert "Triton attention, CUDA graphs" in caplog.text
     assert "other memory 1.5 GiB, peak activations" in caplog.text
     assert "Falling back" not in caplog.text
@@ -60,14 +75,14 @@ def test_padded_decoding_from_fixed_buffers(tmp_path, caplog):
 
 def test_graphs_that_replay_wrongly_are_dropped(tmp_path, monkeypatch, caplog):
     model = save_family(tmp_path, "llama", num_hidden_layers=1, num_key_value_heads=1)
-    monkeypatch.setattr(hf, "CudaRecorder", lambda: lambda work: lambda: None)
+    monkeypatch.setattr(GpuDevice if HAS_GPU else StandInGpu, "record", lambda *_: lambda: None)
     assert_serves_as(LLM(tmp_path, **FALLING), model, lengths=(3,))
-    assert "Falling back to steps without CUDA graphs" in caplog.text
+    assert "Falling back to steps without graphs" in caplog.text
 
 
 def test_a_kernel_that_differs_is_dropped(tmp_path, monkeypatch, caplog):
     model = save_family(tmp_path, "mixtral")
-    monkeypatch.setattr(triton_attention.TritonAttention, "_attend", lambda self, batch, layer, query, *_: query)
+    monkeypatch.setattr(gpu_runner, "attend", lambda gpu, queries, *_: queries)
     assert_serves_as(LLM(tmp_path, **FALLING), model, lengths=(30, 3))
     assert "Falling back from Triton attention" in caplog.text
 
@@ -75,29 +90,29 @@ def test_a_kernel_that_differs_is_dropped(tmp_path, monkeypatch, caplog):
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
-        ("visible & (distance < WINDOW)", "visible & (distance <= WINDOW)"),
-        ("visible = visible & (distance < WINDOW)", "pass"),
-        ("fade = tl.exp(top - tl.max(top, 0))", "fade = tl.where(used, 1.0, 0.0)"),
-        ("tl.where(split == 0, 1.0, 0.0)", "1.0"),
+        ("seen[None, :] > (position + token - window)", "seen[None, :] >= (position + token - window)"),
+        ("visible &= seen[None, :] > (position + token - window)[:, None]", "pass"),
+        ("fade = tl.exp2(top - tl.max(top, 0))", "fade = tl.where(used, 1.0, 0.0)"),
+        ("tl.where(tl.load(tile + 5) == 0, 1.0, 0.0)", "1.0"),
     ],
     ids=["a window a key too wide", "no window within a tile", "splits are not rescaled", "each split counts the sink"],
 )
 def test_a_fault_that_only_long_sequences_show_is_caught(right, wrong, tmp_path, monkeypatch):
-    save_family(tmp_path, "gpt_oss", **ONE_LAYER, sliding_window=100, layer_types=["sliding_attention"])
-    plant(monkeypatch, tmp_path, triton_attention, right, wrong)
+    save_family(tmp_path, "gpt_oss", **ONE_LAYER, sliding_window=200, layer_types=["sliding_attention"])
+    plant(monkeypatch, tmp_path, attention, right, wrong)
     with pytest.raises(FallbackError, match=r"Falling back from Triton attention.* its attention kernel differs"):
-        LLM(tmp_path, **SMALL | {"dtype": "bfloat16", "max_model_len": 200})
+        LLM(tmp_path, **SMALL | {"dtype": "bfloat16", "max_model_len": 300})
 
 
 def test_one_wrong_row_of_the_largest_graph_is_caught(tmp_path, monkeypatch):
     save_family(tmp_path, "llama", **ONE_LAYER)
-    record = GraphRunner._work
+    record = GpuPackedRunner.record
 
-    def spoiled(self, batch):
-        work = record(self, batch)
-        return lambda: (work(), self._logits[7].mul_(1.03))
+    def spoiled(self, shape):
+        replay = record(self, shape)
+        return torch.inference_mode()(lambda: (replay(), self.output[7].mul_(1.03)))
 
-    monkeypatch.setattr(GraphRunner, "_work", spoiled)
+    monkeypatch.setattr(GpuPackedRunner, "record", spoiled)
     with pytest.raises(FallbackError, match="the graph for 8 tokens differs"):
         LLM(tmp_path, **SMALL | {"dtype": "bfloat16", "max_num_seqs": 8})
 
@@ -114,20 +129,22 @@ def test_the_sequential_runner(tmp_path):
     assert_serves_as(LLM(tmp_path, **SMALL | {"runner": "sequential"}), model, lengths=(30, 3))
 
 
-def test_buckets():
-    assert [buckets_for(rows) for rows in (1, 3, 20)] == [[1], [1, 2, 3], [1, 2, 4, 8, 16, 20]]
-    assert buckets_for(4096)[-1] == 512
+def test_steps_of_over_512_sequences_have_no_graph(tmp_path):
+    save_family(tmp_path, "llama", **ONE_LAYER)
+    llm = LLM(tmp_path, **SMALL | {"max_num_seqs": 600, "max_num_batched_tokens": 600, "enforce_eager": True})
+    sizes = [shape.tokens for shape in reversed(llm.model.engine.runner.shapes)]
+    assert (sizes[:5], sizes[-1]) == ([1, 2, 4, 8, 16], 512)
 
 
 @needs_gpu
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
-def test_families_in_the_cards_own_dtype(family, tmp_path):
+def test_families_in_the_gpus_own_dtype(family, tmp_path):
     model = save_family(tmp_path, family)
     assert_serves_as(LLM(tmp_path, **SMALL | {"dtype": "auto", "max_model_len": 128}), model, 0.1)
 
 
 @needs_gpu
-def test_a_step_waits_for_the_card_once(tmp_path):
+def test_a_step_waits_for_the_gpu_once(tmp_path):
     save_family(tmp_path, "llama")
     model = LLM(tmp_path, **SMALL).model
     params = SamplingParams(

@@ -191,13 +191,17 @@ FAULTS = {
             "seen[None, :] >= (position + token - window)",
         ),
         ("the window is a key too narrow", "first_query // GROUP + 1 - window", "first_query // GROUP + 2 - window"),
-        ("it reads the other table", "tile + 3 + SLIDES", "tile + 3"),
+        ("it reads the other table", "if TABLE > 0:", "if TABLE < 0:"),
         ("each split counts the sink", "tl.where(tl.load(tile + 5) == 0, 1.0, 0.0)", "1.0"),
         ("no soft cap", "if SOFTCAP > 0:", "if SOFTCAP < 0:"),
     ],
     ("images", "long attention", attention): [("an image is causal", "last_seen = tl.load(horizons + row)", "pass")],
     ("delta rule", "long attention", attention): [
-        ("merged splits have no gate", "    _finish(x, gate,", "    _finish(x, None,")
+        (
+            "merged splits have no gate",
+            "gate, gate_stride, out, tl.load(merge)",
+            "None, gate_stride, out, tl.load(merge)",
+        )
     ],
     ("groups", "Experts", routing): [
         ("the bias does not choose", "ranks += tl.load(choice_bias + experts, is_expert, 0.0)", "pass"),
@@ -343,5 +347,5 @@ def test_weights_that_magnify_rounding_raise_no_alarm_and_hide_no_fault(tmp_path
     reference.save_pretrained(tmp_path)
     model = GpuModel(Parts(open_gpu("bfloat16"), weights_of(tmp_path)))
     assert first_fault(model, "Attention") is None
-    plant(monkeypatch, tmp_path, attention, "_finish(x / total[:, None],", "_finish(x * 1.05 / total[:, None],")
+    plant(monkeypatch, tmp_path, attention, "= x / total[:, None],", "= x * 1.05 / total[:, None],")
     assert "Attention kernels differ" in first_fault(model, "Attention", "long attention")

@@ -2,14 +2,19 @@
 
 import random
 
+import numpy as np
 import pytest
+import torch
 from random_model import random_checkpoint
 
 from support.families import BASE, NATIVE, save_family
 from support.gpus import Trace, runner_for, weights_of
+from tsllm.checkpoints.formats.safetensors import tensor_of
+from tsllm.checkpoints.lora import LowRank
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.gpu.dummy_batches import DummyBatch
-from tsllm.runners.gpu.inputs import Bounds, Needs, Packer
+from tsllm.runners.gpu.inputs import Bounds, Needs, Packer, StepShape
+from tsllm.scheduling.cache_specs import FULL, WINDOW
 
 
 def traced(runner, spans):
@@ -45,6 +50,29 @@ def test_steps_of_one_shape_launch_the_same_and_read_nothing(family, gpu, tmp_pa
     assert len(outlines) == 3
 
 
+def test_steps_without_adapters_keep_their_graphs_and_others_get_theirs_when_needed(gpu, tmp_path):
+    save_family(tmp_path, "llama", num_hidden_layers=1)
+    weights, batch = weights_of(tmp_path), DummyBatch([4], 200)
+    factors = (tensor_of(np.random.default_rng(0).normal(0, 0.1, size)) for size in ((2, 96), (64, 2)))
+    runner = runner_for(gpu, weights, batch, [{"model.layers.0.mlp.down_proj.weight": LowRank(*factors, 1.0)}])
+    (spans,), plain, adapted = batch.steps([(1,)]), StepShape(1, False), StepShape(1, False, 1)
+    assert {plain, adapted} < set(runner.shapes)
+
+    def logits(adapter):
+        batch.sequences[0].adapter = adapter
+        return runner.run(spans).logits
+
+    expected = logits(0), logits(1)
+    assert not torch.allclose(*expected)
+    runner.shapes = [adapted, plain]
+    runner.record_graphs()
+    runner.forget_adapter_graphs()
+    torch.testing.assert_close(logits(0), expected[0])
+    assert list(runner.graphs) == [plain]
+    torch.testing.assert_close(logits(1), expected[1])
+    assert list(runner.graphs) == [plain, adapted]
+
+
 def test_the_trace_does_see_a_read(gpu):
     with pytest.raises(AssertionError, match="reads the GPU"), Trace():
         gpu.zeros(1).item()
@@ -52,7 +80,7 @@ def test_the_trace_does_see_a_read(gpu):
 
 def test_every_step_within_the_bounds_fits_a_shape_with_little_padding():
     chance, bounds = random.Random(0), Bounds(tokens=2100, sequences=300, logits=300, length=4000)
-    packer = Packer(Needs(32, 66, has_windows=True, has_states=True, has_details=True, adapters=40), bounds)
+    packer = Packer(Needs(32, 66, paged_groups=[FULL, WINDOW], has_states=True, has_details=True, adapters=40), bounds)
     batch = DummyBatch([chance.choice([5, 300, 4000]) for _ in range(300)], 200, adapters=40, has_states=True)
     counts = [
         [chance.choice(sizes) for _ in range(chance.randint(1, 300))]

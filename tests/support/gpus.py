@@ -67,7 +67,9 @@ class Trace(TorchDispatchMode):
                 ):
                     old.copy_(new)
 
-        if not (operation.is_view or name.startswith(_NO_WORK)):
+        # In inference mode, such operations as reshape arrive whole, and count as views even when they copy.
+        is_view = operation.is_view and (not torch.is_tensor(result) or torch._C._is_alias_of(result, args[0]))
+        if not (is_view or name.startswith(_NO_WORK)):
             self.calls.append((name, repeat, (*args, *kwargs.values())))
         return result
 
@@ -86,6 +88,7 @@ class Trace(TorchDispatchMode):
 
         return [(name, fixed(arguments)) for name, _, arguments in self.calls]
 
+    @torch.inference_mode()
     def replay(self):
         for _, call, _ in self.calls:
             call()
@@ -113,6 +116,12 @@ class StandInGpu(GpuDevice):
         work()
         return 0
 
+    def check_never_waits(self, work):
+        """Trace sees to that."""
+
+    def new_graph_pool(self):
+        pass
+
     def record(self, work):
         with Trace(runs_kernels=False) as trace:
             work()
@@ -138,20 +147,21 @@ def stand_in(monkeypatch):
 
 def runner_for(gpu, weights, batch, adapters=(), *, takes_images=False):
     model = GpuModel(Parts(gpu, weights, adapters=adapters), takes_images=takes_images)
-    lengths = [len(sequence.tokens) for sequence in batch.sequences]
-    return GpuRunner(model, Bounds(sum(lengths), len(lengths), sum(lengths), max(lengths)), batch.sizes)
+    lengths, sizes = [len(sequence.tokens) for sequence in batch.sequences], batch.sizes(model.needs.paged_groups)
+    return GpuRunner(model, Bounds(sum(lengths), len(lengths), sum(lengths), max(lengths)), sizes)
 
 
 def errors_against_reference(runner, reference, steps):
     """Of each row that the spans ask for, against its spread. Each step's shape is recorded, and then replayed."""
     errors = []
+    runner.gpu.new_graph_pool()
     for spans in steps:
         shape = runner.packer.pack(spans)[0]
         if shape not in runner.graphs:
             runner.buffers.numbers.zero_()
             if HAS_GPU:  # a graph cannot compile
-                runner.compute(shape)
-            runner.graphs[shape] = runner.model.gpu.record(functools.partial(runner._forward, shape))
+                runner.launch(shape)
+            runner.graphs[shape] = runner.record(shape)
         got, expected = (
             torch.as_tensor(runner.run(spans).logits).float().cpu(),
             torch.from_numpy(reference.run(spans).logits),

@@ -1,7 +1,6 @@
 """Loads a described model on a GPU, or on one for each rank."""
 
 import contextlib
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +13,7 @@ from tsllm.loading.additions import Additions
 from tsllm.loading.backends.described import DescribedBackend
 from tsllm.loading.components import Components
 from tsllm.loading.kv_format import check_gpu_kv_dtype
-from tsllm.loading.memory import MemoryPlan, gpu_budget, log_plan, model_length, plan_gpu_memory
+from tsllm.loading.memory import gpu_budget, log_plan, model_length, plan_gpu_memory
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK
 from tsllm.native.runtime import Runtime
@@ -35,9 +34,6 @@ from tsllm.sampling.gpu_sampler_check import confirm_sampler
 from tsllm.sampling.torch_sampler import ROWS_AT_ONCE
 from tsllm.settings import Settings
 from tsllm.text.tokenizer.tokenizer import Tokenizer
-from tsllm.utils.fallbacks import fall_back
-
-logger = logging.getLogger(__name__)
 
 
 class GpuBackend(DescribedBackend):
@@ -71,8 +67,7 @@ class GpuBackend(DescribedBackend):
                 raise SettingsError(
                     f"None of this model's blocks can be divided among tensor_parallel_size={size} ranks."
                 )
-            # Draft tokens may lengthen a sequence's table.
-            bounds = Bounds(limits.tokens + limits.overshoot, limits.sequences, limits.logits, length + KV_BLOCK * 5)
+            bounds = Bounds.for_serving(limits.tokens + limits.overshoot, limits.sequences, limits.logits, length)
             runner = GpuRunner(model, bounds, CacheSizes())
             graph_check = GraphCheck(runner, length)
             runner.resize_caches(graph_check.sizes)
@@ -89,7 +84,10 @@ class GpuBackend(DescribedBackend):
             neediest(needs, ranks) if ranks else needs, settings, ranks.least(budget) if ranks else budget
         )
         log_plan(plan, settings)
-        _prepare_to_serve(runner, plan, graph_check, settings, ranks)
+        with _on_all(ranks):
+            runner.resize_caches(plan.caches | graph_check.sizes)
+        if not settings.enforce_eager:
+            graph_check.record_or_fall_back(_on_all(ranks))
         if additions.vision:
             additions.vision.tower.load(str(device.device), dtype, settings.num_threads or usable_threads())
 
@@ -150,19 +148,3 @@ def _footprint(runner: GpuRunner, added: Footprint, peak: int, checked: CacheSiz
     return replace(
         size, working_bytes=added.working_bytes + peak + logits + runner.buffer_bytes + size.bytes_of(checked)
     )
-
-
-def _prepare_to_serve(
-    runner: GpuRunner, plan: MemoryPlan, check: GraphCheck, settings: Settings, ranks: Ranks | None
-) -> None:
-    with _on_all(ranks):
-        runner.resize_caches(plan.caches | check.sizes)
-    if settings.enforce_eager:
-        return
-    try:
-        with _on_all(ranks):
-            runner.record_graphs()
-            check.confirm()
-    except UnsuitedError as error:
-        fall_back(logger, f"Falling back to steps without graphs: {error}.")
-        runner.graphs = {}

@@ -25,12 +25,10 @@ from tsllm.platform.host import usable_cores, usable_threads
 from tsllm.runners.base import Footprint, Runner
 from tsllm.runners.cpu.footprint import attention_bytes, sampler_bytes
 from tsllm.runners.hf.choice import Candidate, choose, own_slots
-from tsllm.runners.hf.load_check import NUM_BLOCKS, LoadCheck
-from tsllm.runners.hf.modeling.decoder import Decoder, Placement
+from tsllm.runners.hf.load_check import LoadCheck
+from tsllm.runners.hf.modeling.decoder import Decoder, Placement, failure_as_unsuited
 from tsllm.runners.hf.modeling.hooks import AdapterHooks, take_given_embeddings
 from tsllm.runners.hf.modeling.parameters import HfWeights
-from tsllm.runners.hf.packed.graphs import CudaRecorder, GraphRunner, Recorder
-from tsllm.runners.hf.packed.runner import PackedRunner
 from tsllm.runners.hf.pooling import PoolingRunner
 from tsllm.runners.process_group import Ranks, neediest
 from tsllm.runners.ranks import lead_or_follow
@@ -157,13 +155,11 @@ class HfBackend(Backend):
             additions.vision.tower.load(
                 str(placement.device), str(placement.dtype).removeprefix("torch."), placement.threads
             )
-        runner = candidate.make(plan.num_blocks + NUM_BLOCKS)  # spares, for padding and for the graphs' check
+        runner = candidate.make(plan.num_blocks)
         detail = candidate.detail
         # A rank whose capture failed would leave the others waiting, so graphs are for one rank only.
         if candidate.replayable and not settings.enforce_eager and not ranks:
-            assert isinstance(runner, PackedRunner)
-            runner = with_graphs(runner, CudaRecorder(), plan, limits)
-            detail += ", CUDA graphs" * isinstance(runner, GraphRunner)
+            detail += ", CUDA graphs" * _record_graphs(runner, plan)
         sampler: Sampler = (
             NativeSampler(placement.runtime) if placement.runtime and placement.is_native else TorchSampler()
         )
@@ -192,21 +188,16 @@ class HfBackend(Backend):
         return Components("padded", detail, runner, TorchSampler(), plan, limits)
 
 
-def with_graphs(runner: PackedRunner, record: Recorder, plan: MemoryPlan, limits: StepLimits) -> Runner:
-    """The runner as it is, if its steps cannot be recorded or replay wrongly."""
-    try:
-        graphs = GraphRunner(
-            runner,
-            record,
-            max_rows=limits.sequences,
-            blocks_each=-(-plan.max_model_len // KV_BLOCK) + NUM_BLOCKS,
-            spare_block=plan.num_blocks + NUM_BLOCKS - 1,
-        )
-        graphs.confirm(plan.max_model_len)
-    except (RuntimeError, UnsuitedError) as error:
-        fall_back(logger, "Falling back to steps without CUDA graphs: " + str(error).strip().partition("\n")[0])
-        return runner
-    return graphs
+def _record_graphs(runner: Runner, plan: MemoryPlan) -> bool:
+    """False if its steps cannot be recorded, or replay wrongly."""
+    from tsllm.runners.gpu.checks.graphs import GraphCheck  # these need Triton
+    from tsllm.runners.gpu.graphs import GraphRunner
+
+    assert isinstance(runner, GraphRunner)
+    check = GraphCheck(runner, plan.max_model_len)
+    runner.resize_caches(plan.caches | check.sizes)
+    check.record_or_fall_back(failure_as_unsuited())
+    return bool(runner.graphs)
 
 
 def _placement(weights: HfWeights, settings: Settings, gpu: Gpu | None, kv_format: str) -> Placement:

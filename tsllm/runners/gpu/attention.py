@@ -6,12 +6,13 @@ import torch
 from tsllm.models.blocks import Attention, Matrix
 from tsllm.models.rope import Rope
 from tsllm.native.abi import KV_BLOCK
-from tsllm.runners.gpu.kernels.attention import Scoring, attend, chunk_queries
+from tsllm.runners.gpu.inputs import slots_name
+from tsllm.runners.gpu.kernels.attention import Scoring, attend, chunk_tokens
 from tsllm.runners.gpu.kernels.norms import NO_NORM, rms_norm
 from tsllm.runners.gpu.kernels.rotary import Heads, rotate_and_cache
 from tsllm.runners.gpu.packing import Cut
 from tsllm.runners.gpu.parts import WHOLE, Parts
-from tsllm.runners.gpu.step import Memory, Step
+from tsllm.runners.gpu.step import GpuStep, Memory
 
 
 class Turns:
@@ -27,7 +28,7 @@ class Turns:
         self._frequencies, self._scales = parts.floats(frequencies), parts.floats(scales)
         self._axes = torch.from_numpy(axes).to(parts.gpu.device) if rope.axes else None
 
-    def __call__(self, step: Step) -> torch.Tensor:
+    def __call__(self, step: GpuStep) -> torch.Tensor:
         numbers = step.numbers
         positions = numbers["positions"][:, None] if self._axes is None else numbers["axes"].index_select(1, self._axes)
         angles = positions * self._frequencies
@@ -55,20 +56,21 @@ class AttentionBlock:
         self._norms = [parts.norm(norm) for norm in norms]
         self._turns = block.rope and Turns(block.rope, size, parts)
         sinks = parts.vector(block.sinks, self.share.of(block.heads))
-        self.scoring = Scoring(block.scale, block.window, block.softcap, sinks)
+        table = parts.weights.description.paged_groups.index(block.cache_group)
+        self.scoring = Scoring(block.scale, block.window, block.softcap, sinks, table)
         self.heads, self.kv_heads = len(queries) // size, len(keys) // size
-        self.chunk_tokens = chunk_queries(parts.gpu, size) // (len(queries) // len(keys))
+        self.chunk_tokens = chunk_tokens(parts.gpu, size, self.heads // self.kv_heads)
         shape = self.kv_heads, 2, KV_BLOCK, size
         self.memories = {block.cache: Memory(block.cache_group, shape, parts.gpu.dtype)} if block.key else {}
 
-    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
         queries, keys, values, gate = self._inputs(x, step.adapted)
         cache = step.caches[self._block.cache]
         attended = self.attend(self.rotate(queries, keys, values, cache, step), cache, gate, step)
         return self._out(attended, step.adapted)[0]
 
     def rotate(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor | None, cache: torch.Tensor, step: Step
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor | None, cache: torch.Tensor, step: GpuStep
     ) -> torch.Tensor:
         """Cache the keys and values, and return the queries."""
         block, numbers = self._block, step.numbers
@@ -83,15 +85,18 @@ class AttentionBlock:
             (query, key, value),
             cache,
             numbers["live"],
-            numbers["window_slots" if block.window else "slots"],
+            numbers[slots_name(block.cache_group)],
             step.once(turns.key, lambda: turns(step)) if turns else None,
             block.rope.distance if block.rope else 0,
             step.once((block.growth, block.growth_period), lambda: self._growth(step)) if block.growth else None,
         )
 
-    def attend(self, queries: torch.Tensor, cache: torch.Tensor, gate: torch.Tensor | None, step: Step) -> torch.Tensor:
+    def attend(
+        self, queries: torch.Tensor, cache: torch.Tensor, gate: torch.Tensor | None, step: GpuStep
+    ) -> torch.Tensor:
         horizons = step.numbers["horizons"] if self._block.looks_ahead else None
-        return attend(self._gpu, queries, cache, step.tiles, self.scoring, gate, horizons)
+        queries = queries.unflatten(1, (self.heads, -1))
+        return attend(self._gpu, queries, cache, step.tiles, self.scoring, gate, horizons).flatten(1)
 
-    def _growth(self, step: Step) -> torch.Tensor:
+    def _growth(self, step: GpuStep) -> torch.Tensor:
         return 1 + self._block.growth * torch.log1p((step.numbers["positions"] // self._block.growth_period).float())

@@ -26,7 +26,7 @@ from tsllm.runners.gpu.checks.steps import CheckSteps, Compute, Own
 from tsllm.runners.gpu.kernels.norms import rms_norm
 from tsllm.runners.gpu.model import GpuModel, run_block
 from tsllm.runners.gpu.modules import ExpertsBlock
-from tsllm.runners.gpu.step import Step
+from tsllm.runners.gpu.step import GpuStep
 from tsllm.runners.reference import ops as reference
 
 # The tokens that each of three sequences adds in each step. Products have other kernels past 16, 32 and 64 tokens.
@@ -93,7 +93,7 @@ class KernelCheck:
             yield "head", functools.partial(self._head_faults, model.description.head)
 
     def _embedding_faults(self) -> Iterator[str]:
-        def compute(_: Own, step: Step) -> torch.Tensor:
+        def compute(_: Own, step: GpuStep) -> torch.Tensor:
             self._model.embed(step)
             return step.embeddings
 
@@ -111,7 +111,7 @@ class KernelCheck:
             plain = reference.Blocks(tensors)
             return [plain.run(each, x, stream, self._whole) for each in chain][-1]
 
-        def compute(own: Own, step: Step) -> torch.Tensor:
+        def compute(own: Own, step: GpuStep) -> torch.Tensor:
             if isinstance(block, LayerInput):
                 model.embed(step)
             return [run_block(self._loaded[each][0], own(x), own(stream), step) for each in chain][-1]
@@ -132,7 +132,7 @@ class KernelCheck:
             total = tensors.rounded(plain.add(residual.described, stream, self._whole) * residual.total_scale)
             return torch.cat([total, *[tensors.norm(norm, total)] * 2], 1)
 
-        def compute(own: Own, step: Step) -> torch.Tensor:
+        def compute(own: Own, step: GpuStep) -> torch.Tensor:
             new, fused = residual.add(own(stream), list(map(own, outs)), model.next_norms[index])
             return torch.cat([new, fused, rms_norm(new, model.next_norms[index])], 1)
 
@@ -149,7 +149,7 @@ class KernelCheck:
             logits, cap = logits * model.description.logit_scale, model.description.logit_softcap
             return cap * torch.tanh(logits / cap) if cap else logits
 
-        def compute(own: Own, _: Step) -> torch.Tensor:
+        def compute(own: Own, _: GpuStep) -> torch.Tensor:
             return model.logits(own(x), None)[:, columns.to(model.gpu.device)]
 
         return self._compare("head", expect, compute, _MOST_LOGITS)

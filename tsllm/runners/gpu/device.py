@@ -62,12 +62,24 @@ class GpuDevice:
         torch.cuda.empty_cache()
         return int(peak)
 
-    def record(self, work: Work) -> Work:
-        """What repeats the work as one graph, on what its tensors hold by then.
+    def check_never_waits(self, work: Work) -> None:
+        """Run the work, and raise if the host waits for the GPU in it.
 
-        The work must have run before, which compiles its kernels. Graphs share their memory, so the largest goes first.
+        That is the usual reason for a capture to fail, and a failed capture can leave CUDA unusable.
         """
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+    def new_graph_pool(self) -> None:
+        """The graphs that are recorded from now on share their memory, so the largest should come first."""
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def record(self, work: Work) -> Work:
+        """Capture the work as a graph, without running it. The result replays it on what its tensors hold by then."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             work()

@@ -8,7 +8,7 @@ import torch
 
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.base import CacheSizes
-from tsllm.scheduling.cache_specs import FULL, STATE, WINDOW
+from tsllm.scheduling.cache_specs import STATE
 from tsllm.scheduling.sequence import Sequence, Span, Store
 
 
@@ -17,8 +17,8 @@ class DummyBatch:
 
     def __init__(self, lengths: Listed[int], vocab: int, *, adapters: int = 0, has_states: bool = False) -> None:
         each = -(-max(lengths) // KV_BLOCK)
-        blocks, self._has_states = each * len(lengths), has_states
-        self.sizes = CacheSizes({FULL: blocks, WINDOW: blocks, STATE: 2 * len(lengths)})
+        blocks = self.num_blocks = each * len(lengths)
+        self._has_states = has_states
         self.sequences = []
         for index, length in enumerate(lengths):
             # Special tokens, which some models treat apart, are at the ends of a vocabulary.
@@ -28,6 +28,10 @@ class DummyBatch:
             sequence.use_blocks(reversed(range(index, blocks, len(lengths))))
             sequence.adapter = (index + 1) % (adapters + 1)
             self.sequences.append(sequence)
+
+    def sizes(self, paged_groups: Iterable[str]) -> CacheSizes:
+        """The caches that the sequences need."""
+        return CacheSizes(dict.fromkeys(paged_groups, self.num_blocks) | {STATE: 2 * len(self.sequences)})
 
     def whole(self) -> list[Span]:
         """All of each sequence, in one step."""

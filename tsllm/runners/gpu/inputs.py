@@ -1,4 +1,4 @@
-"""A step as integers in one buffer that never moves, which is all that a graph knows of it.
+"""Packs a step into one buffer of integers. The buffer never moves, and it is all that a graph knows of the step.
 
 A step is padded to the next of a few shapes. The shape fixes where each section lies, and so every tensor's size and
 every kernel's grid. The block tables come last, and only as much of them is copied as the step has.
@@ -7,14 +7,17 @@ every kernel's grid. The block tables come last, and only as much of them is cop
 import bisect
 import functools
 from array import array
+from collections.abc import Iterable
+from collections.abc import Sequence as Listed
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tsllm.native.abi import KV_BLOCK, round_up
 from tsllm.runners.details import given_embeddings, is_plain, token_details
+from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.kernels.adapters import TILE_ROWS
 from tsllm.runners.gpu.kernels.attention import MERGE_FIELDS, MOST_SPLITS, TILE_FIELDS
 from tsllm.runners.gpu.kernels.recurrent import SPAN_FIELDS, STORE_FIELDS
@@ -22,6 +25,8 @@ from tsllm.scheduling.cache_specs import FULL, WINDOW
 from tsllm.scheduling.sequence import Span
 
 LEAST_SPLIT = 128  # keys: fewer take less time than their merging does
+_PROGRAMS_EACH = 4  # of attention, for a multiprocessor
+_DRAFT_BLOCKS = 5  # by which draft tokens may lengthen a sequence's table
 # Up to each number of tokens, the gap between shapes. Padding costs nothing while a step waits for memory.
 _SINGLE_GAPS = ((2, 1), (4, 2), (8, 4), (64, 8), (256, 16), (512, 32), (1 << 30, 64))
 _MIXED_GAPS = ((32, 16), (128, 32), (1024, 64), (2048, 128), (8192, 512), (1 << 30, 2048))
@@ -32,6 +37,7 @@ Sections = dict[str, np.ndarray]
 class StepShape(NamedTuple):
     tokens: int
     is_mixed: bool  # some spans may have several tokens
+    adapters: int = 0  # it has room for so many different ones; 0 if no row has one
 
 
 @dataclass(frozen=True)
@@ -40,10 +46,21 @@ class Needs:
 
     chunk_tokens: int  # in a tile of attention
     split_tiles: int  # enough to fill the GPU
-    has_windows: bool
-    has_states: bool
-    has_details: bool  # axes, horizons, segments, and which tokens' embeddings are given
-    adapters: int
+    paged_groups: Listed[str] = (FULL,)  # the cache groups in which a sequence has a block table
+    has_states: bool = False
+    has_details: bool = False  # axes, horizons, segments, and which tokens' embeddings are given
+    adapters: int = 0  # at load
+    has_windows: bool = False
+
+    def __post_init__(self) -> None:
+        if self.has_windows:
+            object.__setattr__(self, "paged_groups", (FULL, WINDOW))
+
+    @classmethod
+    def of(cls, gpu: GpuDevice, chunk_tokens: Iterable[int], kv_heads: Iterable[int], **rest: Any) -> "Needs":
+        """The tiles of attention are listed once for all layers. These are each layer's own two figures."""
+        split_tiles = _PROGRAMS_EACH * gpu.processors // min(kv_heads, default=1)
+        return cls(max([16, *chunk_tokens]), max(2, split_tiles), **rest)
 
 
 @dataclass(frozen=True)
@@ -55,20 +72,39 @@ class Bounds:
     logits: int
     length: int  # of a sequence
 
+    @classmethod
+    def for_serving(cls, tokens: int, sequences: int, logits: int, max_model_len: int) -> "Bounds":
+        return cls(tokens, sequences, logits, max_model_len + _DRAFT_BLOCKS * KV_BLOCK)
+
+    @classmethod
+    def of(cls, steps: Listed[list[Span]]) -> "Bounds":
+        """The least that hold each of these steps."""
+        tokens = max(sum(len(span.tokens) for span in spans) for spans in steps)
+        logits = max(sum(max(1, span.num_logits) for span in spans) for spans in steps)
+        blocks = max(len(span.sequence.blocks) for spans in steps for span in spans)
+        return cls(tokens, max(map(len, steps)), logits, blocks * KV_BLOCK)
+
+
+def slots_name(group: str) -> str:
+    """The section that has each token's place in this cache group: its block times KV_BLOCK, plus its offset."""
+    return f"{group} slots"
+
 
 class Packer:
     """Turns spans into the buffer's numbers."""
 
     def __init__(self, needs: Needs, bounds: Bounds) -> None:
         self.needs, self.bounds = needs, bounds
+        self.adapters = needs.adapters  # how many there are now; it may change between steps
         self._sizes = {
             False: _sizes(_SINGLE_GAPS, min(bounds.sequences, bounds.tokens)),
             True: _sizes(_MIXED_GAPS, bounds.tokens),
         }
-        self.shapes = sorted((StepShape(size, kind) for kind, own in self._sizes.items() for size in own), reverse=True)
+        sizes = [(size, is_mixed) for is_mixed, own in self._sizes.items() for size in own]
+        self.shapes = sorted({StepShape(*each, room) for each in sizes for room in (0, needs.adapters)}, reverse=True)
         self.layout = functools.cache(self._layout)
-        tables = bounds.sequences * -(-bounds.length // KV_BLOCK) * (1 + needs.has_windows)
-        self.capacity = max(self.layout(shape)[1] for shape in self.shapes) + tables
+        tables = bounds.sequences * -(-bounds.length // KV_BLOCK) * len(needs.paged_groups)
+        self.capacity = self.layout(StepShape(bounds.tokens, True, bounds.sequences))[1] + tables
 
     def split_tiles(self, shape: StepShape) -> int:
         return min(self.needs.split_tiles, shape.tokens * MOST_SPLITS)
@@ -78,7 +114,7 @@ class Packer:
         needs, tokens, splits = self.needs, shape.tokens, self.split_tiles(shape)
         spans, logits = min(tokens, self.bounds.sequences), min(tokens, self.bounds.logits)
         sections: dict[str, tuple[int, ...]] = {"live": (1,), "wanted": (logits,)}
-        sections |= dict.fromkeys(("tokens", "positions", "slots", *["window_slots"] * needs.has_windows), (tokens,))
+        sections |= dict.fromkeys(("tokens", "positions", *map(slots_name, needs.paged_groups)), (tokens,))
         sections |= {
             "singles": (1 + spans + splits, TILE_FIELDS),
             "merges": (1 + min(spans, splits // 2), MERGE_FIELDS),
@@ -89,8 +125,8 @@ class Packer:
             sections |= {"axes": (tokens, 3), **dict.fromkeys(("horizons", "segments", "is_given"), (tokens,))}
         if needs.has_states:
             sections |= {"spans": (spans, SPAN_FIELDS), "stores": (3 * spans + tokens // KV_BLOCK, STORE_FIELDS)}
-        for name, rows in (("adapted", tokens), ("adapted_logits", logits)) if needs.adapters else ():
-            sections[name] = rows // TILE_ROWS + min(needs.adapters, spans), 1 + TILE_ROWS
+        for name, rows in (("adapted", tokens), ("adapted_logits", logits)) if shape.adapters else ():
+            sections[name] = rows // TILE_ROWS + min(shape.adapters, spans), 1 + TILE_ROWS
         placed, at = {}, 0
         for name, size in sections.items():
             placed[name] = at, at + prod(size), size
@@ -100,15 +136,17 @@ class Packer:
     def pack(self, spans: list[Span], shape: StepShape | None = None) -> tuple[StepShape, np.ndarray]:
         """In the least shape that holds the spans, unless one is given."""
         sequences, tokens = [span.sequence for span in spans], [span.tokens for span in spans]
-        blocks = [sequence.block_tables[FULL] for sequence in sequences]
+        groups = self.needs.paged_groups
+        blocks = [sequence.block_tables[groups[0]] for sequence in sequences]
         numbers = [span.position for span in spans] + [span.num_logits for span in spans] + [*map(len, tokens + blocks)]
         starts, logit_counts, counts, table_sizes = np.frombuffer(array("i", numbers), np.int32).reshape(4, -1)
         ends, total = counts.cumsum(), int(counts.sum())
         if shape is None:
             sizes = self._sizes[total > len(spans)]
-            shape = StepShape(sizes[bisect.bisect_left(sizes, total)], total > len(spans))
-        if self.needs.has_windows:
-            blocks += [sequence.block_tables[WINDOW] for sequence in sequences]
+            room = self.adapters if self.adapters and any(sequence.adapter for sequence in sequences) else 0
+            shape = StepShape(sizes[bisect.bisect_left(sizes, total)], total > len(spans), room)
+        for group in groups[1:]:  # a sequence's tables all have one length
+            blocks += [sequence.block_tables[group] for sequence in sequences]
         tables = np.frombuffer(b"".join(blocks), np.int32)
         placed, fixed = self.layout(shape)
         packed = np.zeros(fixed + len(tables), np.int32)
@@ -117,18 +155,17 @@ class Packer:
 
         owners, within = _runs(counts)
         positions, own_tables = starts[owners] + within, table_sizes.cumsum() - table_sizes
-        window_tables = own_tables + len(tables) // 2
         out["live"][0], out["positions"][:total] = total, positions
         out["tokens"][:total] = np.frombuffer(b"".join(tokens), np.int32)
-        for name, table_starts in (("slots", own_tables), ("window_slots", window_tables)):
-            if name in out:
-                out[name][:total] = (
-                    tables[table_starts[owners] + positions // KV_BLOCK] * KV_BLOCK + positions % KV_BLOCK
-                )
+        entries, offsets = own_tables[owners] + positions // KV_BLOCK, positions % KV_BLOCK
+        for group, own in zip(groups, tables.reshape(len(groups), -1), strict=True):
+            out[slots_name(group)][:total] = own[entries] * KV_BLOCK + offsets
         wanted = np.flatnonzero(within >= (counts - logit_counts)[owners])
         out["wanted"][: len(wanted)] = wanted
 
-        tiles = np.stack([ends - counts, counts, starts, own_tables, window_tables], 1)
+        tiles = np.stack(
+            [ends - counts, counts, starts, own_tables, np.full_like(counts, len(tables) // len(groups))], 1
+        )
         _list_singles(tiles[counts == 1], self.split_tiles(shape), out)
         if shape.is_mixed:
             _list_chunks(tiles[counts > 1], self.needs.chunk_tokens, out["chunks"])
@@ -136,7 +173,7 @@ class Packer:
             _list_details(spans, positions, out)
         if self.needs.has_states:
             _list_states(spans, tiles[:, :2], out)
-        if self.needs.adapters:
+        if shape.adapters:
             adapters = np.array([sequence.adapter for sequence in sequences])[owners]
             _list_adapted(adapters, out["adapted"])
             _list_adapted(adapters[wanted], out["adapted_logits"])

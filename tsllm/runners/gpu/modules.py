@@ -16,7 +16,7 @@ from tsllm.runners.gpu.kernels.routing import combine, route
 from tsllm.runners.gpu.kernels.weights import look_up
 from tsllm.runners.gpu.packing import Cut
 from tsllm.runners.gpu.parts import WHOLE, Parts, Share
-from tsllm.runners.gpu.step import Memory, Step
+from tsllm.runners.gpu.step import GpuStep, Memory
 from tsllm.scheduling.cache_specs import STATE
 
 Memories = Mapping[Any, Memory]
@@ -33,7 +33,7 @@ class LoadedBlock(Protocol):
     @property
     def memories(self) -> Memories: ...
 
-    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
         """`x` is the residual stream after the branch's norm."""
         ...
 
@@ -47,7 +47,7 @@ class MlpBlock:
         self._inputs = parts.projection(Cut(block.gate, own), block.up and Cut(block.up, own), block.output_gate)
         self._down = parts.projection(Cut(block.down, columns=own))
 
-    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
         return self._down(activate(self._activation, *self._inputs(x, step.adapted)), step.adapted)[0]
 
 
@@ -67,15 +67,15 @@ class ExpertsBlock:
         self._inputs = parts.projection(Cut(block.gate, experts=own), Cut(block.up, experts=own))
         self._down = parts.projection(Cut(block.down, experts=own))
 
-    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
         groups, weights = self.route(self.router_logits(x, stream, step), step)
         inner = activate(self._block.activation, *self._inputs(x, None, groups))
         return combine(self._down(inner, None, groups)[0], weights)
 
-    def router_logits(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
+    def router_logits(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
         return self._router(rms_norm(stream, self._router_norm) if self._block.router.norm else x, step.adapted)[0]
 
-    def route(self, logits: torch.Tensor, step: Step) -> tuple[Groups, torch.Tensor]:
+    def route(self, logits: torch.Tensor, step: GpuStep) -> tuple[Groups, torch.Tensor]:
         router, live = self._block.router, step.numbers["live"]
         return route(self._gpu, router, logits, self._choice_bias, self._expert_scale, live, self.own)
 
@@ -87,7 +87,7 @@ class _Filter:
         self.memories: dict[Hashable, Memory] = {self: Memory(STATE, (max(1, part.width - 1), len(own)), torch.float32)}
 
     def __call__(
-        self, x: torch.Tensor, step: Step, gates: tuple[torch.Tensor, torch.Tensor] | None = None
+        self, x: torch.Tensor, step: GpuStep, gates: tuple[torch.Tensor, torch.Tensor] | None = None
     ) -> torch.Tensor:
         return causal_filter(x, self._taps, self._bias, step.caches[self], step.recurrence, gates)
 
@@ -100,7 +100,7 @@ class ShortConvBlock:
         self._filter, self._out = _Filter(block.filter, own, parts), parts.projection(Cut(block.out, columns=own))
         self.memories = self._filter.memories
 
-    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
         value, in_gate, out_gate = self._inputs(x, step.adapted)
         return self._out(self._filter(value, step, (in_gate, out_gate)), step.adapted)[0]
 
@@ -123,7 +123,7 @@ class DeltaRuleBlock:
         state = Memory(STATE, (len(heads), block.value_dim, block.key_dim), torch.float32)
         self.memories = self._filter.memories | {self: state}
 
-    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
         qkv, gate, decay, strength = self._inputs(x, step.adapted)
         mixed = self._filter(qkv, step)
         out = delta_rule(mixed, decay, strength, self._rates, self._decay_bias, step.caches[self], step.recurrence)
@@ -137,7 +137,7 @@ class LayerInputBlock:
         self._gate, self._context, self._out = map(parts.projection, (block.gate, block.context, block.out))
         self._table, self._context_norm = parts.packed([Cut(block.table)]), parts.norm(block.context_norm)
 
-    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
         block, tokens = self._block, step.numbers["tokens"]
         table = step.once(block.table, lambda: look_up(self._gpu, self._table, tokens, step.sampled, 1))
         context = rms_norm(self._context(step.embeddings, step.adapted)[0] * block.context_scale, self._context_norm)

@@ -60,7 +60,7 @@ class StepBuffers:
         return self.numbers[place[0] : place[1]].view(place[2])
 
 
-class Step:
+class GpuStep:
     """Made anew for each pass, since it also keeps what several layers would compute alike."""
 
     def __init__(self, buffers: StepBuffers, shape: StepShape, caches: Caches) -> None:
@@ -84,3 +84,6 @@ class Step:
         if key not in self._shared:
             self._shared[key] = compute()
         return self._shared[key]
+
+
+Step = GpuStep

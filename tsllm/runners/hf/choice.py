@@ -66,7 +66,7 @@ def choose(decoder: Decoder, check: LoadCheck, settings: Settings, kv_format: st
     reason = reason or why_not_packed(decoder.architecture, settings)
     if reason is None:
         try:
-            return _first_confirmed(decoder, check, _packed(decoder, kv_format, max_positions))
+            return _first_confirmed(decoder, check, _packed(decoder, kv_format, max_positions, settings))
         except UnsuitedError as error:
             reason = str(error)
     if settings.runner == "packed":
@@ -106,7 +106,7 @@ def _first_confirmed(
     raise failures[-1][1]
 
 
-def _packed(decoder: Decoder, kv_format: str, max_positions: int) -> Iterator[Candidate]:
+def _packed(decoder: Decoder, kv_format: str, max_positions: int, settings: Settings) -> Iterator[Candidate]:
     layers, place = learn_layers(decoder, max_positions), decoder.placement
 
     def maker(attention: Callable[[list[AttentionCall], int], PagedAttention]) -> Callable[[int], Runner]:
@@ -120,14 +120,17 @@ def _packed(decoder: Decoder, kv_format: str, max_positions: int) -> Iterator[Ca
         )
     if place.is_gpu:
         try:
-            from tsllm.runners.hf.packed.triton_attention import TritonAttention
+            from tsllm.runners.hf.packed.gpu_runner import GpuPackedRunner
         except ImportError as error:
             fall_back(logger, f"Falling back to attention in plain torch, which is slow: {error}.")
         else:
-            kernel = maker(functools.partial(TritonAttention, **plain))
-            confirm = functools.partial(TritonAttention(layers, 0, **plain).confirm, max_length=max_positions, **plain)
+            make = functools.partial(GpuPackedRunner, decoder, layers, settings.max_num_seqs, max_positions)
+
+            def confirm() -> None:
+                make(0).attention.confirm(max_positions)
+
             block_bytes = torch_block_bytes(layers, place.dtype)
-            yield Candidate("packed", "Triton attention", kernel, block_bytes, replayable=True, confirm=confirm)
+            yield Candidate("packed", "Triton attention", make, block_bytes, replayable=True, confirm=confirm)
     reference = maker(functools.partial(TorchAttention, **plain))
     yield Candidate("packed", "attention in plain torch", reference, torch_block_bytes(layers, place.dtype))
 

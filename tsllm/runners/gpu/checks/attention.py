@@ -16,7 +16,6 @@ from tsllm.runners.gpu.checks.judge import ReferenceTensors, Result, fault, judg
 from tsllm.runners.gpu.checks.steps import CheckStage
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.reference import ops as reference
-from tsllm.scheduling.cache_specs import FULL, WINDOW
 from tsllm.scheduling.sequence import Sequence, Span
 
 
@@ -29,8 +28,9 @@ def long_attention_faults(model: GpuModel, block: Attention, loaded: AttentionBl
     if probe.sinks is not None:
         loaded = copy.copy(loaded)
         loaded.scoring = replace(loaded.scoring, sinks=probe.sinks.to(gpu.device))
-    for sequence in (span.sequence for spans in probe.steps for span in spans):  # the other table must not be read
-        sequence.block_tables[FULL if block.window else WINDOW] = sequence.block_tables[block.cache_group][::-1]
+    for sequence in (span.sequence for spans in probe.steps for span in spans):  # no other group's table may be read
+        for group in set(model.needs.paged_groups) - {block.cache_group}:
+            sequence.block_tables[group] = sequence.block_tables[block.cache_group][::-1]
     stage, random = CheckStage(model, probe.steps), torch.Generator().manual_seed(0)
 
     def attend(spans: list[Span], queries: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ from tsllm.runners.gpu.checks.steps import CheckSteps, Own
 from tsllm.runners.gpu.model import GpuModel, run_block
 from tsllm.runners.gpu.modules import ExpertsBlock
 from tsllm.runners.gpu.parts import WHOLE
-from tsllm.runners.gpu.step import Step
+from tsllm.runners.gpu.step import GpuStep
 from tsllm.runners.reference import ops as reference
 
 _TIE = 1e-4  # relative: ranks that are so near may be taken in either order
@@ -43,7 +43,7 @@ def experts_faults(
     """`inputs` are the reference's rows after the branch's norm, and before it."""
     router, choices = block.router, []
 
-    def route(own: Own, step: Step) -> torch.Tensor:
+    def route(own: Own, step: GpuStep) -> torch.Tensor:
         logits = loaded.router_logits(own(inputs[0]), own(inputs[1]), step)
         choices.append(_choices(loaded, logits, step))
         return logits
@@ -80,7 +80,7 @@ def experts_faults(
     )
 
 
-def _choices(loaded: ExpertsBlock, logits: torch.Tensor, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
+def _choices(loaded: ExpertsBlock, logits: torch.Tensor, step: GpuStep) -> tuple[torch.Tensor, torch.Tensor]:
     """Both are [tokens, top_k]: each choice's expert, and how often the lists of all ranks have that choice."""
     (counts, members, size), weights = loaded.route(logits, step)
     experts, places = torch.where(torch.arange(members.shape[1], device=counts.device) < counts[:, None])

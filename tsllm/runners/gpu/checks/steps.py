@@ -14,24 +14,22 @@ from tsllm.runners.gpu.checks.judge import Result
 from tsllm.runners.gpu.dummy_batches import DummyBatch, with_stand_ins
 from tsllm.runners.gpu.inputs import Bounds, Packer
 from tsllm.runners.gpu.model import GpuModel
-from tsllm.runners.gpu.step import Caches, Step, StepBuffers, allocate
+from tsllm.runners.gpu.step import Caches, GpuStep, StepBuffers, allocate
 from tsllm.scheduling.sequence import Span, Store
 
 Own = Callable[[torch.Tensor], torch.Tensor]  # picks a step's rows of one of the reference's tensors, for the GPU
-Compute = Callable[[Own, Step], torch.Tensor]
+Compute = Callable[[Own, GpuStep], torch.Tensor]
 
 
 class CheckStage:
     """Puts these steps' numbers on the GPU, one step at a time."""
 
     def __init__(self, model: GpuModel, steps: Listed[list[Span]], sizes: CacheSizes | None = None) -> None:
-        tokens, spans = max(sum(len(span.tokens) for span in spans) for spans in steps), max(map(len, steps))
-        length = KV_BLOCK * max(len(span.sequence.blocks) for spans in steps for span in spans)
-        self._gpu, self._packer = model.gpu, Packer(model.needs, Bounds(tokens, spans, spans, length))
+        self._gpu, self._packer = model.gpu, Packer(model.needs, Bounds.of(steps))
         self._buffers = StepBuffers(model.gpu, self._packer, model.given_shape)
         self._caches: Caches = allocate(model.gpu, model.memories, sizes) if sizes else {}
 
-    def enter(self, spans: list[Span]) -> tuple[Step, Own]:
+    def enter(self, spans: list[Span]) -> tuple[GpuStep, Own]:
         """With what pads rows to the step's shape, and puts them on the GPU."""
         spans, sampled = with_stand_ins(spans, self._gpu.device)
         shape, numbers = self._packer.pack(spans)
@@ -41,7 +39,7 @@ class CheckStage:
         def place(rows: torch.Tensor) -> torch.Tensor:
             return F.pad(rows.to(self._gpu.device, self._gpu.dtype), (0, 0, 0, shape.tokens - len(rows)))
 
-        return Step(self._buffers, shape, self._caches), place
+        return GpuStep(self._buffers, shape, self._caches), place
 
 
 class CheckSteps:
@@ -63,7 +61,7 @@ class CheckSteps:
         sizes = {min(1 << power, max_tokens) for power in range(8, max(8, max_tokens.bit_length()) + 1)}
         self._steps += [_filled(self.whole, size) for size in sorted(sizes) if size > largest]
         self._firsts = dict(zip(batch.sequences, itertools.accumulate([0, *lengths]), strict=False))
-        self._stage = CheckStage(model, self._steps, batch.sizes)
+        self._stage = CheckStage(model, self._steps, batch.sizes(needs.paged_groups))
 
     def results(self, compute: Compute, most_tokens: int | None = None) -> Iterator[Result]:
         for spans in self._steps:
@@ -76,7 +74,7 @@ class CheckSteps:
 
 
 def _resumed(spans: list[Span]) -> list[list[Span]]:
-    """A span that saves its state on the way and ends in guesses, and the spans that go on from both states."""
+    """A span that saves its state on the way and ends in draft tokens, and the spans that go on from both states."""
     whole = next((span for span in spans if len(span.tokens) >= 8 and not span.sequence.whole_runs), None)
     if whole is None:
         return []

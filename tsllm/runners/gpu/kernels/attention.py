@@ -3,6 +3,8 @@
 A program takes some queries that share a KV head, so each key is read once for all of a group's heads. The host lists
 the work in tiles: one for each span of a single token, and one for every few tokens of the longer spans. The keys of a
 single token that has more than its share are split among several tiles, whose sums a second kernel merges.
+
+A cache is [blocks, KV heads, ...]. For each block and head it has KV_BLOCK keys, and then KV_BLOCK values.
 """
 
 import math
@@ -16,7 +18,8 @@ from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.kernels.sizes import padded
 
-# A tile is: first row, tokens, first position, its two tables' starts, split, splits, and the place of its sums.
+# A tile is: first row, tokens, first position, the start of its first block table, the distance to its table in the
+# next cache group, split, splits, and the place of its sums.
 # A merge is: row, splits, and the place of the first's sums. Each list starts with a row that holds its length.
 TILE_FIELDS, MERGE_FIELDS = 8, 4
 MOST_SPLITS = 64
@@ -31,7 +34,8 @@ class Scoring:
     scale: float
     window: int
     softcap: float
-    sinks: torch.Tensor | None
+    sinks: torch.Tensor | None  # float32
+    table: int = 0  # the number of its cache group among the paged ones
 
 
 @triton.jit
@@ -44,14 +48,18 @@ def _finish(x, gate, gate_stride, out, row, column, real, WIDTH: tl.constexpr):
 @triton.jit
 def attend_kernel(
     queries, cache, tiles, tables, horizons, sinks, gate, out, sums, statistics, gate_stride, scale, window,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SLIDES: tl.constexpr, SOFTCAP: tl.constexpr,
-    PAGE: tl.constexpr, DIMS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, TABLE: tl.constexpr,
+    SLIDES: tl.constexpr, SOFTCAP: tl.constexpr, PAGE: tl.constexpr, DIMS: tl.constexpr, VALUE_DIMS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     kv_head, first_query, dims = tl.program_id(0) % KV_HEADS, tl.program_id(1) * QUERIES, tl.arange(0, DIMS)[None, :]
+    value_dims = tl.arange(0, VALUE_DIMS)[None, :]
     first_tile, programs = tl.program_id(0) // KV_HEADS, tl.num_programs(0) // KV_HEADS
     for number in tl.range(first_tile, tl.load(tiles), programs, disable_licm=True):  # hoisting would cost registers
         tile = tiles + 8 * (1 + number)
-        count, position, table = tl.load(tile + 1), tl.load(tile + 2), tables + tl.load(tile + 3 + SLIDES)
+        count, position, table = tl.load(tile + 1), tl.load(tile + 2), tables + tl.load(tile + 3)
+        if TABLE > 0:
+            table += TABLE * tl.load(tile + 4)
         if first_query < count * GROUP:
             # Query i is head i % GROUP of token i // GROUP. Those past the last repeat its token, and are not stored.
             index = first_query + tl.arange(0, QUERIES)
@@ -75,11 +83,15 @@ def attend_kernel(
                 start += tl.load(tile + 5) * share
                 stop = tl.minimum(start + share, stop)
 
-            x = tl.zeros((QUERIES, DIMS), tl.float32)
+            x = tl.zeros((QUERIES, VALUE_DIMS), tl.float32)
             for first_key in range(start, stop, KEYS):
                 seen = first_key + tl.arange(0, KEYS)
                 block = tl.load(table + seen // PAGE, seen < stop, 0).to(tl.int64)
-                place = cache + (((block * KV_HEADS + kv_head) * 2 * PAGE + seen % PAGE) * SIZE)[:, None] + dims
+                page = block * KV_HEADS + kv_head
+                if VALUE_SIZE == SIZE:  # one set of addresses serves keys and values, which spares registers
+                    place = cache + ((page * 2 * PAGE + seen % PAGE) * SIZE)[:, None] + dims
+                else:
+                    place = cache + (page * PAGE * (SIZE + VALUE_SIZE) + seen % PAGE * SIZE)[:, None] + dims
                 cached = (seen < stop)[:, None] & (dims < SIZE)
                 scores = tl.dot(q, tl.trans(tl.load(place, cached, 0.0)), input_precision="ieee")
                 if SOFTCAP > 0:
@@ -92,20 +104,23 @@ def attend_kernel(
                 scores = tl.where(visible, scores, float("-inf"))
                 new_top = tl.maximum(top, tl.max(scores, 1))
                 weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+                if VALUE_SIZE != SIZE:
+                    place = cache + (page * PAGE * (SIZE + VALUE_SIZE) + seen % PAGE * VALUE_SIZE)[:, None] + value_dims
+                    cached = (seen < stop)[:, None] & (value_dims < VALUE_SIZE)
                 v = tl.load(place + PAGE * SIZE, cached, 0.0)
                 x = tl.dot(weights.to(v.dtype), v, x * fade[:, None], input_precision="ieee")
                 top, total = new_top, total * fade + tl.sum(weights, 1)
 
-            real = index < count * GROUP
+            real, is_value = index < count * GROUP, value_dims < VALUE_SIZE
             if sums is not None:
                 is_split = tl.full((QUERIES,), tl.load(tile + 6), tl.int32) > 1
                 part = tl.load(tile + 7) * (KV_HEADS * GROUP) + head
                 tl.store(statistics + 2 * part, top, real & is_split)
                 tl.store(statistics + 2 * part + 1, total, real & is_split)
-                tl.store(sums + part[:, None] * SIZE + dims, x, (real & is_split)[:, None] & (dims < SIZE))
+                tl.store(sums + part[:, None] * VALUE_SIZE + value_dims, x, (real & is_split)[:, None] & is_value)
                 real &= ~is_split
-            stored = real[:, None] & (dims < SIZE)
-            _finish(x / total[:, None], gate, gate_stride, out, row[:, None], column, stored, KV_HEADS * GROUP * SIZE)
+            x, column, stored = x / total[:, None], head[:, None] * VALUE_SIZE + value_dims, real[:, None] & is_value
+            _finish(x, gate, gate_stride, out, row[:, None], column, stored, KV_HEADS * GROUP * VALUE_SIZE)
 
 
 @triton.jit
@@ -131,6 +146,17 @@ def chunk_queries(gpu: GpuDevice, size: int) -> int:
     return 32 if size > 128 else 128 if gpu.has_large_tiles or gpu.backend == "hip" else 64
 
 
+def chunk_tokens(gpu: GpuDevice, size: int, group: int) -> int:
+    """The tokens that those queries are of, if `group` heads share each KV head."""
+    return chunk_queries(gpu, size) // group
+
+
+def keys_and_values(cache: torch.Tensor, key_size: int) -> list[torch.Tensor]:
+    """Two views of a cache, each [blocks, KV_BLOCK, KV heads, size]."""
+    parts = cache.flatten(2).tensor_split([KV_BLOCK * key_size], 2)
+    return [part.unflatten(2, (KV_BLOCK, -1)).transpose(1, 2) for part in parts]
+
+
 def _tile(gpu: GpuDevice, size: int, queries: int) -> dict[str, int]:
     """Triton shares the stages between a table's loads and those of its keys: five hold two runs of keys, three one."""
     dims, row_bytes = padded(size), padded(size) * gpu.dtype.itemsize
@@ -140,7 +166,7 @@ def _tile(gpu: GpuDevice, size: int, queries: int) -> dict[str, int]:
     has_room = (queries + 4 * keys) * row_bytes + _KEYS_BYTES <= gpu.shared_bytes
     stages = 1 if gpu.backend == "hip" else 5 if has_room and queries == 16 else 3 if has_room else 2
     warps = 8 if dims > 256 or (queries == 128 and gpu.backend == "cuda") else 4
-    return {"DIMS": dims, "QUERIES": queries, "KEYS": keys, "num_stages": stages, "num_warps": warps}
+    return {"QUERIES": queries, "KEYS": keys, "num_stages": stages, "num_warps": warps}
 
 
 @dataclass(frozen=True)
@@ -165,26 +191,30 @@ def attend(
     gate: torch.Tensor | None,
     horizons: torch.Tensor | None,
 ) -> torch.Tensor:
-    """`horizons` has the last position that each token sees, where that is not its own."""
-    kv_heads, size, out = cache.shape[1], cache.shape[-1], torch.empty_like(queries)
-    heads, gate_stride = queries.shape[1] // size, 0 if gate is None else gate.stride(0)
-    group = heads // kv_heads
-    sums, statistics = (gpu.empty(tiles.split_tiles, heads, width, dtype=torch.float32) for width in (size, 2))
+    """The queries are contiguous, and they and the result are [tokens, heads, size].
+
+    `horizons` has the last position that each token sees, where that is not its own.
+    """
+    (_, heads, size), kv_heads = queries.shape, cache.shape[1]
+    group, value_size = heads // kv_heads, math.prod(cache.shape[2:]) // KV_BLOCK - size
+    out, gate_stride = gpu.empty(len(queries), heads, value_size), 0 if gate is None else gate.stride(0)
+    sums, statistics = (gpu.empty(tiles.split_tiles, heads, width, dtype=torch.float32) for width in (value_size, 2))
+    larger = max(size, value_size)
 
     def launch(listed: torch.Tensor, programs: int, tokens: int, rows: int, *, splits: bool) -> None:
         attend_kernel[programs * kv_heads, triton.cdiv(tokens * group, rows)](
             *(queries, cache, listed, tiles.tables, None if splits else horizons, scoring.sinks, gate, out),
             *((sums, statistics) if splits else (None, None)),
-            *(gate_stride, float(scoring.scale), scoring.window),
-            *(kv_heads, group, size, int(scoring.window > 0), float(scoring.softcap), KV_BLOCK),
-            **_tile(gpu, size, rows),
+            *(gate_stride, float(scoring.scale), scoring.window, kv_heads, group, size, value_size, scoring.table),
+            *(int(scoring.window > 0), float(scoring.softcap), KV_BLOCK, padded(size), padded(value_size)),
+            **_tile(gpu, larger, rows),
         )
 
     if tiles.chunks is not None:
-        launch(tiles.chunks, tiles.chunk_programs, tiles.chunk_tokens, chunk_queries(gpu, size), splits=False)
+        launch(tiles.chunks, tiles.chunk_programs, tiles.chunk_tokens, chunk_queries(gpu, larger), splits=False)
     launch(tiles.singles, len(tiles.singles) - 1, 1, 16, splits=True)
-    dims = min(padded(size), 128)
-    merge_kernel[len(tiles.merges) - 1, heads, triton.cdiv(size, dims)](
-        tiles.merges, sums, statistics, gate, out, gate_stride, heads, size, dims, MOST_SPLITS
+    dims = min(padded(value_size), 128)
+    merge_kernel[len(tiles.merges) - 1, heads, triton.cdiv(value_size, dims)](
+        tiles.merges, sums, statistics, gate, out, gate_stride, heads, value_size, dims, MOST_SPLITS
     )
     return out

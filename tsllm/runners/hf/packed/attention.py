@@ -5,8 +5,10 @@ from typing import Protocol
 import torch
 
 from tsllm.native.abi import KV_BLOCK
-from tsllm.runners.hf.packed.batch import TILE_TOKENS, Batch
+from tsllm.runners.hf.packed.batch import Batch
 from tsllm.runners.hf.packed.layers import AttentionCall
+
+_QUERIES_AT_ONCE = 64
 
 
 class PagedAttention(Protocol):
@@ -68,8 +70,8 @@ class TorchAttention:
     ) -> torch.Tensor:
         outputs, row, table = [], 0, 0
         for span in batch.spans:
-            for first in range(span.position, span.position + len(span.tokens), TILE_TOKENS):
-                count = min(TILE_TOKENS, span.position + len(span.tokens) - first)
+            for first in range(span.position, span.position + len(span.tokens), _QUERIES_AT_ONCE):
+                count = min(_QUERIES_AT_ONCE, span.position + len(span.tokens) - first)
                 seen = torch.arange(
                     max(0, first + 1 - layer.window) if layer.window else 0, first + count, device=keys.device
                 )
