@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -53,6 +54,13 @@ def tiny_text(tmp_path_factory):
 def smol():
     with LLM(smol_folder()) as llm:
         yield llm
+
+
+def pytest_collection_finish():
+    """The imports leave a million objects, which every full pass of the collector would search again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def folder_of(item):

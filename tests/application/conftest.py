@@ -10,16 +10,16 @@ from support.vision_models import save_vision_model
 
 @pytest.fixture(scope="package")
 def store(tmp_path_factory):
-    """`seer` is a tiny model that sees, with the adapter `built` in it. The folder `later` has another."""
+    """`vlm` is a tiny vision-language model, with the adapter `built` in it. The folder `later` has another."""
     folder = tmp_path_factory.mktemp("application")
-    model, _ = save_vision_model(folder / "seer-files", "gemma3")
+    model, _ = save_vision_model(folder / "vlm-files", "gemma3")
     for seed, name in enumerate(("built", "later")):
         save_lora(folder / name, model, seed, target_modules=r".*language_model.*_proj", spread=0.3)
     for name, *arguments in (
         ("embed", MINILM),
         ("rerank", MARCO, "--quantize", "int8"),
         ("llm", SMOL),
-        ("seer", folder / "seer-files", "--lora", f"built={folder / 'built'}"),
+        ("vlm", folder / "vlm-files", "--lora", f"built={folder / 'built'}"),
     ):
         built = tsllm_command("build", *arguments, "--name", name, "--store", folder)
         assert built.returncode == 0, built.stderr
@@ -29,7 +29,7 @@ def store(tmp_path_factory):
 @pytest.fixture(scope="package")
 def stock(store):
     with torchserve(store) as server:
-        for name in ("embed", "rerank", "seer"):
+        for name in ("embed", "rerank", "vlm"):
             assert server.register(f"{name}.mar").status_code == 200, server.log
         yield server
 
@@ -42,7 +42,7 @@ def gateway(store, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def seeing(store, tmp_path_factory):
-    arguments = store / "embed.mar", store / "seer.mar", "--lora", f"later={store / 'later'}"
-    with serving(tmp_path_factory.mktemp("seeing"), *arguments) as running:
+def vlm_gateway(store, tmp_path_factory):
+    arguments = store / "embed.mar", store / "vlm.mar", "--lora", f"later={store / 'later'}"
+    with serving(tmp_path_factory.mktemp("vlm_gateway"), *arguments) as running:
         yield running

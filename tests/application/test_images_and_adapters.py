@@ -21,20 +21,20 @@ PARAMS = SamplingParams(max_tokens=12, temperature=0, logit_bias=BIAS, repetitio
 
 @pytest.fixture(scope="module")
 def vision_model(store):
-    return LLM(store / "seer.mar", lora_modules={"later": store / "later"})
+    return LLM(store / "vlm.mar", lora_modules={"later": store / "later"})
 
 
-@pytest.mark.parametrize("where", ["stock", "seeing"])
+@pytest.mark.parametrize("where", ["stock", "vlm_gateway"])
 def test_all_three_apis_take_an_image_and_an_adapter(where, vision_model, request):
     server = request.getfixturevalue(where)
-    base = f"{server.url}/predictions/seer/1.0" if where == "stock" else server.url
+    base = f"{server.url}/predictions/vlm/1.0" if where == "stock" else server.url
     client, claude = openai.OpenAI(base_url=f"{base}/v1", api_key="-"), anthropic.Anthropic(base_url=base, api_key="-")
-    names, url = ["seer", "built", *["later"] * (where == "seeing")], data_url(IMAGE)
+    names, url = ["vlm", "built", *["later"] * (where == "vlm_gateway")], data_url(IMAGE)
     assert [card.id for card in client.models.list() if card.id != "embed"] == names
     source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(encoded(IMAGE)).decode()}
     question, texts = {"type": "text", "text": "What?"}, set()
     for name in names:
-        (expected,) = vision_model.chat([asking(IMAGE, "What?")], PARAMS, lora=None if name == "seer" else name)
+        (expected,) = vision_model.chat([asking(IMAGE, "What?")], PARAMS, lora=None if name == "vlm" else name)
         texts.add(expected.text)
         content = [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}}, question]
         chat = client.chat.completions.create(
@@ -58,30 +58,30 @@ def test_all_three_apis_take_an_image_and_an_adapter(where, vision_model, reques
         client.completions.create(model="biult", prompt="a")
 
 
-def test_an_adapter_has_a_url_of_its_own_behind_the_gateway(seeing, vision_model):
+def test_an_adapter_has_a_url_of_its_own_behind_the_gateway(vlm_gateway, vision_model):
     (expected,) = vision_model.generate("Hi", PARAMS, lora="later")
     body = {"instances": ["Hi"], "parameters": {"max_tokens": 12, **GREEDY["extra_body"]}}
     for path in ("/predictions/later", "/v1/models/later:predict", "/invocations?model=later"):
-        assert seeing.http.post(path, json=body).json() == {"predictions": [expected.text]}
-    assert seeing.http.get("/v1/models/later").json()["parent"] == "seer"
+        assert vlm_gateway.http.post(path, json=body).json() == {"predictions": [expected.text]}
+    assert vlm_gateway.http.get("/v1/models/later").json()["parent"] == "vlm"
 
 
 def test_serve_refuses_an_adapter_before_it_starts_anything(store):
     for archives, lora, message in (
         (["llm"], "x", "--lora x: The adapter"),
-        (["llm", "seer"], "x", "cannot tell which model it is for"),
-        (["embed", "seer"], "embed", "two are named embed"),
+        (["llm", "vlm"], "x", "cannot tell which model it is for"),
+        (["embed", "vlm"], "embed", "two are named embed"),
     ):
         arguments = *(store / f"{name}.mar" for name in archives), "--lora", f"{lora}={store / 'later'}"
         assert message in tsllm_command("serve", *arguments, "--port", free_port()).stderr
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
-def test_the_page_sends_a_picture(seeing):
+def test_the_page_sends_a_picture(vlm_gateway):
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto(seeing.url)
-        expect(page.locator("#model option")).to_have_text(["seer", "built", "later"])
+        page.goto(vlm_gateway.url)
+        expect(page.locator("#model option")).to_have_text(["vlm", "built", "later"])
         page.click("summary")
         page.fill("#max_tokens", "3")
         with page.expect_file_chooser() as chooser:

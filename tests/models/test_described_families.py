@@ -58,7 +58,7 @@ def test_logits_equal_those_of_transformers(family, saved):
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 @pytest.mark.parametrize("family", DECODERS)
-def test_quantized_kernels_agree_with_the_twin_on_the_same_weights(family, quantization, saved):
+def test_quantized_kernels_agree_with_the_reference_on_the_same_weights(family, quantization, saved):
     folder, ids = saved(family)[0], random_ids(60)
     expected = all_logits(LLM(folder, runner="reference", quantization=quantization), ids)
     for name in instruction_sets():

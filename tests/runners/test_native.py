@@ -106,21 +106,28 @@ def test_greedy_output_of_real_weights_equals_transformers(smol, reference):
         )
 
 
+@pytest.fixture(scope="module")
+def prose(smol, reference):
+    """Its tokens, and transformers' logits for them."""
+    ids = smol.model.input_processor.encode(PROSE.read_text())
+    return ids, reference_logits(reference, ids)
+
+
 @pytest.mark.parametrize(("quantization", "most"), [(None, 1e-4), ("int8", 0.005), ("int4", 0.2)])
-def test_divergence_from_float32_on_prose(reference, quantization, most):
+def test_divergence_from_float32_on_prose(prose, quantization, most):
+    ids, expected = prose
     with LLM(smol_folder(), quantization=quantization) as llm:
-        ids = llm.model.input_processor.encode(PROSE.read_text())
-        assert compare(reference_logits(reference, ids), all_logits(llm, ids), ids).kl_divergence <= most
+        assert compare(expected, all_logits(llm, ids), ids).kl_divergence <= most
 
 
 @pytest.mark.parametrize(
     ("settings", "most"),
     [({"dtype": "bfloat16"}, 1e-3), ({"kv_cache_dtype": "int16"}, 1e-4), ({"kv_cache_dtype": "int8"}, 0.01)],
 )
-def test_divergence_with_rounded_inputs_or_caches(reference, settings, most):
+def test_divergence_with_rounded_inputs_or_caches(prose, settings, most):
+    ids, expected = (each[:300] for each in prose)
     with LLM(smol_folder(), **settings) as llm:
-        ids = llm.model.input_processor.encode(PROSE.read_text())[:300]
-        assert compare(reference_logits(reference, ids), all_logits(llm, ids), ids).kl_divergence <= most
+        assert compare(expected, all_logits(llm, ids), ids).kl_divergence <= most
 
 
 def test_an_int8_cache_takes_about_half_the_memory_of_the_default(tmp_path):

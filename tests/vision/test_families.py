@@ -17,6 +17,7 @@ from tsllm.archive.builder import Build, Recipe
 from tsllm.errors import RequestError, SettingsError
 from tsllm.models.multimodal import VISION_CONFIGS
 from tsllm.runners.gpu import check
+from tsllm.scheduling.cache_specs import FULL
 from tsllm.settings import Settings
 
 IMAGES = [noise(70, 40), noise(33, 60, 1), noise(50, 50, 2)]
@@ -35,7 +36,7 @@ def saved(tmp_path_factory):
 
     def save(family):
         if family not in made:
-            made[family] = (folder := tmp_path_factory.mktemp("seer")), *save_vision_model(folder, family)
+            made[family] = (folder := tmp_path_factory.mktemp("vlm")), *save_vision_model(folder, family)
         return made[family]
 
     return save
@@ -66,7 +67,7 @@ def errors_against(output, model, processor, chat):
     return (got - expected)[is_text[1:]].abs()
 
 
-def test_every_family_that_sees_is_tested():
+def test_every_vision_language_family_is_tested():
     assert {family.split()[0] for family in VISION_MODELS} == set(VISION_CONFIGS)
 
 
@@ -128,11 +129,9 @@ def test_a_later_turn_encodes_nothing_again_and_the_cache_tells_images_apart(fam
     assert again.num_cached_tokens > len(again.prompt_token_ids) - 48 and changed.num_cached_tokens <= 16
     assert llm.model.image_encoder.num_encoded == 4
 
-    pool = (llm := LLM(folder, max_num_batched_tokens=20)).model.engine.scheduler.pool
-    for _ in range(
-        pool.groups["full"].num_free - len(again.prompt_token_ids) // 16 - 5
-    ):  # so that the two cannot both run
-        pool.groups["full"].take()
+    blocks = (llm := LLM(folder, max_num_batched_tokens=20)).model.engine.scheduler.pool.groups[FULL]
+    for _ in range(blocks.num_free - len(again.prompt_token_ids) // 16 - 5):  # so that the two cannot both run
+        blocks.take()
     assert [each.logprobs for each in llm.chat([CHAT, other], GREEDY)] == [each.logprobs for each in fresh]
 
 
@@ -143,7 +142,7 @@ def test_the_cache_of_embeddings_keeps_to_its_size(saved):
         assert llm.model.image_encoder.num_encoded == encoded
 
 
-def test_smolvlm_sees_as_in_transformers():
+def test_smolvlm_reads_an_image_as_in_transformers():
     image = Image.new("RGB", (700, 300), "white")
     ImageDraw.Draw(image).ellipse((250, 50, 450, 250), "red")
     chat, size = [asking(image, "What colour is the circle?")], {"longest_edge": 1024}
