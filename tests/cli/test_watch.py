@@ -66,9 +66,9 @@ def test_no_request_fails_whatever_takes_the_archives_place(tiny_text, tmp_path)
         assert (askers[0].result(), askers[1].result()[0]) == (["old", "new"], "old")
         assert section() == {"style": "new", "level": 2}
         assert (gateway.metric("reload_failed"), gateway.metric("reloads_total")) == (0, 4)
-        assert "No module named 'absent'" in gateway.log and "n4-prod: Native runner ready" in gateway.log
+        assert "No module named 'absent'" in gateway.log and "r1-prod: Native runner ready" in gateway.log
         wait_for(lambda: sum("ts/model_service_worker" in str(p.cmdline()) for p in gateway.family()) == 1, 10)
-        assert len(list(tmp_path.glob("tmp/tsllm-*/unpacked-*"))) == 1
+        assert len(list(tmp_path.glob("tmp/tsllm-*/**/archive-*"))) == 1
 
 
 @pytest.mark.parametrize(

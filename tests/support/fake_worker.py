@@ -201,8 +201,8 @@ class FakeWorker:
     def memory_bytes(self):
         if self.state in ("new", "stopped"):
             return 0
-        weights = 0 if isinstance(self.archive, OrdinaryArchive) else self.archive.manifest.footprint.weight_bytes
-        return self.behaviour.memory or 300_000_000 + (0 if "device" in self.share else weights)
+        has_weights = not isinstance(self.archive, OrdinaryArchive) and "device" not in self.share
+        return self.behaviour.memory or 300_000_000 + (has_weights and self.archive.manifest.memory["weight_bytes"])
 
     async def work(self, seconds):
         """Raises WorkerLostError if it ends first."""

@@ -39,7 +39,7 @@ async def test_twenty_archives_in_the_memory_of_three(tmp_path, cap):
         assert (sorted(registry.cards), backend.alive, registry.ready) == (sorted(names), [], True)
         asking, most = asyncio.gather(*(ask(registry, name, seconds=2) for name in names * 2)), 0
         while not asking.done():
-            most = max(most, len(backend.alive))
+            most = max(most, len(backend.alive), len(backend.staged))
             await asyncio.sleep(0.05)
         assert ([answer["model"] for answer in await asking], most, len(backend.workers)) == (names * 2, 3, 20)
         assert len(backend.staged) == 3

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import random
 
 import pytest
@@ -12,8 +11,8 @@ from tsllm.archive.ordinary import open_archive
 from tsllm.errors import RequestError
 from tsllm.gateway.control.tasks import now
 
-SEEDS = int(os.environ.get("TSLLM_TEST_SEEDS", 12))
-SECONDS, MOST_WORKERS = 120, 6
+SEEDS = [*range(6), *(pytest.param(seed, marks=pytest.mark.large) for seed in range(6, 120))]
+SECONDS, MOST_WORKERS = 90, 6
 NAMES, VERSIONS, ADAPTERS = "abc", ("1.0", "2.0", "3.0"), "xy"
 
 
@@ -119,7 +118,7 @@ def summary(registry):
     }
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", SEEDS)
 @on_virtual_clock
 async def test_whatever_happens(tmp_path, seed):
     store = tmp_path / "store"
@@ -141,7 +140,7 @@ async def test_whatever_happens(tmp_path, seed):
             )
         for name in NAMES:
             backend.behave(name)
-        await asyncio.sleep(150)
+        await asyncio.sleep(70)
 
         assert chaos.served > 100 and registry.ready
         assert not [worker for worker in backend.workers if worker.was_stopped_with_requests]

@@ -168,3 +168,12 @@ async def test_requests_that_name_no_model_keep_theirs(tmp_path):
             registry.find(None, task="generate")
         for name in ("c", 7, ["a"], {}):
             assert await status_of(ask(registry, name)) == 404
+
+
+@on_virtual_clock
+async def test_an_archive_that_keeps_the_state_of_sequences_has_one_worker(tmp_path):
+    archive = fake_ordinary_archive(tmp_path, "stateful", sequenceBatching=True)
+    async with running(archive, replicas=2) as (registry, backend):
+        assert await status_of(registry.scale("stateful", None, 2)) == 400
+        assert await status_of(registry.register(archive, 2, name="other")) == 400
+        assert len(backend.workers) == 1

@@ -31,7 +31,7 @@ class Fleet:
         self.is_starting = True
         self.catalog, self.tasks, self.preparer = Catalog(), Tasks(self.report), Preparer(options, machine)
         self.shares, self._cores = Shares(machine, options), Cores(machine)
-        self.room = Room(self.shares, self.catalog, self.report)
+        self.room = Room(self.shares, self.report)
         self.state = SavedState(options.store if options.is_managed else None, self.report)
         self.unlisted: set[ModelVersion] = set()  # which load before they are listed, or drain after it
 

@@ -57,7 +57,7 @@ class Keeper:
         except Exception as error:  # such as a full disk
             return str(error)
         replica.adapters, replica.threads, replica.started_at = dict(version.built_in_adapters), None, time.time()
-        replica.share.measure = worker.memory_bytes
+        replica.share.measure_with(worker.memory_bytes)
         loaded: asyncio.Future[Loaded] = asyncio.get_running_loop().create_future()
         listening, *others = map(asyncio.create_task, (self._listen(loaded), self._serve(loaded), self._drain()))
         try:
@@ -83,7 +83,7 @@ class Keeper:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        self._replica.share.measure = int
+        self._replica.share.measure_with(int)
         self._fleet.emit(self._replica, Stopped())
 
     async def _listen(self, loaded: "asyncio.Future[Loaded]") -> str:
@@ -106,7 +106,8 @@ class Keeper:
         version, replica, event = self._version, self._replica, await loaded
         await self._load_adapters()
         replica.card, replica.pid, replica.ready, self._has_loaded = event.card, event.pid, True, True
-        version.need = replica.share.need = replica.share.need.measured(replica.worker.memory_bytes())
+        replica.share.measure_with(replica.worker.memory_bytes)
+        version.need = replica.share.need = replica.share.need.measured(replica.share.measure())
         version.card, replica.share.is_loading = event.card, False
         if not replica.first_load.done():
             version.loaded_at = now()

@@ -26,11 +26,15 @@ class Launcher:
         self._names: set[str] = set()  # of all replicas
 
     def wish(self, counts: Sequence[tuple[ModelVersion, int]], replaces: ModelVersion | None = None) -> Wish:
-        starting, replicas = {version for version, _ in counts}, self._fleet.options.replicas
+        """Raises RequestError if a version cannot have so many more workers."""
+        for version, count in counts:
+            if version.prepared.is_stateful and count + len(version.replicas) > 1:
+                raise RequestError(f"{version.name} has sequenceBatching, so it can have only one worker.")
+        starting = {version for version, _ in counts}
         later: list[Need] = []
         for version in self._fleet.catalog.versions:
             if version not in starting and not version.replicas:
-                later += [version.need] * (replicas if version.is_on_demand else version.workers)
+                later += [version.need] * (version.usual_workers if version.is_on_demand else version.workers)
         workers = [(version, version.need) for version, count in counts for _ in range(count)]
         return Wish([each for each in workers if not each[0].prepared.is_unchecked_on_gpu], later, replaces)
 
@@ -56,16 +60,21 @@ class Launcher:
 
         wish, must_be_whole = self.wish([(version, count)], replaces), bool(replaces or version.replicas)
         self._fleet.room.check(wish, self._fleet.shares.usage(), must_be_whole=must_be_whole)
-        started = now()
-        await self.stage(version)  # first, so that no model is unloaded for an archive that cannot be read
-        staging = now() - started
-        shares = await self._fleet.room.take(wish, is_still_wanted, must_be_whole=must_be_whole)
-        if shares or (version.prepared.is_unchecked_on_gpu and is_still_wanted()):
-            estimate, new = version.need, await self.start(version, count, shares)
-            version.load_seconds += staging
-            if may_retry and version.need.fixed > estimate.fixed and self._fleet.shares.excess():
-                version.retire(new)  # it is larger than was guessed, so ask for room again
-                await self.add_replicas(version, count, is_wanted, replaces, may_retry=False)
+        shares, started = await self._fleet.room.take(wish, is_still_wanted, must_be_whole=must_be_whole), now()
+        if wish.workers and not shares:
+            return
+        try:
+            await self.stage(version)  # only now, or all that wait for memory would have a copy on the disk
+        finally:
+            if is_given_up := not version.staged or version.is_removed or (replaces and replaces.is_removed):
+                self._fleet.shares.held.difference_update(shares)
+        if is_given_up:
+            return
+        estimate, new = version.need, await self.start(version, count, shares)
+        version.load_seconds = now() - started
+        if may_retry and version.need.fixed > estimate.fixed and self._fleet.shares.excess():
+            version.retire(new)  # it is larger than was guessed, so ask for room again
+            await self.add_replicas(version, count, is_wanted, replaces, may_retry=False)
 
     async def start(self, version: ModelVersion, count: int, shares: list[Share]) -> list[Replica]:
         """In shares that have been taken. Returns the new replicas."""
@@ -76,7 +85,6 @@ class Launcher:
                 "shorter. Quantize the model, lower max_model_len or the replicas, or give more memory."
             )
         shares = shares or [Share(version, version.need) for _ in range(count)]
-        started = now()
         new = [self._launch(version, share, is_numbered=count > 1) for share in shares]
         self._fleet.on_change()
         pending = {replica.first_load: replica for replica in new}
@@ -86,7 +94,6 @@ class Launcher:
                 if (reason := outcome.result()) is not None:
                     version.retire(new)
                     raise LoadError(f"The worker of {replica.name} did not load. {reason}")
-        version.load_seconds = now() - started
         return new
 
     async def close(self, version: ModelVersion) -> None:

@@ -20,11 +20,12 @@ class Operations:
         self.launcher = Launcher(fleet)
         self.adapters = Adapters(fleet, self.load_on_demand)
 
-    async def as_saved(self, prepared: Prepared, origin: Origin, workers: int) -> ModelVersion:
+    async def as_saved(self, prepared: Prepared, origin: Origin) -> ModelVersion:
         """A new version, with the workers and adapters that it had before the restart."""
         record = self._fleet.state.records.find(prepared.archive.name, prepared.archive.version)
-        workers = workers if record.workers is None else record.workers
-        version = ModelVersion(self._fleet, prepared, origin, workers, record.url)
+        version = ModelVersion(self._fleet, prepared, origin, record.workers or 0, record.url)
+        if record.workers is None and origin == "command":
+            version.workers = version.usual_workers
         await self.adapters.restore(version)
         return version
 
@@ -85,7 +86,7 @@ class Operations:
 
     async def load_on_demand(self, version: ModelVersion, *, only_for_waiters: bool = False) -> None:
         """The caller holds the version's lock."""
-        count = self._fleet.options.replicas
+        count = version.usual_workers
         await self.launcher.add_replicas(version, count, lambda: not only_for_waiters or version.num_waiting > 0)
 
     async def scale(self, version: ModelVersion, workers: int) -> None:

@@ -1,5 +1,6 @@
 """Lays the command line's settings over an archive, and checks it before any worker starts. This reads files."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,11 @@ class Prepared:
     is_alone: bool  # the only worker that the server will ever have, which needs no share
     is_unchecked_on_gpu: bool = False  # alone on a GPU, so that only its worker looks at the memory
     warnings: tuple[str, ...] = ()
+
+    @property
+    def is_stateful(self) -> bool:
+        """The requests of a sequence must all reach the worker that has its state, so there can be only one."""
+        return self.archive.yaml.get("sequenceBatching") is True
 
 
 class Preparer:
@@ -98,13 +104,18 @@ class Preparer:
 
     def _findings(self, archive: Archive, settings: Settings, *, on_cpu: bool) -> Iterator[Finding]:
         """The worker checks the rest. It runs the installed engine, so the archive's own requirements do not count."""
-        yield from check_packages([*layout.REQUIREMENTS, *layout.IMAGE_REQUIREMENTS * _may_take_images(archive)])
+        yield from _installed_packages(_may_take_images(archive))
         yield from check_model_files(archive.manifest, archive.files.sizes.get)
         yield from () if archive.files.zipped else check_unaltered(archive.manifest, archive.path)
         if archive.is_stock and archive.handler_file in archive.files.sizes:  # a build has checked any other
             yield from check_handler(archive.files.read(archive.handler_file))
         if on_cpu and self._options.replicas > 1:
             yield from check_threads(settings, self._options.replicas)
+
+
+@functools.cache
+def _installed_packages(for_images: bool) -> list[Finding]:
+    return list(check_packages([*layout.REQUIREMENTS, *layout.IMAGE_REQUIREMENTS * for_images]))
 
 
 def _may_take_images(archive: Archive) -> bool:

@@ -191,6 +191,7 @@ class Registry:
         version = ModelVersion(self._fleet, prepared, "api", workers, url)
         listed = self._catalog.models[name].versions.get(version.version) if name in self._catalog.models else None
         if listed and listed.origin == "store" and is_same_file(listed.archive, archive):
+            self._check_room(version, workers)
             return version, self._begin(listed, workers, self._adopt(listed, version), "is not registered")
         self._catalog.check_names(version)
         self._check_room(version, workers)

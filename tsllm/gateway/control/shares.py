@@ -10,10 +10,12 @@ from tsllm.errors import RequestError
 from tsllm.gateway.control.machine import Machine
 from tsllm.gateway.control.needs import Need
 from tsllm.gateway.control.options import RegistryOptions
+from tsllm.gateway.control.tasks import now
 from tsllm.loading.estimate import PROCESS_BYTES
 from tsllm.platform.devices import Gpu
 from tsllm.utils.sizes import format_size
 
+_MEASURE_SECONDS = 2
 _FIX = "Quantize the model, lower max_model_len, kv_cache_memory_bytes or the replicas, or give more memory."
 
 
@@ -29,7 +31,17 @@ class Share:
     threads: int = 0  # the most that it uses; 0 on a GPU
     is_loading: bool = True  # for the first time
     is_leaving: bool = False  # its replica is retired
-    measure: Callable[[], int] = int  # the host memory that its worker holds
+    _measure: Callable[[], int] = int
+    _measured: tuple[float, int] | None = None  # when, and how much
+
+    def measure_with(self, measure: Callable[[], int]) -> None:
+        self._measure, self._measured = measure, None
+
+    def measure(self) -> int:
+        """The host memory that its worker holds. That takes milliseconds to find out, so it is not asked often."""
+        if not self._measured or now() > self._measured[0] + _MEASURE_SECONDS:
+            self._measured = now(), self._measure()
+        return self._measured[1]
 
     @property
     def nbytes(self) -> int:

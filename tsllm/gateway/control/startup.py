@@ -53,7 +53,7 @@ class Startup:
                 prepared = await asyncio.to_thread(
                     fleet.preparer.prepare, archive, archive.name, given, is_alone=is_alone
                 )
-            versions.append(await self._operations.as_saved(prepared, "command", options.replicas))
+            versions.append(await self._operations.as_saved(prepared, "command"))
             self._operations.add(versions[-1], arrival)
         return versions
 
@@ -68,7 +68,7 @@ class Startup:
                     prepared = await asyncio.to_thread(self._prepare, name, record)
                     if (found := prepared.archive.version) != number:
                         await fleet.state.change(lambda records: records.renumber(name, number, found))  # noqa: B023
-                    self._operations.add(version := await self._operations.as_saved(prepared, "api", workers=0))
+                    self._operations.add(version := await self._operations.as_saved(prepared, "api"))
                 except Exception as error:  # whatever one file does, the others are restored
                     fleet.report(f"Warning: {name} {number} is not restored. {error}")
                     continue
@@ -96,10 +96,10 @@ class Startup:
         try:
             shares = await fleet.room.take(wish, lambda: True)
         except NoRoomError as error:
-            if scaled := [version for version in versions if version.workers > fleet.options.replicas]:
+            if scaled := [version for version in versions if version.workers > version.usual_workers]:
                 for version in scaled:
                     fleet.report(f"Warning: {version.name} is not scaled to {version.workers} workers again. {error}")
-                    version.workers = fleet.options.replicas
+                    version.workers = version.usual_workers
                 return await self._load_together(versions)
             assert isinstance(error.owner, ModelVersion)
             with about(error.owner.name if len(versions) > 1 else None):

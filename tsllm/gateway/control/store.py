@@ -58,7 +58,7 @@ class Store:
         arrival, added = next(fleet.catalog.arrivals) if found else 0, []
         for prepared in sorted(found, key=lambda each: _in_order(each.archive.version)):
             if not is_unregistered(fleet.state.records, prepared.archive) and not self._is_served(prepared.archive):
-                version = await self._operations.as_saved(prepared, "store", workers=0)
+                version = await self._operations.as_saved(prepared, "store")
                 try:
                     self._operations.add(version, arrival)
                 except TsllmError as error:

@@ -74,6 +74,11 @@ class ModelVersion:
         return self._fleet.options.on_demand and not self.workers
 
     @property
+    def usual_workers(self) -> int:
+        """What it gets from the command line, or on demand."""
+        return 1 if self.prepared.is_stateful else self._fleet.options.replicas
+
+    @property
     def num_waiting(self) -> int:
         return len(self._waiting)
 
@@ -111,7 +116,7 @@ class ModelVersion:
     def capacity(self) -> int:
         """The requests that it may hold, running and waiting."""
         count = len(self.replicas) + len(self.retiring)
-        return self.prepared.slots * max(count, self._fleet.options.replicas) + self._fleet.options.max_waiting
+        return self.prepared.slots * max(count, self.usual_workers) + self._fleet.options.max_waiting
 
     def serves(self, adapter: str) -> bool:
         return adapter in self.adapters and not self.adapters[adapter].is_leaving
