@@ -2,104 +2,37 @@
 
 import hashlib
 import os
-import re
 import tempfile
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import tsllm
 from tsllm.archive import contents, layout
+from tsllm.archive.engine import engine_digest, engine_entries
 from tsllm.archive.extras import extra_entries
+from tsllm.archive.files import is_archive
 from tsllm.archive.handler_check import check_handler
-from tsllm.archive.manifest import Manifest, known_prompt
+from tsllm.archive.manifest import Manifest
 from tsllm.archive.memory import stored_footprint
-from tsllm.archive.reader import Archive, is_archive
+from tsllm.archive.model_check import check_model, checked_tokenizer
+from tsllm.archive.reader import Archive
+from tsllm.archive.recipe import Recipe, default_name
 from tsllm.archive.writer import Entry, Hashes, Progress, write_archive
 from tsllm.calibration.samples import OWN_TEXT, read_samples
-from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub.sources import fetch_weights, find_adapter, revision_of
-from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.tasks import task_of
-from tsllm.engine.defaults import Defaults
 from tsllm.errors import ModelError, SettingsError, TsllmError
-from tsllm.loading.additions import Additions
 from tsllm.loading.draft import DRAFT_FOLDER, open_draft
 from tsllm.loading.estimate import estimate_footprint
-from tsllm.loading.memory import model_length
-from tsllm.loading.selection import fetch_checkpoint, open_weights
+from tsllm.loading.selection import fetch_checkpoint
 from tsllm.models.weights import DescribedWeights
-from tsllm.settings import Settings
-from tsllm.text.templates.chat_format import ChatFormat
 from tsllm.text.templates.template_files import template_source
-from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
 from tsllm.text.tokenizer.tokenizer import Tokenizer
-from tsllm.utils.findings import Finding
 
-
-def default_name(model: str) -> str:
-    last = Path(os.path.abspath(model)).name  # noqa: PTH100 - resolve() would follow links to a hash
-    last = re.sub(r"(-[0-9]{5}-of-[0-9]{5})?\.(bin|gguf)$", "", last)
-    return re.sub(r"[^A-Za-z0-9_-]+", "-", last).strip("-_")[:100] or "llm"
-
-
-@dataclass(frozen=True)
-class Recipe:
-    model: str
-    name: str
-    version: str = "1.0"
-    store: Path = Path("model_store")
-    zipped: bool = True
-    handler: str = "text"
-    settings: Settings = field(default_factory=Settings)
-    revision: str | None = None
-    adapter: str | None = None
-    extra_files: tuple[str, ...] = ()
-    output: Path | None = None  # in place of a name in the store
-    calibration: str | None = None  # of int4: a text file, or "none"; by default tsllm's own text
-    keeps_fp8: bool = False  # for a GPU, even if the settings do not name one
-
-    @property
-    def target(self) -> Path:
-        return self.output or self.store / (f"{self.name}.mar" if self.zipped else self.name)
-
-    def check_target(self, *, force: bool) -> None:
-        if self.output and self.zipped != (self.output.suffix == ".mar"):
-            raise TsllmError(f"--output must end in .mar for a file, and must not for a folder: {self.output}.")
-        if not os.path.lexists(self.target):
-            return
-        if not force:
-            raise TsllmError(f"{self.target} exists. Pass --force to replace it, or give another --name or --output.")
-        if self.target.is_dir() and not (self.target / layout.TORCHSERVE_MANIFEST).exists():
-            raise TsllmError(f"{self.target} is a folder but not an archive, so --force leaves it alone.")
-
-
-class CheckedModel(NamedTuple):
-    weights: Weights  # unread
-    additions: Additions
-    known_prompt: dict[str, Any]
-    findings: list[Finding]
-
-
-def check_model(
-    checkpoint: Checkpoint,
-    settings: Settings,
-    tokenizer: Tokenizer,
-    adapter: Adapter | None = None,
-    *,
-    keeps_fp8: bool = False,
-) -> CheckedModel:
-    """Raises for whatever would stop a load."""
-    weights = open_weights(checkpoint, settings, adapter, keeps_fp8=keeps_fp8)
-    model_length(settings, weights.max_positions)
-    chat = ChatFormat.load(checkpoint.folder, tokenizer, settings)
-    Defaults.read(checkpoint, tokenizer, settings.override_generation_config, weights.vocab_size, weights.task)
-    additions = Additions.open(checkpoint, weights, tokenizer, settings, adapter)
-    findings = [*chat.findings()] if weights.task == "generate" else []
-    return CheckedModel(weights, additions, known_prompt(tokenizer, chat.template), findings + additions.warnings)
+__all__ = ["Build", "Recipe", "default_name"]
 
 
 class Build:
@@ -123,7 +56,7 @@ class Build:
         adapter = find_adapter(recipe.adapter) if recipe.adapter else None
         self.checkpoint = fetch_checkpoint(recipe.model, settings, recipe.revision, download_weights=False)
         module = _suited_handler(module, recipe.handler, task_of(self.checkpoint, settings))
-        tokenizer = load_tokenizer(self.checkpoint, trust_remote_code=settings.trust_remote_code)
+        tokenizer = checked_tokenizer(self.checkpoint, settings, trust_remote_code=settings.trust_remote_code)
         if not Path(recipe.model).expanduser().exists():
             fetch_weights(recipe.model, self.checkpoint)
         if adapter:
@@ -133,15 +66,14 @@ class Build:
         )
         draft = self._draft = open_draft(self.checkpoint, self.weights, tokenizer, settings)
         draft_source = settings.speculative_model and _public_name(settings.speculative_model)
-        draft_revision = draft and revision_of(draft.checkpoint)
-        settings = self._settings = replace(
-            settings, speculative_model=None, lora_modules=None
-        )  # they travel in the archive
+        draft_revision = revision_of(draft.checkpoint) if draft else None
+        # The draft and the adapters travel in the archive.
+        settings = self._settings = replace(settings, speculative_model=None, lora_modules=None)
         self._tokenizer, self._samples = tokenizer, _calibration_samples(recipe, self.weights, tokenizer, prompt["ids"])
         for entry in handler_files:
             self.findings += check_handler(b"".join(entry.chunks()))
 
-        engine, config = contents.engine_entries(), self.checkpoint.config
+        engine, config = engine_entries(), self.checkpoint.config
         loras = contents.lora_entries(self._additions.loras)
         requirements = [*layout.REQUIREMENTS, *(layout.IMAGE_REQUIREMENTS if self._additions.vision else ())]
         inputs = [*own_files, *loras, *(Entry.of_file(path.name, path) for path in (adapter.files if adapter else ()))]
@@ -162,14 +94,16 @@ class Build:
             known_prompt=prompt,
             memory=self._memory(),
             recipe=_fingerprint((*choices, *later_choices), inputs),
-            engine=_fingerprint(draft_revision, engine),
+            engine="",  # known once the files are written
             files={},
             task=self.weights.task,
+            draft_revision=draft_revision,
         )
         metadata = contents.metadata_entries(recipe.name, recipe.version, settings, requirements)
         self._other_entries = [*metadata, *own_files, *engine, *loras]
         self.entries = [*self._other_entries, *self._model_entries()]
         self._is_pinned = self._manifest.revision is not None and (not draft or draft_revision is not None)
+        self._must_match: Manifest | None = None
 
     def _memory(self) -> dict[str, int]:
         size = estimate_footprint(self.weights, self._settings, self._draft)
@@ -212,23 +146,56 @@ class Build:
         self._manifest = replace(self._manifest, memory=self._memory())
 
     def is_current(self) -> bool:
-        """Whether the target is what this build would write. A local folder may have changed in any way."""
-        return self._is_pinned and self._target_has("recipe", "revision", "engine")
+        """Whether the target has the model that this build would write. A local folder may have changed in any way.
 
-    def is_rebuild(self) -> bool:
-        """Whether the target came from this same recipe, so that replacing it loses nobody's choices."""
-        return self._target_has("recipe")
-
-    def _target_has(self, *keys: str) -> bool:
-        try:
-            found = Archive(self.recipe.target).manifest
-        except TsllmError:
+        The engine does not count, since `tsllm serve` runs the installed one. An older format does: such a build
+        converted the weights in another way.
+        """
+        found, keys = self._found(), ("recipe", "revision", "draft_revision")
+        if not found or not self._is_pinned or (found.built_in_format or found.format_version) != layout.FORMAT_VERSION:
             return False
         return all(getattr(found, key) == getattr(self._manifest, key) for key in keys)
 
+    def is_rebuild(self) -> bool:
+        """Whether the target came from the same options, so that replacing it loses nobody's choices."""
+        return bool((found := self._found()) and found.recipe == self._manifest.recipe)
+
+    def claim_target(self, *, force: bool) -> None:
+        """For `tsllm serve`, which replaces an earlier build of the same model without being asked. Raises for others.
+
+        Two folders may have one name, so the archive records a hash of their paths. `tsllm build` records none, since
+        its bytes must not depend on them. Without that record, `write` goes through only if the model is unchanged.
+        """
+        origin = _origin(self.recipe)
+        self._manifest = replace(self._manifest, origin=origin)
+        found = self._found()
+        if force or not found or not self.is_rebuild():
+            self.recipe.check_target(force=force)
+        elif found.origin not in (None, origin):
+            raise self._other_source()
+        elif not found.origin and (origin or not found.revision):
+            self._must_match = found
+
+    def _other_source(self) -> TsllmError:
+        return TsllmError(
+            f"{self.recipe.target} was built from other files than {self.recipe.model} has. Pass --force to replace "
+            "it, or give another --name."
+        )
+
+    def _found(self) -> Manifest | None:
+        """The manifest of the archive that is at the target now."""
+        try:
+            archive = Archive(self.recipe.target, reads_model=False)
+        except TsllmError:
+            return None
+        return None if archive.is_stock else archive.manifest
+
     def write(self, progress: Progress = lambda entry, size: None) -> Path:
         def manifest(hashes: Hashes) -> Entry:
-            return Entry.of_text(layout.MANIFEST, replace(self._manifest, files=hashes).to_json())
+            if self._must_match and _model_files(self._must_match.files) != _model_files(hashes):
+                raise self._other_source()
+            whole = replace(self._manifest, files=hashes, engine=engine_digest(hashes))
+            return Entry.of_text(layout.MANIFEST, whole.to_json())
 
         self.calibrate()
         write_archive(self.recipe.target, self.entries, progress, zipped=self.recipe.zipped, last=manifest)
@@ -258,6 +225,17 @@ def _calibration_samples(recipe: Recipe, weights: Weights, tokenizer: Tokenizer,
     if recipe.calibration:
         raise SettingsError(f"--calibration is only for {obstacle}.")
     return []
+
+
+def _model_files(hashes: Hashes) -> Hashes:
+    return {name: entry for name, entry in hashes.items() if name.startswith(f"{layout.MODEL_FOLDER}/")}
+
+
+def _origin(recipe: Recipe) -> str | None:
+    """A hash of where the model and its draft are on this disk. None if both come from the hub."""
+    paths = [Path(each).expanduser() for each in (recipe.model, recipe.settings.speculative_model) if each]
+    local = [os.path.abspath(path) for path in paths if path.exists()]  # noqa: PTH100 - a link may move to newer files
+    return _fingerprint(local, []) if local else None
 
 
 def _public_name(source: str) -> str:

@@ -18,7 +18,6 @@ from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.quantization import LEVELS_SUFFIX, Weight, quantization_config
 from tsllm.errors import SettingsError, shown
 from tsllm.loading.loras import LORA_FOLDER, Lora
-from tsllm.native.abi import LIBRARY, library_path
 from tsllm.native.runtime import Runtime
 from tsllm.settings import Settings
 from tsllm.text.tokenizer.auto_tokenizer import stored_files
@@ -26,7 +25,6 @@ from tsllm.text.tokenizer.tokenizer import Tokenizer
 from tsllm.utils.files import read_text
 
 HANDLERS = ("text", "classifier", "embedding")
-_NOT_FOR_WORKERS = ("cli", "torchserve", "bench", "doctor", "gateway", "calibration")
 
 
 def handler_entries(handler: str) -> tuple[str, list[Entry]]:
@@ -69,18 +67,6 @@ def rendezvous_files() -> dict[str, str]:
         f"{module}-1.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {module}\nVersion: 1\n",
         f"{module}-1.dist-info/entry_points.txt": f"[torchrun.handlers]\n{layout.RENDEZVOUS} = {module}:plugin\n",
     }
-
-
-def engine_entries() -> list[Entry]:
-    package = Path(tsllm.__file__).parent
-    parts = [part for part in package.iterdir() if part.name not in _NOT_FOR_WORKERS]
-    # Part by part, because handlers is a link in a checkout, and rglob does not follow links.
-    paths = sorted(path for part in parts for path in (part.rglob("*.py") if part.is_dir() else [part]))
-    return [
-        Entry.of_file(layout.ENTRY, package / "archive" / "entry.py"),
-        *(Entry.of_file(f"tsllm/{path.relative_to(package)}", path) for path in paths if path.suffix == ".py"),
-        Entry.of_file(f"tsllm/{LIBRARY}", library_path()),
-    ]
 
 
 def model_entries(

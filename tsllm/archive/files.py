@@ -56,6 +56,7 @@ class Files:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self._small: dict[str, bytes] = {}
+        self._zip: zipfile.ZipFile | None = None
         with self.reading():
             self.path = _top_of(self.path)
             self.zipped = not self.path.is_dir()  # a .tar.gz too
@@ -82,13 +83,23 @@ class Files:
         if not now or not self.stamp or now[1] != self.stamp[1]:
             raise ModelError(f"{self.path} changed while it was being read. Try again once it is whole.")
 
+    @contextlib.contextmanager
+    def held_open(self) -> Iterator[None]:
+        """For many reads, each of which would otherwise parse a zip's whole directory."""
+        with contextlib.ExitStack() as stack:
+            if self.zipped and not self.is_tar and not self._zip:
+                with self.reading():
+                    self._zip = stack.enter_context(zipfile.ZipFile(self.path))
+                stack.callback(setattr, self, "_zip", None)
+            yield
+
     def each(self, names: Collection[str]) -> Iterator[tuple[str, IO[bytes]]]:
         """Open the entries one after another: in the given order, except that a .tar.gz has its own."""
         if self.is_tar:
             yield from tars.each(self.path, set(names))
             return
         with contextlib.ExitStack() as stack:
-            archive = stack.enter_context(zipfile.ZipFile(self.path)) if self.zipped else None
+            archive = self._zip or (stack.enter_context(zipfile.ZipFile(self.path)) if self.zipped else None)
             for name in names:
                 with archive.open(name) if archive else (self.path / name).open("rb") as file:
                     yield name, file

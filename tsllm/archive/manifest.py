@@ -19,7 +19,7 @@ _SEAL = "sha256"
 @dataclass(frozen=True)
 class Manifest:
     format_version: int
-    tsllm_version: str
+    tsllm_version: str  # of the engine
     source: str
     revision: str | None
     adapter: str | None
@@ -30,10 +30,13 @@ class Manifest:
     requirements: list[str]
     known_prompt: dict[str, Any]  # see known_prompt()
     memory: dict[str, int]  # a Footprint on the CPU
-    recipe: str  # fingerprints, by which `tsllm serve` knows whether to build again
-    engine: str
+    recipe: str  # a hash of the build's options, by which `tsllm serve` knows whether to build again
+    engine: str  # a hash of the engine's files
     files: dict[str, dict[str, Any]]  # by name: size and sha256
     task: str = "generate"
+    draft_revision: str | None = None
+    origin: str | None = None  # a hash of the paths of local models; only `tsllm serve` records it
+    built_in_format: int | None = None  # after an upgrade: the format version of the build that wrote the weights
 
     @property
     def footprint(self) -> Footprint:
@@ -41,12 +44,12 @@ class Manifest:
 
     @property
     def fingerprint(self) -> str:
-        """Of all the archive's files."""
-        return _digest(self.files)
+        """One hash of all the archive's files."""
+        return digest_of(self.files)
 
     def to_json(self) -> str:
         values = json.loads(json.dumps(asdict(self), default=str))
-        return json.dumps(values | {_SEAL: _digest(values)}, indent=1) + "\n"
+        return json.dumps(values | {_SEAL: digest_of(values)}, indent=1) + "\n"
 
     @classmethod
     def parse(cls, data: bytes) -> "Manifest":
@@ -58,7 +61,7 @@ class Manifest:
                     f"The archive has format version {version}, and this tsllm reads up to {layout.FORMAT_VERSION}. "
                     "Upgrade tsllm."
                 )
-            if values.pop(_SEAL) != _digest(values):
+            if values.pop(_SEAL) != digest_of(values):
                 raise ValueError("it does not match its own hash")
             manifest = cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
             read_footprint(manifest.memory)
@@ -73,7 +76,7 @@ class Manifest:
         return manifest
 
 
-def _digest(values: dict[str, Any]) -> str:
+def digest_of(values: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 

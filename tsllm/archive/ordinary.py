@@ -91,10 +91,13 @@ class StoreEntry:
     error: TsllmError | None = None
 
 
-def open_archive(path: str | Path, handler: str | None = None) -> AnyArchive:
-    """`handler` stands in for the one in an ordinary archive's manifest, which may then be missing."""
+def open_archive(path: str | Path, handler: str | None = None, *, reads_model: bool = True) -> AnyArchive:
+    """`handler` stands in for the one in an ordinary archive's manifest, which may then be missing.
+
+    For `reads_model`, see Archive.
+    """
     files = Files(path)
-    return Archive(files) if _is_ours(files) else OrdinaryArchive(files, handler)
+    return Archive(files, reads_model=reads_model) if _is_ours(files) else OrdinaryArchive(files, handler)
 
 
 def list_store(folder: str | Path) -> list[StoreEntry]:
@@ -125,7 +128,8 @@ def _is_ours(files: Files) -> bool:
         if _torchserve_manifest(files).get("model", {}).get("handler") == layout.ENTRY:
             return True
     code = (name for name, size in files.sizes.items() if name.endswith(".py") and "/" not in name and size < 1 << 20)
-    return any(_IMPORTS_OUR_HANDLERS.search(files.read(name)) for name in code)
+    with files.held_open():
+        return any(_IMPORTS_OUR_HANDLERS.search(files.read(name)) for name in code)
 
 
 def _torchserve_manifest(files: Files) -> dict[str, Any]:

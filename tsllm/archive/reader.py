@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,10 +17,12 @@ from tsllm.archive.manifest import Manifest
 from tsllm.archive.stock import stock_manifest
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError
+from tsllm.loading.draft import DRAFT_FOLDER
 from tsllm.loading.loras import LORA_FOLDER
 from tsllm.loading.selection import fetch_checkpoint
 from tsllm.settings import KEYS, Settings
 from tsllm.text.templates.template_files import template_source
+from tsllm.utils.files import text_encoding
 from tsllm.utils.findings import enforce
 from tsllm.utils.scratch import scratch_folder
 
@@ -27,9 +30,13 @@ __all__ = ["Archive", "Files", "is_archive", "open_model", "stamp_of"]
 
 
 class Archive:
-    """One that `tsllm build` made, or torch-model-archiver around a tsllm handler (`is_stock`)."""
+    """One that `tsllm build` made, or torch-model-archiver around a tsllm handler (`is_stock`).
 
-    def __init__(self, path: str | Path | Files) -> None:
+    A stock archive's manifest is worked out from its model, which takes seconds. Without `reads_model`, that waits
+    until the manifest is first used.
+    """
+
+    def __init__(self, path: str | Path | Files, *, reads_model: bool = True) -> None:
         self.files = path if isinstance(path, Files) else Files(path)
         self.path = self.files.path
         with self.files.reading():
@@ -52,8 +59,17 @@ class Archive:
                     f"`tsllm build` did not make {self.path}, and it is not of a tsllm handler either: that needs a "
                     "model's files, and a YAML with `continuousBatching: true`. See docs/handlers.md."
                 )
-            with self.checkpoint(weights=False) as checkpoint:
-                self.manifest = stock_manifest(checkpoint, self.settings, self.handler_file)
+            if reads_model:
+                _ = self.manifest  # raises now for a model that cannot be run
+
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        with self.checkpoint(weights=False) as checkpoint:
+            return stock_manifest(checkpoint, self.settings, self.handler_file)
+
+    def read_text(self, name: str) -> str:
+        with self.files.reading():
+            return (data := self.files.read(name)).decode(text_encoding(data))
 
     @property
     def lora_names(self) -> list[str]:
@@ -79,13 +95,15 @@ class Archive:
 
     @contextlib.contextmanager
     def checkpoint(self, *, weights: bool = True) -> Iterator[Checkpoint]:
-        """Without `weights`, the safetensors have their headers and their sizes, and nothing else."""
+        """Without `weights`, the model's safetensors files have only their headers and their sizes."""
         place = "" if self.is_stock else f"{layout.MODEL_FOLDER}/"
         if not self.files.zipped:
             yield Checkpoint(self.path / place, has_final_tokenizer=not self.is_stock)
             return
         names = [name for name in self.files.sizes if name.startswith(place)]
-        hollow = [] if weights else [name for name in names if name.endswith(".safetensors")]
+        large = (place.rstrip("/"), f"{place}{DRAFT_FOLDER}")  # adapters and an embedder's last layers stay whole
+        hollow = [name for name in names if name.endswith(".safetensors") and name.rpartition("/")[0] in large]
+        hollow = [] if weights else hollow
         with scratch_folder() as folder:
             self.files.unpack(folder, [name for name in names if name not in hollow])
             self.files.unpack_headers(folder, hollow)

@@ -1,10 +1,12 @@
-"""A manifest for an archive of torch-model-archiver, which has none of ours, worked out from the model's files."""
+"""Archives that torch-model-archiver made around one of our handlers. They have no engine and no tsllm.json."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 import tsllm
 from tsllm.archive import layout
+from tsllm.archive.files import Files
 from tsllm.archive.manifest import Manifest, known_prompt
 from tsllm.archive.memory import stored_footprint
 from tsllm.checkpoints.folder import Checkpoint
@@ -14,8 +16,25 @@ from tsllm.settings import Settings
 from tsllm.text.templates.chat_template import ChatTemplate
 from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
 
+# The files in handlers/ of earlier releases, by the start of their SHA-256. They import modules that have moved.
+_EARLIER_HANDLERS = {
+    "8fcc0765f016b8e1": "TextHandler",
+    "a4872ac6cd017f65": "TextHandler",
+    "04691825cfee45e0": "ClassifierHandler",
+    "cdb2e0115cba48f7": "EmbeddingHandler",
+}
+
+
+def new_handler(files: Files, name: str) -> str | None:
+    """The source to run in place of a handler file that is an unedited copy from an earlier release, or None."""
+    if name not in files.sizes:
+        return None
+    base = _EARLIER_HANDLERS.get(hashlib.sha256(files.read(name).replace(b"\r\n", b"\n")).hexdigest()[:16])
+    return base and f"import tsllm.handlers\n\n\nclass Handler(tsllm.handlers.{base}):\n    pass\n"
+
 
 def stock_manifest(checkpoint: Checkpoint, stored: Mapping[str, Any], handler: str) -> Manifest:
+    """What tsllm.json would say, worked out from the model's files."""
     settings = Settings.parse(stored, {"trust_remote_code": False})  # to look at an archive runs none of its code
     weights, tokenizer = open_weights(checkpoint, settings, None), load_tokenizer(checkpoint)
     return Manifest(

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import secrets
 import shutil
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
@@ -13,16 +12,16 @@ from pathlib import Path
 from typing import IO, Any
 
 from tsllm.archive.copies import reflink
+from tsllm.archive.replacing import replacing
 from tsllm.errors import TsllmError
 from tsllm.utils.files import Stamp
-from tsllm.utils.scratch import scratch_folder
 from tsllm.utils.sizes import format_size
 
 Chunk = bytes | memoryview
 Progress = Callable[["Entry", int], None]  # told of each chunk's size
 Hashes = dict[str, dict[str, Any]]
 
-_CHUNK_BYTES = 512 << 10  # stays in the cache between reading, hashing and writing
+CHUNK_BYTES = 512 << 10  # stays in the cache between reading, hashing and writing
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Entry:
 
         def chunks() -> Iterator[bytes]:
             with path.open("rb") as file:
-                yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+                yield from iter(lambda: file.read(CHUNK_BYTES), b"")
             stamp.check(path)
 
         return cls(name, stamp.size, chunks, path)
@@ -57,20 +56,21 @@ def write_archive(
     zipped: bool,
     last: Callable[[Hashes], Entry] | None = None,
 ) -> None:
-    """`last` makes a closing entry of the others' hashes."""
-    try:
-        _check_disk(target, entries)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(target.parent, ".tsllm-", ".partial") as folder:
-            _write(folder / "new", entries, progress, zipped=zipped, last=last)
-            _replace(folder / "new", target)
-    except OSError as error:
-        raise TsllmError(f"Cannot write {target}: {error}.") from None
+    """`last` makes the closing entry from the hashes of the others."""
+    check_disk(target, entries)
+    with replacing(target) as new:
+        write_entries(new, entries, progress, zipped=zipped, last=last)
 
 
-def _write(
-    path: Path, entries: list[Entry], progress: Progress, *, zipped: bool, last: Callable[[Hashes], Entry] | None
-) -> None:
+def write_entries(
+    path: Path,
+    entries: list[Entry],
+    progress: Progress = lambda entry, size: None,
+    *,
+    zipped: bool,
+    last: Callable[[Hashes], Entry] | None = None,
+) -> Hashes:
+    """Writes a new zip at `path`, or new files in a folder there."""
     with contextlib.ExitStack() as stack:
         hasher = stack.enter_context(ThreadPoolExecutor(1))
         archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(_unnamed(path)), "w")) if zipped else None
@@ -83,9 +83,10 @@ def _write(
         hashes = {entry.name: write(entry) for entry in entries}
         if last:
             write(last(hashes))
+    return hashes
 
 
-def _check_disk(target: Path, entries: list[Entry]) -> None:
+def check_disk(target: Path, entries: list[Entry]) -> None:
     existing = next(folder for folder in target.absolute().parents if folder.exists())
     size = sum(entry.size for entry in entries)
     if size > (free := shutil.disk_usage(existing).free):
@@ -137,17 +138,3 @@ def _open_in_folder(folder: Path, entry: Entry) -> IO[bytes]:
     path = folder / entry.name
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.open("xb")
-
-
-def _replace(new: Path, target: Path) -> None:
-    """A rename cannot replace a folder. The old one waits beside the target, where nothing would clear it."""
-    if not (new.is_dir() and target.exists()):
-        new.replace(target)
-        return
-    old = target.rename(target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.old"))
-    try:
-        new.rename(target)
-    except BaseException:
-        old.rename(target)
-        raise
-    old.rename(new)

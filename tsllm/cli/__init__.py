@@ -14,14 +14,17 @@ from tsllm.cli.chat import chat
 from tsllm.cli.doctor import doctor
 from tsllm.cli.export import export
 from tsllm.cli.inspect import inspect, verify
+from tsllm.cli.listing import list_archives
 from tsllm.cli.output import printable
 from tsllm.cli.serve import serve
 from tsllm.cli.swap import swap
+from tsllm.cli.upgrade import upgrade
 from tsllm.errors import TsllmError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (build, serve, swap, chat, bench, inspect, verify, doctor, export):
+for command in (build, serve, upgrade, swap, chat, bench, inspect, verify, doctor, export):
     app.command()(command)
+app.command("list")(list_archives)
 
 
 def _print_version(asked: bool) -> None:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from tsllm.archive import layout, overrides
-from tsllm.archive.builder import check_model, default_name
 from tsllm.archive.checks import (
     COPY_AGAIN,
     check_known_prompt,
@@ -19,11 +18,19 @@ from tsllm.archive.checks import (
     check_threads,
     check_unaltered,
 )
+from tsllm.archive.engine_check import check_engine
+from tsllm.archive.files import is_archive
 from tsllm.archive.handler_check import check_handler
-from tsllm.archive.reader import Archive, is_archive
+from tsllm.archive.handler_imports import check_imports
+from tsllm.archive.model_check import check_model, checked_tokenizer
+from tsllm.archive.ordinary import OrdinaryArchive, open_archive
+from tsllm.archive.reader import Archive
+from tsllm.archive.recipe import default_name
+from tsllm.archive.stock import new_handler
 from tsllm.checkpoints.folder import MAX_SIZE, Checkpoint
 from tsllm.checkpoints.tasks import task_of
 from tsllm.doctor import host, properties
+from tsllm.doctor.ordinary import check_ordinary
 from tsllm.engine.defaults import Defaults
 from tsllm.errors import TsllmError
 from tsllm.loading.draft import open_draft
@@ -50,12 +57,17 @@ class Examination:
     def __init__(self, model: str | None, given: Callable[[], Mapping[str, Any]], replicas: int) -> None:
         self._model, self._given, self._replicas = model, given, replicas
         self._archive: Archive | None = None
+        self._ordinary: OrdinaryArchive | None = None
         self._settings = Settings()
         self._size: Footprint | None = None
 
     def findings(self) -> Iterator[Finding]:
         logging.getLogger("tsllm").setLevel(logging.ERROR)  # what a load would log is a finding here
         yield from _guarded("archive", COPY_AGAIN, self._open)
+        if ordinary := self._ordinary:
+            yield from host.check_java()
+            yield from _guarded("files", "Make the archive again.", lambda: check_ordinary(ordinary))
+            return
         yield from _guarded("settings", "Correct the setting; docs/settings.md lists them all.", self._read_settings)
         with ThreadPoolExecutor(1) as pool:  # the probe takes seconds
             probe = pool.submit(host.probe_gpu, self._settings)
@@ -77,12 +89,17 @@ class Examination:
         yield from _guarded("threads", "Correct it or unset it.", lambda: check_threads(self._settings, self._replicas))
 
     def _open(self) -> Iterator[Finding]:
-        if self._model and is_archive(self._model):
-            self._archive = Archive(self._model)
-            self._size = self._archive.manifest.footprint
-            version = f"Format version {self._archive.manifest.format_version}"
-            form = "torch-model-archiver's format" if self._archive.is_stock else version
-            yield Finding("archive", "ok", f"{form} can be read.")
+        if not self._model or not is_archive(self._model):
+            return
+        if isinstance(archive := open_archive(self._model), OrdinaryArchive):
+            self._ordinary = archive
+            yield Finding("archive", "ok", f"An ordinary TorchServe archive: {archive.name} {archive.version}.")
+            return
+        self._archive, self._size = archive, archive.manifest.footprint
+        version = f"Format version {archive.manifest.format_version}"
+        form = "torch-model-archiver's format" if archive.is_stock else version
+        yield Finding("archive", "ok", f"{form} can be read.")
+        yield check_engine(archive)
 
     def _read_settings(self) -> Iterator[Finding]:
         """As `tsllm serve` would lay them over each other."""
@@ -98,8 +115,10 @@ class Examination:
             yield from check_unaltered(self._archive.manifest, self._archive.path)
         if not self._archive.is_stock:
             yield from check_model_files(self._archive.manifest, self._archive.files.sizes.get)
-        if self._archive.handler_file in self._archive.files.sizes:
-            yield from check_handler(self._archive.files.read(self._archive.handler_file))
+        files, handler = self._archive.files, self._archive.handler_file
+        if handler in files.sizes and not new_handler(files, handler):
+            yield from check_handler(files.read(handler))
+            yield from check_imports(files, handler)
         yield from host.check_disk(self._archive)
         with self._archive.checkpoint(weights=False) as checkpoint:
             tokenizer = load_tokenizer(checkpoint)
@@ -111,7 +130,7 @@ class Examination:
     def _examine_model(self) -> Iterator[Finding]:
         assert self._model
         checkpoint = fetch_checkpoint(self._model, self._settings, download_weights=False)
-        tokenizer = load_tokenizer(checkpoint)
+        tokenizer = checked_tokenizer(checkpoint, self._settings)
         if not Path(self._model).expanduser().exists() and not _is_downloaded(checkpoint):
             message = "The configuration can be run. The weights are not downloaded, so they and memory are unchecked."
             yield Finding("model", "warning", message, "Run `tsllm build`, and then the doctor on the archive.")

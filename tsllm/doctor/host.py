@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tsllm.archive.reader import Archive
+from tsllm.archive.ordinary import AnyArchive
 from tsllm.errors import SettingsError
 from tsllm.loading.memory import gpu_budget
 from tsllm.platform.devices import DeviceError, Gpu, find_gpu, has_driver, mps_folder
@@ -46,7 +46,7 @@ def check_ports(addresses: Mapping[str, tuple[str, int]]) -> Iterator[Finding]:
     yield from problems or [Finding("ports", "ok", f"Ports {ports} are free.")]
 
 
-def check_disk(archive: Archive) -> Iterator[Finding]:
+def check_disk(archive: AnyArchive) -> Iterator[Finding]:
     folder = os.environ.get("TEMP") or tempfile.gettempdir()
     if not archive.files.zipped:
         yield Finding("disk", "ok", "A folder needs no unpacking.")
