@@ -7,8 +7,9 @@ import zipfile
 import pytest
 import yaml
 
+import tsllm
+from support.commands import run_tsllm
 from support.models import ROOT, edit_json, save_tiny
-from support.torchserve import tsllm_command
 from tsllm import LLM, SamplingParams
 from tsllm.archive import layout
 from tsllm.archive.builder import Build, Recipe
@@ -44,10 +45,10 @@ def test_shards(tmp_path, zipped):
 
 def test_the_same_inputs_give_the_same_bytes_and_replace_only_by_force(tiny_text, tmp_path):
     command = "build", tiny_text, "--store", tmp_path, "--quantize", "int4"
-    assert "mean KL divergence 0." in tsllm_command(*command).stdout
+    assert "mean KL divergence 0." in run_tsllm(*command).stdout
     first = (tmp_path / "tiny.mar").read_bytes()
-    assert "--force" in tsllm_command(*command).stderr
-    assert tsllm_command(*command, "--force").returncode == 0
+    assert "--force" in run_tsllm(*command).stderr
+    assert run_tsllm(*command, "--force").returncode == 0
     assert (tmp_path / "tiny.mar").read_bytes() == first
 
 
@@ -79,7 +80,7 @@ def test_a_failed_build_leaves_the_old_archive_and_nothing_else(tiny_text, tmp_p
     ],
 )
 def test_mistakes_get_one_line_and_no_file(tiny_text, tmp_path, options, message):
-    result = tsllm_command("build", tiny_text, *options, cwd=tmp_path)
+    result = run_tsllm("build", tiny_text, *options, cwd=tmp_path)
     assert (result.returncode, result.stderr.count("\n"), list(tmp_path.iterdir())) == (1, 1, [])
     assert message in result.stderr
 
@@ -101,7 +102,12 @@ def test_an_archives_requirements_are_the_packages():
     assert all(f'"{requirement}"' in declared for requirement in layout.REQUIREMENTS)
 
 
+def test_the_version_is_the_packages():
+    assert run_tsllm("--version").stdout == f"tsllm {tsllm.__version__}\n"
+    assert 'input = "tsllm/__init__.py"' in (ROOT / "pyproject.toml").read_text()
+
+
 def test_the_build_warns_of_a_dialect_that_it_cannot_read(tiny_text, tmp_path):
     (tmp_path / "t.jinja").write_text("{{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}")
-    result = tsllm_command("build", tiny_text, "--set", "chat_template=t.jinja", cwd=tmp_path)
+    result = run_tsllm("build", tiny_text, "--set", "chat_template=t.jinja", cwd=tmp_path)
     assert (result.returncode, "Warning: This model writes tool calls in a dialect" in result.stderr) == (0, True)

@@ -1,8 +1,10 @@
 import pytest
 
+from support.commands import run_tsllm
 from support.models import ROOT
-from support.torchserve import tsllm_command
+from tsllm.archive.files import Files
 from tsllm.archive.handler_check import check_handler
+from tsllm.archive.handler_imports import check_imports
 
 METHOD = "\n    def {}(self, data): pass"
 PASSES_ON = "class A(TextHandler):\n    def preprocess(self, data): return super().preprocess(data)"
@@ -36,8 +38,27 @@ def test_the_examples_have_none():
     assert [finding for path in (ROOT / "examples").glob("*.py") for finding in check_handler(path.read_bytes())] == []
 
 
+@pytest.mark.parametrize(
+    ("source", "is_fine"),
+    [
+        ("from tsllm import LLM, SamplingParams, errors\nimport tsllm.handlers as h, json", True),
+        ("from tsllm.errors import *\nfrom tsllm.handlers import RequestCancelled", True),
+        ("try:\n import tsllm.door\nexcept ImportError: pass", True),
+        ("from tsllm.errors import Gone", False),
+        ("def f():\n import tsllm.door", False),
+        ("from package import first", False),
+    ],
+)
+def test_imports_of_what_tsllm_does_not_have(source, is_fine, tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/first.py").write_text("import h\nfrom . import second")
+    (tmp_path / "package/second.py").write_text("import tsllm.door")
+    (tmp_path / "h.py").write_text(source)
+    assert len(list(check_imports(Files(tmp_path), "h.py"))) == (not is_fine)
+
+
 def test_the_build_and_the_doctor_warn(tiny_text, tmp_path):
     (tmp_path / "h.py").write_text(f"from tsllm.handlers import TextHandler\n{PASSES_ON}")
-    built = tsllm_command("build", tiny_text, "--handler", "h.py", "--output", "new/llm-2.mar", cwd=tmp_path)
+    built = run_tsllm("build", tiny_text, "--handler", "h.py", "--output", "new/llm-2.mar", cwd=tmp_path)
     assert (built.returncode, "GenerationHandler" in built.stderr) == (0, True)
-    assert "A replaces preprocess" in tsllm_command("doctor", "new/llm-2.mar", cwd=tmp_path).stdout
+    assert "A replaces preprocess" in run_tsllm("doctor", "new/llm-2.mar", cwd=tmp_path).stdout

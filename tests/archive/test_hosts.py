@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from support.commands import run_tsllm
 from support.gateway import serving
 from support.models import ROOT
-from support.torchserve import python_without_tsllm, torchserve, tsllm_command, wait_for
+from support.torchserve import python_without_tsllm, torchserve, wait_for
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 
@@ -76,9 +77,9 @@ def test_torch_model_archiver_can_package_the_handler(tiny_text, tmp_path, expec
         wait_for(lambda: "needs `continuousBatching: true`" in server.log)
 
     stock = tmp_path / "stock.mar"
-    assert "torch-model-archiver's" in tsllm_command("inspect", stock).stdout
-    assert "torch-model-archiver's format can be read" in (report := tsllm_command("doctor", stock).stdout)
+    assert "torch-model-archiver's" in run_tsllm("inspect", stock).stdout
+    assert "torch-model-archiver's format can be read" in (report := run_tsllm("doctor", stock).stdout)
     assert "damaged" not in report
-    assert "continuousBatching: true" in tsllm_command("inspect", tmp_path / "no_yaml.mar").stderr
+    assert "continuousBatching: true" in run_tsllm("inspect", tmp_path / "no_yaml.mar").stderr
     with serving(tmp_path, stock, "--set", "max_num_seqs=2") as gateway:
         assert gateway.http.post("/predictions/stock", json=BODY).json()["choices"][0]["text"] == expected

@@ -1,6 +1,5 @@
 import contextlib
 import json
-import lzma
 import os
 import shutil
 import subprocess
@@ -10,9 +9,10 @@ import zipfile
 import psutil
 import pytest
 
+from support.commands import run_tsllm
 from support.gateway import serving
-from support.models import ROOT, SMOL, edit_json
-from support.torchserve import tsllm_command, wait_for
+from support.models import SMOL, edit_json
+from support.torchserve import wait_for
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.reader import Archive
@@ -30,9 +30,9 @@ def mar(tiny_text, tmp_path):
 
 
 def test_inspect_and_verify(mar, tiny_text):
-    assert tsllm_command("verify", mar).stdout == f"{mar} is whole.\n"
-    assert "LlamaForCausalLM, float32 weights" in tsllm_command("inspect", mar).stdout
-    shown = json.loads(tsllm_command("inspect", mar, "--json").stdout)
+    assert run_tsllm("verify", mar).stdout == f"{mar} is whole.\n"
+    assert "LlamaForCausalLM, float32 weights" in run_tsllm("inspect", mar).stdout
+    shown = json.loads(run_tsllm("inspect", mar, "--json").stdout)
     with LLM(tiny_text) as llm:
         assert shown["memory"]["weight_bytes"] == llm.model.plan.footprint.weight_bytes
         assert shown["memory"]["block_bytes"] == llm.model.plan.footprint.block_bytes
@@ -49,7 +49,7 @@ def test_the_damaged_file_is_named(mar, name):
     middle = entry.header_offset + 30 + len(name) + entry.file_size // 2
     for damaged in (data[:middle], data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]):
         mar.write_bytes(damaged)
-        result = tsllm_command("verify", mar)
+        result = run_tsllm("verify", mar)
         assert (result.returncode, f"'{name}'" in result.stderr) == (1, True), result.stderr
 
 
@@ -76,7 +76,7 @@ def test_damage_in_a_folder(mar, tmp_path):
         ("/x", 1, "outside"),
         ("a\\..\\x", 1, "outside"),
         (WEIGHTS, 1, "two entries"),
-        ("x", 1 << 29, "20 times"),
+        ("x", 1 << 28, "20 times"),
     ],
 )
 def test_hostile_entries(mar, name, size, message):
@@ -91,10 +91,7 @@ def test_extra_files_keep_their_paths(tiny_text, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(name)
     monkeypatch.chdir(tmp_path / "work")
-    assert (
-        tsllm_command("build", tiny_text, "--extra-files", "data,x.txt", "--extra-files", "data/a/x.txt").returncode
-        == 0
-    )
+    assert run_tsllm("build", tiny_text, "--extra-files", "data,x.txt", "--extra-files", "data/a/x.txt").returncode == 0
     with zipfile.ZipFile("model_store/tiny.mar") as archive:
         assert [archive.read(name) for name in ("data/b/x.txt", "x.txt")] == [b"work/data/b/x.txt", b"work/x.txt"]
     for paths, message in (
@@ -140,23 +137,14 @@ def test_an_interrupted_build_leaves_nothing(tmp_path, form, end):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("version", "ids"), [(1, [0, 199, 0, 26, 0, 180]), (2, [166, 131, 166, 116, 193, 29]), (3, [4, 90, 4, 132, 7, 14])]
-)
-def test_an_archive_of_each_format_version_verifies_and_serves(version, ids, tmp_path):
-    """Never make these fixtures again: they stand for the archives that users have.
-
-    The second has AWQ and a draft, and the third rotated int8 with an even and an odd number of blocks.
-    """
-    packed = ROOT / f"tests/fixtures/format-{version}.mar.xz"
-    (path := tmp_path / f"v{version}.mar").write_bytes(lzma.decompress(packed.read_bytes()))
-    assert list(damage_in(path)) == []
-    assert tsllm_command("inspect", path).returncode == 0
+def test_an_archive_of_each_format_version_verifies_and_serves(old_archive, recorded_ids, tmp_path):
+    paths = {version: old_archive(version) for version in recorded_ids}
     messages = [{"role": "user", "content": "ab ab"}]
-    (output,) = LLM(path).chat(messages, SamplingParams(max_tokens=6, temperature=0))
-    assert output.token_ids == ids
-    with serving(tmp_path, path, "--replicas", "2") as gateway:
-        reply = gateway.http.post(
-            "/v1/chat/completions", json={"messages": messages, "max_tokens": 6, "temperature": 0}
-        )
-        assert reply.json()["choices"][0]["message"]["content"] == output.text
+    with serving(tmp_path, *paths.values(), "--replicas", "2") as gateway:
+        for version, path in paths.items():
+            assert (list(damage_in(path)), run_tsllm("inspect", path).returncode) == ([], 0)
+            (output,) = LLM(path).chat(messages, SamplingParams(max_tokens=6, temperature=0))
+            assert output.token_ids == recorded_ids[version]
+            body = {"model": Archive(path).name, "messages": messages, "max_tokens": 6, "temperature": 0}
+            reply = gateway.http.post("/v1/chat/completions", json=body)
+            assert reply.json()["choices"][0]["message"]["content"] == output.text

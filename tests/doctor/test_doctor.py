@@ -1,13 +1,16 @@
 import json
+import lzma
 import os
 import shutil
 import socket
+import zipfile
 
 import pytest
 import yaml
 
+from support.commands import run_tsllm
 from support.models import ROOT, edit_json, save_tiny
-from support.torchserve import free_port, tsllm_command, write_config
+from support.torchserve import free_port, write_config
 from tsllm.archive import checks
 from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.checks import check_packages
@@ -31,9 +34,7 @@ def doctor(tmp_path):
     write_config(tmp_path / "config.properties")
 
     def run(*arguments, **environment):
-        result = tsllm_command(
-            "doctor", "--json", "--port", free_port(), *arguments, cwd=tmp_path, env=os.environ | environment
-        )
+        result = run_tsllm("doctor", "--json", "--port", free_port(), *arguments, cwd=tmp_path, env=environment)
         report = json.loads(result.stdout)
         assert result.returncode == (not report["ok"])
         problems = [finding for finding in report["findings"] if finding["level"] != "ok"]
@@ -46,6 +47,14 @@ def doctor(tmp_path):
 def test_nothing_is_wrong(doctor, archive, tiny_text, tmp_path):
     mar = Build(Recipe(str(tiny_text), "m", store=tmp_path)).write()
     assert doctor() == doctor(archive) == doctor(mar) == doctor(tiny_text) == {}
+
+
+def test_an_older_engine_and_an_import_that_has_gone(doctor, tmp_path):
+    (path := tmp_path / "old.mar").write_bytes(lzma.decompress((ROOT / "tests/fixtures/format-3.mar.xz").read_bytes()))
+    assert "0.1.0, which is older than the installed" in doctor(path)["engine"]
+    with zipfile.ZipFile(path, "a") as old:
+        old.writestr("tsllm_user_handler.py", "from tsllm.engine.params import SamplingParams")
+    assert "imports SamplingParams from tsllm.engine.params" in doctor(path)["handler"]
 
 
 def test_every_fault_is_found_in_one_run(doctor, archive, tmp_path):

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.torchserve import torchserve, tsllm_command, wait_for
+from support.commands import run_tsllm
+from support.torchserve import torchserve, wait_for
 from tsllm.archive.builder import Build, Recipe
 from tsllm.settings import Settings
 from tsllm.torchserve.log import LogState, records
@@ -79,7 +80,7 @@ def test_the_first_real_cause_however_the_log_was_pasted(server, name, tmp_path)
         failure = story_of(text).failure
         assert (failure.kind, words in failure.cause, name in failure.worker) == (kind, True, True), failure
     (tmp_path / "log").write_text(log)
-    result = tsllm_command("doctor", "--log", tmp_path / "log")
+    result = run_tsllm("doctor", "--log", tmp_path / "log")
     assert (result.returncode, words in result.stdout, "Fix: " in result.stdout) == (1, True, True)
 
 
@@ -89,9 +90,9 @@ def test_a_handler_that_chooses_spawn_serves_and_its_story_is_a_happy_one(server
     assert [server.predict("spawn", content=body).status_code for body in ("Hi", "Hi", "")] == [200, 200, 400]
     wait_for(lambda: sum(story_of(server.log[start:]).statuses.values()) == 3)
     (path := tmp_path / "log").write_text(about("spawn", server.log[start:]), "utf-16")
-    told = json.loads(tsllm_command("doctor", "--log", path, "--json").stdout)
+    told = json.loads(run_tsllm("doctor", "--log", path, "--json").stdout)
     assert (told["requests"], told["failure"]) == ({"200": 2, "400": 1}, None)
-    assert re.search(r"spawn_1.0: ready; loaded in \d+\.\d s", tsllm_command("doctor", "--log", path).stdout)
+    assert re.search(r"spawn_1.0: ready; loaded in \d+\.\d s", run_tsllm("doctor", "--log", path).stdout)
 
 
 def test_a_second_worker_fails_and_points_to_replicas_while_the_first_streams(server):

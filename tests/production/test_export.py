@@ -15,9 +15,10 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from support.commands import run_tsllm
 from support.gateway import KEY, serving
 from support.models import ROOT
-from support.torchserve import free_port, tsllm_command, wait_for
+from support.torchserve import free_port, wait_for
 from tsllm.archive.reader import Archive
 from tsllm.torchserve.kubernetes import PodPlan, kserve_objects
 
@@ -26,7 +27,7 @@ TSLLM = Path(sys.executable).with_name("tsllm")
 
 
 def export(platform, archive, folder, *options):
-    result = tsllm_command("export", platform, archive, "--output", folder / platform, *options)
+    result = run_tsllm("export", platform, archive, "--output", folder / platform, *options)
     assert result.returncode == 0, result.stderr
     path = folder / platform / f"{platform}.yaml"
     return list(yaml.safe_load_all(path.read_text())) if path.exists() else result.stdout
@@ -103,8 +104,8 @@ def test_the_pods_command_serves_the_exported_folder(archive, tmp_path):
             for kind in ("startup", "readiness", "liveness")
         } == {200}
         assert gateway.http.post("/v1/models/My_Model.v2:predict", json={"instances": ["Hi"]}).json()["predictions"]
-    assert tsllm_command("verify", folder).returncode == 0
-    assert "exists" in tsllm_command("export", "kubernetes", archive, "--output", tmp_path / "kubernetes").stderr
+    assert run_tsllm("verify", folder).returncode == 0
+    assert "exists" in run_tsllm("export", "kubernetes", archive, "--output", tmp_path / "kubernetes").stderr
 
 
 def test_the_images_command_serves_as_sagemaker_runs_it(archive, tmp_path):

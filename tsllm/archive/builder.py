@@ -1,7 +1,6 @@
-"""From a model to an archive."""
+"""Builds an archive from a model."""
 
 import hashlib
-import os
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -17,18 +16,16 @@ from tsllm.archive.handler_check import check_handler
 from tsllm.archive.manifest import Manifest
 from tsllm.archive.memory import stored_footprint
 from tsllm.archive.model_check import check_model, checked_tokenizer
-from tsllm.archive.reader import Archive
+from tsllm.archive.rebuild import Rebuild
 from tsllm.archive.recipe import Recipe, default_name
 from tsllm.archive.writer import Entry, Hashes, Progress, write_archive
 from tsllm.calibration.samples import OWN_TEXT, read_samples
 from tsllm.checkpoints.hub.sources import fetch_weights, find_adapter, revision_of
-from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.tasks import task_of
 from tsllm.errors import ModelError, SettingsError, TsllmError
-from tsllm.loading.draft import DRAFT_FOLDER, open_draft
-from tsllm.loading.estimate import estimate_footprint
+from tsllm.loading.backends.base import Backend
+from tsllm.loading.draft import DRAFT_FOLDER
 from tsllm.loading.selection import fetch_checkpoint
-from tsllm.models.weights import DescribedWeights
 from tsllm.text.templates.template_files import template_source
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 
@@ -61,15 +58,17 @@ class Build:
             fetch_weights(recipe.model, self.checkpoint)
         if adapter:
             adapter.add_biases_to(self.checkpoint)
-        self.weights, self._additions, prompt, self.findings = check_model(
+        self._backend, self._additions, prompt, self.findings = check_model(
             self.checkpoint, settings, tokenizer, adapter, keeps_fp8=recipe.keeps_fp8
         )
-        draft = self._draft = open_draft(self.checkpoint, self.weights, tokenizer, settings)
+        self.weights = self._backend.weights
+        draft = self._draft = self._backend.open_draft(tokenizer)
         draft_source = settings.speculative_model and _public_name(settings.speculative_model)
         draft_revision = revision_of(draft.checkpoint) if draft else None
         # The draft and the adapters travel in the archive.
         settings = self._settings = replace(settings, speculative_model=None, lora_modules=None)
-        self._tokenizer, self._samples = tokenizer, _calibration_samples(recipe, self.weights, tokenizer, prompt["ids"])
+        self._tokenizer = tokenizer
+        self._samples = _calibration_samples(recipe, self._backend, tokenizer, prompt["ids"])
         for entry in handler_files:
             self.findings += check_handler(b"".join(entry.chunks()))
 
@@ -102,12 +101,10 @@ class Build:
         metadata = contents.metadata_entries(recipe.name, recipe.version, settings, requirements)
         self._other_entries = [*metadata, *own_files, *engine, *loras]
         self.entries = [*self._other_entries, *self._model_entries()]
-        self._is_pinned = self._manifest.revision is not None and (not draft or draft_revision is not None)
-        self._must_match: Manifest | None = None
+        self._rebuild: Rebuild | None = None
 
     def _memory(self) -> dict[str, int]:
-        size = estimate_footprint(self.weights, self._settings, self._draft)
-        return stored_footprint(self._additions.added_to(size, self.weights, self._settings))
+        return stored_footprint(self._backend.estimate(self._additions, self._draft))
 
     def _model_entries(self) -> list[Entry]:
         tower = self._additions.vision.tower.weights if self._additions.vision else []
@@ -124,13 +121,12 @@ class Build:
 
     @property
     def layers_to_calibrate(self) -> int:
-        return (
-            len(self.weights.description.layers) if self._samples and isinstance(self.weights, DescribedWeights) else 0
-        )
+        weights = self._backend.calibratable
+        return len(weights.description.layers) if weights and self._samples else 0
 
     def calibrate(self, progress: Callable[[], None] = lambda: None) -> None:
         """Fit int4 weights to their text, if that is still to do. It changes `entries`. Each layer reports progress."""
-        if not (self._samples and isinstance(self.weights, DescribedWeights)):
+        if not (self._samples and (weights := self._backend.calibratable)):
             return
         from tsllm.calibration.passes import calibrate  # imports torch
 
@@ -138,7 +134,7 @@ class Build:
             self.recipe.target.parent.mkdir(parents=True, exist_ok=True)
             scratch = tempfile.TemporaryFile(dir=self.recipe.target.parent)  # noqa: SIM115 - the entries read it
             weakref.finalize(self, scratch.close)
-            self.weights.replace_weights(calibrate(self.weights, self._samples, scratch, progress))
+            weights.replace_weights(calibrate(weights, self._samples, scratch, progress))
         except OSError as error:
             raise TsllmError(f"Cannot write {self.recipe.target}: {error}.") from None
         self._samples = []
@@ -146,54 +142,26 @@ class Build:
         self._manifest = replace(self._manifest, memory=self._memory())
 
     def is_current(self) -> bool:
-        """Whether the target has the model that this build would write. A local folder may have changed in any way.
-
-        The engine does not count, since `tsllm serve` runs the installed one. An older format does: such a build
-        converted the weights in another way.
-        """
-        found, keys = self._found(), ("recipe", "revision", "draft_revision")
-        if not found or not self._is_pinned or (found.built_in_format or found.format_version) != layout.FORMAT_VERSION:
-            return False
-        return all(getattr(found, key) == getattr(self._manifest, key) for key in keys)
+        """Whether the target has the model that this build would write."""
+        return Rebuild(self.recipe, self._manifest).has_same_model
 
     def is_rebuild(self) -> bool:
-        """Whether the target came from the same options, so that replacing it loses nobody's choices."""
-        return bool((found := self._found()) and found.recipe == self._manifest.recipe)
+        """Whether the target was built with the same options."""
+        return Rebuild(self.recipe, self._manifest).has_same_options
 
     def claim_target(self, *, force: bool) -> None:
-        """For `tsllm serve`, which replaces an earlier build of the same model without being asked. Raises for others.
-
-        Two folders may have one name, so the archive records a hash of their paths. `tsllm build` records none, since
-        its bytes must not depend on them. Without that record, `write` goes through only if the model is unchanged.
-        """
-        origin = _origin(self.recipe)
-        self._manifest = replace(self._manifest, origin=origin)
-        found = self._found()
-        if force or not found or not self.is_rebuild():
-            self.recipe.check_target(force=force)
-        elif found.origin not in (None, origin):
-            raise self._other_source()
-        elif not found.origin and (origin or not found.revision):
-            self._must_match = found
-
-    def _other_source(self) -> TsllmError:
-        return TsllmError(
-            f"{self.recipe.target} was built from other files than {self.recipe.model} has. Pass --force to replace "
-            "it, or give another --name."
-        )
-
-    def _found(self) -> Manifest | None:
-        """The manifest of the archive that is at the target now."""
-        try:
-            archive = Archive(self.recipe.target, reads_model=False)
-        except TsllmError:
-            return None
-        return None if archive.is_stock else archive.manifest
+        """For `tsllm serve`. This or `write` raises if the target is not an earlier build of the same model."""
+        self._rebuild = Rebuild(self.recipe, self._manifest)
+        self._manifest = replace(self._manifest, origin=self._rebuild.origin)
+        if force:
+            self.recipe.check_target(force=True)
+        else:
+            self._rebuild.check_replaceable()
 
     def write(self, progress: Progress = lambda entry, size: None) -> Path:
         def manifest(hashes: Hashes) -> Entry:
-            if self._must_match and _model_files(self._must_match.files) != _model_files(hashes):
-                raise self._other_source()
+            if self._rebuild:
+                self._rebuild.check_files(hashes)
             whole = replace(self._manifest, files=hashes, engine=engine_digest(hashes))
             return Entry.of_text(layout.MANIFEST, whole.to_json())
 
@@ -210,13 +178,14 @@ def _suited_handler(module: str, asked: str, task: str) -> str:
     return contents.handler_entries("embedding")[0] if asked == "text" and task != "generate" else module
 
 
-def _calibration_samples(recipe: Recipe, weights: Weights, tokenizer: Tokenizer, chat: list[int]) -> list[list[int]]:
+def _calibration_samples(recipe: Recipe, backend: Backend, tokenizer: Tokenizer, chat: list[int]) -> list[list[int]]:
     """No samples where the weights are only rounded to their nearest levels, or are not rounded to int4 at all."""
     if recipe.calibration == "none":
         return []
+    weights = backend.weights
     if weights.quantization != "int4" or weights.stored_quantization or weights.scheme:
         obstacle = "unquantized weights that --quantize int4 rounds"
-    elif not isinstance(weights, DescribedWeights) or weights.task != "generate":
+    elif not backend.calibratable:
         obstacle = "generating models that the native runner takes"
     else:
         text = Path(recipe.calibration).expanduser() if recipe.calibration else OWN_TEXT
@@ -225,17 +194,6 @@ def _calibration_samples(recipe: Recipe, weights: Weights, tokenizer: Tokenizer,
     if recipe.calibration:
         raise SettingsError(f"--calibration is only for {obstacle}.")
     return []
-
-
-def _model_files(hashes: Hashes) -> Hashes:
-    return {name: entry for name, entry in hashes.items() if name.startswith(f"{layout.MODEL_FOLDER}/")}
-
-
-def _origin(recipe: Recipe) -> str | None:
-    """A hash of where the model and its draft are on this disk. None if both come from the hub."""
-    paths = [Path(each).expanduser() for each in (recipe.model, recipe.settings.speculative_model) if each]
-    local = [os.path.abspath(path) for path in paths if path.exists()]  # noqa: PTH100 - a link may move to newer files
-    return _fingerprint(local, []) if local else None
 
 
 def _public_name(source: str) -> str:

@@ -44,7 +44,14 @@ class Rewrite:
 
     def to(self, output: Path) -> None:
         """The output shares no bytes with the source. It is a zip if its name ends in .mar, and else a folder."""
-        self._copy(output, zipped=output.suffix == ".mar", finish=lambda new: keep_as_private(self.files.path, new))
+        zipped = output.suffix == ".mar"
+
+        def finish(new: Path) -> None:
+            for name in () if zipped or self.files.zipped else self.kept:
+                shutil.copymode(self.files.path / name, new / name)  # a handler may run a file of its own
+            keep_as_private(self.files.path, new)
+
+        self._copy(output, zipped=zipped, finish=finish)
 
     def _copy(self, target: Path, *, zipped: bool, finish: Callable[[Path], None]) -> None:
         entries = [*self.new, *map(self._old_entry, self.kept)]

@@ -10,8 +10,8 @@ from tsllm.archive.files import Files
 from tsllm.archive.manifest import Manifest, known_prompt
 from tsllm.archive.memory import stored_footprint
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.loading.estimate import estimate_footprint
-from tsllm.loading.selection import open_weights
+from tsllm.loading.additions import Additions
+from tsllm.loading.backends.opening import open_for_build
 from tsllm.settings import Settings
 from tsllm.text.templates.chat_template import ChatTemplate
 from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
@@ -36,7 +36,7 @@ def new_handler(files: Files, name: str) -> str | None:
 def stock_manifest(checkpoint: Checkpoint, stored: Mapping[str, Any], handler: str) -> Manifest:
     """What tsllm.json would say, worked out from the model's files."""
     settings = Settings.parse(stored, {"trust_remote_code": False})  # to look at an archive runs none of its code
-    weights, tokenizer = open_weights(checkpoint, settings, None), load_tokenizer(checkpoint)
+    backend, tokenizer = open_for_build(checkpoint, settings), load_tokenizer(checkpoint)
     return Manifest(
         format_version=0,
         tsllm_version=tsllm.__version__,
@@ -44,14 +44,14 @@ def stock_manifest(checkpoint: Checkpoint, stored: Mapping[str, Any], handler: s
         revision=None,
         adapter=None,
         architecture=str((checkpoint.config.get("architectures") or [checkpoint.config["model_type"]])[0]),
-        weights=weights.layer_format,
+        weights=backend.weights.layer_format,
         handler=handler,
         settings={},
         requirements=list(layout.REQUIREMENTS),
         known_prompt=known_prompt(tokenizer, ChatTemplate(checkpoint.folder, tokenizer)),
-        memory=stored_footprint(estimate_footprint(weights, settings)),
+        memory=stored_footprint(backend.estimate(Additions())),
         recipe="",
         engine="",
         files={},
-        task=weights.task,
+        task=backend.weights.task,
     )

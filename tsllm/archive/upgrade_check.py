@@ -9,8 +9,6 @@ from tsllm.archive.memory import stored_footprint
 from tsllm.archive.model_check import check_model
 from tsllm.archive.reader import Archive
 from tsllm.errors import about
-from tsllm.loading.draft import open_draft
-from tsllm.loading.estimate import estimate_footprint
 from tsllm.settings import Settings
 from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
 from tsllm.utils.findings import enforce
@@ -42,12 +40,11 @@ def check_loadable(archive: Archive, *, checks_handler: bool = True) -> Loadable
                 return found
             tokenizer = load_tokenizer(checkpoint)
             keeps_fp8 = not archive.is_stock and archive.manifest.weights == "fp8"
-            weights, additions, _, _ = check_model(checkpoint, settings, tokenizer, keeps_fp8=keeps_fp8)
-            size = estimate_footprint(weights, settings, open_draft(checkpoint, weights, tokenizer, settings))
+            backend, additions, _, _ = check_model(checkpoint, settings, tokenizer, keeps_fp8=keeps_fp8)
             if not archive.is_stock:
                 enforce(check_known_prompt(archive.manifest, checkpoint.folder, tokenizer))
                 if archive.manifest.handler == "tsllm.handlers.classifier":
                     settings.check_for_classifier()
-            found.memory = stored_footprint(additions.added_to(size, weights, settings))
+            found.memory = stored_footprint(backend.estimate(additions, backend.open_draft(tokenizer)))
             found.has_vision = bool(additions.vision)
         return found

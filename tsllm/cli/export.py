@@ -40,11 +40,12 @@ def export(
     """Write what a platform expects, to run an archive there."""
     import yaml
 
-    from tsllm.archive.reader import Archive
+    from tsllm.archive.ordinary import OrdinaryArchive, open_archive
     from tsllm.archive.verify import damage_in
     from tsllm.torchserve.kubernetes import PodPlan, kserve_objects, kubernetes_objects
 
-    archive = Archive(path)
+    if isinstance(archive := open_archive(path), OrdinaryArchive):
+        raise ModelError(f"{path} is an ordinary TorchServe archive, and export needs one that `tsllm build` made.")
     output = output or Path(f"{archive.name}-{platform}")
     if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
         raise TsllmError(f"{output} exists. Remove it, or give another --output.")

@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
+from tsllm.archive import overrides
 from tsllm.errors import SettingsError, about, shown
-from tsllm.settings import Settings
 from tsllm.utils.files import read_text
 
 MAX_SETTINGS_CHARACTERS = 1 << 20
@@ -58,7 +58,7 @@ def read_settings_file(path: Path) -> dict[str, Any]:
         raise SettingsError(f"{path} must have lines of the form `key: value`, not {shown(values)}.{_hint(text)}")
     for key, value in (values or {}).items():
         with about(f"{path}, line {loader.lines.get(str(key), 1)}"):
-            Settings.parse({key: value})
+            overrides.check(key, value)
     return values or {}
 
 

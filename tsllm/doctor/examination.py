@@ -33,8 +33,6 @@ from tsllm.doctor import host, properties
 from tsllm.doctor.ordinary import check_ordinary
 from tsllm.engine.defaults import Defaults
 from tsllm.errors import TsllmError
-from tsllm.loading.draft import open_draft
-from tsllm.loading.estimate import estimate_footprint
 from tsllm.loading.selection import fetch_checkpoint
 from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
@@ -135,9 +133,8 @@ class Examination:
             message = "The configuration can be run. The weights are not downloaded, so they and memory are unchecked."
             yield Finding("model", "warning", message, "Run `tsllm build`, and then the doctor on the archive.")
             return
-        weights, additions, _, findings = check_model(checkpoint, self._settings, tokenizer)
-        draft = open_draft(checkpoint, weights, tokenizer, self._settings)
-        self._size = additions.added_to(estimate_footprint(weights, self._settings, draft), weights, self._settings)
+        backend, additions, _, findings = check_model(checkpoint, self._settings, tokenizer)
+        self._size = backend.estimate(additions, backend.open_draft(tokenizer))
         yield Finding("model", "ok", "The shards are whole and match config.json, and the tokenizer can be read.")
         yield from findings
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from tsllm.archive.reader import Archive
 from tsllm.loading.estimate import PROCESS_BYTES, worker_bytes
-from tsllm.loading.memory import USUAL_REQUEST_TOKENS, model_length
+from tsllm.loading.memory import model_length
+from tsllm.scheduling.cache_specs import USUAL_REQUEST_TOKENS
 from tsllm.settings import Settings
 from tsllm.utils.sizes import MIB
 
