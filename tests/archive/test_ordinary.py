@@ -52,6 +52,7 @@ def test_each_form(make, form, tmp_path):
 def test_an_unpacked_tar_and_an_archive_made_of_another(make, tmp_path):
     shutil.unpack_archive(make(form="tgz"), tmp_path / "outer", filter="data")
     assert open_archive(tmp_path / "outer").name == "m"
+    (tmp_path / "outer/m" / MANIFEST).touch()  # the tar dates it 1970, which a zip cannot
     for form in ("default", "tgz"):
         archive = open_archive(make("again", form, extra_files=tmp_path / "outer/m"))
         archive.files.unpack(tmp_path / form)

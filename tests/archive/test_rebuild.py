@@ -27,7 +27,8 @@ def job(folder):
 
 
 def serve(folder, *, force=False):
-    assert not (build := job(folder)).is_current()
+    build = job(folder)
+    assert not build.is_current()
     build.claim_target(force=force)
     return build.write()
 

@@ -76,7 +76,7 @@ def test_damage_in_a_folder(mar, tmp_path):
         ("/x", 1, "outside"),
         ("a\\..\\x", 1, "outside"),
         (WEIGHTS, 1, "two entries"),
-        ("x", 1 << 28, "20 times"),
+        ("x", 1 << 29, "20 times"),
     ],
 )
 def test_hostile_entries(mar, name, size, message):

@@ -13,6 +13,7 @@ from tsllm.utils.files import files_under
 MAX_EXTRA_FILES = MAX_ENTRIES // 2
 _RESERVED = {"MAR-INF", "tsllm", layout.MODEL_FOLDER, layout.MANIFEST, layout.MODEL_YAML, layout.REQUIREMENTS_FILE}
 _RESERVED |= {layout.ENTRY, layout.USER_HANDLER, "tsllm_rendezvous.py", "tsllm_rendezvous-1.dist-info"}
+_RESERVED |= {"tsllm_worker.json", "tsllm_worker.yaml"}  # `tsllm serve` writes these in a worker's folder
 
 
 def extra_entries(paths: Iterable[str]) -> list[Entry]:

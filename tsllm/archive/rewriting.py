@@ -59,7 +59,8 @@ class Rewrite:
         with replacing(target) as new:
             write_entries(new, entries, zipped=zipped, last=self.manifest)
             finish(new)
-            flush_to_disk(new)
+            if target.exists():
+                flush_to_disk(new)
             self.files.check_unchanged()
 
     def _old_entry(self, name: str) -> Entry:

@@ -118,7 +118,8 @@ def _sealed(manifest: Manifest, expected: Hashes, read: Hashes) -> Entry:
     for name, entry in read.items():
         if entry != expected[name]:
             raise _altered(name)
-    return Entry.of_text(layout.MANIFEST, replace(manifest, files=expected, engine=engine_digest(expected)).to_json())
+    files = dict(sorted(expected.items()))
+    return Entry.of_text(layout.MANIFEST, replace(manifest, files=files, engine=engine_digest(files)).to_json())
 
 
 def _checked_hashes(archive: Archive) -> Hashes:
