@@ -26,7 +26,7 @@ from tsllm.checkpoints.formats.gguf.ggml_types import read_tensor
 from tsllm.checkpoints.formats.gguf.header import read_header
 from tsllm.checkpoints.formats.gguf.vocabulary import write_tokenizer
 from tsllm.checkpoints.hub.sources import find_checkpoint, revision_of
-from tsllm.checkpoints.quantized.report import conversion_note
+from tsllm.checkpoints.quantized.report import conversion_report
 from tsllm.errors import ModelError, SettingsError
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import instruction_sets
@@ -55,7 +55,7 @@ def test_each_family_in_16_bits_and_in_4(name, sample, tmp_path):
     weights = weights_of(path)
     sizes = {slot.names[0]: bits_per_weight(slot) for slot in weights.slots if slot.weight.quantization}
     assert {size for name, size in sizes.items() if "shared_expert_gate" not in name} == {4.5}
-    assert conversion_note(weights) is None
+    assert conversion_report(weights) is None
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -127,7 +127,7 @@ def test_each_type_of_block(kind, sample, tmp_path):
     note = (
         f"Widened 1 of the 16 matrices to int8: 1 from {kind.name}. Rounded 15 that were not quantized to int8 as well."
     )
-    assert conversion_note(weights) == (note if kind.name in WIDENED else None)
+    assert conversion_report(weights) == (note if kind.name in WIDENED else None)
 
 
 def test_integers_that_cannot_be_kept_are_widened_and_not_rounded_to_four_bits_again(sample, tmp_path):
@@ -136,10 +136,10 @@ def test_integers_that_cannot_be_kept_are_widened_and_not_rounded_to_four_bits_a
     weights, floats = weights_of(narrow), find_checkpoint(narrow).tensors
     widened = next(slot.weight for slot in weights.slots if "out_proj" in slot.names[0])
     np.testing.assert_allclose(stored_floats(widened), floats[widened.name].read(), atol=0.6 / 120)
-    assert conversion_note(weights).endswith("matrices to int8: 1 from Q4_0.")
+    assert conversion_report(weights).endswith("matrices to int8: 1 from Q4_0.")
 
     mixed = rewrite(sample("mixtral"), tmp_path / "mixed.gguf", lambda name: Type.Q4_1 if "up" in name else Type.Q4_0)
-    assert conversion_note(weights_of(mixed)).endswith("matrices to int8: 2 from Q4_0 beside Q4_1.")
+    assert conversion_report(weights_of(mixed)).endswith("matrices to int8: 2 from Q4_0 beside Q4_1.")
 
 
 @pytest.mark.parametrize(("kind", "asked"), [("Q4_0", "int8"), ("Q5_0", "int4")])

@@ -18,7 +18,7 @@ from tsllm.archive.builder import Build, Recipe
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.formats.safetensors import read_header
 from tsllm.checkpoints.quantized.coded import Coded
-from tsllm.checkpoints.quantized.report import conversion_note
+from tsllm.checkpoints.quantized.report import conversion_report
 from tsllm.checkpoints.quantized.schemes import decoded, published_scheme
 from tsllm.errors import ModelError, SettingsError
 from tsllm.models.weights import DescribedWeights
@@ -161,7 +161,7 @@ def test_a_model_and_its_archive(family, scheme, tmp_path):
     made, outcome = build(folder, tmp_path), SCHEMES[scheme][1]
     np.testing.assert_array_equal(logits(made.write()), logits(folder))
     projections = [slot for slot in made.weights.slots if slot.names[0].endswith(("o_proj.weight", "down_proj"))]
-    note = conversion_note(made.weights)
+    note = conversion_report(made.weights)
     if isinstance(outcome, str):
         assert f" from {outcome}." in note
         assert made.weights.layer_format == "int8"
@@ -197,7 +197,7 @@ def test_transformers_modules_run_them_too(family, scheme, tmp_path):
     assert_as_close_as_int8(folder, model, tmp_path, runner="packed")
     made = build(folder, tmp_path)
     np.testing.assert_array_equal(logits(made.write(), runner="packed"), logits(folder, runner="packed"))
-    assert (conversion_note(made.weights) is None) == (family != "phimoe")  # transformers stacks experts as floats
+    assert (conversion_report(made.weights) is None) == (family != "phimoe")  # transformers stacks experts as floats
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):
@@ -229,7 +229,7 @@ def test_an_adapter_widens_only_the_matrices_that_it_changes(tmp_path):
     tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     made = Build(Recipe(str(folder), "tuned", store=tmp_path, zipped=False, adapter=str(tmp_path / "adapter")))
     assert_as_close_as_int8(made.write(), tuned.merge_and_unload(), tmp_path)
-    assert conversion_note(made.weights) == (
+    assert conversion_report(made.weights) == (
         "Widened 2 of the 16 matrices to int8: 2 from awq. Rounded 2 that were not quantized to int8 as well."
     )
 
@@ -241,7 +241,7 @@ def test_the_command_says_what_it_widened(tmp_path):
 
 
 def test_our_own_quantization_has_no_note(tiny):
-    assert conversion_note(DescribedWeights(Checkpoint(tiny), "int8")) is None
+    assert conversion_report(DescribedWeights(Checkpoint(tiny), "int8")) is None
 
 
 @pytest.mark.parametrize(("scheme", "asked"), [("gptq desc_act", "int4"), ("awq", "int8")])

@@ -76,7 +76,7 @@ def write(job: "Build") -> None:
     from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
     from tsllm.archive.writer import Entry
-    from tsllm.checkpoints.quantized.report import conversion_note
+    from tsllm.checkpoints.quantized.report import conversion_report
 
     def group(entry: Entry) -> str:
         return Path(entry.name).name if entry.name.endswith(".safetensors") else "engine, tokenizer and settings"
@@ -95,7 +95,7 @@ def write(job: "Build") -> None:
         target = job.write(lambda entry, size: progress.advance(bars[group(entry)], size))
     size = format_size(sum(entry.size for entry in job.entries))
     print(f"Built {target} ({size}, {job.weights.layer_format} weights).", flush=True)
-    if note := conversion_note(job.weights):
+    if note := conversion_report(job.weights):
         print(note, flush=True)
     if job.weights.quantization == "int4" and not (job.weights.stored_quantization or job.weights.scheme):
         print(_int4_loss(job), flush=True)
