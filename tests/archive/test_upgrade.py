@@ -113,14 +113,16 @@ def test_stock_torchserve_gives_the_same_tokens_on_the_new_engine(old_archive, r
     assert "tsllm upgrade" in run_tsllm("inspect", stock).stdout
     assert run_tsllm("upgrade", *paths.values(), stock).returncode == 0
     assert "up to date" in run_tsllm("upgrade", stock).stdout
-    body = {"messages": MESSAGES, "max_tokens": 6, "temperature": 0, "return_token_ids": True}
-    expected = {path: recorded_ids[version] for version, path in paths.items()}
-    expected[stock] = LLM(tiny_text).chat(MESSAGES, GREEDY)[0].token_ids
+    expected = {version: LLM(path).chat(MESSAGES, GREEDY)[0] for version, path in paths.items()}
+    assert {version: output.token_ids for version, output in expected.items()} == recorded_ids
+    paths["stock"], expected["stock"] = stock, LLM(tiny_text).chat(MESSAGES, GREEDY)[0]
+    body = {"messages": MESSAGES, "max_tokens": 6, "temperature": 0}
     with torchserve(tmp_path / "store") as server:
-        for path, ids in expected.items():
+        for key, path in paths.items():
             assert server.register(path.name).status_code == 200, server.log
             reply = server.predict(Archive(path, reads_model=False).name, json=body).json()
-            assert reply["choices"][0]["token_ids"] == ids
+            assert reply["choices"][0]["message"]["content"] == expected[key].text
+            assert reply["usage"]["completion_tokens"] == len(expected[key].token_ids)
         assert server.log.count(f"tsllm {tsllm.__version__} from") == len(expected)
 
 

@@ -18,19 +18,22 @@ from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
 
 # The files in handlers/ of earlier releases, by the start of their SHA-256. They import modules that have moved.
 _EARLIER_HANDLERS = {
-    "8fcc0765f016b8e1": "TextHandler",
-    "a4872ac6cd017f65": "TextHandler",
-    "04691825cfee45e0": "ClassifierHandler",
-    "cdb2e0115cba48f7": "EmbeddingHandler",
+    "8fcc0765f016b8e1": "text",
+    "a4872ac6cd017f65": "text",
+    "04691825cfee45e0": "classifier",
+    "cdb2e0115cba48f7": "embedding",
 }
 
 
+def earlier_handler(source: bytes) -> str | None:
+    """The module of tsllm.handlers, such as "text", if the source is an unedited copy of it from an earlier release."""
+    return _EARLIER_HANDLERS.get(hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:16])
+
+
 def new_handler(files: Files, name: str) -> str | None:
-    """The source to run in place of a handler file that is an unedited copy from an earlier release, or None."""
-    if name not in files.sizes:
-        return None
-    base = _EARLIER_HANDLERS.get(hashlib.sha256(files.read(name).replace(b"\r\n", b"\n")).hexdigest()[:16])
-    return base and f"import tsllm.handlers\n\n\nclass Handler(tsllm.handlers.{base}):\n    pass\n"
+    """The source to put in place of such a copy. It has only documented names, so later releases can run it too."""
+    module = earlier_handler(files.read(name)) if name in files.sizes else None
+    return module and f"import tsllm.handlers\n\n\nclass Handler(tsllm.handlers.{module.title()}Handler):\n    pass\n"
 
 
 def stock_manifest(checkpoint: Checkpoint, stored: Mapping[str, Any], handler: str) -> Manifest:

@@ -6,9 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tsllm.errors import SettingsError, shown
-from tsllm.platform.collector import calm_the_collector as calm_the_collector
-from tsllm.platform.memory import memory_by_limit as memory_by_limit
-from tsllm.platform.memory import resident_bytes as resident_bytes
 from tsllm.platform.system_files import ROOT, cgroup_folders, read_value
 
 

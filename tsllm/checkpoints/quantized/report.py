@@ -7,7 +7,7 @@ from tsllm.checkpoints.parameters import Weights
 
 
 def conversion_report(weights: Weights) -> str | None:
-    """How many matrices were widened to int8, and from what; None if none were. A fused matrix of experts counts as one."""
+    """How many matrices were widened to int8, and from what, or None. A fused matrix of experts counts as one."""
     if not weights.scheme:
         return None
     matrices = [slot.weight for slot in weights.slots if slot.layout]
