@@ -4,8 +4,6 @@ import sys
 import time
 import zipfile
 
-import pytest
-
 from support.gateway import KEY, serving
 from support.models import ROOT
 from support.torchserve import free_port, python_without_tsllm, tsllm_command, write_config
@@ -35,21 +33,14 @@ def test_serve_builds_prints_what_to_try_and_outlasts_many_signals(tiny_text, tm
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model_store", "serve.log", "tmp", "ts.properties"]
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (["--set", "kv_cache_memory_bytes=60"], "kv_cache_memory_bytes is 60,"),
-        (["--handler", "broken.py"], "cannot be imported: No module named 'absent'"),
-    ],
-)
-def test_a_failed_load_shows_the_workers_own_error(tiny_text, tmp_path, options, message):
+def test_a_handler_that_cannot_be_imported_shows_its_own_error(tiny_text, tmp_path):
+    """test_several.py has a worker that does not load."""
     (tmp_path / "broken.py").write_text("import absent\nclass Mine(absent.Base): pass\n")
     write_config(tmp_path / "ts.properties")
-    result = tsllm_command(
-        "serve", tiny_text, "--ts-config", "ts.properties", "--port", free_port(), *options, cwd=tmp_path
-    )
+    options = "--ts-config", "ts.properties", "--port", free_port(), "--handler", "broken.py"
+    result = tsllm_command("serve", tiny_text, *options, cwd=tmp_path)
     assert result.returncode == 1
-    assert message in result.stderr.splitlines()[-1]
+    assert "cannot be imported: No module named 'absent'" in result.stderr.splitlines()[-1]
 
 
 def test_without_java_the_message_installs_it(tiny_text, tmp_path):

@@ -31,4 +31,5 @@ def test_a_worker_that_does_not_load(store, tmp_path, monkeypatch):
     monkeypatch.setenv("TSLLM_SHORT__KV_CACHE_MEMORY_BYTES", "60")
     options = "--ts-config", "ts.properties", "--port", free_port()
     result = tsllm_command("serve", store / "long.mar", store / "short.mar", *options, cwd=tmp_path)
-    assert "The worker of short did not load. kv_cache_memory_bytes is 60" in result.stderr
+    assert result.returncode == 1
+    assert "The worker of short did not load. kv_cache_memory_bytes is 60," in result.stderr.splitlines()[-1]

@@ -6,7 +6,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support import probe
 from support.dialects import XML_TEMPLATE
-from support.gateway import KEY, serving
+from support.gateway import ADMIN_KEY, KEY, serving
 from support.models import save_tiny
 from support.page import MODELS, card, reply_with
 from tsllm.archive.builder import Build, Recipe
@@ -41,10 +41,10 @@ def gateway(tmp_path_factory):
             ("probe", probe.HANDLER, probe.SETTINGS),
         )
     ]
-    options = "--api-key-file", "key", "--max-waiting", "2", "--allowed-origins", "https://a.test:443/,http://b.test"
-    with serving(folder, *archives, *options) as running:
+    options = "--max-waiting", "2", "--allowed-origins", "https://a.test:443/,http://b.test", "--store", folder
+    with serving(folder, *archives, *options, TSLLM_API_KEY_FILE="key", TSLLM_ADMIN_KEY=ADMIN_KEY) as running:
         yield running
-    assert KEY not in running.log
+    assert KEY not in running.log and ADMIN_KEY not in running.log
 
 
 @pytest.fixture(scope="module")

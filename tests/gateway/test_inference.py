@@ -121,6 +121,15 @@ async def test_the_only_model_need_not_be_named_and_an_ordinary_one_gets_its_req
 
 
 @on_virtual_clock
+async def test_an_ordinary_archive_keeps_its_invocations_when_another_model_is_registered(llm, tmp_path):
+    async with fake_gateway(fake_ordinary_archive(tmp_path, "resnet"), store=tmp_path) as gateway:
+        await gateway.admin("POST", "/models?url=llm.mar")
+        answers = [await gateway.post("/invocations", body) for body in ({}, {"model": "T"}, {"model": "llm"})]
+        assert [answer.json["model"] for answer in answers] == ["resnet", "resnet", "llm"]
+        assert (await gateway.post("/invocations?model_name=T", {})).status == 404
+
+
+@on_virtual_clock
 async def test_a_built_in_handler_gets_only_the_content_type_and_never_a_form(llm):
     async with fake_gateway(llm) as gateway:
         for given, sent in (("text/plain", {"Content-Type": "text/plain"}), (FORM, {})):

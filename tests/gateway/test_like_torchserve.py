@@ -8,11 +8,10 @@ import httpx
 import pytest
 
 from support import ordinary
-from support.gateway import serving
+from support.gateway import ADMIN_KEY, serving
 from support.page import photo
 from support.torchserve import torchserve, wait_for
 
-ADMIN_KEY = "the-admins-own-key"
 PICTURE = photo()["buffer"]
 
 

@@ -211,3 +211,10 @@ def test_no_message_goes_to_another_model_unannounced(page):
     page.click("#action")
     expect(page.locator("#status")).to_have_text("The server no longer has long, so new is selected.")
     assert bodies == []
+
+
+def test_only_models_that_chat_are_offered(page):
+    others = [card("resnet") | {"task": "predict"}, card("vectors") | {"task": "embed"}]
+    page.route(MODELS, lambda route: route.fulfill(json={"data": [*others, card("long")]}))
+    page.focus("#model")
+    expect(page.locator("#model option")).to_have_text(["long"])

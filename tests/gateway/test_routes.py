@@ -1,14 +1,20 @@
+"""The routes on a real server. test_inference.py has what needs no real worker."""
+
 import asyncio
 import json
 import os
+import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
-from support.gateway import ENDLESS, KEY
+from support.gateway import ADMIN_KEY, ENDLESS, KEY
+from support.loras import save_lora
 from support.torchserve import free_port, tsllm_command, wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -71,7 +77,39 @@ def test_keys(gateway):
         assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
     for url in (f"{gateway.torchserve}/predictions/long", f"{gateway.management}/models"):
         assert gateway.http.get(url).status_code == 400  # TorchServe's own ports want its own tokens
-    assert all("TSLLM_API_KEY" not in process.environ() for process in gateway.family())
+    for process in gateway.family():
+        assert not [name for name in process.environ() if name.startswith(("TSLLM_API_KEY", "TSLLM_ADMIN_KEY"))]
+        assert ADMIN_KEY not in str([process.environ(), process.cmdline()])
+
+
+def test_sighup_reads_the_keys_again_and_stops_nothing(gateway):
+    before = gateway.family()
+    gateway.process.send_signal(signal.SIGHUP)
+    wait_for(lambda: "Read the API keys in key again." in gateway.log)
+    assert gateway.http.post("/v1/completions", json={"model": "long", "prompt": "Hi", "max_tokens": 1}).is_success
+    assert gateway.family() == before
+
+
+def test_an_adapter_comes_and_goes_while_its_model_serves(gateway):
+    def complete(model):
+        body = {"model": model, "prompt": "Hi", "max_tokens": 1, "temperature": 0, "logprobs": 1}
+        return gateway.http.post("/v1/completions", json=body)
+
+    def logprob(model):
+        return complete(model).json()["choices"][0]["logprobs"]["token_logprobs"][0]
+
+    model = AutoModelForCausalLM.from_pretrained(gateway.folder / "model")
+    tuned, before, workers = save_lora(gateway.folder / "tuned", model), logprob("long"), gateway.family()
+    prompt = gateway.http.post("/tokenize", json={"model": "long", "prompt": "Hi"}).json()["tokens"]
+    expected = tuned(torch.tensor([prompt])).logits[0, -1].log_softmax(0).max().item()
+    admin, body = (
+        {"Authorization": f"Bearer {ADMIN_KEY}"},
+        {"lora_name": "tuned", "lora_path": "tuned", "model": "long"},
+    )
+    assert gateway.http.post("/v1/load_lora_adapter", json=body, headers=admin).status_code == 200
+    assert logprob("tuned") == pytest.approx(expected, abs=1e-3) != logprob("long") == before
+    assert gateway.http.post("/v1/unload_lora_adapter", json=body, headers=admin).status_code == 200
+    assert (complete("tuned").status_code, logprob("long"), gateway.family()) == (404, before, workers)
 
 
 def test_a_failure_after_the_first_frame_is_a_500(gateway):
@@ -181,5 +219,5 @@ def test_bench(gateway, tmp_path):
     assert [(r["workload"], r["target"]) for r in results] == [("single", "a"), ("single", "b")]
     assert all(r["output_tokens_per_s"] > 0 < r["time_to_first_token_ms"]["p99"] for r in results)
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
-    assert "output tokens/s" in tsllm_command(*bench, f"--api-key={KEY}", "--no-stream").stdout
+    assert "output tokens/s" in tsllm_command("bench", url, *bench[3:], f"--api-key={KEY}", "--no-stream").stdout
     assert "answered 401" in tsllm_command(*bench).stderr

@@ -10,6 +10,7 @@ import aiohttp
 from yarl import URL
 
 from support.fake_worker import FakeBackend, FakeMachine
+from support.gateway import ADMIN_KEY, KEY
 from support.torchserve import free_port
 from tsllm.gateway.access_log import AccessLog
 from tsllm.gateway.control.options import RegistryOptions
@@ -20,7 +21,6 @@ from tsllm.gateway.http.security import Security
 from tsllm.gateway.monitoring import Monitoring
 from tsllm.gateway.server import Gateway, GatewayOptions
 
-KEY, ADMIN_KEY = "a-clients-own-key", "the-admins-own-key"
 _LOG = AccessLog(as_json=False, descriptor=os.open(os.devnull, os.O_WRONLY))
 
 

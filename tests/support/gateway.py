@@ -13,7 +13,7 @@ import psutil
 
 from support.torchserve import free_port, wait_for, write_config
 
-KEY = "s3cret-key"
+KEY, ADMIN_KEY = "s3cret-key", "the-admins-own-key"
 ENDLESS = {"prompt": "Hi", "max_tokens": 30_000, "ignore_eos": True}  # for a model with room for it
 
 

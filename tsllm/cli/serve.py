@@ -1,7 +1,6 @@
 """tsllm serve"""
 
 import contextlib
-import math
 import os
 import shlex
 import signal
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from tsllm.torchserve.config import ServerConfig
 
 _KEY_VARIABLES = ("TSLLM_API_KEY", "TSLLM_API_KEY_FILE", "TSLLM_ADMIN_KEY", "TSLLM_ADMIN_KEY_FILE", "TSLLM_TLS_KEY")
+_FOR_GIVEN_MODELS = ("name", "quantize", "extra_files", "revision", "adapter", "draft", "calibration", "lora")
 _SAMPLE_BODIES = {  # by task, as curl's options
     **dict.fromkeys(("generate", "embed"), "-d 'Once upon a time'"),
     "rerank": """-d '{"query": "cat", "documents": ["dog", "kitten"]}\'""",
@@ -171,14 +171,11 @@ def serve(
 
 
 def _check_options(context: typer.Context, *, has_models: bool) -> None:
-    """Refuses an option that would have no effect, or a number that is none."""
+    """Refuses an option that would have no effect."""
     given = context.params
-    for name in ("grace_period", "idle_timeout"):
-        if math.isnan(given[name] or 0):
-            raise SettingsError(f"--{name.replace('_', '-')} takes a number of seconds, not nan.")
     if given["idle_timeout"] is not None and not given["on_demand"]:
         raise SettingsError("--idle-timeout is for models that load on demand. Give --on-demand too.")
-    for name in () if has_models else ("name", "extra_files", "revision", "adapter", "draft", "calibration", "lora"):
+    for name in () if has_models else _FOR_GIVEN_MODELS:
         if given[name]:
             raise SettingsError(f"--{name.replace('_', '-')} is for a model on the command line, and there is none.")
 
@@ -226,7 +223,8 @@ def _archives(models: list[str], recipe: "Recipe", given: dict[str, Any], *, for
         with about(model if len(models) > 1 else None):
             opened[model] = open_archive(model)
     names = [recipe.name or (opened[model].name if model in opened else default_name(model)) for model in models]
-    if len(set(names)) < len(names):
+    versions = [opened[model].version if model in opened else recipe.version for model in models]
+    if len(set(zip(names, versions, strict=True))) < len(names):
         raise SettingsError(f"Each model needs a name of its own, and these are named {', '.join(names)}.")
     archives = []
     for model, name in zip(models, names, strict=True):

@@ -36,34 +36,47 @@ class Inference:
     async def by_path(self, request: web.Request) -> web.StreamResponse:
         """The URL names the model."""
         version = self._context.find_by_path(request)
-        route = request.match_info.get("route", "")
-        return await self._read_and_forward(request, version, request.match_info["name"], route)
+        return await self._read_and_forward(request, version, request.match_info.get("route", ""))
 
     async def explain(self, request: web.Request) -> web.StreamResponse:
         version = self._context.find_by_path(request)
         if not is_ordinary(version):
             raise RequestError(f"{version.name} has no explanations. Only an ordinary archive's handler gives them.")
-        return await self._read_and_forward(request, version, version.name, "", "explain")
+        return await self._read_and_forward(request, version, "", "explain")
 
     async def invoke(self, request: web.Request) -> web.StreamResponse:
-        """SageMaker's and Vertex AI's route. An ordinary archive's body is its own, so it cannot name the model."""
-        named, models = _named_in_query(request), self._context.registry.models
-        if (named or len(models) == 1) and is_ordinary(version := self._context.find(named)):
-            label(request, version, None)
-            return await self._read_and_forward(request, version, version.name, "")
-        return await self.by_body(request)
+        """SageMaker's and Vertex AI's route. An ordinary archive's body may have a "model" with another meaning."""
+        registry, named = self._context.registry, _named_in_query(request)
+        try:
+            version = self._context.find(named)
+        except RequestError:
+            return await self.by_body(request)
+        if not is_ordinary(version):
+            return await self.by_body(request)
+        label(request, version, None)
+        if named or len(registry.models) == 1:
+            return await self._read_and_forward(request, version, "")
+        body = await self._context.bodies.read(request, version.max_body_bytes, may_be_compressed=True)
+        if len(body) <= MAX_BODY_BYTES and (_json_object(body) or {}).get("model") in [*registry.cards]:
+            return await self._forward_by_body(request, body, MAX_BODY_BYTES)
+        request["as_torchserve"] = True
+        return await self._forward(request, version, "", body, Ticket(request["client"]))
 
     async def by_body(self, request: web.Request) -> web.StreamResponse:
         """The query or the body names the model, unless only one suits the route."""
-        registry = self._context.registry
-        if len(registry.models) == 1:  # so that a refusal is counted for it
-            request["model"] = next(iter(registry.models))
-        limits = (model.default.max_body_bytes for model in registry.models.values() if not is_ordinary(model.default))
+        models = self._context.registry.models
+        if len(models) == 1:  # so that a refusal is counted for it
+            request["model"] = next(iter(models))
+        limits = (model.default.max_body_bytes for model in models.values() if not is_ordinary(model.default))
         limit = max(limits, default=MAX_BODY_BYTES)
         check_body_size(body := await self._context.bodies.read(request, limit), limit)
+        return await self._forward_by_body(request, body, limit)
+
+    async def _forward_by_body(self, request: web.Request, body: bytes, limit: int) -> web.StreamResponse:
+        """The body has been checked against `limit`."""
         value = _json_object(body)
         route = name if (name := route_name(request.path)) in ROUTES else ""
-        if value is None and route and request.method == "POST" and len(registry.models) > 1:
+        if value is None and route and request.method == "POST" and len(self._context.registry.models) > 1:
             check_json_size(body.decode("latin-1"))
             raise RequestError('The body must be a JSON object such as {"model": "...", "messages": [...]}.')
         named = _named_in_query(request) or (value or {}).get("model")
@@ -79,7 +92,7 @@ class Inference:
         return await self._forward(request, version, route, body, ticket)
 
     async def _read_and_forward(
-        self, request: web.Request, version: ModelVersion, named: str, route: str, kind: Kind = "predict"
+        self, request: web.Request, version: ModelVersion, route: str, kind: Kind = "predict"
     ) -> web.StreamResponse:
         """The body is parsed only if the queue has a use for it: to choose a replica, or the order of waiting."""
         _check_route(version, route)

@@ -31,7 +31,7 @@ export async function refresh(signal) {
   cards = found;
   if (cards.some(({ id }) => id === knownGone)) knownGone = null;
   if (isChanged) redraw();
-  if (!cards.length) throw new notice.Problem("This server has no model that chats. Its models embed or rerank.");
+  if (!cards.length) throw new notice.Problem("This server has no model that chats.");
 }
 
 let knownGone = null; // the model whose absence the user has been told of
