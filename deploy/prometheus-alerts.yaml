@@ -7,7 +7,13 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} gives no metrics: the gateway or its TorchServe is down."
+          summary: "{{ $labels.instance }} gives no metrics, so the gateway is down."
+      - alert: TsllmTorchServeDown
+        expr: tsllm_torchserve_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The TorchServe behind {{ $labels.instance }} does not answer. The log says why."
       - alert: TsllmNotReady
         expr: tsllm_ready == 0
         for: 5m

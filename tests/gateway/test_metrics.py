@@ -18,6 +18,9 @@ TOTALS = (
     "generation_tokens_total",
     "prefix_cache_hits_total",
     "e2e_request_latency_seconds_count",
+    "key_prompt_tokens_total",
+    "key_generation_tokens_total",
+    "key_cached_tokens_total",
 )
 
 
@@ -40,9 +43,10 @@ def test_the_counters_are_the_sum_of_usage(gateway):
     ]
     sums = [sum(usage[key] for usage in usages) for key in ("prompt_tokens", "completion_tokens")]
     sums += [sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages), 7]
+    sums += sums[:3]
     assert sums[2] > 0
     wait_for(lambda: [now - then for now, then in zip(totals(), before, strict=True)] == sums, 5)
-    assert "tsllm_prompt_tokens_total" in httpx.get(f"{gateway.metrics_url}/metrics", trust_env=False).text
+    assert "ts_inference_requests_total" in gateway.http.get("/metrics").text
 
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus on the PATH")
@@ -83,7 +87,7 @@ def test_prometheus_answers_every_query_of_the_dashboard(gateway, tmp_path):
 def test_the_alerts_name_only_metrics_that_exist(gateway):
     served = gateway.http.get("/metrics").text
     names = set(re.findall(r"tsllm_\w+", ALERTS.read_text()))
-    assert names and [name for name in names if f"\n{name}{{" not in served] == []
+    assert names and [name for name in names if not re.search(rf"(?m)^{name}[{{ ]", served)] == []
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool on the PATH")
@@ -93,6 +97,7 @@ def test_each_alert_fires_on_its_fault_and_none_on_a_healthy_server(tmp_path):
     flat, one, rising = "0x30", "1x30", "0+60x30"
     faults = {  # by alert: a series, its healthy values, and its faulty ones
         "TsllmDown": ('up{job="tsllm"}', one, flat),
+        "TsllmTorchServeDown": ("tsllm_torchserve_up", one, flat),
         "TsllmNotReady": ('tsllm_ready{model_name="m"}', one, flat),
         "TsllmServerErrors": (responses(502), flat, rising),
         "TsllmRefusingRequests": (responses(429), flat, rising),

@@ -35,6 +35,7 @@ class GatewayMetrics:
         self._by_key: _Usage = Counter()
         self._by_adapter: _Usage = Counter()
         self._asking: asyncio.Task[str | None] | None = None
+        self._rendering = asyncio.Lock()  # so that a flood of scrapes does not take every thread of the loop's pool
 
     def count_response(self, record: RequestRecord) -> None:
         self._responses[record.model or "", record.status] += 1
@@ -46,7 +47,7 @@ class GatewayMetrics:
             self._figures.update(replica.model, replica.name, event)
         else:
             if replica and isinstance(event, Failed | Stopped):
-                self._figures.end_worker(replica.name)
+                self._figures.end_worker(replica.model, replica.name)
             elif isinstance(event, Reloaded):
                 self._reloads[event.model, event.outcome] += 1
                 self._last_reloads[event.model] = event.outcome
@@ -54,10 +55,11 @@ class GatewayMetrics:
 
     async def render(self, may_see_key: Callable[[str], bool]) -> bytes:
         backend_text = await self._backend_text()
-        self._forget_removed()
-        up = _gauge("torchserve_up", backend_text is not None)
-        samples = [*self._figures.samples(), *self._own_samples(may_see_key), up]
-        return await asyncio.to_thread(_joined, samples, backend_text or "")
+        async with self._rendering:
+            self._forget_removed()
+            up = _gauge("torchserve_up", backend_text is not None)
+            samples = [*self._figures.samples(), *self._own_samples(may_see_key), up]
+            return await asyncio.to_thread(_joined, samples, backend_text or "")
 
     def _count_usage(self, model: str, event: RequestFinished) -> None:
         for what, count in zip(_USAGE, (1, event.prompt_tokens, event.cached_tokens, event.output_tokens), strict=True):
@@ -71,7 +73,7 @@ class GatewayMetrics:
 
     def _forget_removed(self) -> None:
         models, adapters = {"", *self._registry.models}, self._adapters()
-        self._figures.keep_only({replica.name for version in self._registry.versions for replica in version.replicas})
+        self._figures.keep_only(models)
         self._responses = Counter({key: count for key, count in self._responses.items() if key[0] in models})
         self._reloads = Counter({key: count for key, count in self._reloads.items() if key[0] in models})
         self._last_reloads = {model: outcome for model, outcome in self._last_reloads.items() if model in models}

@@ -43,7 +43,7 @@ class Tracing:
             remote = trace.SpanContext(*ids, is_remote=True, trace_flags=trace.TraceFlags(parent.flags))
             context = trace.set_span_in_context(trace.NonRecordingSpan(remote), context)
         operation = _OPERATIONS_BY_API.get(record.api) if record.api else _OPERATIONS_BY_TASK.get(record.task or "")
-        words = (operation, record.adapter or record.model) if operation else (record.method, record.route)
+        words = (operation, record.adapter or record.model) if operation else (record.method, _route(record))
         attributes = _http_attributes(record) | (_gen_ai_attributes(record, operation) if operation else {})
         span = self._tracer.start_span(
             " ".join(filter(None, words)),
@@ -63,6 +63,10 @@ class Tracing:
         closing.join(_CLOSE_SECONDS)
 
 
+def _route(record: RequestRecord) -> str | None:
+    return record.route if record.route.startswith("/") else None
+
+
 def _is_fault(record: RequestRecord) -> bool:
     """For a server's span a 4xx is no error, but a stream that breaks after its 200 is."""
     has_failed = record.failure == "worker lost" or (record.failure is None and record.error is not None)
@@ -73,7 +77,7 @@ def _http_attributes(record: RequestRecord) -> dict[str, Any]:
     error = record.error or (record.failure or "").replace(" ", "_") or None
     return {
         "http.request.method": "_OTHER" if record.method == "OTHER" else record.method,
-        "http.route": record.route if record.route.startswith("/") else None,
+        "http.route": _route(record),
         "http.response.status_code": None if record.status == CLIENT_GONE else record.status,
         "client.address": record.address,
         "error.type": error or (str(record.status) if record.status >= 400 else None),

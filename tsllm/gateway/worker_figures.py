@@ -10,7 +10,6 @@ _Series = tuple[str, frozenset[tuple[str, str]]]
 
 @dataclass
 class _ReplicaFigures:
-    model: str
     current: tuple[Sample, ...] = ()  # of the worker that runs now
     earlier: dict[_Series, Sample] = field(default_factory=dict)  # the sums of those that have ended
 
@@ -23,24 +22,26 @@ class _ReplicaFigures:
 
 
 class WorkerFigures:
+    """The registry uses replicas' names again, so keeping those of a model's past replicas does not grow."""
+
     def __init__(self) -> None:
-        self._replicas: dict[str, _ReplicaFigures] = {}
+        self._replicas: dict[tuple[str, str], _ReplicaFigures] = {}  # by the names of the model and the replica
 
     def update(self, model: str, replica: str, figures: Figures) -> None:
-        self._replicas.setdefault(replica, _ReplicaFigures(model)).current = figures.samples
+        self._replicas.setdefault((model, replica), _ReplicaFigures()).current = figures.samples
 
-    def end_worker(self, replica: str) -> None:
+    def end_worker(self, model: str, replica: str) -> None:
         """Its gauges fall to zero, and its counters stay."""
-        if figures := self._replicas.get(replica):
+        if figures := self._replicas.get((model, replica)):
             totals = figures.totals().items()
             figures.earlier = {key: replace(each, value=0) if each.kind == "gauge" else each for key, each in totals}
             figures.current = ()
 
-    def keep_only(self, replicas: Collection[str]) -> None:
-        """A replica that has been removed also stays while its worker finishes its requests."""
-        self._replicas = {name: each for name, each in self._replicas.items() if name in replicas or each.current}
+    def keep_only(self, models: Collection[str]) -> None:
+        """A replica of a model that was removed stays while its worker finishes its requests."""
+        self._replicas = {key: each for key, each in self._replicas.items() if key[0] in models or each.current}
 
     def samples(self) -> Iterator[Sample]:
-        for name, figures in self._replicas.items():
+        for (model, replica), figures in self._replicas.items():
             for sample in figures.totals().values():
-                yield replace(sample, labels=sample.labels | {"model_name": figures.model, "replica": name})
+                yield replace(sample, labels=sample.labels | {"model_name": model, "replica": replica})

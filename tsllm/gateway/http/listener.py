@@ -9,7 +9,6 @@ import asyncio.sslproto
 import contextlib
 import resource
 import socket
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import cast
 
@@ -135,7 +134,7 @@ class Listener:
                     continue
                 await self._make_room()
                 connection = _Connection(self._server(), lambda closed: self._last_active.pop(closed, None))
-                self._last_active[connection] = time.monotonic()
+                self._last_active[connection] = loop.time()
                 connection.opening = asyncio.create_task(self._open(connection, accepted))
                 await asyncio.sleep(0)  # sock_accept does not yield while connections are waiting
         finally:
@@ -162,14 +161,14 @@ class Listener:
 
     def _silent(self) -> list[_Connection]:
         """The connections that wait for their clients, and then those whose bodies are not whole."""
-        before = time.monotonic() - _GRACE_SECONDS
+        before = asyncio.get_running_loop().time() - _GRACE_SECONDS
         old = [connection for connection, when in self._last_active.items() if when < before]
         idle = [connection for connection in old if not connection.request]
         return idle or [each for each in old if each.request and not each.request.content.is_eof()]
 
     def _touch(self, connection: _Connection) -> None:
         if self._last_active.pop(connection, None) is not None:
-            self._last_active[connection] = time.monotonic()
+            self._last_active[connection] = asyncio.get_running_loop().time()
 
 
 @contextlib.contextmanager
