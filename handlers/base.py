@@ -21,6 +21,7 @@ from tsllm.engine.thread import EngineThread
 from tsllm.errors import ModelError, SettingsError
 from tsllm.handlers import gateway_link, preflight
 from tsllm.handlers.batch_loop import FRAME_SECONDS, BatchLoop
+from tsllm.handlers.commands import take_commands
 from tsllm.handlers.metrics import EngineFigures, publish_to_gateway, publish_to_torchserve
 from tsllm.handlers.rows import Row
 from tsllm.handlers.worker_log import hide_chatter
@@ -117,6 +118,7 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
         figures = EngineFigures(self.model.engine, engine, self._batch_loop.monitor, name, replica)
         if gateway:
             gateway.card = service.card
+            take_commands(gateway, self.model, name, folder)
             publish_to_gateway(figures, gateway)
         else:
             publish_to_torchserve(figures)

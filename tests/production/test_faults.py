@@ -17,13 +17,32 @@ from support.torchserve import tsllm_command, wait_for
 BRIEF = {"prompt": "Hi", "max_tokens": 2}
 
 
-def test_replicas_outlive_a_killed_worker_and_a_killed_jvm(archive, tmp_path):
-    with (
-        serving(tmp_path, archive, "--replicas", "2", "--log-format", "json", TSLLM_API_KEY=KEY) as gateway,
-        ThreadPoolExecutor() as pool,
-    ):
-        assert gateway.log.count(f"{max(1, psutil.cpu_count(logical=False) // 2)} threads") >= 1
-        assert gateway.http.post("/v1/completions", json=BRIEF).json()["model"] == "My_Model.v2"
+@pytest.fixture(scope="module")
+def pair(archive, tmp_path_factory):
+    """Two replicas, in a gateway with few descriptors."""
+    program = "sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", sys.executable, "-m", "tsllm", "serve"
+    options = "--replicas", "2", "--log-format", "json"
+    with serving(tmp_path_factory.mktemp("pair"), archive, *options, program=program, TSLLM_API_KEY=KEY) as gateway:
+        yield gateway
+    assert all(json.loads(line)["time"] for line in gateway.log.splitlines())
+
+
+@pytest.fixture(scope="module")
+def single(archive, tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("single"), archive, "--grace-period", "6") as gateway:
+        yield gateway
+
+
+def wait_for_loads(gateway, count):
+    wait_for(lambda: gateway.log.count("runner ready") >= count)
+    wait_for(lambda: gateway.status("/ready") == 200)
+
+
+def test_replicas_outlive_a_killed_worker_and_a_killed_jvm(pair):
+    gateway = pair
+    assert gateway.log.count("runner ready") == 2
+    assert gateway.http.post("/v1/completions", json=BRIEF).json()["model"] == "My_Model.v2"
+    with ThreadPoolExecutor() as pool:
         replies = [
             pool.submit(gateway.http.post, "/v1/completions", json=ENDLESS | {"stream": s}) for s in (True, False)
         ]
@@ -34,44 +53,24 @@ def test_replicas_outlive_a_killed_worker_and_a_killed_jvm(archive, tmp_path):
         assert (jvm.name(), jvm.ppid(), len(workers)) == ("java", gateway.process.pid, 2)
         jvm.kill()
         streamed, whole = (reply.result(10) for reply in replies)
-        assert whole.status_code == 502
-        assert streamed.text.endswith('"code":null}}\n\ndata: [DONE]\n\n')
-        wait_for(lambda: gateway.status("/ready") == 503, 5)
-        assert (gateway.status("/health"), gateway.http.post("/v1/completions", json=BRIEF).status_code) == (200, 503)
-        wait_for(lambda: gateway.status("/ready") == 200)
-        assert not any(worker.is_running() for worker in workers)
+    assert whole.status_code == 502
+    assert streamed.text.endswith('"code":"worker_lost"}}\n\ndata: [DONE]\n\n')
+    wait_for(lambda: gateway.status("/ready") == 503, 5)
+    assert (gateway.status("/health"), gateway.http.post("/v1/completions", json=BRIEF).status_code) == (200, 503)
+    wait_for_loads(gateway, 4)
+    assert not any(worker.is_running() for worker in workers)
 
-        gateway.family()[1].kill()
-        wait_for(lambda: "has stopped" in gateway.log, 5)
-        assert {gateway.http.post("/v1/completions", json=BRIEF).status_code for _ in range(5)} == {200}
-    assert all(json.loads(line)["time"] for line in gateway.log.splitlines())
-
-
-def test_a_worker_that_dies_with_a_reply_on_its_way_leaves_nothing_behind(archive, tmp_path):
-    """With the JVM paused, the reply and the death reach it together, which TorchServe by itself mishandles."""
-    with serving(tmp_path, archive) as gateway, ThreadPoolExecutor() as pool:
-        for round_ in range(1, 4):
-            replies = [
-                pool.submit(gateway.http.post, "/v1/completions", json=ENDLESS | {"stream": s}) for s in (True, False)
-            ]
-            wait_for(lambda: gateway.metric("num_requests_running") == 2)
-            jvm, worker = gateway.family()
-            jvm.suspend()
-            time.sleep(0.2)
-            worker.kill()
-            jvm.resume()
-            assert all("worker failed" in reply.result(10).text for reply in replies)
-            wait_for(
-                lambda round_=round_: gateway.log.count("has stopped") == round_ and gateway.status("/ready") == 200
-            )
-            assert {gateway.http.post("/v1/completions", json=BRIEF).status_code for _ in range(5)} == {200}
-        assert gateway.family()[0] == jvm
+    stops = gateway.log.count("has stopped")
+    gateway.family()[1].kill()
+    wait_for(lambda: gateway.log.count("has stopped") > stops, 5)
+    assert {gateway.http.post("/v1/completions", json=BRIEF).status_code for _ in range(5)} == {200}
+    wait_for_loads(gateway, 5)
 
 
-def test_frozen_processes_are_replaced_with_few_descriptors_and_many_idle_clients(archive, tmp_path):
-    program = "sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", sys.executable, "-m", "tsllm", "serve"
-    unfinished = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
-    with serving(tmp_path, archive, "--replicas", "2", program=program) as gateway, contextlib.ExitStack() as stack:
+def test_frozen_processes_are_replaced_with_few_descriptors_and_many_idle_clients(pair):
+    gateway, head = pair, f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: 9"
+    unfinished = f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{{".encode()
+    with contextlib.ExitStack() as stack:
         for number in range(300):
             stack.enter_context(socket.create_connection(("127.0.0.1", gateway.port))).send(unfinished * (number % 2))
         assert gateway.http.post("/v1/completions", json=BRIEF).status_code == 200
@@ -92,8 +91,32 @@ def test_frozen_processes_are_replaced_with_few_descriptors_and_many_idle_client
     assert len(gateway.log) < 100_000
 
 
-def test_sigterm_lets_requests_finish_within_the_grace_period(archive, tmp_path):
-    with serving(tmp_path, archive, "--grace-period", "6") as gateway, ThreadPoolExecutor() as pool:
+def test_a_worker_that_dies_with_a_reply_on_its_way_leaves_nothing_behind(single):
+    """With the JVM paused, the reply and the death reach it together, which TorchServe by itself mishandles."""
+    gateway = single
+    with ThreadPoolExecutor() as pool:
+        for round_ in range(1, 4):
+            replies = [
+                pool.submit(gateway.http.post, "/v1/completions", json=ENDLESS | {"stream": s}) for s in (True, False)
+            ]
+            wait_for(lambda: gateway.metric("num_requests_running") == 2)
+            jvm, worker = gateway.family()
+            jvm.suspend()
+            time.sleep(0.2)
+            worker.kill()
+            jvm.resume()
+            assert all("worker failed" in reply.result(10).text for reply in replies)
+            wait_for(
+                lambda round_=round_: gateway.log.count("has stopped") == round_ and gateway.status("/ready") == 200
+            )
+            assert {gateway.http.post("/v1/completions", json=BRIEF).status_code for _ in range(5)} == {200}
+        assert gateway.family()[0] == jvm
+
+
+def test_sigterm_lets_requests_finish_within_the_grace_period(single):
+    """The last test of this gateway."""
+    gateway = single
+    with ThreadPoolExecutor() as pool:
         assert (
             gateway.http.post("/v1/completions", json=BRIEF, headers={"Origin": "http://127.0.0.1:1"}).status_code
             == 403

@@ -8,7 +8,9 @@ import zipfile
 
 import psutil
 import pytest
+import torch
 
+from support.loras import save_lora
 from support.models import ROOT, save_tiny
 from support.workers import stock_archive, until
 from tsllm import LLM, SamplingParams
@@ -38,9 +40,17 @@ class Own(GenerationHandler):
 
 
 @pytest.fixture(scope="module")
-def own(bench, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("own")
-    save_tiny(folder / "model", tokenizer=True, tie_word_embeddings=True, max_position_embeddings=32768)
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("own")
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return save_tiny(folder / "model", tokenizer=True, tie_word_embeddings=True, max_position_embeddings=32768)
+
+
+@pytest.fixture(scope="module")
+def own(bench, folder, model):
     (folder / "notes").mkdir()
     for name, text in {"own.py": HANDLER, "helper.py": "WORD = 'imported'", "notes/a.txt": "opened"}.items():
         (folder / name).write_text(text)
@@ -115,11 +125,11 @@ async def test_clients_share_no_prefix_and_cannot_pass_for_each_other(bench, own
 
 
 async def test_a_finished_request_is_reported_with_its_counts(bench, own):
-    body = {"prompt": [5, 6, 7], "max_tokens": 4, "ignore_eos": True, "stream": True}
+    body = {"prompt": [5, 6, 7], "n": 2, "max_tokens": 4, "ignore_eos": True, "stream": True}
     reply = await own.send(body, "v1/completions", id="counted", waited_seconds=50.0)
     assert (reply.is_stream, reply.is_builtin, reply.headers["content-type"]) == (True, True, "text/event-stream")
     finished = await own.event(RequestFinished, request_id="counted")
-    assert (finished.prompt_tokens, finished.output_tokens, finished.finish_reason) == (3, 4, "length")
+    assert (finished.prompt_tokens, finished.output_tokens, finished.finish_reason) == (3, 8, "length")
     assert 50 <= finished.queue_seconds <= finished.first_token_seconds <= finished.seconds + 0.001
     assert finished.reply_id.encode() in reply.content
 
@@ -128,6 +138,36 @@ async def test_a_finished_request_is_reported_with_its_counts(bench, own):
     assert (await own.event(RequestFinished, request_id="refused")).error == "invalid_max_tokens"
     assert not [event for event in own.all(RequestFinished) if not event.request_id]  # such as health checks
     assert any(notice.message.startswith("Memory plan") for notice in own.all(Notice))
+
+
+async def test_an_adapter_is_loaded_served_counted_and_unloaded(bench, own, model, tmp_path):
+    async def logprob(id, named=None, **more):
+        body = {"prompt": [5, 6, 7], "max_tokens": 1, "temperature": 0, "logprobs": 0, "model": named}
+        reply = await own.send(body, "v1/completions", id=id, **more)
+        return reply.json()["choices"][0]["logprobs"]["token_logprobs"][0] if reply.status == 200 else reply.status
+
+    def expected(module):
+        with torch.no_grad():
+            return pytest.approx(module(torch.tensor([[5, 6, 7]])).logits[0, -1].log_softmax(0).max().item(), abs=1e-4)
+
+    tuned = save_lora(tmp_path / "lora", model)
+    own.worker.set_threads(1)
+    await own.worker.load_adapter("tuned", tmp_path / "lora")
+    assert await logprob("routed", adapter="tuned") == expected(tuned)
+    assert await logprob("named", "tuned") == expected(tuned)
+    assert await logprob("base") == expected(model) != await logprob("again", "tuned")
+    models = [(await own.event(RequestFinished, request_id=id)).model for id in ("routed", "named", "base")]
+    assert models == ["tuned", "tuned", "own"]
+
+    for name, path, status in (("tuned", "lora", 409), ("own", "lora", 409), ("other", "absent", 400)):
+        with pytest.raises(RequestError) as refusal:
+            await own.worker.load_adapter(name, tmp_path / path)
+        assert refusal.value.status == status
+    await own.worker.unload_adapter("tuned")
+    assert await logprob("late", adapter="tuned") == 404
+    with pytest.raises(RequestError) as refusal:
+        await own.worker.unload_adapter("tuned")
+    assert refusal.value.status == 404
 
 
 async def test_a_hang_up_is_reported_and_the_figures_follow(bench, own):
@@ -163,3 +203,15 @@ async def test_a_death_fails_the_open_requests_and_ends_the_events(bench, own):
     await own.reading
     assert isinstance(own.events[-1], Failed) and "killed" in own.events[-1].reason
     await own.worker.ping()
+
+
+async def test_the_death_of_one_rank_ends_them_all_and_leaves_no_file(bench, tiny_text, tmp_path):
+    archive = open_archive(Build(Recipe(str(tiny_text), "ranks", store=tmp_path)).write())
+    async with bench.worker(archive.served_as("ranks", {"tensor_parallel_size": 2})) as running:
+        assert (await running.send({"prompt": "Hi", "max_tokens": 2}, "v1/completions")).status == 200
+        leader = psutil.Process(running.all(Loaded)[0].pid)
+        family = [leader.parent(), *leader.parent().children()]
+        next(rank for rank in family[1:] if rank != leader).kill()
+        await running.event(Failed)
+    await until(lambda: not any(process.is_running() for process in family))
+    assert not [*bench.folder.glob(".ts.sock.*"), *bench.folder.glob("logs/*/*"), *bench.folder.glob("store/*ranks")]

@@ -74,9 +74,9 @@ class Service(ABC):
         return reply
 
     def _for_model(self, *names: Any) -> Self:
-        """The service of the adapter that a request names. A model without adapters answers to any name."""
+        """The service of the adapter that a request names. A model that never had adapters answers to any name."""
         name = next((name for name in names if name not in (None, "", self.served.name)), None)
-        if name is None or not self.served.input_processor.loras:
+        if name is None or not self.served.input_processor.adapters.has_had_any:
             return self
         chosen = copy.copy(self)
         chosen.served = self.served.with_adapter(name)

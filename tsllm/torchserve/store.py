@@ -3,7 +3,6 @@
 TorchServe's lock is for each name, so every worker is a model of its own there, with its own manifest and YAML.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ import yaml
 from tsllm.archive import layout
 from tsllm.archive.contents import rendezvous_files
 from tsllm.archive.ordinary import AnyArchive, OrdinaryArchive
+from tsllm.archive.stock import earlier_handler
 from tsllm.errors import ModelError, shown
 from tsllm.protocols.worker_messages import SOCKET_FILE, SPEC_FILE, WorkerSpec
 from tsllm.settings import Settings
@@ -25,13 +25,6 @@ from tsllm.torchserve.private_copy import check_linked_weights, copy_adapters, c
 _YAML_FILE = "tsllm_worker.yaml"
 _ENGINE = ("tsllm", layout.ENTRY, "tsllm_rendezvous.py", "tsllm_rendezvous-1.dist-info")
 _WORKERS_OWN = (*_ENGINE, "MAR-INF", _YAML_FILE, SPEC_FILE, SOCKET_FILE)
-# torch-model-archiver puts a copy of one of our handlers in its archive, and an old copy imports modules that have
-# moved. These are the first digits of the SHA-256 of every copy that has been released.
-_BUILTIN_HANDLERS = {
-    "tsllm.handlers.text": ("8fcc0765f016b8e1", "a4872ac6cd017f65", "cf7d06d70a4527f9"),
-    "tsllm.handlers.classifier": ("04691825cfee45e0", "990f236246b75456"),
-    "tsllm.handlers.embedding": ("cdb2e0115cba48f7", "671c9658597daeda"),
-}
 
 
 class StoredArchive:
@@ -101,8 +94,7 @@ class StoredArchive:
         (folder / SPEC_FILE).write_text(json.dumps(asdict(spec)))
 
     def _installed_for(self, handler: str) -> str:
-        """The installed module, if the handler's file is an unchanged copy of one of ours."""
-        if not (path := self.place / Path(handler).name).is_file():
-            return handler
-        digest = hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-        return next((module for module, starts in _BUILTIN_HANDLERS.items() if digest.startswith(starts)), handler)
+        """torch-model-archiver copies one of our handlers, and an old copy imports modules that have moved."""
+        path = self.place / Path(handler).name
+        module = earlier_handler(path.read_bytes()) if path.is_file() else None
+        return f"tsllm.handlers.{module}" if module else handler
