@@ -96,7 +96,8 @@ class Preparer:
         gpus = () if on_cpu else self._machine.gpus(settings.device)
         if isinstance(indices := served.yaml.get("deviceIds"), list) and settings.device == "auto":
             gpus = tuple(gpu for gpu in gpus if gpu.index in indices) or gpus
-        card = {"id": name, "object": "model", "task": "predict", "forward_headers": True}
+        card: dict[str, Any] = {"id": name, "object": "model", "task": "predict", "forward_headers": True}
+        card["max_body_bytes"] = MAX_IMAGE_BODY_BYTES
         slots = 2 * batch if type(batch := served.yaml.get("batchSize")) is int and batch > 0 else 2
         return Prepared(
             served, archive.name, given, need_of_ordinary(served, settings, gpus), card, slots, is_alone=False
