@@ -152,7 +152,7 @@ async def test_only_the_allowed_origins_may_read_replies_in_a_browser(tmp_path):
         Origins(["a.test"])
 
 
-@pytest.mark.parametrize(("origins", "status", "allowed"), [([], 403, None), (["*"], 200, "https://any.test")])
+@pytest.mark.parametrize(("origins", "status", "allowed"), [([], 403, None), (["*"], 200, "*")])
 @on_virtual_clock
 async def test_without_keys_a_page_of_another_site_is_refused_unless_it_is_allowed(tmp_path, origins, status, allowed):
     async with front(tmp_path, keys=Keys(), origins=origins) as gateway:

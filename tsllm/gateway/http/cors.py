@@ -46,6 +46,8 @@ class Cors(AbstractRouterAdapter):  # type: ignore[misc]
         app.middlewares.insert(0, self._middleware)  # a browser sends a preflight with no key
         app.on_response_prepare.append(self._before_headers)
         CorsConfig(app, router_adapter=self).add(app)
+        if "*" in origins.allowed:
+            app.on_response_prepare.append(self._allow_any)
 
     @web.middleware
     async def _middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -61,6 +63,11 @@ class Cors(AbstractRouterAdapter):  # type: ignore[misc]
         if self._origins.allows(request) and not self.is_preflight_request(request):
             for name in ("Allow-Origin", "Allow-Credentials", "Expose-Headers"):
                 response.headers.popall(f"Access-Control-{name}", None)
+
+    async def _allow_any(self, request: web.Request, response: web.StreamResponse) -> None:
+        """The library would echo whatever the request's Origin holds."""
+        if self._origins.allows(request):
+            response.headers["Access-Control-Allow-Origin"] = "*"
 
     def add_preflight_handler(self, routing_entity: object, handler: Handler, webview: bool = False) -> None:
         self._preflight = handler
