@@ -29,7 +29,7 @@ SCORED = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True, logprobs=2
 LONG = SamplingParams(max_tokens=60, temperature=0, ignore_eos=True, logprobs=2)
 PROMPT = random_ids(50)
 WEIGHTS = "adapter_model.safetensors"
-RUNNERS = ["native", "reference"]
+RUNNERS = ["native", "reference", "packed", "sequential"]
 
 
 def logprobs(llm, lora, params=SCORED):
@@ -269,6 +269,25 @@ def test_cycles_leave_nothing_behind(cycles, tuned):
     assert after[0] - before[0] < 4000
     assert after[1] - before[1] < 4 << 20
     assert after[2] == before[2]
+
+
+def test_transformers_modules_have_hooks_only_while_an_adapter_needs_them(tuned):
+    folder, _, loras = tuned
+    llm = LLM(folder / "base", runner="packed")
+    modules = dict(llm.model.engine.runner.decoder.model.named_modules())
+
+    def hooked():
+        return {
+            name.rpartition(".")[2] for name, each in modules.items() if each._forward_hooks or each._forward_pre_hooks
+        }
+
+    assert hooked() == set()
+    for name in ("two", "head"):
+        llm.model.load_adapter(name, loras[name])
+    llm.model.unload_adapter("head")
+    assert hooked() == {"", "q_proj", "v_proj"}
+    llm.model.unload_adapter("two")
+    assert hooked() == set()
 
 
 def test_a_closed_model_is_freed_at_once(tuned):

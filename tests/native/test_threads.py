@@ -4,6 +4,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 from support.families import save_family
 from support.models import random_ids
@@ -40,6 +41,16 @@ def test_no_bit_depends_on_the_limit_even_if_it_changes_during_a_step(family, tm
     finally:
         done.set()
         changer.join()
+
+
+def test_torch_follows_the_limit_in_transformers_modules(tmp_path):
+    save_family(tmp_path, "llama")
+    llm, seen = LLM(tmp_path, runner="sequential", num_threads=3), []
+    llm.model.engine.runner._decoder.model.register_forward_pre_hook(lambda *_: seen.append(torch.get_num_threads()))
+    for count in (2, 1, 9):
+        llm.model.set_threads(count)
+        llm.generate(PROMPTS[0], SamplingParams(max_tokens=1))
+    assert seen == [2, 1, 3]
 
 
 def test_threads_beyond_the_limit_sleep_until_it_is_raised(tmp_path):

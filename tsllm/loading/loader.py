@@ -3,16 +3,19 @@
 import gc
 import logging
 import time
+from collections.abc import Callable
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.engine.adapters import AdapterTable
 from tsllm.engine.defaults import Defaults
+from tsllm.engine.engine import Engine
 from tsllm.engine.input_processor import InputProcessor
 from tsllm.errors import ModelError, UnsuitedError
 from tsllm.loading.backends.opening import open_for_serving
+from tsllm.loading.components import Components
 from tsllm.loading.engines import make_engine, make_pooling_engine, warm_up
 from tsllm.loading.loaded_model import LoadedModel
-from tsllm.loading.lora_manager import LoraManager
+from tsllm.loading.lora_manager import AdapterStore, LoraManager
 from tsllm.loading.lora_store import LoraStore
 from tsllm.loading.selection import why_not_native
 from tsllm.platform.devices import Gpu, find_gpu
@@ -85,7 +88,21 @@ def _load(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: 
         *(components.name.capitalize(), time.perf_counter() - started, components.detail, components.limits.tokens),
     )
     store = LoraStore(backend, tokenizer, components.adapters, components.plan, additions.loras)
-    loras = LoraManager(engine, table, store)
-    thread_limits = [components.limit_threads, *([vision.tower.limit_threads] if vision else ())]
+    shared_store, limit_threads = _on_all_ranks(components, engine, store)
+    loras = LoraManager(engine, table, shared_store)
+    thread_limits = [limit_threads, *([vision.tower.limit_threads] if vision else ())]
     parts = engine, inputs, chat_format, components.plan, components.name, components.follow
     return LoadedModel(*parts, loras, thread_limits, embedder, image_encoder, additions.why_text_only)
+
+
+def _on_all_ranks(
+    components: Components, engine: Engine, store: LoraStore
+) -> tuple[AdapterStore, Callable[[int], object]]:
+    """The store of adapters and the limit on threads, for as many ranks as there are."""
+    if not (ranks := components.ranks):
+        return store, components.limit_threads
+    from tsllm.loading.lora_ranks import RankedLoraStore  # both import torch
+    from tsllm.runners.ranks import on_all_ranks
+
+    limit_threads = on_all_ranks(ranks, "limit_threads", components.limit_threads)
+    return RankedLoraStore(store, ranks, engine), lambda count: engine.between_steps(lambda: limit_threads(count))

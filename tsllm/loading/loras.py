@@ -45,8 +45,6 @@ def open_loras(
     sources = stored | given
     if len(sources) > MAX_LORAS:
         raise SettingsError(f"There are {len(sources)} adapters, and the limit is {MAX_LORAS}.")
-    if sources and settings.tensor_parallel_size > 1:
-        raise SettingsError("--lora does not work with tensor_parallel_size. Merge one adapter in with --adapter.")
     loras = []
     for name, place in (given if only_given else sources).items():
         with naming_lora(name):

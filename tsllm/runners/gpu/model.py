@@ -16,13 +16,11 @@ from tsllm.runners.gpu.kernels.weights import look_up
 from tsllm.runners.gpu.modules import LoadedBlock, load_block
 from tsllm.runners.gpu.packing import Cut
 from tsllm.runners.gpu.parts import WHOLE, Parts
-from tsllm.runners.gpu.step import Step
+from tsllm.runners.gpu.step import GpuStep
 from tsllm.scheduling.cache_specs import STATE
 
-_PROGRAMS_EACH = 4  # of attention, for a multiprocessor
 
-
-def run_block(block: LoadedBlock, x: torch.Tensor, stream: torch.Tensor, step: Step) -> torch.Tensor:
+def run_block(block: LoadedBlock, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
     """Its result on all ranks together."""
     out = block(x, stream, step)
     if block.share != WHOLE:
@@ -42,7 +40,7 @@ class LoadedResidual:
         self._post_norm, self._sum_norm = parts.norm(residual.post_norm), parts.norm(residual.sum_norm)
 
     def __call__(
-        self, stream: torch.Tensor, normed: torch.Tensor, step: Step, next_norm: LoadedNorm
+        self, stream: torch.Tensor, normed: torch.Tensor, step: GpuStep, next_norm: LoadedNorm
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """`normed` is the stream after the first branch's norm."""
         outs = [
@@ -94,12 +92,11 @@ class GpuModel:
         self.memories = {key: memory for block in blocks for key, memory in block.memories.items()}
         self.given_shape = (1 + description.image_layers, description.hidden) if takes_images else None
         has_details = any(rope.axes for rope in description.ropes) or any(a.looks_ahead for a in description.attentions)
-        self.needs = Needs(
-            chunk_tokens=max([16, *(block.chunk_tokens for block in attentions)]),
-            split_tiles=max(
-                2, _PROGRAMS_EACH * self.gpu.processors // min((a.kv_heads for a in attentions), default=1)
-            ),
-            has_windows=description.window > 0,
+        self.needs = Needs.of(
+            self.gpu,
+            [block.chunk_tokens for block in attentions],
+            [block.kv_heads for block in attentions],
+            paged_groups=description.paged_groups,
             has_states=self.block_bytes[STATE] > 0,
             has_details=has_details or takes_images,
             adapters=len(parts.adapters),
@@ -117,7 +114,7 @@ class GpuModel:
             sizes[each.group] += prod(each.shape) * each.dtype.itemsize
         return sizes
 
-    def embed(self, step: Step) -> torch.Tensor:
+    def embed(self, step: GpuStep) -> torch.Tensor:
         description, numbers = self.description, step.numbers
         x = look_up(self.gpu, self._embedding, numbers["tokens"], step.sampled, description.embedding_scale)
         if step.given is not None:
@@ -131,7 +128,7 @@ class GpuModel:
             x = F.layer_norm(x.float(), x.shape[1:], norm.weight, norm.bias, norm.eps)
         return x.to(self.gpu.dtype)
 
-    def forward(self, step: Step) -> torch.Tensor:
+    def forward(self, step: GpuStep) -> torch.Tensor:
         """Every token's last hidden state."""
         stream = self.embed(step)
         normed = rms_norm(stream, self.residuals[0].norms[0])

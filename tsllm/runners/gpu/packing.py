@@ -16,7 +16,7 @@ from tsllm.models.weights import DescribedWeights, select_rows
 from tsllm.native.abi import round_up
 from tsllm.native.runtime import Runtime
 from tsllm.runners.gpu.device import GpuDevice
-from tsllm.runners.gpu.kernels.adapters import Factors
+from tsllm.runners.gpu.kernels.adapters import ENTRY_FIELDS
 from tsllm.runners.gpu.kernels.weights import CHUNK, Packed
 
 _ALIGNED = 16  # rows, so that each matrix's outputs start where wide loads can
@@ -130,25 +130,36 @@ def _values(gpu: GpuDevice, weight: Weight, stored: np.ndarray, columns: range) 
     return (low | high << 4).transpose(0, 1)
 
 
-def pack_factors(gpu: GpuDevice, adapters: Sequence[Changes], cuts: Sequence[Cut]) -> Factors | None:
-    """What the adapters change of a merged product, if anything."""
-    table, pieces, size = np.zeros((len(adapters), len(cuts), 5), np.int32), [], 0
+@dataclass(frozen=True)
+class PackedChanges:
+    """One adapter's changes to the matrices of one merged product. Each takes only the memory of its own rank."""
+
+    values: torch.Tensor  # flat: each down as [rank, inputs], and each scaled up as [rank, outputs]
+    entries: torch.Tensor  # its row of the kernels' table, which points into `values`
+    most_rank: int
+    most_outputs: int
+
+
+def pack_changes(gpu: GpuDevice, changes: Changes, cuts: Sequence[Cut]) -> PackedChanges | None:
+    """None if the adapter changes none of these matrices."""
+    entries, pieces, size = np.zeros((len(cuts), ENTRY_FIELDS), np.int64), [], 0
 
     def place(factor: np.ndarray) -> int:
         nonlocal size
-        pieces.append(np.pad(factor.ravel(), (0, -factor.size % 16)))
+        pieces.append(np.pad(factor.ravel(), (0, -factor.size % _ALIGNED)))
         size += len(pieces[-1])
-        return (size - len(pieces[-1])) // 16
+        return size - len(pieces[-1])
 
-    for entries, changes in zip(table, adapters, strict=True):
-        downs: dict[str, int] = {}  # the parts of a fused matrix share theirs
-        for entry, cut, first in zip(entries, cuts, first_outputs(cuts), strict=False):
-            if change := changes.get(name := cut.matrix.weight.name):
-                if name not in downs:
-                    downs[name] = place(change.down.read_floats())
-                up = select_rows(cut.matrix.rows, 0, change.up.read_floats())[1] * np.float32(change.scale)
-                entry[:] = change.rank, downs[name], place(up.T), first, cut.outputs
+    downs: dict[str, int] = {}  # the parts of a fused matrix share theirs
+    for entry, cut, first in zip(entries, cuts, first_outputs(cuts), strict=False):
+        if change := changes.get(name := cut.matrix.weight.name):
+            if name not in downs:
+                downs[name] = place(change.down.read_floats()[:, cut.inputs.start : cut.inputs.stop])
+            up = select_rows(cut.matrix.rows, 0, change.up.read_floats())[1] * np.float32(change.scale)
+            entry[:] = change.rank, downs[name], place((up if cut.rows is None else up[cut.rows]).T), first, cut.outputs
     if not pieces:
         return None
-    values = torch.from_numpy(np.concatenate(pieces)).to(gpu.device, gpu.dtype)
-    return Factors(values, torch.from_numpy(table).to(gpu.device), int(table[..., 0].max()), int(table[..., 4].max()))
+    values = torch.from_numpy(np.concatenate(pieces)).to(gpu.device, gpu.dtype, copy=True)  # a copy is aligned
+    entries[:, 1:3] = values.data_ptr() + values.itemsize * entries[:, 1:3]
+    most_rank, most_outputs = int(entries[:, 0].max()), int(entries[:, 4].max())
+    return PackedChanges(values, torch.from_numpy(entries).to(gpu.device), most_rank, most_outputs)

@@ -13,11 +13,11 @@ from tsllm.models.blocks import LayerNorm, Matrix, Norm, Vector
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import Runtime
 from tsllm.runners.gpu.device import GpuDevice
-from tsllm.runners.gpu.kernels.adapters import Factors, adapt
+from tsllm.runners.gpu.kernels.adapters import ENTRY_FIELDS, Factors, adapt
 from tsllm.runners.gpu.kernels.norms import NO_NORM, LoadedNorm
 from tsllm.runners.gpu.kernels.products import Groups, Multiplier
 from tsllm.runners.gpu.kernels.weights import Packed
-from tsllm.runners.gpu.packing import Cut, first_outputs, kind_of, least_columns, pack, pack_factors
+from tsllm.runners.gpu.packing import Cut, PackedChanges, first_outputs, kind_of, least_columns, pack, pack_changes
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,42 @@ class Share:
 WHOLE = Share()
 
 
+class AdaptableProduct:
+    """The adapters' changes to one merged product. `factors` is replaced only when the kernels' launches change."""
+
+    def __init__(self, gpu: GpuDevice, cuts: Sequence[Cut]) -> None:
+        self._gpu, self.cuts = gpu, cuts
+        self.factors: Factors | None = None
+        self._loaded: dict[int, PackedChanges] = {}  # by the adapter's number
+
+    def add(self, number: int, changes: PackedChanges | None, room: int) -> None:
+        """`changes` is None if the adapter leaves this product alone. The table gets room for so many adapters."""
+        if changes:
+            self._loaded[number] = changes
+        if not (loaded := self._loaded):
+            self.factors = None
+            return
+        most = max(each.most_rank for each in loaded.values()), max(each.most_outputs for each in loaded.values())
+        factors, new = self.factors, {number: changes} if changes else {}
+        if not factors or (len(factors.table), factors.most_rank, factors.most_outputs) != (room, *most):
+            factors, new = (
+                Factors(self._gpu.zeros(room, len(self.cuts), ENTRY_FIELDS, dtype=torch.int64), *most),
+                loaded,
+            )
+        for own_number, own in new.items():
+            factors.table[own_number - 1] = own.entries
+        self.factors = factors
+
+    def remove(self, number: int) -> None:
+        """The launches stay as they are until the next `add`, since the next adapter often needs the same ones."""
+        if self._loaded.pop(number, None) and self.factors and number <= len(self.factors.table):
+            self.factors.table[number - 1].zero_()
+
+
 @dataclass(frozen=True)
 class _Product:
     packed: Packed
-    factors: Factors | None
+    adapters: AdaptableProduct
     columns: dict[int, slice]  # of each matrix, by its place among the projection's
 
 
@@ -57,7 +89,7 @@ class Projection:
             merged = list(own.values())
             firsts = zip(own.items(), first_outputs(merged), strict=False)
             columns = {place: slice(first, first + cut.outputs) for (place, cut), first in firsts}
-            self._products.append(_Product(parts.packed(merged), parts.factors(merged), columns))
+            self._products.append(_Product(parts.packed(merged), parts.adaptable_product(merged), columns))
 
     def __call__(
         self, x: torch.Tensor, adapted: torch.Tensor | None, groups: Groups | None = None
@@ -70,8 +102,8 @@ class Projection:
                 out = F.linear(x, packed.values, packed.bias)
             else:
                 out = self._multiply(packed, x, groups, self._dtype)
-            if product.factors and adapted is not None:
-                adapt(self._gpu, product.factors, x, out, adapted)
+            if adapted is not None and (factors := product.adapters.factors):
+                adapt(self._gpu, factors, x, out, adapted)
             for place, columns in product.columns.items():
                 results[place] = out[:, columns]
         return results
@@ -91,9 +123,14 @@ class Parts:
         self.gpu, self.weights, self.runtime, self.adapters, self.share = gpu, weights, runtime, adapters, share
         self.multiply = Multiplier(gpu)
         self.nbytes = 0
-        self.adapted: list[tuple[Sequence[Cut], Factors]] = []  # each merged product that an adapter changes
+        self.adaptable: list[AdaptableProduct] = []  # one for each merged product
         self._norms: dict[Norm | LayerNorm, LoadedNorm] = {}
         self._whole: dict[object, Packed] = {}  # so that a tied head is the embedding
+
+    @property
+    def adapted(self) -> list[tuple[Sequence[Cut], Factors]]:
+        """Each merged product that an adapter changes."""
+        return [(each.cuts, each.factors) for each in self.adaptable if each.factors]
 
     def projection(self, *matrices: Matrix | Cut | None, dtype: torch.dtype | None = None) -> Projection:
         """`dtype` is that of the outputs, if it is not the GPU's."""
@@ -108,11 +145,13 @@ class Parts:
             self._count(packed.values, packed.scales, packed.offsets, packed.bias)
         return self._whole[key]
 
-    def factors(self, cuts: Sequence[Cut]) -> Factors | None:
-        if factors := pack_factors(self.gpu, self.adapters, cuts):
-            self._count(factors.values)
-            self.adapted.append((cuts, factors))
-        return factors
+    def adaptable_product(self, cuts: Sequence[Cut]) -> AdaptableProduct:
+        """With the adapters that the model starts with."""
+        self.adaptable.append(product := AdaptableProduct(self.gpu, cuts))
+        for number, changes in enumerate(self.adapters, 1):
+            product.add(number, packed := pack_changes(self.gpu, changes, cuts), len(self.adapters))
+            self._count(packed.values if packed else None)
+        return product
 
     def floats(self, values: np.ndarray) -> torch.Tensor:
         tensor = torch.tensor(np.ascontiguousarray(values), dtype=torch.float32, device=self.gpu.device)

@@ -1,49 +1,66 @@
 """The adapters' kernels by themselves, since a change may be smaller than the rounding of the product that it joins."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from collections.abc import Sequence as Listed
 
 import torch
+import torch.nn.functional as F
 
-from tsllm.checkpoints.lora import LowRank
-from tsllm.models.blocks import Matrix
+from tsllm.checkpoints.lora import Changes
 from tsllm.models.weights import select_rows
 from tsllm.runners.gpu.checks.judge import ReferenceTensors, Result, judge
 from tsllm.runners.gpu.checks.steps import CheckStage
+from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.dummy_batches import DummyBatch
-from tsllm.runners.gpu.kernels.adapters import TILE_ROWS, adapt
+from tsllm.runners.gpu.kernels.adapters import TILE_ROWS, Factors, adapt
 from tsllm.runners.gpu.model import GpuModel
-from tsllm.runners.gpu.packing import first_outputs
+from tsllm.runners.gpu.packing import Cut, PackedChanges, first_outputs
 
 _ROWS_EACH = TILE_ROWS + 1
 
 
-def adapter_faults(model: GpuModel, references: Listed[ReferenceTensors]) -> Iterator[str]:
-    """One product of each size, with rows of every adapter and of none."""
-    gpu, adapters, random = model.gpu, model.parts.adapters, torch.Generator().manual_seed(0)
+def adapter_faults(model: GpuModel, references: Listed[ReferenceTensors] = ()) -> Iterator[str]:
+    """At load: rows of every adapter and of none, in one step."""
+    adapters = model.parts.adapters
     spans = DummyBatch([_ROWS_EACH] * (len(adapters) + 1), model.description.vocab, adapters=len(adapters)).whole()
-    step, place = CheckStage(model, [spans]).enter(spans)
+    step, _ = CheckStage(model, [spans]).enter(spans)
     assert step.adapted is not None
-    sizes = {
-        (len(cuts[0].inputs), factors.most_rank, *first_outputs(cuts)): (cuts, factors)
-        for cuts, factors in model.parts.adapted
-    }
+    own = [adapters[span.sequence.adapter - 1] if span.sequence.adapter else {} for span in spans]
+    return _faults(model.gpu, model.parts.adapted, own, step.adapted)
+
+
+def new_adapter_faults(
+    gpu: GpuDevice, changes: Changes, packed: Iterable[tuple[Listed[Cut], PackedChanges]]
+) -> Iterator[str]:
+    """While the model serves: rows of one adapter that is not added yet, and of none. It touches no step's memory."""
+    rows = F.pad(torch.arange(_ROWS_EACH), (0, -_ROWS_EACH % TILE_ROWS), value=-1).view(-1, TILE_ROWS)
+    products = [(cuts, Factors(own.entries[None], own.most_rank, own.most_outputs)) for cuts, own in packed]
+    return _faults(gpu, products, [changes, {}], F.pad(rows, (1, 0)).to(gpu.device, torch.int32))
+
+
+def _faults(
+    gpu: GpuDevice, products: Iterable[tuple[Listed[Cut], Factors]], adapters: Listed[Changes], tiles: torch.Tensor
+) -> Iterator[str]:
+    """One product of each size. Each of `adapters` has _ROWS_EACH rows, in order."""
+    random = torch.Generator().manual_seed(0)
+    sizes = {(len(cuts[0].inputs), own.most_rank, *first_outputs(cuts)): (cuts, own) for cuts, own in products}
     for cuts, factors in sizes.values():
-        x = references[1].rounded(torch.randn(len(spans) * _ROWS_EACH, len(cuts[0].inputs), generator=random))
-        given, firsts = place(x), first_outputs(cuts)
-        adapt(gpu, factors, given, out := gpu.zeros(len(given), firsts[-1]), step.adapted)
-        for span, own, got in zip(spans, x.split(_ROWS_EACH), out.split(_ROWS_EACH), strict=False):
-            changes = adapters[span.sequence.adapter - 1] if span.sequence.adapter else {}
+        x = torch.randn(len(adapters) * _ROWS_EACH, len(cuts[0].inputs), generator=random).to(gpu.dtype)
+        firsts = first_outputs(cuts)
+        adapt(gpu, factors, x.to(gpu.device), out := gpu.zeros(len(x), firsts[-1]), tiles)
+        for changes, own, got in zip(adapters, x.float().split(_ROWS_EACH), out.split(_ROWS_EACH), strict=True):
             for cut, first in zip(cuts, firsts, strict=False):
-                expected = [_change(each, cut.matrix, changes.get(cut.matrix.weight.name), own) for each in references]
+                expected = [_change(changes, cut, own, dtype) for dtype in (torch.float32, gpu.dtype)]
                 result = Result(got[:, first : first + cut.outputs], torch.arange(len(own)), cut.matrix.weight.name)
                 yield from judge("adapter", gpu, expected, [result])
 
 
-def _change(tensors: ReferenceTensors, matrix: Matrix, change: LowRank | None, x: torch.Tensor) -> torch.Tensor:
-    if change is None:
-        return x.new_zeros((len(x), matrix.outputs))
-    up = select_rows(matrix.rows, 0, change.up.read_floats())[1] * change.scale
+def _change(changes: Changes, cut: Cut, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The change to the whole matrix, for inputs that are zero outside the cut, and then the cut's outputs."""
+    if (change := changes.get(cut.matrix.weight.name)) is None:
+        return x.new_zeros((len(x), cut.outputs))
+    x = F.pad(x, (cut.inputs.start, cut.matrix.layout.inputs - cut.inputs.stop))
+    up = select_rows(cut.matrix.rows, 0, change.up.read_floats())[1] * change.scale
     for factor in (change.down.read_floats(), up):
-        x = tensors.rounded(x @ tensors.rounded(torch.tensor(factor, dtype=torch.float32)).T)
-    return x
+        x = (x @ torch.tensor(factor).to(dtype).float().T).to(dtype).float()
+    return x if cut.rows is None else x[:, cut.rows]

@@ -12,16 +12,17 @@ import triton.language as tl
 from tsllm.runners.gpu.device import GpuDevice
 
 TILE_ROWS = 16
+ENTRY_FIELDS = 5
 _SPLITS = 4  # of the inputs, so that a few rows still make many programs
 _RANKS, _COLUMNS = 16, 128
 
 
 @dataclass(frozen=True)
 class Factors:
-    """All adapters' changes to the matrices of one merged product. Each takes only the memory of its own rank."""
+    """Where the kernels find all adapters' changes to the matrices of one merged product."""
 
-    values: torch.Tensor  # flat: each down as [rank, inputs], and each scaled up as [rank, outputs]
-    # [adapters, matrices, 5]: the rank, where down and up start in units of 16, and the first and the number of outputs
+    # int64 [adapters, matrices, ENTRY_FIELDS]: the rank, or 0 for no change; the addresses of down, as [rank, inputs],
+    # and of the scaled up, as [rank, outputs], each a multiple of 16; and the first and the number of outputs
     table: torch.Tensor
     most_rank: int
     most_outputs: int
@@ -32,19 +33,25 @@ def _work(tiles, table, matrices, ROWS: tl.constexpr):
     tile = tiles + (1 + ROWS) * tl.program_id(0)
     entry = table + 5 * (tl.load(tile) * matrices + tl.program_id(1))
     rows = tl.load(tile + 1 + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    return rows, entry, tl.where(tl.load(tile + 1) < 0, 0, tl.load(entry))
+    return rows, entry, tl.where(tl.load(tile + 1) < 0, 0, tl.load(entry).to(tl.int32))
+
+
+@triton.jit
+def _factor(field, x):
+    """The address in a field of the table, as a pointer to values of the type that x has."""
+    return tl.multiple_of(tl.load(field).to(tl.pointer_type(x.dtype.element_ty)), 16)
 
 
 @triton.jit
 def shrink_kernel(
-    x, tiles, table, factors, narrow, stride, inputs, matrices, most_rank,
+    x, tiles, table, narrow, stride, inputs, matrices, most_rank,
     SPLITS: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows, entry, rank = _work(tiles, table, matrices, ROWS)
     split, first_rank = tl.program_id(2) % SPLITS, tl.program_id(2) // SPLITS * RANKS
     if first_rank < rank:
         ranks, sums = first_rank + tl.arange(0, RANKS), tl.zeros((ROWS, RANKS), tl.float32)
-        down = factors + 16 * tl.load(entry + 1).to(tl.int64) + ranks[:, None] * inputs
+        down = _factor(entry + 1, x) + ranks[:, None] * inputs
         for step in range(split, tl.cdiv(inputs, COLUMNS), SPLITS):
             columns = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
             own = tl.load(x + rows * stride + columns, (rows >= 0) & (columns < inputs), 0.0)
@@ -56,14 +63,14 @@ def shrink_kernel(
 
 @triton.jit
 def expand_kernel(
-    narrow, tiles, table, factors, out, stride, matrices, most_rank,
+    x, narrow, tiles, table, out, stride, matrices, most_rank,
     SPLITS: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows, entry, rank = _work(tiles, table, matrices, ROWS)
-    outputs = tl.load(entry + 4)
+    outputs = tl.load(entry + 4).to(tl.int32)
     if (rank > 0) & (tl.program_id(2) * COLUMNS < outputs):
         columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        up = factors + 16 * tl.load(entry + 2).to(tl.int64)
+        up = _factor(entry + 2, x)
         place, real = out + rows * stride + tl.load(entry + 3) + columns, (rows >= 0) & (columns < outputs)
         sums = tl.load(place, real, 0.0).to(tl.float32)
         for first_rank in range(0, rank, RANKS):
@@ -81,8 +88,8 @@ def adapt(gpu: GpuDevice, factors: Factors, x: torch.Tensor, out: torch.Tensor, 
     narrow = gpu.empty(len(x), matrices, _SPLITS, rank_tiles * _RANKS, dtype=torch.float32)
     sizes = matrices, narrow.shape[-1], _SPLITS, TILE_ROWS, _RANKS, _COLUMNS
     shrink_kernel[len(tiles), matrices, rank_tiles * _SPLITS](
-        x, tiles, factors.table, factors.values, narrow, x.stride(0), x.shape[1], *sizes
+        x, tiles, factors.table, narrow, x.stride(0), x.shape[1], *sizes
     )
     expand_kernel[len(tiles), matrices, triton.cdiv(factors.most_outputs, _COLUMNS)](
-        narrow, tiles, factors.table, factors.values, out, out.stride(0), *sizes
+        x, narrow, tiles, factors.table, out, out.stride(0), *sizes
     )
