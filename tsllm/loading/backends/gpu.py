@@ -20,6 +20,7 @@ from tsllm.native.runtime import Runtime
 from tsllm.platform.devices import Gpu
 from tsllm.platform.host import usable_threads
 from tsllm.runners.base import CacheSizes, Footprint
+from tsllm.runners.gpu.adapters import GpuAdapters
 from tsllm.runners.gpu.check import KernelCheck
 from tsllm.runners.gpu.checks.graphs import GraphCheck
 from tsllm.runners.gpu.device import GpuDevice
@@ -95,7 +96,8 @@ class GpuBackend(DescribedBackend):
         formats = weights.quantization or dtype
         detail = f"Triton kernels, {graphs}, {gpu.name} in {dtype}, {formats} weights"
         own, follow = lead_or_follow(runner, description.paged_groups, ranks)
-        return Components("native", detail, own, GpuSampler(), plan, limits, follow, queues_steps=True)
+        components = Components("native", detail, own, GpuSampler(), plan, limits, follow, queues_steps=True)
+        return replace(components, adapters=GpuAdapters(runner), ranks=ranks)
 
 
 def _least_bytes(weights: DescribedWeights, dtype: str) -> int:

@@ -148,8 +148,7 @@ class HfBackend(Backend):
             plan = reservation.cover(plan, settings, 0 if ranks and ranks.rank else size)
         log_plan(plan, settings)
 
-        if additions.loras:
-            AdapterHooks(decoder, additions.changes)
+        adapters = AdapterHooks(decoder, additions.changes, ranks.rank if ranks else 0)
         if additions.vision:
             take_given_embeddings(decoder)
             additions.vision.tower.load(
@@ -168,7 +167,8 @@ class HfBackend(Backend):
         )
         detail = f"{architecture.name}, {detail}, {where}, {weights.layer_format} weights"
         runner, follow = lead_or_follow(runner, [FULL], ranks)
-        return Components(candidate.name, detail, runner, sampler, plan, limits, follow)
+        components = Components(candidate.name, detail, runner, sampler, plan, limits, follow)
+        return replace(components, adapters=adapters, limit_threads=decoder.limit_threads, ranks=ranks)
 
     def _load_pooling(self) -> Components:
         """An embedder or a reranker. It keeps no cache, so its blocks only count tokens."""
@@ -182,10 +182,10 @@ class HfBackend(Backend):
         else:
             reservation = Reservation(needs)
             plan = reservation.cover(plan_memory(needs, settings, reservation.available_bytes), settings)
-        runner = PoolingRunner(Decoder(weights.architecture, weights.slots, placement))
+        runner = PoolingRunner(decoder := Decoder(weights.architecture, weights.slots, placement))
         where = gpu.name if gpu else f"{placement.threads} threads"
         detail = f"{weights.architecture.name} in padded batches, {where}, {weights.layer_format} weights"
-        return Components("padded", detail, runner, TorchSampler(), plan, limits)
+        return Components("padded", detail, runner, TorchSampler(), plan, limits, limit_threads=decoder.limit_threads)
 
 
 def _record_graphs(runner: Runner, plan: MemoryPlan) -> bool:

@@ -88,7 +88,7 @@ class KernelCheck:
         for index in sums.values():
             yield "norm", functools.partial(self._sum_faults, index)
         if model.parts.adapted:
-            yield "adapter", functools.partial(adapter_faults, model, self._references)
+            yield "adapter", functools.partial(adapter_faults, model)
         if model.has_head and model.description.head:
             yield "head", functools.partial(self._head_faults, model.description.head)
 

@@ -21,7 +21,7 @@ from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.kernels.adapters import TILE_ROWS
 from tsllm.runners.gpu.kernels.attention import MERGE_FIELDS, MOST_SPLITS, TILE_FIELDS
 from tsllm.runners.gpu.kernels.recurrent import SPAN_FIELDS, STORE_FIELDS
-from tsllm.scheduling.cache_specs import FULL, WINDOW
+from tsllm.scheduling.cache_specs import FULL
 from tsllm.scheduling.sequence import Span
 
 LEAST_SPLIT = 128  # keys: fewer take less time than their merging does
@@ -50,11 +50,6 @@ class Needs:
     has_states: bool = False
     has_details: bool = False  # axes, horizons, segments, and which tokens' embeddings are given
     adapters: int = 0  # at load
-    has_windows: bool = False
-
-    def __post_init__(self) -> None:
-        if self.has_windows:
-            object.__setattr__(self, "paged_groups", (FULL, WINDOW))
 
     @classmethod
     def of(cls, gpu: GpuDevice, chunk_tokens: Iterable[int], kv_heads: Iterable[int], **rest: Any) -> "Needs":

@@ -84,6 +84,3 @@ class GpuStep:
         if key not in self._shared:
             self._shared[key] = compute()
         return self._shared[key]
-
-
-Step = GpuStep
