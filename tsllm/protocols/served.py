@@ -18,6 +18,7 @@ from tsllm.sampling.params import SamplingParams
 from tsllm.sampling.sequence import Constraint
 from tsllm.settings import Settings
 from tsllm.structured.grammar import GrammarCompiler
+from tsllm.work.clients import fair_priority
 
 if TYPE_CHECKING:  # the gateway imports the routes, and loads no model
     from tsllm.loading.loaded_model import LoadedModel
@@ -111,7 +112,8 @@ class Served:
                 prompt, own, default_max_tokens=default_max_tokens, constraint=constraint() if constraint else None
             )
             generation.counts_prompt = index == 0
-            generation.priority, generation.cache_salt, generation.adapter = request.priority, salt, self.adapter
+            generation.priority = fair_priority(request.priority)
+            generation.cache_salt, generation.adapter = salt, self.adapter
             choices.append(Choice(generation, self.hooks.reply))
         return choices
 

@@ -28,6 +28,11 @@ def current_client() -> str:
     return f"unknown {secrets.token_hex(16)}" if len(_seen) > 1 else ""
 
 
+def fair_priority(asked: int) -> int:
+    """Once there are several clients, one may still put its own requests last, but not ahead of another's."""
+    return max(asked, 0) if len(_seen) > 1 else asked
+
+
 def salted(key: bytes, client: str) -> bytes:
     """A cache's key for one client. The length in front keeps any two pairs of key and client apart."""
     name = client.encode()
