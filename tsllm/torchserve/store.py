@@ -57,8 +57,8 @@ class StoredArchive:
     @property
     def requirements_file(self) -> Path | None:
         """The handler's own. Those of an archive that `tsllm build` made are its engine's, which does not run."""
-        name = self._manifest["model"].get("requirementsFile")
-        is_own = self._handler != layout.ENTRY and isinstance(name, str) and name in self.archive.files.sizes
+        name = str(self._manifest["model"].get("requirementsFile") or "")
+        is_own = self._handler != layout.ENTRY and name in self.archive.files.sizes
         return self.place / name if is_own else None
 
     @property

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Callable, Iterator
 
 import aiohttp
@@ -37,7 +38,7 @@ class Calls:
                 response = await self._post_to_the_end(self._room, path, request.body, headers)
             else:
                 response = await self._post(path, request.body, headers)
-            with self._breakable(lambda: response.content.is_eof() or response.close()):
+            with self._breakable(functools.partial(_break_off, response)):
                 yield (
                     translation.ordinary_reply(response) if self._is_ordinary else await translation.our_reply(response)
                 )
@@ -84,6 +85,12 @@ class Calls:
             yield
         finally:
             self._breakers.discard(breaker)
+
+
+def _break_off(response: aiohttp.ClientResponse) -> None:
+    """A reply that has come whole can still be read."""
+    if not response.content.is_eof():
+        response.close()
 
 
 def _discard(posting: "asyncio.Task[aiohttp.ClientResponse]") -> None:

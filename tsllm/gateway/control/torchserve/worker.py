@@ -136,7 +136,8 @@ class TorchServeWorker:
         await self._channel.listen(folder)
         if not self._ended.done():
             await frontend.register(name, folder.name, self._read_log)
-        await asyncio.wait([self._loaded, self._ended], return_when=asyncio.FIRST_COMPLETED)
+        outcomes: list[asyncio.Future[Any]] = [self._loaded, self._ended]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if self._ended.done():
             return
         sees_hang_ups = not stored.is_ordinary or stored.archive.yaml.get("continuousBatching") is True
