@@ -8,6 +8,7 @@ import torch
 
 from support.families import save_family
 from support.models import random_ids
+from support.vision_models import noise, save_vision_model
 from tsllm import LLM, SamplingParams
 
 SCORED = SamplingParams(max_tokens=6, seed=0, ignore_eos=True, logprobs=3, prompt_logprobs=0)
@@ -51,6 +52,23 @@ def test_torch_follows_the_limit_in_transformers_modules(tmp_path):
         llm.model.set_threads(count)
         llm.generate(PROMPTS[0], SamplingParams(max_tokens=1))
     assert seen == [2, 1, 3]
+
+
+def test_a_vision_tower_follows_the_limit(tmp_path):
+    save_vision_model(tmp_path, "idefics3")
+    llm, seen = LLM(tmp_path, num_threads=3), []
+    for module in llm.model.image_encoder._tower._model.base_model.vision_model.children():
+        module.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
+    before = torch.get_num_threads()
+    try:
+        for count, expected in ((2, 2), (9, 3)):
+            llm.model.set_threads(count)
+            seen.clear()
+            content = [{"type": "image", "image": noise(40, 40, seed=count)}]
+            llm.chat([{"role": "user", "content": content}], SamplingParams(max_tokens=1))
+            assert set(seen) == {expected}
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_threads_beyond_the_limit_sleep_until_it_is_raised(tmp_path):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from tsllm.checkpoints.lora import Changes
 from tsllm.models.weights import select_rows
-from tsllm.runners.gpu.checks.judge import ReferenceTensors, Result, judge
+from tsllm.runners.gpu.checks.judge import Result, judge
 from tsllm.runners.gpu.checks.steps import CheckStage
 from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.dummy_batches import DummyBatch
@@ -19,7 +19,7 @@ from tsllm.runners.gpu.packing import Cut, PackedChanges, first_outputs
 _ROWS_EACH = TILE_ROWS + 1
 
 
-def adapter_faults(model: GpuModel, references: Listed[ReferenceTensors] = ()) -> Iterator[str]:
+def adapter_faults(model: GpuModel) -> Iterator[str]:
     """At load: rows of every adapter and of none, in one step."""
     adapters = model.parts.adapters
     spans = DummyBatch([_ROWS_EACH] * (len(adapters) + 1), model.description.vocab, adapters=len(adapters)).whole()
