@@ -17,7 +17,8 @@ from pathlib import Path
 from rich.console import Console
 from servers import FORMATS, build, llama_server, tsllm_server
 
-from tsllm.archive.reader import Archive, is_archive
+from tsllm.archive.files import is_archive
+from tsllm.archive.reader import Archive
 from tsllm.bench import report
 from tsllm.bench.client import Timing, run_jobs
 from tsllm.bench.workloads import STANDARD, WORKLOADS, Job, Workload

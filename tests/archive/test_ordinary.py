@@ -61,11 +61,12 @@ def test_an_unpacked_tar_and_an_archive_made_of_another(make, tmp_path):
 
 def test_torchserves_defaults_for_what_the_manifest_lacks(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "my-model.mar", "w") as archive:
-        archive.writestr("h.py", HANDLER)
+        archive.writestr("./h.py", HANDLER)  # as bsdtar names it
     with pytest.raises(ModelError, match="names a handler"):
         open_archive(path)
     found = open_archive(path, "h.py")
     assert (found.name, found.version, found.yaml, found.model) == ("my_model", "1.0", {}, {"handler": "h.py"})
+    assert found.files.read("h.py") == HANDLER.encode()
 
 
 def test_continuous_batching_of_a_hugging_face_model_is_not_ours(make, tmp_path):

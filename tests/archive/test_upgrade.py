@@ -229,7 +229,7 @@ def test_a_full_disk_leaves_the_old_archive(old_archive, zipped, monkeypatch):
 
 @FORMS
 def test_at_every_call_to_the_file_system_the_path_holds_the_old_archive_or_the_new(old_archive, zipped):
-    """Which is what a kill at that moment would leave, and what a running --watch sees."""
+    """That is what a kill at that moment would leave, and what a running --watch would find."""
     path, stamps = old_archive(zipped=zipped), []
 
     def look(frame, event, function):

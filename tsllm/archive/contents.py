@@ -103,7 +103,7 @@ def lora_entries(loras: Sequence[Lora]) -> list[Entry]:
 
 
 def _unmarked(config: dict[str, Any]) -> dict[str, Any]:
-    """Without what another program's quantization has left in it."""
+    """The config without the keys of another program's quantization."""
     kept = {key: value for key, value in config.items() if key not in ("quantization_config", "quantization")}
     return kept | ({"text_config": _unmarked(text)} if isinstance(text := kept.get("text_config"), dict) else {})
 

@@ -101,7 +101,7 @@ class Files:
         with contextlib.ExitStack() as stack:
             archive = self._zip or (stack.enter_context(zipfile.ZipFile(self.path)) if self.zipped else None)
             for name in names:
-                with archive.open(name) if archive else (self.path / name).open("rb") as file:
+                with zips.open_entry(archive, name) if archive else (self.path / name).open("rb") as file:
                     yield name, file
 
     @contextlib.contextmanager

@@ -12,7 +12,7 @@ import yaml
 
 from tsllm.archive import layout, overrides
 from tsllm.archive.checks import check_unaltered
-from tsllm.archive.files import Files, is_archive, stamp_of
+from tsllm.archive.files import Files, is_archive
 from tsllm.archive.manifest import Manifest
 from tsllm.archive.stock import stock_manifest
 from tsllm.checkpoints.folder import Checkpoint
@@ -25,8 +25,6 @@ from tsllm.text.templates.template_files import template_source
 from tsllm.utils.files import text_encoding
 from tsllm.utils.findings import enforce
 from tsllm.utils.scratch import scratch_folder
-
-__all__ = ["Archive", "Files", "is_archive", "open_model", "stamp_of"]
 
 
 class Archive:

@@ -1,8 +1,9 @@
-"""What zipfile does not check or say: hostile directories, and where a truncated file ends."""
+"""Checks a zip's directory for unsafe names and sizes, and says where a truncated zip ends."""
 
 import struct
 import zipfile
 from pathlib import Path
+from typing import IO
 
 from tsllm.archive import layout
 from tsllm.errors import ModelError, shown
@@ -22,9 +23,14 @@ def sizes_in(path: Path) -> dict[str, int]:
         raise ModelError(f"{path} is damaged: {_where_it_ends(path)}. Build or copy it again.") from None
     sizes: dict[str, int] = {}
     for entry in entries:
-        add_entry(path, sizes, entry.orig_filename, entry.file_size)
+        add_entry(path, sizes, entry.orig_filename.removeprefix("./"), entry.file_size)
     check_expansion(path, sum(sizes.values()))
     return sizes
+
+
+def open_entry(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    """Some tools, such as bsdtar, start each name with "./"."""
+    return archive.open(name if name in archive.NameToInfo else f"./{name}")
 
 
 def add_entry(path: Path, sizes: dict[str, int], name: str, size: int) -> None:
