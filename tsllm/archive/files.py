@@ -1,6 +1,7 @@
 """An archive's entries by name, whether it is a zip (.mar), a .tar.gz or a folder."""
 
 import contextlib
+import hashlib
 import shutil
 import tarfile
 import zipfile
@@ -120,6 +121,13 @@ class Files:
             return self._small[name]
         with self.reading(), self.open(name) as file:
             return file.read(MAX_METADATA_BYTES)
+
+    def sha256(self, name: str) -> str:
+        digest = hashlib.sha256()
+        with self.reading(), self.open(name) as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+        return digest.hexdigest()
 
     def unpack(self, folder: Path, names: list[str] | None = None) -> None:
         names = self.names if names is None else names

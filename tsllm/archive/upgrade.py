@@ -1,6 +1,5 @@
 """Gives an archive the installed engine, and keeps all else that is in it."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -134,8 +133,7 @@ def _checked_hashes(archive: Archive) -> Hashes:
         if name in recorded and name.startswith(f"{layout.MODEL_FOLDER}/"):
             hashes[name] = recorded[name]
         elif not _is_manifest(name):
-            with files.reading(), files.open(name) as file:
-                hashes[name] = {"size": size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}  # type: ignore[arg-type]
+            hashes[name] = {"size": size, "sha256": files.sha256(name)}
             if is_engine_file(name) and hashes[name] != recorded.get(name):
                 raise _altered(name)  # perhaps a user's own patch, which an upgrade would lose
     return hashes

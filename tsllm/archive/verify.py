@@ -1,11 +1,10 @@
 """Compares every file of an archive with its manifest. That finds damage; it does not show who made the archive."""
 
-import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from tsllm.archive import layout
-from tsllm.archive.files import ZIP_ERRORS, Files
+from tsllm.archive.files import Files
 from tsllm.archive.manifest import Manifest
 from tsllm.errors import ModelError, shown
 
@@ -29,11 +28,7 @@ def damage_in(path: str | Path) -> Iterator[str]:
 
 
 def _sha256(files: Files, name: str) -> str:
-    digest = hashlib.sha256()
     try:
-        with files.open(name) as file:
-            while chunk := file.read(1 << 20):
-                digest.update(chunk)
-    except (*ZIP_ERRORS, OSError):
+        return files.sha256(name)
+    except ModelError:
         return "unreadable"
-    return digest.hexdigest()

@@ -13,7 +13,7 @@ MAX_SETTINGS_CHARACTERS = 1 << 20
 _NO_BREAK_SPACE = "\xa0"
 
 
-class _Loader(yaml.composer.Composer, yaml.CSafeLoader):  # type: ignore[misc]
+class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
     """libyaml parses, since it takes tabs where YAML allows them. Python nests the values, so depth cannot crash it."""
 
     def __init__(self, text: str) -> None:
