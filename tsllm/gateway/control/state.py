@@ -26,7 +26,7 @@ class VersionRecord(BaseModel):
     path: str | None = None  # if it was registered; relative to the store if it lies there
     url: str | None = None
     settings: dict[str, Any] = {}
-    workers: int | None = Field(None, ge=0)
+    workers: int | None = Field(default=None, ge=0)
     adapters: dict[str, str] = {}  # their paths
     unloaded_adapters: list[str] = []  # of those that come with the archive
     unregistered: list[tuple[int, int]] | None = None  # the sizes and times that its files had

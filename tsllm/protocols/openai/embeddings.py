@@ -17,6 +17,7 @@ from tsllm.protocols.http.fields import Json, Object, parse
 from tsllm.protocols.http.limits import check_prompt_tokens
 from tsllm.protocols.http.reply import Choice, Reply
 from tsllm.protocols.served import Served
+from tsllm.work.clients import fair_priority
 
 MAX_TEXTS = 2048  # of one request, as at OpenAI
 _V2_DOCUMENT_TOKENS = 4096  # Cohere's default
@@ -155,7 +156,7 @@ def _check_count(count: int, param: str) -> None:
 def _placed(served: Served, poolings: list[Pooling], request: PoolingRequest) -> list[Pooling]:
     check_prompt_tokens(sum(len(pooling.tokens) for pooling in poolings), "input")
     for pooling in poolings:
-        pooling.adapter, pooling.priority = served.adapter, request.priority
+        pooling.adapter, pooling.priority = served.adapter, fair_priority(request.priority)
     return poolings
 
 
