@@ -17,4 +17,4 @@ def test_a_negative_priority_counts_only_while_there_is_one_client(tiny_api, mon
             clients.leave_client(token)
 
     monkeypatch.setattr(clients, "_seen", set())
-    assert [priority(*each) for each in [("a", -5), ("b", 0), ("a", -5), ("a", 5)]] == [-5, 0, 0, 5]
+    assert [priority(*each) for each in [("", 0), ("a", -5), ("b", 0), ("a", -5), ("a", 5)]] == [0, -5, 0, 0, 5]

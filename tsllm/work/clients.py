@@ -9,7 +9,7 @@ _seen: set[str] = set()  # two at most, which is enough to know that there are s
 
 def enter_client(name: str) -> Token[str | None]:
     """`name` is that of the request's API key, and empty if the server has no keys."""
-    if len(_seen) < 2:
+    if name and len(_seen) < 2:  # the gateway's own calls have no key either
         _seen.add(name)
     return _client.set(name)
 
