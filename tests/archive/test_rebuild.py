@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from support.commands import run_tsllm
 from support.models import SMOL, edit_json
+from support.torchserve import free_port
 from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.manifest import Manifest
 from tsllm.archive.reader import Archive
@@ -45,6 +47,12 @@ def test_another_folder_of_the_same_name_replaces_it_only_by_force(folders, firs
         serve(folders[1])
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
     assert weights_of(serve(folders[0])) == weights != weights_of(serve(folders[1], force=True))
+
+
+def test_the_command_stops_before_it_serves_or_replaces_anything(folders):
+    before = (path := serve(folders[0])).read_bytes()
+    result = run_tsllm("serve", folders[1], "--store", path.parent, "--port", free_port())
+    assert (result.returncode, "built from other files" in result.stderr, path.read_bytes()) == (1, True, before)
 
 
 def test_a_folder_that_has_changed_is_built_again(folders):

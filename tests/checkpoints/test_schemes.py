@@ -7,12 +7,12 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from support.commands import run_tsllm
 from support.families import HEADS, VISION, save_family, wrapped
 from support.gguf_samples import sample_tokenizer
 from support.models import edit_json
 from support.packers import RECORDED, awq, compressed, fp8, gptq, publish, write_checkpoint
 from support.published import assert_as_close_as_int8, bits_per_weight, build, logits, stored_floats
-from support.torchserve import tsllm_command
 from tsllm import LLM
 from tsllm.archive.builder import Build, Recipe
 from tsllm.checkpoints.folder import Checkpoint
@@ -236,7 +236,7 @@ def test_an_adapter_widens_only_the_matrices_that_it_changes(tmp_path):
 
 def test_the_command_says_what_it_widened(tmp_path):
     folder, _ = published(tmp_path, "llama", "gptq desc_act")
-    result = tsllm_command("build", folder, "--store", tmp_path)
+    result = run_tsllm("build", folder, "--store", tmp_path)
     assert "Widened 14 of the 16 matrices to int8: 14 from 4-bit integers in activation order." in result.stdout
 
 
