@@ -14,6 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 _PYTEST = ("-m", "pytest", "-p", "no:cacheprovider", "--confcutdir", "tests/gpu", "--tb=short", "--show-capture=log")
+_EVERY_FAMILY = ("-m", "")  # also those that are too slow for the interpreter
 # A GPU adds nothing to these, and a planted fault could cost it a process.
 _WITHOUT_A_GPU = ("tests/gpu/test_compiling.py", "tests/gpu/test_ranks.py", "tests/gpu/test_planted_faults.py")
 _RESULT = re.compile(r"^(tests/gpu/\S+?::.*?) (PASSED|FAILED|SKIPPED|ERROR)\b", re.MULTILINE)
@@ -37,7 +38,7 @@ def run_tests(tests: list[str], deadline: float) -> dict[str, str]:
     """Each test's outcome. After a failure, the rest get a new process."""
     outcomes: dict[str, str] = {}
     while left := [test for test in tests if test not in outcomes]:
-        status, output = run([*_PYTEST, "-vv", "-x", *left], deadline)
+        status, output = run([*_PYTEST, *_EVERY_FAMILY, "-vv", "-x", *left], deadline)
         outcomes |= dict(_RESULT.findall(output))
         if status is None:
             break
@@ -56,7 +57,7 @@ def main() -> None:
     given, start = parser.parse_args(), time.monotonic()
     deadline = start + _TESTS_END * given.seconds
     ignored = [f"--ignore={path}" for path in _WITHOUT_A_GPU]
-    status, listing = run([*_PYTEST, "--collect-only", "-k", given.k, *ignored, "tests/gpu"], deadline)
+    status, listing = run([*_PYTEST, *_EVERY_FAMILY, "--collect-only", "-k", given.k, *ignored, "tests/gpu"], deadline)
     tests = [line for line in listing.splitlines() if line.startswith("tests/gpu/") and "::" in line]
     if status != 0:
         print(listing)

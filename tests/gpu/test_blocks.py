@@ -112,7 +112,7 @@ def test_sixteen_bits(family, dtype, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])
-def test_states_are_saved_within_a_span_and_guesses_stay_out(family, gpu, tmp_path):
+def test_states_are_saved_within_a_span_and_draft_tokens_stay_out(family, gpu, tmp_path):
     save_family(tmp_path, family)
     weights, batch = weights_of(tmp_path), DummyBatch([24, 24], 200)
     one, other = batch.sequences

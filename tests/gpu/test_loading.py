@@ -56,7 +56,7 @@ def test_the_check_fills_a_step_to_the_largest_size_too(gpu, tmp_path, short_che
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
-def test_states_windows_and_shared_keys_with_guesses(family, tmp_path, caplog, short_check):
+def test_states_windows_and_shared_keys_with_draft_tokens(family, tmp_path, caplog, short_check):
     reference = save_family(tmp_path, family)
     llm = LLM(tmp_path, **SMALL, enforce_eager=True, speculation="ngram" if "gemma" in family else None)
     assert "no graphs" in caplog.text
@@ -135,7 +135,7 @@ def test_refusals(family, settings, message, tmp_path):
 
 @needs_gpu
 @pytest.mark.parametrize("family", ["llama", "gemma4_text moe", "gpt_oss", "qwen3_5_text"])
-def test_families_in_the_cards_own_dtype(family, tmp_path):
+def test_families_in_the_gpus_own_dtype(family, tmp_path):
     reference = save_family(tmp_path, family)
     settings = {key: SMALL[key] for key in ("device", "gpu_memory_utilization", "allow_fallbacks")}
     assert_serves_as(LLM(tmp_path, **settings, max_num_batched_tokens=128), reference, 0.1)

@@ -17,6 +17,7 @@ from tsllm.loading import loader
 from tsllm.loading.backends import hf
 from tsllm.platform.devices import Gpu
 from tsllm.runners.gpu.device import GpuDevice
+from tsllm.runners.gpu.dummy_batches import DummyBatch
 from tsllm.runners.gpu.inputs import StepShape
 from tsllm.runners.gpu.kernels import attention
 from tsllm.runners.hf.modeling.decoder import Placement
@@ -68,6 +69,11 @@ def test_padded_decoding_from_fixed_buffers(family, changes, tmp_path, caplog):
         largest = graphs[StepShape(4, False)] = Mock(wraps=graphs[StepShape(4, False)])
         assert_serves_as(llm, model, lengths=(30, 14, 3))  # three rows and one of padding
         assert largest.called
+
+        largest.reset_mock()
+        (spans,) = DummyBatch([1] * 3, 200, adapters=1).steps([(1, 1, 1)])
+        llm.model.engine.runner.run(spans)
+        assert not largest.called  # it would skip the adapter's hooks
     assert "Triton attention, CUDA graphs" in caplog.text
     assert "other memory 1.5 GiB, peak activations" in caplog.text
     assert "Falling back" not in caplog.text

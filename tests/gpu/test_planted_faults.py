@@ -282,7 +282,7 @@ FAULTS = {
         ("the state is not read", "if source >= 0:", "if source < -1:"),
         ("no decay", "state *= tl.exp(-rate * softplus)", "pass"),
         (
-            "guesses enter the state",
+            "draft tokens enter the state",
             "until = tl.load(store, number < num_stores, count)",
             "until = tl.load(store, number < num_stores - 1, count)",
         ),

@@ -77,7 +77,7 @@ def test_a_product_in_each_tile_with_its_inputs_split_or_not(name, dtype):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_table_gives_its_rows_also_for_tokens_that_are_still_on_the_card(name):
+def test_a_table_gives_its_rows_also_for_tokens_that_are_still_on_the_gpu(name):
     gpu = open_gpu(DTYPES[-1])
     packed, floats, _ = loaded(gpu, name, 50)
     tokens, sampled = (torch.tensor(each, dtype=torch.int32, device=gpu.device) for each in ([49, -2, 0, -1], [-1, 7]))

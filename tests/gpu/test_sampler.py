@@ -31,7 +31,7 @@ def row(index, bias=None, **options):
 
 
 @pytest.mark.parametrize(("vocab", "dtype"), [(211, torch.float32), (9001, torch.float16)], ids=str)
-def test_it_draws_the_tokens_of_its_twin(vocab, dtype, device):
+def test_it_draws_the_tokens_of_the_reference(vocab, dtype, device):
     chance = random.Random(0)
     logits = (4 * torch.randn(24, vocab + 5, generator=torch.Generator().manual_seed(0))).to(dtype)
     logits[::2] = logits[::2].round()  # with ties at every threshold

@@ -48,6 +48,8 @@ def test_steps_of_one_shape_launch_the_same_and_read_nothing(family, gpu, tmp_pa
             runner.compute(shape)
         assert outlines.setdefault(shape, trace.outline) == trace.outline
     assert len(outlines) == 3
+    runner.shapes = [StepShape(16, True), StepShape(1, False)]
+    runner.record_graphs()  # which first runs steps whose numbers are all zero
 
 
 def test_steps_without_adapters_keep_their_graphs_and_others_get_theirs_when_needed(gpu, tmp_path):

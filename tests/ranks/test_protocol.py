@@ -1,29 +1,26 @@
 """What the leader and its followers tell each other, among three real processes."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 from array import array
 
 import pytest
-import torch.distributed as dist
 
+from support.ranks import run_ranks
 from tsllm.runners.ranks import decode_step, encode_step, on_all_ranks
 from tsllm.scheduling.cache_specs import FULL, WINDOW
 from tsllm.scheduling.sequence import Sequence, Span, Store
 
 SCRIPT = """
-import json, os, sys, torch
+import json, os, torch
 from array import array
+from support.ranks import fork_ranks
 from tsllm.errors import SettingsError
 from tsllm.runners.process_group import Ranks
 from tsllm.runners.ranks import lead_or_follow, on_all_ranks
 from tsllm.scheduling.sequence import Sequence, Span
 
 def say(*words):
-    print(json.dumps(words), flush=True)
+    os.write(1, json.dumps([ranks.rank, *words]).encode() + b"\\n")
 
 class Runner:
     vocab_size = 9
@@ -40,6 +37,7 @@ def load(name, failing=(), kind="settings"):
     say("load", name)
     return ranks.rank
 
+fork_ranks(3)
 ranks = Ranks(3, None)
 command = on_all_ranks(ranks, "load", load)
 leader, follow = lead_or_follow(Runner(), ["full"], ranks)
@@ -59,21 +57,8 @@ command("last")
 @pytest.fixture(scope="module")
 def said():
     """Each rank's exit status, and what it did."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-        store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-    environment = os.environ | {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
-    environment |= {"TORCHELASTIC_USE_AGENT_STORE": "True"}
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", SCRIPT], env=environment | {"RANK": rank}, stdout=subprocess.PIPE)
-        for rank in "012"
-    ]
-    try:
-        lines = [list(map(json.loads, rank.communicate(timeout=120)[0].splitlines())) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return [(rank.returncode, own) for rank, own in zip(ranks, lines, strict=True)]
+    *lines, statuses = map(json.loads, run_ranks(SCRIPT).stdout.splitlines())
+    return [(status, [line[1:] for line in lines if line[0] == rank]) for rank, status in enumerate(statuses)]
 
 
 def test_followers_get_steps_and_commands_in_order_and_outlive_a_failed_command(said):

@@ -1,9 +1,6 @@
 """Two gloo ranks on the CPU."""
 
-import os
 import signal
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import httpx
@@ -12,7 +9,7 @@ import pytest
 
 from support.families import save_family
 from support.gateway import serving
-from support.models import ROOT
+from support.ranks import run_ranks
 from support.torchserve import torchserve, wait_for
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
@@ -25,9 +22,12 @@ SCRIPT = """
 import sys
 from transformers import AutoModelForCausalLM
 from support.families import assert_serves_as
+from support.ranks import fork_ranks
 from tsllm import LLM, SamplingParams
+from tsllm.loading.backends import hf
 from tsllm.runners.process_group import Ranks
 
+fork_ranks(2)
 Ranks.send = lambda self, message: None
 for folder in sys.argv[1:]:
     for quantization, tolerance in ((None, 2e-4), ("int8", 0.08)):
@@ -56,19 +56,7 @@ def test_each_style_of_plan_gives_the_whole_models_result(tmp_path):
     families = ["llama", "phi3", "olmo2", "mixtral", "gpt_oss"]
     for family in families:
         save_family(tmp_path / family, family, intermediate_size=128)
-    (tmp_path / "ranks.py").write_text(SCRIPT)
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    result = subprocess.run(
-        [*command, "ranks.py", *families], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
+    result = run_ranks(SCRIPT, *families, cwd=tmp_path)
     assert result.stdout.count("rank agrees") == 2, result.stderr
 
 

@@ -117,7 +117,8 @@ class StandInGpu(GpuDevice):
         return 0
 
     def check_never_waits(self, work):
-        """Trace sees to that."""
+        with Trace():
+            work()
 
     def new_graph_pool(self):
         pass
@@ -162,10 +163,8 @@ def errors_against_reference(runner, reference, steps):
             if HAS_GPU:  # a graph cannot compile
                 runner.launch(shape)
             runner.graphs[shape] = runner.record(shape)
-        got, expected = (
-            torch.as_tensor(runner.run(spans).logits).float().cpu(),
-            torch.from_numpy(reference.run(spans).logits),
-        )
+        rows = "logits" if runner.model.has_head else "hidden_states"
+        got, expected = (torch.as_tensor(getattr(each.run(spans), rows)).float().cpu() for each in (runner, reference))
         errors.append((got - expected).abs().amax(1) / expected.std(1))
     return torch.cat(errors).nan_to_num(torch.inf)
 

@@ -1,10 +1,10 @@
 """Changes to Triton's interpreter, which runs the kernels where there is no GPU."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -13,16 +13,57 @@ _AS_BITS = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.floa
 
 
 def hasten():
-    """It spends half its time on setting itself up again for each inner call, and on checks that it never reports."""
+    """Most of its time goes to setting itself up again, and to checks that it never reports. No result changes."""
+    patch, patched, kept = interpreter._patch_lang, set(), SimpleNamespace(restore=lambda: None)
 
-    def call(function, *args, **options):
-        if triton.language.core.is_builtin(triton.language.core.load):
-            interpreter._patch_lang(function.fn)
-        return function.rewrite()(*args, **options)
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return kept
 
-    interpreter.InterpretedFunction.__call__ = call
+    interpreter._patch_lang = patch_once
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    _remember_types()
+
+
+def _remember_types():
+    """It describes the same few types again for every value. Triton's own code still describes each, but once."""
+    semantic = type(interpreter.interpreter_semantic)
+    make_type, make_tensor, broadcast = tl.block_type.__init__, tl.tensor.__init__, semantic.broadcast_impl_value
+    types, tensors, shapes = {}, {}, {}
+
+    def block_type(self, element, shape):
+        key = element.name, *[getattr(size, "value", size) for size in shape]
+        if key not in types:
+            make_type(self, element, shape)
+            types[key] = vars(self)
+        self.__dict__ = types[key]
+
+    def tensor(self, handle, dtype):
+        if dtype.name not in tensors:
+            make_tensor(self, None, dtype)
+            tensors[dtype.name] = vars(self) | {"shape": shapes.setdefault(str(self.shape), self.shape)}
+        self.__dict__.update(tensors[dtype.name], handle=handle)
+
+    def broadcast_if_needed(self, left, right):
+        return (left, right) if left.shape is right.shape else broadcast(self, left, right)
+
+    def by_names(function):
+        results = {}
+
+        def remembered(*dtypes):
+            if (key := (dtypes[0].name, dtypes[-1].name)) not in results:
+                results[key] = function(*dtypes)
+            return results[key]
+
+        return remembered
+
+    tl.block_type.__init__, tl.tensor.__init__, semantic.broadcast_impl_value = block_type, tensor, broadcast_if_needed
+    tl.block_type.with_element_ty = by_names(tl.block_type.with_element_ty)
+    tl.block_type.to_ir = lambda self, builder: self  # the interpreter's types are the language's own
+    interpreter._get_np_dtype = by_names(interpreter._get_np_dtype)
 
 
 def _widened(handle):
