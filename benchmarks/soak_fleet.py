@@ -64,6 +64,7 @@ class FleetSoak:
         self.outcomes: Counter[str] = Counter()
         self.faults: list[str] = []
         self.figures: list[dict[str, int]] = []  # after each round
+        self.series: list[set[str]] = []  # likewise
         self.chance, self.is_busy = random.Random(0), False
 
     async def run(self, seconds: float, clients: int) -> None:
@@ -71,12 +72,14 @@ class FleetSoak:
             for url, name in (("1.0.mar", "rolling"), ("1.0.mar", "victim"), ("digest.mar", "digest")):
                 await self.admin("POST", "/models", url=url, model_name=name)
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline or len(self.figures) < 2:
+        while time.monotonic() < deadline or len(self.figures) < 3:
             await self.round(len(self.figures), clients)
             self.figures.append(await self.measure())
             done = f"round {len(self.figures)}, {self.outcomes.total()} requests, {len(self.faults)} faults"
             print(f"{done}: {self.figures[-1]}", flush=True)
-        for name, half in self.figures[(len(self.figures) - 1) // 2].items():
+        middle = (len(self.figures) - 1) // 2
+        print(f"Metric series that are new since half time: {sorted(self.series[-1] - self.series[middle])[:20]}")
+        for name, half in self.figures[middle].items():
             share, amount = GROWTH_ALLOWED.get(name.split()[-1], (0, 0))
             if (end := self.figures[-1][name]) > half * (1 + share) + amount:
                 self.faults.append(f"{name} grew from {half} to {end}")
@@ -216,10 +219,11 @@ class FleetSoak:
         """With no traffic, once the workers that were scaled down have gone."""
         await asyncio.sleep(3)
         async with self.connected():
-            series = sum(not line.startswith("#") for line in (await self.admin("GET", "/metrics")).splitlines())
+            lines = (await self.admin("GET", "/metrics")).splitlines()
             (steady,) = await self.workers_of("steady")
+        self.series.append(series := {line.rpartition(" ")[0] for line in lines if not line.startswith("#")})
         (jvm,) = self.gateway.children()
-        figures = {"processes": len(self.gateway.children(recursive=True)), "metric series": series}
+        figures = {"processes": len(self.gateway.children(recursive=True)), "metric series": len(series)}
         files = (Path(top, name) for folder in self.folders for top, _, names in os.walk(folder) for name in names)
         figures["disk"] = sum(path.lstat().st_size for path in files)
         for name, process in {"gateway": self.gateway, "JVM": jvm, "worker": psutil.Process(steady["pid"])}.items():

@@ -12,6 +12,7 @@ from support.page import MODELS, card, reply_with
 from tsllm.archive.builder import Build, Recipe
 from tsllm.settings import Settings
 
+WITHOUT_GPU = ["--disable-gpu", "--disable-software-rasterizer"]  # emulating one slows every new page
 HOOKS = """
 from tsllm.handlers import TextHandler
 
@@ -53,7 +54,7 @@ def browser():
         pytest.skip("needs chromium on the PATH")
     expect.set_options(timeout=30_000)  # for a busy machine
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=WITHOUT_GPU)
 
 
 @pytest.fixture
