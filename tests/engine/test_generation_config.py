@@ -57,7 +57,7 @@ CONFIGS = {
 
 
 def loop(*tokens):
-    """A bias that makes the model go round these, which gives n-gram speculation something to guess."""
+    """A bias that makes the model go round these, which gives n-gram speculation something to draft."""
     pairs = zip(tokens, [*tokens[1:], tokens[0]], strict=True)
     return {"sequence_bias": [[[tokens[0]], 10.0], *([list(pair), 30.0] for pair in pairs)]}
 
@@ -92,7 +92,7 @@ def engines(tiny):
         return LLM(tiny, max_model_len=64, **settings).model.engine
 
     other, ahead, drafted = engine(), engine(), engine(speculative_model=tiny)
-    drafted.drafter.clock = lambda: drafted.stats.draft_tokens * 0.01 + steps[0]  # so that guessing always pays
+    drafted.drafter.clock = lambda: drafted.stats.draft_tokens * 0.01 + steps[0]  # so that drafting always pays
     steps, run = [0], drafted.runner.run
     drafted.runner.run = lambda spans: steps.__setitem__(0, steps[0] + 1) or run(spans)
     made = {

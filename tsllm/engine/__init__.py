@@ -1,1 +1,1 @@
-"""Add, abort and step, and the thread that owns them."""
+"""The engine that runs requests step by step, and the thread that owns it."""

@@ -1,4 +1,4 @@
-"""Add, abort, step."""
+"""The engine: it takes requests, and schedules, runs and samples one step at a time."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -28,11 +28,11 @@ class StepRows:
 
     samples: list[SampleRow] = field(default_factory=list)
     scores: list[PromptRow] = field(default_factory=list)
-    updated: dict[Generation, None] = field(default_factory=dict)  # those that will have news, in order
+    updated: dict[Generation, None] = field(default_factory=dict)  # the generations that get an update, in order
 
 
 class Engine:
-    """Schedules, runs and samples one step at a time. It belongs to one thread, and is fed by an InputProcessor."""
+    """One thread owns it. Its requests have been validated by an InputProcessor."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Engine:
         max_draft_tokens: int = 0,
         drafter: Drafter | None = None,
     ) -> None:
-        """With `max_draft_tokens` it checks draft tokens: the drafter's, or else n-grams."""
+        """`max_draft_tokens` turns speculation on. The draft tokens come from `drafter`, or else from n-grams."""
         self.runner = runner
         self.drafter = drafter
         self.scheduler = scheduler

@@ -36,11 +36,11 @@ class Generation(SampledSequence):
         super().__init__(prompt, params, max_tokens, stop_token_ids, constraint, rules, warpers)
         self.prompt_logprobs: list[Logprob] = []
         self.finish_reason: str | None = None
-        self.stop_string: str | None = None  # the one of the request's that ended it
+        self.stop_string: str | None = None  # which of the request's stop strings ended it
         self.thinking: MarkedSpan | None = None  # in which stop strings do not count
         self.error: RequestError | None = None
         self.listener: Callable[[Update], None] | None = None  # told of each update, on the engine's thread
-        self.wakes_reader = True  # when it ends; of many that end in order, only the last need do so
+        self.wakes_reader = True  # when it ends; of many that end in order, only the last has to
         self.spend_token: Callable[[], None] | None = None  # raises RequestError once the request may have no more
         self.starts_text = False  # see start_text
         # For Stats.
@@ -89,7 +89,7 @@ class Generation(SampledSequence):
         self._publish(Update(token_id, text, logprob, reason))
 
     def _until_stop(self, stops: MarkerScanner, text: str, reason: str | None) -> tuple[str, str | None]:
-        """What may be given out of the next piece of text, and the reason to end, which a stop string changes."""
+        """Returns the text that is safe to send, and the finish reason, which is "stop" after a stop string."""
         found, endings = None, self._stop_endings
         self._stop_endings = [ending[len(text) :] for ending in endings if ending.startswith(text) and ending != text]
         if self.thinking and self.thinking.holds(text):
@@ -108,7 +108,7 @@ class Generation(SampledSequence):
 
     def finish(self, reason: str, error: RequestError | None = None) -> None:
         """End without another token."""
-        if self.tokens[-1] < 0:  # the stand-in for one
+        if self.tokens[-1] < 0:  # the placeholder for a token that a GPU is still sampling
             self.tokens.pop()
         self.error, self.finish_reason = error, reason
         self._publish(Update(None, "", None, reason))

@@ -21,7 +21,7 @@ from tsllm.text.tokenizer.tokenizer import Tokenizer
 Prompt = str | Sequence[int]
 
 # Tokenizing takes about 100 bytes of memory for each byte of a text, and more for each token.
-_SHORT_TEXT_CHARACTERS = 1 << 16  # which is never too much
+_SHORT_TEXT_CHARACTERS = 1 << 16  # a text up to this long is tokenized without a check
 _TEXT_BYTES, _TEXT_BYTES_PER_POSITION = 1 << 20, 8  # the limit is the larger
 _TEXT_TOKENS = 1 << 18  # or the context's length
 
@@ -37,7 +37,7 @@ class ImagePrompt(list[int]):
 
 
 class _Lists(NamedTuple):
-    """A request's lists as it gave them, and as the sampler takes them."""
+    """A request's bad words and allowed tokens, both as it gave them and as the sampler takes them."""
 
     bad_words: Sequence[str]
     allowed_token_ids: Sequence[int] | None

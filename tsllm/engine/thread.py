@@ -115,7 +115,7 @@ class EngineThread:
             self._calls.popleft()[0].set_exception(RequestError("The engine has stopped.", status=503))
 
     def _make_calls(self) -> None:
-        """Only those that wait now, so that a stream of them cannot hold up the steps."""
+        """Make only the calls that are waiting now, so that a flood of them cannot hold up the steps."""
         for _ in range(len(self._calls)):
             complete(*self._calls.popleft())
         with self._changed:

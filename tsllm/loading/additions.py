@@ -27,10 +27,6 @@ class Additions:
     warnings: list[Finding] = field(default_factory=list)
     pooling_config: PoolingConfig | None = None  # of an embedder or a reranker
 
-    @staticmethod
-    def open(checkpoint, weights, tokenizer, settings, merged=None):  # noqa: ANN001, ANN205
-        return weights.backend.open_additions(tokenizer, merged)
-
     @property
     def changes(self) -> list[Changes]:
         return [lora.changes for lora in self.loras]

@@ -86,7 +86,7 @@ class Reservation:
                     self._groups.append((weakref.ref(group), block_bytes))
 
     def release_working_memory(self) -> None:
-        """For a model that is no server's. A program may hold many idle ones, which must not keep workers out."""
+        """For a model outside a server. A program may hold many idle ones, which must not keep workers out."""
         self._fixed = 0
         self.refresh()
 

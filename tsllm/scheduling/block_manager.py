@@ -135,7 +135,7 @@ class BlockManager:
         return -(-num_tokens // self.block_size)
 
     def _tokens(self, sequence: Sequence, index: int) -> bytes:
-        """What names a block under the one before it: all that shapes its keys and values, and starts within it."""
+        """A block's key in the prefix tree: its tokens, the images that start in it, and for the first, the salt."""
         start, end = index * self.block_size, (index + 1) * self.block_size
         tokens = sequence.tokens[start:end].tobytes()
         if index and not sequence.mm_embeddings:

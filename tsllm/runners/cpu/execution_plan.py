@@ -87,13 +87,13 @@ class ExecutionPlan:
             add(self._wiring(None, _RESIDUAL, _EMBEDDING))
             kept |= 1 << _EMBEDDING
 
-        # Once the last block that remembers has seen them, tokens that want no logits have no further use.
+        # After the last block that has a cache or a state, tokens that need no logits can be dropped.
         residuals = [residual for layer in description.layers for residual in layer.residuals]
-        last = [each for each in residuals if any(_remembers(branch.block) for branch in each.branches)][-1]
+        last = [each for each in residuals if any(_has_cache(branch.block) for branch in each.branches)][-1]
         for number, layer in enumerate(description.layers, 1):
             for residual in layer.residuals:
                 if residual is last:
-                    self._add_last_to_remember(residual, native.KeepWanted(kept))
+                    self._add_last_cached(residual, native.KeepWanted(kept))
                 else:
                     self._add_residual(residual)
                 self._add_layer_norm(residual.sum_norm)
@@ -104,7 +104,7 @@ class ExecutionPlan:
         head, norm = self._convert(description.head), self._convert(description.final_norm) or native.Norm()
         add(native.Head(head, norm, _RESIDUAL, description.logit_scale, description.logit_softcap))
 
-    def _add_last_to_remember(self, residual: Residual, keep_wanted: ctypes.Structure) -> None:
+    def _add_last_cached(self, residual: Residual, keep_wanted: ctypes.Structure) -> None:
         """Attention is cut in two: all tokens' keys and values, and then only the wanted tokens' queries."""
         branch = residual.branches[0]
         if len(residual.branches) > 1 or not isinstance(branch.block, Attention):
@@ -163,7 +163,7 @@ class ExecutionPlan:
         return self._structure(part, {}) if is_dataclass(part) else part
 
 
-def _remembers(block: Block) -> bool:
+def _has_cache(block: Block) -> bool:
     return isinstance(block, ShortConv | DeltaRule) or (isinstance(block, Attention) and block.key is not None)
 
 

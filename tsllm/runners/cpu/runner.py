@@ -41,7 +41,7 @@ class CpuRunner:
 
     def run(self, spans: list[Span]) -> RunnerOutput:
         step, logits = NativeStep(spans, self._groups, self._logits_address, len(self._logits)), self._logits
-        if step.num_logits > len(logits):  # a prompt is scored through an image, which no step may part
+        if step.num_logits > len(logits):  # prompt logprobs over an image, whose tokens must share one step
             logits = np.empty((step.num_logits, logits.shape[1]), np.float32)
             step = NativeStep(spans, self._groups, logits.ctypes.data, len(logits))
         step.add_details(spans, self._hidden)

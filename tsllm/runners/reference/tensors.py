@@ -114,7 +114,7 @@ class LazyTensors(AdaptedTensors):
         return torch.cat([self.rows(table, token, token + 1) for token in distinct.tolist()])[places]
 
     def rows(self, matrix: Matrix, start: int, stop: int) -> torch.Tensor:
-        """The matrix's own among these rows of the tensor that holds it."""
+        """Of these rows of a tensor, which may be fused, those that belong to the matrix."""
         widened = _widened(self._weights.slot(matrix.weight), self._runtime, start, stop)
         return torch.from_numpy(select_rows(matrix.rows, start, widened)[1])
 

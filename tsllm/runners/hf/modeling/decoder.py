@@ -55,7 +55,7 @@ def failure_as_unsuited() -> Iterator[None]:
 
 
 class Decoder:
-    """It starts as transformers' eager model, which is the reference for all that is switched on later."""
+    """It starts as transformers' eager model, against which each later optimization is checked."""
 
     def __init__(self, architecture: Architecture, slots: list[Slot], placement: Placement) -> None:
         self.architecture, self.placement = architecture, placement
@@ -64,7 +64,7 @@ class Decoder:
         self.layouts = {name: slot.layout for slot in slots if slot.layout for name in slot.names}  # on this rank
         self._thread_limit = placement.threads
         self.spans: list[Span] = []  # what the next forward holds, for hooks
-        self.stacked: list[PackedParameter] = []
+        self.packed_parameters: list[PackedParameter] = []
         self._keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
         with torch.inference_mode():
             for slot in slots:
@@ -90,7 +90,7 @@ class Decoder:
 
     @contextlib.contextmanager
     def running(self, *, torch_threads: int | None = None) -> Iterator[None]:
-        """Beside our threads torch gets one by default, since its own would spin on the same cores."""
+        """With the native kernels, torch gets one thread by default, since more would spin on the kernels' cores."""
         before = torch.get_num_threads()
         wanted = torch_threads or (1 if self.placement.is_native else self.placement.threads)
         torch.set_num_threads(min(wanted, self._thread_limit))
@@ -103,7 +103,9 @@ class Decoder:
     @contextlib.contextmanager
     def precise(self) -> Iterator[None]:
         """Run without the noise of rounded activations, in which a comparison could miss a fault."""
-        packed_weights = [stacked.packed for stacked in self.stacked if isinstance(stacked.packed, NativePackedWeights)]
+        packed_weights = [
+            each.packed for each in self.packed_parameters if isinstance(each.packed, NativePackedWeights)
+        ]
         for packed in packed_weights:
             packed.precise = True
         try:
@@ -129,8 +131,8 @@ class Decoder:
     def _fill(self, slot: Slot) -> None:
         value: torch.Tensor
         if packed := self._packed(slot):
-            self.stacked.append(stacked := PackedParameter(packed))
-            value = StandIn(stacked, 0 if len(slot.shape) == 2 else None, packed.layout.flipped)
+            self.packed_parameters.append(parameter := PackedParameter(packed))
+            value = StandIn(parameter, 0 if len(slot.shape) == 2 else None, packed.layout.flipped)
         else:
             value = to_torch(slot.weight.tensor).to(self.device, self._dtype(slot.names[0]))
         for name in slot.names:

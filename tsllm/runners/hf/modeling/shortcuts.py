@@ -63,7 +63,7 @@ def _grouped_experts(
     tokens, counts = chosen // top_k_index.shape[-1], experts.bincount()
 
     def project(x: torch.Tensor, name: str) -> torch.Tensor:
-        out = getattr(module, name).stacked.packed.multiply_groups(x, counts)
+        out = getattr(module, name).parameter.packed.multiply_groups(x, counts)
         return out.add_(getattr(module, f"{name}_bias")[experts]) if module.has_bias else out
 
     x = hidden_states[tokens]

@@ -32,25 +32,25 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
     So a model that does something unforeseen with a weight, even changing it, is slower and still right.
     """
 
-    stacked: PackedParameter
+    parameter: PackedParameter
     matrix: int | None  # None for all of them
     flipped: bool
 
     @staticmethod
-    def __new__(cls: type["StandIn"], stacked: PackedParameter, matrix: int | None, flipped: bool) -> "StandIn":
-        packed, layout = stacked.packed, stacked.packed.layout
+    def __new__(cls: type["StandIn"], parameter: PackedParameter, matrix: int | None, flipped: bool) -> "StandIn":
+        packed, layout = parameter.packed, parameter.packed.layout
         shape: tuple[int, ...] = (layout.inputs, layout.outputs) if flipped else (layout.outputs, layout.inputs)
         if matrix is None:
             shape = (layout.count, *shape)
         self: StandIn = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=packed.dtype, device=packed.device)
-        self.stacked, self.matrix, self.flipped = stacked, matrix, flipped
+        self.parameter, self.matrix, self.flipped = parameter, matrix, flipped
         return self
 
     def __init__(self, *arguments: object) -> None:
         pass
 
     def __repr__(self) -> str:
-        return f"StandIn({self.stacked.packed.layout})"
+        return f"StandIn({self.parameter.packed.layout})"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,7 +67,7 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
 
 
 def _plain(weight: StandIn) -> torch.Tensor:
-    plain = weight.stacked.unpacked()
+    plain = weight.parameter.unpacked()
     plain = plain if weight.matrix is None else plain[weight.matrix]
     return plain.mT if weight.flipped else plain
 
@@ -77,12 +77,12 @@ def _is_matrix(weight: Any, *, flipped: bool) -> bool:
         type(weight) is StandIn
         and weight.flipped == flipped
         and weight.matrix is not None
-        and weight.stacked.plain is None
+        and weight.parameter.plain is None
     )
 
 
 def _product(x: torch.Tensor, weight: Any, bias: torch.Tensor | None) -> torch.Tensor:
-    out = weight.stacked.packed.multiply(x, weight.matrix)
+    out = weight.parameter.packed.multiply(x, weight.matrix)
     return out if bias is None else out.add_(bias)
 
 
@@ -99,15 +99,15 @@ def _addmm(bias: torch.Tensor, x: Any = None, weight: Any = None, **options: Any
 
 
 def _bmm(x: torch.Tensor, weight: Any = None, **options: Any) -> torch.Tensor | None:
-    if type(weight) is not StandIn or not weight.flipped or weight.stacked.plain is not None or options:
+    if type(weight) is not StandIn or not weight.flipped or weight.parameter.plain is not None or options:
         return None
     counts = torch.full((len(x),), x.shape[1], device=x.device)
-    return weight.stacked.packed.multiply_groups(x.flatten(0, 1), counts).unflatten(0, x.shape[:2])
+    return weight.parameter.packed.multiply_groups(x.flatten(0, 1), counts).unflatten(0, x.shape[:2])
 
 
 def _embedding(ids: torch.Tensor, weight: Any, **options: Any) -> torch.Tensor | None:
     usual = _is_matrix(weight, flipped=False) and weight.matrix == 0 and options.get("max_norm") is None
-    return weight.stacked.packed.rows(ids) if usual else None
+    return weight.parameter.packed.rows(ids) if usual else None
 
 
 def _index(weight: Any, index: Any) -> torch.Tensor | None:
@@ -119,19 +119,19 @@ def _index(weight: Any, index: Any) -> torch.Tensor | None:
     if not whole or int(index) < 0:
         return None
     if weight.matrix is None:
-        return StandIn(weight.stacked, int(index), weight.flipped)
+        return StandIn(weight.parameter, int(index), weight.flipped)
     return _embedding(torch.as_tensor(index, device=weight.device), weight)
 
 
 def _flip(weight: Any) -> StandIn | None:
-    return None if weight.matrix is None else StandIn(weight.stacked, weight.matrix, not weight.flipped)
+    return None if weight.matrix is None else StandIn(weight.parameter, weight.matrix, not weight.flipped)
 
 
 def _convert(weight: Any, *targets: Any, **options: Any) -> StandIn | None:
     """Models often ask for the type or the device that a weight has already."""
     if type(weight) is not StandIn:
         return None
-    own = weight.stacked.packed.dtype, weight.stacked.packed.device
+    own = weight.parameter.packed.dtype, weight.parameter.packed.device
     wanted = *targets, *options.values()
     return weight if all(isinstance(each, torch.dtype | torch.device) and each in own for each in wanted) else None
 
