@@ -29,7 +29,7 @@ def test_family(family, tmp_path, caplog):
     with LLM(Build(recipe).write()) as llm:
         assert_serves_as(llm, model, tolerance=0.25 if family == "phimoe" else 0.08)
         if family in PACKED:
-            assert [stacked for stacked in llm.model.engine.runner.decoder.stacked if stacked.plain is not None] == []
+            assert [each for each in llm.model.engine.runner.decoder.packed_parameters if each.plain is not None] == []
     assert "Falling back" not in caplog.text
 
 
