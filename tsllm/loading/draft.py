@@ -63,8 +63,6 @@ class Draft:
 
 def open_draft(target: Checkpoint, vocab_size: int, tokenizer: Tokenizer | None, settings: Settings) -> Draft | None:
     """The draft that the settings ask for, if any. One that does not suit is refused before it is downloaded."""
-    if not isinstance(vocab_size, int):
-        return vocab_size.backend.open_draft(tokenizer)
     if settings.speculation != "draft":
         return None
     if not (name := settings.speculative_model):

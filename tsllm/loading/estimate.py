@@ -15,9 +15,3 @@ def worker_bytes(size: Footprint, tokens: int) -> int:
 def full_length_bytes(size: Footprint, settings: Settings) -> int:
     """A worker with one request of the greatest length."""
     return worker_bytes(size, model_length(settings, size.max_positions))
-
-
-def estimate_footprint(weights, settings, draft=None):  # noqa: ANN001, ANN201
-    from tsllm.loading.additions import Additions
-
-    return weights.backend.estimate(Additions(), draft)

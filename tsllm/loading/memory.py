@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-USUAL_REQUEST_TOKENS = 1024
 _RESERVE = 64 * MIB  # for requests, replies and the interpreter's growth
 _LEAST_PREFIX_CACHE = 192 * MIB
 _LEAST_SAVED_STATES = 16

@@ -89,11 +89,3 @@ def hf_architecture(checkpoint: Checkpoint, settings: Settings, dtype: str) -> "
     return Architecture(
         checkpoint, trust_remote_code=settings.trust_remote_code, dtype=dtype, task=checked_task(checkpoint, settings)
     )
-
-
-def open_weights(checkpoint, settings, adapter=None, *, keeps_fp8=False):  # noqa: ANN001, ANN201
-    from tsllm.loading.backends.opening import open_for_build
-
-    backend = open_for_build(checkpoint, settings, adapter, keeps_fp8=keeps_fp8)
-    backend.weights.backend = backend
-    return backend.weights
