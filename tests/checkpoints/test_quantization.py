@@ -80,8 +80,8 @@ def test_a_product_with_large_channels_loses_less_than_in_q8_0(instruction_set, 
     matrix, x = random.standard_normal((70, inputs), np.float32), random.standard_normal((13, inputs), np.float32)
     x[:, 5::64] *= 30
     matrix[:, 5::64] /= 30
-    stack = NativePackedWeights(rotated_weight(matrix), Layout(1, 70, inputs), Runtime(instruction_set, 1))
-    got, exact = stack.multiply(torch.tensor(x), 0).numpy(), x @ matrix.T
+    packed = NativePackedWeights(rotated_weight(matrix), Layout(1, 70, inputs), Runtime(instruction_set, 1))
+    got, exact = packed.multiply(torch.tensor(x), 0).numpy(), x @ matrix.T
     assert relative_error(got, exact) < 0.7 * relative_error(as_q8_0(x) @ as_q8_0(matrix).T, exact)
 
 
@@ -93,9 +93,9 @@ def test_the_kernels_and_torch_read_rotated_weights_as_dequantize_does(inputs):
     plain, x = dequantize(values, scales, inputs), random.standard_normal((5, inputs), np.float32)
     native = NativePackedWeights(weight, layout, runtime)
     native.precise = True
-    for stack in (native, TorchPackedWeights(weight, layout, runtime, torch.device("cpu"), torch.float32)):
-        assert relative_error(stack.rows(torch.arange(40)).numpy(), plain) < 1e-6
-        assert relative_error(stack.multiply(torch.tensor(x), 0).numpy(), x @ plain.T) < 1e-4
+    for packed in (native, TorchPackedWeights(weight, layout, runtime, torch.device("cpu"), torch.float32)):
+        assert relative_error(packed.rows(torch.arange(40)).numpy(), plain) < 1e-6
+        assert relative_error(packed.multiply(torch.tensor(x), 0).numpy(), x @ plain.T) < 1e-4
 
 
 def test_the_rotation_is_orthogonal_and_spreads_one_value_and_equal_ones():

@@ -218,7 +218,7 @@ def test_a_grammar_makes_no_call_of_an_example(model_with, say, dialect):
             api.chat(tools=STRICT)
 
 
-def test_a_call_that_no_grammar_shaped_keeps_to_strict_and_allowed_tools(xml, say):
+def test_a_call_that_no_grammar_constrained_keeps_to_strict_and_allowed_tools(xml, say):
     write = CALLS["qwen3_xml"].write
     only_now = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
     good, bad = [("look_up", {"days": 1, "code": "1"})], [("look_up", {"days": 1})]

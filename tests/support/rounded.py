@@ -9,7 +9,7 @@ from tsllm.checkpoints.quantization import dequantize
 
 
 def with_archived_weights(model, archive):
-    """`archive` is a folder. A stack of experts has a row for each output, as in the archive."""
+    """`archive` is a folder. A fused matrix of experts has a row for each output, as in the archive."""
     stored, rounded = load_file(archive / "model" / "model.safetensors"), copy.deepcopy(model)
     for name in (name.removesuffix("_scale") for name in stored if name.endswith("_scale")):
         if name in stored:

@@ -1,4 +1,4 @@
-"""A handler of a model that sees, whose methods, hook and tower do not end if a request asks so."""
+"""A handler of a vision-language model, whose methods, hook and tower do not end if a request asks so."""
 
 import time
 

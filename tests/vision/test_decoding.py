@@ -161,9 +161,9 @@ def test_a_thin_image_gets_white_margins():
 
 
 @pytest.mark.parametrize("side", [101, 140, 200, 333])
-def test_a_large_image_is_shrunk_in_strips(side, monkeypatch):
+def test_a_large_image_is_shrunk_in_bands(side, monkeypatch):
     monkeypatch.setattr(pixels, "MAX_SHOWN_PIXELS", 20_000)
-    monkeypatch.setattr(pixels, "_STRIP_PIXELS", 1000)
+    monkeypatch.setattr(pixels, "_BAND_PIXELS", 1000)
     image = Image.radial_gradient("L").resize((2 * side, side))
     small = shown(image)
     assert 75 <= small.height <= 100 and abs(small.width - 2 * small.height) <= 1

@@ -37,7 +37,7 @@ DECODER = ImageDecoder()
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    save_vision_model(made := tmp_path_factory.mktemp("seer"), "qwen2_vl")
+    save_vision_model(made := tmp_path_factory.mktemp("vision"), "qwen2_vl")
     return made
 
 
@@ -183,7 +183,7 @@ def test_other_limits_are_met_before_the_tower_runs(llm, folder):
 
 def test_a_users_text_that_spells_an_image_stays_text(llm):
     prompt = llm.encode_chat([asking("Is <image> a tag? \ufffc7\ufffc", noise(32, 24))])
-    assert prompt.count(3) == 12 == sum(insert.end - insert.start for insert in prompt.mm_embeddings)
+    assert prompt.count(3) == 12 == sum(image.end - image.start for image in prompt.mm_embeddings)
 
 
 def test_the_images_of_tools_results_keep_to_their_results(llm):
@@ -202,8 +202,8 @@ def test_the_images_of_tools_results_keep_to_their_results(llm):
         .open(Call({"body": {"messages": messages, "max_tokens": 1}}, "v1/messages", "application/json"))
         .generations
     )
-    assert [insert.end - insert.start for insert in generation.mm_embeddings] == [4, 12]
-    assert [generation.tokens[insert.start - 1] for insert in generation.mm_embeddings] == [8, 8]  # <|vision_start|>
+    assert [image.end - image.start for image in generation.mm_embeddings] == [4, 12]
+    assert [generation.tokens[image.start - 1] for image in generation.mm_embeddings] == [8, 8]  # <|vision_start|>
 
 
 def test_text_and_known_images_are_served_while_the_tower_runs(llm, monkeypatch):

@@ -1,1 +1,1 @@
-"""int4 weights that are fitted, at build, to what the model computes on a text."""
+"""Calibrated int4: at build, rounds the weights so that the model's activations on a sample text change least."""

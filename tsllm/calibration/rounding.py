@@ -1,8 +1,9 @@
-"""Rounds a matrix to int4 so that its products with the inputs that it has seen change least.
+"""Rounds a matrix to int4 so that its products with the calibration inputs change least.
 
-The method is GPTQ's (Frantar et al., 2022): inputs are rounded in turn, and each makes up for the misses of those
-before it. With the inputs' second moments factored as R Rᵀ, R upper triangular, a row's error is |missᵀ R|², which
-has one term for each input. Inputs go in order of their size, but stay in their groups, so the format is unchanged.
+The method is GPTQ's (Frantar et al., 2022): the columns are rounded in turn, and each compensates for the errors of
+those before it. With the inputs' second moments factored as R Rᵀ, R upper triangular, a row's error is |missᵀ R|²,
+which has one term for each column. Columns go in order of their inputs' size, but stay in their groups, so the format
+is unchanged.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""A model's matrices, read only as they are multiplied, and rounded to int4 on the way."""
+"""Reads each of a model's matrices when it is multiplied, and rounds it to int4 with the inputs that it gets."""
 
 import os
 from dataclasses import replace
@@ -63,7 +63,7 @@ class CalibratingTensors(Tensors):
         super().__init__(weights)
         self._weights, self._runtime = weights, Runtime()
         self.rounded = {slot.names: Rounded(slot, file) for slot in weights.slots if slot.weight.quantization == "int4"}
-        self.on_trial: Rounded | None = None  # whose rounded weights stand in for the original ones
+        self.on_trial: Rounded | None = None  # the one matrix whose rounded weights are used, to measure their error
         self.used: list[Rounded] = []  # those that have been written to, in order
         self._last: tuple[torch.Tensor, Rounding] | None = None  # a block's first matrices share their input
 

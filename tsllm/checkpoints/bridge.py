@@ -1,4 +1,4 @@
-"""Between our tensors, which are read a few rows at a time, and torch's."""
+"""Converts between torch's tensors and ours, which are read a few rows at a time."""
 
 from collections.abc import Callable
 

@@ -1,7 +1,7 @@
-"""A checkpoint's tensors, checked against the parameters that a model has, in the form that they are stored and run in.
+"""Matches a checkpoint's tensors to a model's parameters, and decides the format in which each is stored and run.
 
-The parameters come from a model's description, or from transformers' modules. Nothing here reads more than headers,
-except to compare tensors that are tied, and small tables.
+The parameters come from a model's description, or from transformers' modules. Only headers are read here, except for
+small tables and to compare tied tensors.
 """
 
 import functools
@@ -36,8 +36,8 @@ class Precision(Enum):
     """What quantizing a model does to one of its matrices."""
 
     LOW = auto()  # it takes the format that was asked for
-    INT8 = auto()  # four bits would cost far more than they save: the head, for one, decides every token directly
-    EXACT = auto()  # it is small and decides much, as a router does, and stays as it is
+    INT8 = auto()  # it gets int8 even in an int4 model, because it is sensitive, as the LM head is
+    EXACT = auto()  # it stays unquantized, because it is small and sensitive, as a router is
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A place in a model that a tensor must fill."""
+    """The name and shape of a tensor that the model needs."""
 
     name: str
     shape: tuple[int, ...]
@@ -160,7 +160,10 @@ class Weights:
         return used.union(zeros) if self.scheme else used
 
     def _slots(self, tie: list[Parameter]) -> list[Slot]:
-        """The slots of one tie. As in transformers, it holds only where the tensors are equal."""
+        """The slots for a group of tied parameters.
+
+        As in transformers, they stay tied only if their tensors are equal.
+        """
         name = tie[0].name
         first = self._tensors.get(name)
         if first is None:

@@ -70,8 +70,9 @@ class Weight:
 
     name: str
     tensor: Tensor
-    quantization: str | None = None  # that it is to have; the tensor is then a matrix with a row for each output
-    scales: Tensor | None = None  # if it has that already: [rows, groups], and then 1 if rotated or 2 with offsets
+    quantization: str | None = None  # its target format; if set, the tensor is a matrix with a row for each output
+    # If it is already quantized: [rows, groups], plus a last axis of 1 if rotated or 2 with offsets.
+    scales: Tensor | None = None
     levels: tuple[int, ...] = INT4_LEVELS  # what each 4-bit index stands for
     rounds_inputs: bool = False  # to bfloat16, which the tensor is too
     wanted_group: int = 1  # if it has no scales yet

@@ -102,7 +102,7 @@ class Builder:
         weight = Parameter(f"{self.prefix}{name}.weight", (outputs, inputs), Layout(1, outputs, inputs), precision)
         return Matrix(weight, Parameter(f"{self.prefix}{name}.bias", (outputs,)) if bias else None)
 
-    def stacked(self, name: str, layout: Layout, *, bias: bool = False) -> Matrix:
+    def per_expert(self, name: str, layout: Layout, *, bias: bool = False) -> Matrix:
         """A matrix for each expert."""
         sides = (layout.inputs, layout.outputs) if layout.flipped else (layout.outputs, layout.inputs)
         biases = Parameter(f"{self.prefix}{name}_bias", (layout.count, layout.outputs)) if bias else None
@@ -167,12 +167,12 @@ class Builder:
 
     def experts(self, name: str, router: Router, size: int, activation: Activation | None = None) -> Experts:
         count = router.projection.outputs
-        gate, up = self.stacked(f"{name}.gate_up_proj", Layout(count, 2 * size, self.hidden)).split(size, size)
-        down = self.stacked(f"{name}.down_proj", Layout(count, self.hidden, size))
+        gate, up = self.per_expert(f"{name}.gate_up_proj", Layout(count, 2 * size, self.hidden)).split(size, size)
+        down = self.per_expert(f"{name}.down_proj", Layout(count, self.hidden, size))
         return Experts(router, gate, up, down, activation or self.activation())
 
     def layer(self, index: int, mixer: Block, *feed_forward: Block, scale: float = 1.0) -> Layer:
-        """The usual layer: a norm and a mixer of positions, then a norm and the sum of the other blocks."""
+        """The usual pre-norm layer: a token mixer such as attention, and then the sum of the feed-forward blocks."""
         first, second = (self.norm(f"layers.{index}.{name}_layernorm") for name in ("input", "post_attention"))
         mixing = Residual((Branch(mixer, first),), scale=scale)
         return Layer((mixing, Residual(tuple(Branch(block, second) for block in feed_forward), scale=scale)))

@@ -1,7 +1,7 @@
-"""config.json, with an account of which keys have been read.
+"""Reads config.json, and tracks which keys have been read.
 
-Families differ in small, silent ways. So each key must be used, or be known to be harmless; any other is a reason to
-leave the model to transformers.
+Families differ in small ways that raise no error when they are missed. So each key must be read, or be known to be
+harmless. Any other key sends the model to transformers' implementation.
 """
 
 import math

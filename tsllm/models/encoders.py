@@ -10,12 +10,8 @@ from tsllm.models.builder import Builder
 from tsllm.models.config import Config
 from tsllm.models.description import Description
 
-ENCODERS = {
-    "bert": "bert.",
-    "roberta": "roberta.",
-    "xlm-roberta": "roberta.",
-    "camembert": "roberta.",
-}  # their prefixes
+# The prefix of each model_type's tensor names.
+ENCODERS = {"bert": "bert.", "roberta": "roberta.", "xlm-roberta": "roberta.", "camembert": "roberta."}
 _DEFAULTS = {"max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12, "hidden_act": "gelu"}
 _SCORERS = {"bert.": ("bert.pooler.dense", "classifier"), "roberta.": ("classifier.dense", "classifier.out_proj")}
 
@@ -61,7 +57,7 @@ def _layer(b: Builder, name: str) -> Layer:
         for part in ("self.query", "self.key", "output.dense")
     )
     value = b.linear(f"{name}.attention.self.value", b.hidden, b.hidden, bias=True)
-    # A step holds whole texts, so no layer's keys are needed after it, and all layers use one place for theirs.
+    # A step holds whole texts, so no keys or values outlive it, and all layers share one layer of the KV cache.
     attention = Attention(0, b.heads, b.heads, b.head_dim, query, key, value, out, b.head_dim**-0.5, None)
     mlp = Mlp(
         gate=b.linear(f"{name}.intermediate.dense", size, b.hidden, bias=True),

@@ -23,13 +23,14 @@ _ABOUT_TOWERS = re.compile(r".*(vision|image|video|perceiver|pixel_shuffle|resam
 
 @dataclass(frozen=True)
 class VisionConfig:
-    """How a family's images enter its decoder, beyond their embeddings taking the place of some tokens'."""
+    """What a vision-language model's decoder does with an image, besides replacing its tokens' embeddings."""
 
-    looks_ahead: Literal["never", "always", "if_asked"] = "never"  # within an image; the last in sliding layers only
-    longest_run: int = 0  # the most tokens of an image that looks ahead, where config.json is silent
+    # Bidirectional attention within an image; "if_asked" applies only to sliding-window layers.
+    looks_ahead: Literal["never", "always", "if_asked"] = "never"
+    longest_run: int = 0  # the most tokens in such an image, if config.json does not say
     sections: tuple[int, ...] = ()  # the default mrope_section: how many frequencies follow time, rows and columns
-    interleaved: bool = False  # the three take turns, rather than each having a run of frequencies
-    deep: bool = False  # some layers of the tower feed the decoder's first layers too
+    interleaved: bool = False  # the three axes alternate, instead of each having a contiguous range of frequencies
+    deep: bool = False  # features from the tower are also added in the decoder's first layers (DeepStack)
     pads: bool = False  # an image's tokens count as padding in tables other than the embedding
 
     @property

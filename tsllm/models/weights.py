@@ -1,4 +1,4 @@
-"""The weights of a described model, from tensors in any layout that its family is published in."""
+"""Matches a description's parameters to a checkpoint's tensors, in any layout that the family is published in."""
 
 import logging
 import re
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 # Where checkpoints have put a decoder.
 _DECODER = re.compile(r"(model\.|bert\.|roberta\.)?((language|text)_model\.)?(model\.)?(?P<rest>.*)", re.DOTALL)
-# The matrices of one expert that make up its part of a stacked parameter.
+# For each fused parameter of all experts, the matrices of one expert that go into it.
 _PER_EXPERT = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -56,7 +56,7 @@ class DescribedWeights(BaseWeights):
             tensors = adapter.merged_into(tensors, self.adapted_name)
         for parameter in parameters:
             if len(parameter.shape) == 3 and parameter.layout and not checkpoint.config.get(CONVERTED):
-                _stack_experts(parameter, tensors)
+                _fuse_experts(parameter, tensors)
         super().__init__(ties, tensors, checkpoint, quantization, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8)
         self._by_name = {name: slot for slot in self.slots for name in slot.names}
         self._check_leftovers()
@@ -118,7 +118,10 @@ class DescribedWeights(BaseWeights):
 
 
 def select_rows(rows: Rows | None, start: int, chunk: np.ndarray) -> tuple[int, np.ndarray]:
-    """One part's rows among a fused matrix's from `start` on, after the number that the first has in that part."""
+    """Select one part's rows from a chunk of a fused matrix that begins at row `start`.
+
+    Returns the index of the first selected row within that part, and the rows.
+    """
     if rows is None:
         return start, chunk
     periods, within = divmod(start, rows.period)
@@ -127,7 +130,7 @@ def select_rows(rows: Rows | None, start: int, chunk: np.ndarray) -> tuple[int, 
     return before, chunk[(offsets >= 0) & (offsets < rows.run)]
 
 
-def _stack_experts(parameter: Parameter, tensors: dict[str, Tensor]) -> None:
+def _fuse_experts(parameter: Parameter, tensors: dict[str, Tensor]) -> None:
     """Give the parameter its own shape if it is published one expert at a time, or transposed."""
     name, (count, outputs, inputs) = parameter.name, parameter.shape
     if found := tensors.get(name):
@@ -144,6 +147,6 @@ def _stack_experts(parameter: Parameter, tensors: dict[str, Tensor]) -> None:
     tensors[name] = as_matrices(joined([tensors.pop(part) for part in names]), count)
 
 
-def _expert_names(stacked: str, count: int) -> Iterator[str]:
-    module, _, own = stacked.rpartition(".")
+def _expert_names(fused: str, count: int) -> Iterator[str]:
+    module, _, own = fused.rpartition(".")
     return (f"{module}.{expert}.{part}.weight" for expert in range(count) for part in _PER_EXPERT[own])

@@ -1,1 +1,1 @@
-"""Bytes to requests, and outputs to bytes."""
+"""The HTTP APIs: parses request bodies into generations, and encodes the engine's output as replies."""

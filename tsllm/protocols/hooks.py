@@ -1,4 +1,4 @@
-"""A user's edits to prompts and replies, kept from harming any request but their own."""
+"""Runs a handler's hooks, which edit prompts and replies, so that a slow or failing hook harms only its own request."""
 
 import contextlib
 import logging
@@ -35,7 +35,7 @@ class Hooks:
         return self._call("edit_prompt", text)
 
     def messages(self, messages: list[Message]) -> list[Message]:
-        """The prompt of a chat is what the user said last."""
+        """Apply `edit_prompt` to the last user message, and then `edit_messages` to the conversation."""
         last = next((message for message in reversed(messages) if message["role"] == "user"), None)
         if last:
             last["content"] = self.prompt(last["content"])
@@ -81,6 +81,9 @@ class Hooks:
 
 
 def log_failure(what: str, error: BaseException) -> None:
-    """The traceback without the message, which may quote a user: TorchServe reads a worker's lines as commands."""
+    """Log the traceback without the message.
+
+    The message may quote a user, and TorchServe reads a worker's output as commands.
+    """
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     logger.error("%s raised %s:\n%s", what, type(error).__name__, frames)

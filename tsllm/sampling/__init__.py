@@ -1,1 +1,1 @@
-"""From logits to tokens: parameters, samplers, grammars, log-probabilities and guesses."""
+"""Sampling: its parameters, biases and bans, the samplers, and log-probabilities."""

@@ -1,7 +1,8 @@
-"""The check at load of the sampling kernel, which must draw every token that the sampler that sorts draws.
+"""Checks at load that the GPU's sampling kernel draws the same tokens as the reference sampler in torch_sampler.py.
 
-Each request draws the lightest token that its filters keep, with a number just inside one end of that token's
-interval. A token too many or too few, or a wrong weight, moves the interval away from one of the two numbers.
+Each test request draws the least likely token that its filters keep, with a random number just inside one end of that
+token's interval. If the kernel keeps one token too many or too few, or has a wrong weight, the interval moves away from
+one of the two numbers.
 """
 
 import numpy as np

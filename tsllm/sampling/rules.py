@@ -1,4 +1,4 @@
-"""Bans and biases that follow from a sequence's tokens alone, so that they are known before its logits are."""
+"""Bans and biases that depend only on a sequence's tokens, and so can be computed before its logits."""
 
 import functools
 from array import array
@@ -10,7 +10,7 @@ import numpy as np
 
 
 class Phrases:
-    """Runs of tokens, each with a bias for its last token that applies once the others have come."""
+    """Token sequences, each with a bias that applies to its last token once the earlier ones have been generated."""
 
     def __init__(self, biases: Iterable[tuple[Sequence[int], float]]) -> None:
         by_start: dict[tuple[int, ...], dict[int, float]] = defaultdict(lambda: defaultdict(float))

@@ -1,7 +1,7 @@
-"""transformers' rarer logits processors, which depend on the logits and which no sampler's kernel has.
+"""transformers' less common logits processors, which depend on the logits and are in no sampling kernel.
 
-They come between and after the usual penalties and filters. So a row that has any is processed here from start to
-end, on the host, and its sampler only draws from the result.
+They apply between and after the usual penalties and filters. So a row that needs one is processed entirely here, on the
+host, and its sampler only draws from the result.
 """
 
 import math

@@ -11,10 +11,12 @@ from tsllm.text.parsers.syntax import PYTHON_CONSTANTS, Calls, Pairs, fill
 
 MAX_SCHEMAS_BYTES = 1_000_000  # of all the tools that are enforced
 
-_NOTES = frozenset({"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "nullable"})
+_ANNOTATIONS = frozenset(
+    {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "nullable"}
+)
 _MOST_COPIED_BYTES = 200_000  # a pair that has a reference needs its own copy of the definitions
 _DEFINITIONS = ("$defs", "definitions")
-_OBJECT_KEYWORDS = _NOTES | {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+_OBJECT_KEYWORDS = _ANNOTATIONS | {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 
 
 class Signature(NamedTuple):
@@ -33,7 +35,7 @@ class Signature(NamedTuple):
 def compile_calls(
     compiler: GrammarCompiler, syntax: Calls, functions: Sequence[Signature], most_calls: int | None
 ) -> Grammar:
-    """One call or more, from `syntax.begin` to `syntax.end`."""
+    """Compile the grammar of one or more calls, from `syntax.begin` to `syntax.end`."""
     size = sum(len(within_limit(json.dumps(function.parameters), "tools")) for function in functions)
     if size > MAX_SCHEMAS_BYTES:
         raise RequestError(f"The tools' schemas take {size} bytes, and the limit is {MAX_SCHEMAS_BYTES}.", "tools")
@@ -58,7 +60,7 @@ def compile_calls(
 
 
 def is_allowed_call(compiler: GrammarCompiler, functions: Sequence[Signature], name: str, arguments: str) -> bool:
-    """For a call that no grammar shaped: whether it is to one of these, and keeps to the schema of a strict one."""
+    """Validate a call that no grammar constrained: it must name one of `functions`, and match its schema if strict."""
     function = next((function for function in functions if function.name == name), None)
     if function is None or not function.strict:
         return function is not None
@@ -88,7 +90,11 @@ class _Rules:
         return " CALL_ID ".join(self._literal(fill(part, name=name)) for part in form.split("{id}"))
 
     def arguments(self, function: Signature, pairs: Pairs | None) -> str:
-        """A schema that cannot be enforced pair by pair is enforced as JSON, which every syntax is also read as."""
+        """The rule for a function's arguments.
+
+        If the schema cannot be enforced pair by pair, it is enforced as a JSON object, which every dialect's parser
+        accepts.
+        """
         schema = function.schema
         properties, required = schema.get("properties"), schema.get("required") or []
         is_simple = schema.keys() <= _OBJECT_KEYWORDS and schema.get("additionalProperties") is False
@@ -127,7 +133,7 @@ class _Rules:
             options += self._string_values(key, alternative, pairs)
         if "null" in schema_type.types:
             options.append(self._literal(f"{pairs.before(key, is_string=False)}null{pairs.after}"))
-        is_constrained_outside = len(schema_type.alternatives) > 1 and not schema.keys() <= _NOTES | {"anyOf"}
+        is_constrained_outside = len(schema_type.alternatives) > 1 and not schema.keys() <= _ANNOTATIONS | {"anyOf"}
         return self.add(" | ".join(options)) if options and all(options) and not is_constrained_outside else ""
 
     def _json_pair(self, key: str, schema: dict[str, Any], function: Signature, pairs: Pairs) -> str:
@@ -138,8 +144,8 @@ class _Rules:
                 return ""
             schema = schema | {name: root[name] for name in _DEFINITIONS if name in root}
         value = self.add(json_rule(schema, strict=function.strict))
-        if pairs.quote is None and schema.keys() <= _NOTES | {"type", "anyOf"}:
-            plain = [each for each in SchemaType([schema], root).alternatives if each.keys() <= _NOTES | {"type"}]
+        if pairs.quote is None and schema.keys() <= _ANNOTATIONS | {"type", "anyOf"}:
+            plain = [each for each in SchemaType([schema], root).alternatives if each.keys() <= _ANNOTATIONS | {"type"}]
             types = SchemaType(plain).types
             words = [*["true", "false"] * ("boolean" in types), *["null"] * ("null" in types)]
             value = self.add(" | ".join([value, *(self._literal(PYTHON_CONSTANTS[word]) for word in words)]))
@@ -149,7 +155,7 @@ class _Rules:
         before, after = f"{pairs.before(key, is_string=True)}{pairs.quote}", f"{pairs.quote}{pairs.after}"
         if schema.get("type") == "null":
             return []
-        if not schema.keys() <= _NOTES | {"type", "enum", "const"}:
+        if not schema.keys() <= _ANNOTATIONS | {"type", "enum", "const"}:
             return [""]
         if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
             return [self._literal(before + value + after) for value in values if isinstance(value, str)]

@@ -1,4 +1,4 @@
-"""Constrains a chat reply in stages: the thinking is free, and a format or a call applies after it."""
+"""Constrains a chat reply in stages: the thinking is unconstrained, and an output format or a tool call follows it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _MENTION = r"start: /( [a-z]|[.,`])(?s:.*)/"  # what follows a call's marker in 
 
 @dataclass(frozen=True)
 class ReplyRules:
-    """What one request asks of its replies. The answer is in `format` or is `calls`; with neither, it is free."""
+    """The constraints on one request's replies. The answer must match `format` or `calls`; with neither, it is free."""
 
     thinking: Thinking
     is_thinking: bool  # the prompt has opened it
@@ -27,7 +27,7 @@ class ReplyRules:
     thinking_budget: int | None = None  # tokens, after which the thinking is closed
     format: Grammar | None = None
     calls: Grammar | None = None
-    triggers: Sequence[str] = ()  # with these the answer is free, and `calls` applies from the first that is meant
+    triggers: Sequence[str] = ()  # if set, the answer is free until one of these markers starts a real call
 
     @property
     def is_free(self) -> bool:
@@ -42,9 +42,10 @@ class _Branch(NamedTuple):
 
 
 class ReplyConstraint:
-    """One generation's place in its rules. It follows all the branches that its tokens allow, or else it is free.
+    """One generation's state in its ReplyRules.
 
-    While it is free, it watches the text for the markers in `_on_marker`.
+    While it is constrained, it follows every branch that the tokens so far allow. While it is free, it watches the text
+    for the markers in `_on_marker`.
     """
 
     def __init__(self, rules: ReplyRules, compiler: GrammarCompiler, tokenizer: Tokenizer) -> None:
@@ -155,7 +156,10 @@ class ReplyConstraint:
         return False
 
     def _on_trigger(self, marker: str, rest: str) -> bool:
-        """The model stays free in an example, or a call that starts unlike the grammar's. The parser checks those."""
+        """Start the call grammar at a marker.
+
+        An example, or a call that starts differently from the grammar, stays unconstrained. The parser validates those.
+        """
         assert self._rules.calls
         is_quoting = self._follows_mention = self._follows_mention or self._prose.is_quoting
         self._prose.add(marker + rest)

@@ -24,20 +24,21 @@ from tsllm.vision import decoder_child
 from tsllm.vision.decoder_child import DecodeJob, DecodeResult
 from tsllm.work.cancellation import check_cancelled, when_cancelled
 
-# Both lie within the memory plan's allowance for images: the first beside the tower, the second in its place.
+# Both limits fit in the memory plan's allowance for images: the first while the tower runs, the second only while it
+# does not.
 USUAL_BYTES = 320 * MIB
 MOST_BYTES = 1280 * MIB
 CPU_SECONDS = 60
 
 
 class NeedsRoomError(Exception):
-    """The work must be done again, with the memory that the tower would have."""
+    """The image needs more memory. Retry while the tower is idle, with `has_room`."""
 
 
 class ImageDecoder:
-    """Takes one call at a time. Its process starts with the first, and again after any that ended it.
+    """A client of the child process, for one call at a time. The process starts on first use, and again after it ends.
 
-    Messages continue a sentence that starts with the image's place in the request.
+    Error messages have no subject. The caller puts "The image in messages.0.content.1" or the like in front.
     """
 
     def __init__(self) -> None:

@@ -34,12 +34,12 @@ class DecodeJob(NamedTuple):
 
 class DecodeResult(NamedTuple):
     size: tuple[int, int] = (0, 0)
-    error: str = ""  # continues a sentence that starts with the image's place in the request
+    error: str = ""  # has no subject; the caller puts "The image in ..." in front
     may_need_memory: bool = False  # libraries report a failed allocation as they do a damaged file
 
 
 class _ImageReader:
-    """Tries a file as it is, then its repairs, and last takes as much of the picture as there is."""
+    """Tries the file as it is, then each repaired form, and last decodes as much of a truncated image as there is."""
 
     def __init__(self, job: DecodeJob) -> None:
         self._job, self._format = job, FORMATS[job.format]

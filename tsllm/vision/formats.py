@@ -21,7 +21,7 @@ _MOST_MISSING_SHARE = 0.02  # of a WebP's picture, whose decoder makes noise of 
 
 
 def _jpeg_repairs(data: bytes) -> Iterator[bytes]:
-    """With an end marker, and then with less and less metadata."""
+    """Yield the file with an end marker added, and then with less and less metadata."""
     for late in _JPEG_MARKER.finditer(data, max(0, len(data) - _MOST_TABLE_BYTES)):
         if late[0][1] in (0xC4, 0xDA) and _segment_end(data, late) > len(data):  # cut between two scans
             data = data[: late.start()]
@@ -43,7 +43,7 @@ def _segment_end(data: bytes, marker: re.Match[bytes]) -> int:
 
 
 def _png_repairs(data: bytes) -> Iterator[bytes]:
-    """With less and less metadata. What is left of that gets a right checksum."""
+    """Yield the file with less and less metadata. The metadata that is kept gets a correct checksum."""
     for wanted in ((b"tRNS", b"eXIf", b"iCCP"), (b"tRNS", b"eXIf"), (b"eXIf",)):
         kept, at = bytearray(data[:8]), 8
         while at + 8 <= len(data):
@@ -58,7 +58,7 @@ def _png_repairs(data: bytes) -> Iterator[bytes]:
 
 
 def _webp_repairs(data: bytes) -> Iterator[bytes]:
-    """With the chunks that are whole, and a size that is true of them."""
+    """Yield the file with only its complete chunks, and a RIFF size that matches them."""
     kept, at, has_picture = bytearray(b"WEBP"), 12, False
     while at + 8 <= len(data):
         kind, length = struct.unpack_from("<4sI", data, at)
@@ -72,7 +72,7 @@ def _webp_repairs(data: bytes) -> Iterator[bytes]:
 
 
 def _avif_repairs(data: bytes) -> Iterator[bytes]:
-    """With its EXIF and XMP as items of no known type. An AVIF's orientation is not in them."""
+    """Yield the file with its EXIF and XMP hidden from the decoder. An AVIF stores its orientation elsewhere."""
     head, rest = data[: 1 << 16], data[1 << 16 :]
     yield re.sub(rb"(?s)(infe(?:\x02.{7}|\x03.{9}))(?:Exif|mime)", rb"\1skip", head) + rest
 
@@ -101,7 +101,7 @@ _OTHERS = {
 
 
 def format_of(head: bytes) -> str:
-    """A message continues a sentence that starts with the image's place in the request."""
+    """Pillow's name for a file's format. Errors have no subject; the caller puts "The image in ..." in front."""
     for name, each in FORMATS.items():
         if re.match(each.start, head, re.DOTALL):
             return name

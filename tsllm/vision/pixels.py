@@ -1,4 +1,4 @@
-"""A decoded image as a viewer shows it, at a size and a shape that every image processor takes."""
+"""Converts a decoded image to what a viewer would show, at a size and aspect ratio that every processor accepts."""
 
 import contextlib
 import io
@@ -9,7 +9,7 @@ from PIL import ExifTags, Image, ImageCms
 MAX_SHOWN_PIXELS = 1 << 24  # the most that any family's processor keeps by default
 MAX_ASPECT_RATIO = 200  # Qwen's processors refuse more, and LLaVA's would scale the short side up without bound
 _SLACK = 0.75  # of a side. Shrinking by a whole factor is much cheaper, and may overshoot by this much.
-_STRIP_PIXELS = 1 << 20
+_BAND_PIXELS = 1 << 20
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -22,7 +22,7 @@ _UPRIGHT = {
 
 
 def orientation(image: Image.Image) -> Image.Transpose | None:
-    """What turns it upright. As in a viewer, metadata that cannot be read turns nothing."""
+    """The transpose that makes the image upright, if any. As in a viewer, unreadable metadata is ignored."""
     with contextlib.suppress(Exception):
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
@@ -34,22 +34,22 @@ def reduction(size: tuple[int, int]) -> int:
 
 
 def flattened(image: Image.Image) -> Image.Image:
-    """In sRGB, on white where it is transparent, and reduced. It goes in strips, and so makes no copy at full size."""
+    """Convert to sRGB on a white background, and shrink. It works in bands of rows, to avoid a full-size copy."""
     factor, (width, height) = reduction(image.size), image.size
     result = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)))
     mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA", "I;16") else "RGB"
-    to_srgb, rows = _colour_transform(image, mode), factor * math.ceil(_STRIP_PIXELS / width / factor)
+    to_srgb, rows = _colour_transform(image, mode), factor * math.ceil(_BAND_PIXELS / width / factor)
     for top in range(0, height, rows):
-        strip, alpha = _without_alpha(image.crop((0, top, width, min(top + rows, height))), mode)
-        strip = to_srgb.apply(strip) if to_srgb else strip.convert("RGB")
+        band, alpha = _without_alpha(image.crop((0, top, width, min(top + rows, height))), mode)
+        band = to_srgb.apply(band) if to_srgb else band.convert("RGB")
         if alpha:
-            strip = Image.composite(strip, Image.new("RGB", strip.size, "white"), alpha)
-        result.paste(strip.reduce(factor), (0, top // factor))
+            band = Image.composite(band, Image.new("RGB", band.size, "white"), alpha)
+        result.paste(band.reduce(factor), (0, top // factor))
     return result
 
 
 def fitted(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
-    """Within MAX_SHOWN_PIXELS, turned, and with white margins if it is thinner than MAX_ASPECT_RATIO."""
+    """Shrink to MAX_SHOWN_PIXELS, rotate upright, and pad with white if the aspect ratio is over MAX_ASPECT_RATIO."""
     if (scale := _scale(image.size)) < 1:
         image = image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
     if turn is not None:

@@ -1,4 +1,4 @@
-"""transformers' processor for a model, for images alone: an image in, and its pixels and its text in a prompt out."""
+"""Runs a model's transformers processor on one image, to get the tower's inputs and the image's text in the prompt."""
 
 import inspect
 from collections.abc import Mapping

@@ -24,7 +24,7 @@ _PORTS = {"http": 80, "https": 443}
 
 
 def read_url(url: str, hosts: Collection[str], file: IO[bytes]) -> None:
-    """Write them to `file`. Messages continue a sentence that starts with the image's place in the request."""
+    """Write the URL's bytes to `file`. Errors have no subject; the caller puts "The image in ..." in front."""
     if url[:5].lower() == "data:":
         _decode(url, file)
         return

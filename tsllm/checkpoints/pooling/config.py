@@ -1,4 +1,4 @@
-"""The files of sentence-transformers, which say how a model's hidden states become one vector for a text."""
+"""Reads the pooling config from sentence-transformers' files: how a text's hidden states become one vector."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -25,13 +25,17 @@ MODES = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 _TASKS = {"SentenceTransformer": "embed", "CrossEncoder": "rerank"}  # by model_type
-_RISING = ("Identity", "Sigmoid", "Tanh", "Softplus", "LogSigmoid")  # of a score, so that they keep its order
+# Increasing functions, which keep the order of the scores.
+_RISING = ("Identity", "Sigmoid", "Tanh", "Softplus", "LogSigmoid")
 _TOKENS, _POOLED, _SCORE = "token_embeddings", "sentence_embedding", "scores"  # what modules pass on
 
 
 @dataclass(frozen=True)
 class PoolingConfig:
-    """All that lies around the transformer. The defaults are those of a model without these files."""
+    """Everything before and after the transformer.
+
+    The defaults are for a model without sentence-transformers' files.
+    """
 
     modes: tuple[str, ...] = ()
     pools_prompt: bool = True

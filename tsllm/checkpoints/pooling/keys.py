@@ -1,4 +1,4 @@
-"""A JSON object of sentence-transformers. Each of its keys is read, or listed as harmless, or refused."""
+"""Tracks the keys of one of sentence-transformers' config files. Each must be read, or be ignored as harmless."""
 
 from pathlib import Path
 from typing import Any, TypeVar

@@ -17,8 +17,8 @@ def gpt_oss(b: Builder) -> Description:
         name = f"layers.{i}.mlp"
         router = b.router(f"{name}.router", count_key, bias=True)
         count = router.projection.outputs
-        fused = b.stacked(f"{name}.experts.gate_up_proj", Layout(count, 2 * size, b.hidden, flipped=True), bias=True)
-        down = b.stacked(f"{name}.experts.down_proj", Layout(count, b.hidden, size, flipped=True), bias=True)
+        fused = b.per_expert(f"{name}.experts.gate_up_proj", Layout(count, 2 * size, b.hidden, flipped=True), bias=True)
+        down = b.per_expert(f"{name}.experts.down_proj", Layout(count, b.hidden, size, flipped=True), bias=True)
         gate, up = fused.split(1, 1)
         sinks = b.vector(f"layers.{i}.self_attn.sinks", b.heads)
         attention = b.attention(i, rope, bias=bias, out_bias=bias, window=window, sinks=sinks)

@@ -1,4 +1,4 @@
-"""Granite and Granite MoE: Llama's shape with four constant multipliers."""
+"""Granite and Granite MoE: the Llama architecture with four constant multipliers."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: Llama's shape with fused matrices."""
+"""Phi-3 and Phi-4: the Llama architecture with fused QKV and gate-up matrices."""
 
 from tsllm.models.blocks import Mlp
 from tsllm.models.builder import Builder, Family

@@ -21,11 +21,12 @@ from tsllm.text.templates.normalization import text_of
 
 SPELLINGS = {"stop": "stop_sequences", "response_format": "output_config.format"}
 
-# Claude Code's first system block is for Anthropic's accounts. It can differ by request, which spoils the cache.
+# Claude Code's first system block is for Anthropic's billing. It can change with each request, which would defeat the
+# prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
-# Its WebSearch tool is a request that forces a search by these words alone. Any reply is taken for the results.
+# Claude Code's WebSearch tool sends a request that starts with these words, and takes any reply for search results.
 _SEARCH_ORDER = "Perform a web search for the query:"
-# The starts of the types that Anthropic's servers run. Its other types, such as bash, are run by the client.
+# Prefixes of the tool types that Anthropic's servers run. The client runs the other types, such as bash.
 _HOSTED_SEARCH = "tool_search_tool"
 _HOSTED = ("web_search", "web_fetch", "code_execution", "advisor", "mcp_toolset", _HOSTED_SEARCH)
 
@@ -93,9 +94,10 @@ def _tool_choice(choice: MessagesToolChoice) -> Json:
 
 
 class _ConversationReader:
-    """`loaded_tools` follows the conversation: a deferred tool is offered once a block has referred to it.
+    """Converts the messages, and tracks in `loaded_tools` which tools the model is offered.
 
-    Hosted tools are left out, as if the model had not chosen them. If one would find the deferred, all are offered.
+    A deferred tool is offered once a block has referred to it. Hosted tools are left out. If the request has a hosted
+    tool search, which would find the deferred tools, they are all offered.
     """
 
     def __init__(self, tools: Sequence[MessagesTool], *, takes_images: bool) -> None:

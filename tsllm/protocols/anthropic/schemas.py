@@ -53,9 +53,8 @@ class MessagesToolChoice(Object):
 
 class ThinkingConfig(Object):
     without_effect = ("block_binding",)  # no block is bound to its conversation here
-    type: Literal[
-        "enabled", "adaptive", "disabled", "between_tools"
-    ]  # the last has notes for the user, and no thinking
+    # "between_tools" asks for progress updates for the user, and no thinking.
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: int | None = Field(default=None, ge=0)
     display: str = "summarized"  # Claude Code sends values that no client library lists yet
 

@@ -15,5 +15,8 @@ def unknown_tool_type(kind: str, param: str) -> RequestError:
 
 
 def unreadable_result(what: str) -> Json:
-    """A result stays in an agent's history, so a refusal would fail every later request. The model is told instead."""
+    """A text part that tells the model that it cannot read a tool's result.
+
+    The result stays in the agent's history, so refusing it would fail every later request.
+    """
     return {"type": "text", "text": f"Error: the tool returned {what}, which this model cannot read."}

@@ -19,7 +19,7 @@ from tsllm.text.parsers.events import Kind
 
 @dataclass
 class ContentItem:
-    """A run of text or of thinking, or one call, whose pieces are its arguments."""
+    """One block of a reply: text, thinking, or a tool call. For a call, `pieces` holds its arguments."""
 
     index: int
     kind: Kind
@@ -34,7 +34,7 @@ class ContentItem:
 
     @property
     def arguments(self) -> Json:
-        """An object, whatever was written. Of a call that was cut, the whole ones, as a client's stream would give."""
+        """The arguments as an object, whatever the model wrote. A truncated call gives its completed arguments."""
         with contextlib.suppress(ValueError):
             value = from_json(self.text or "{}", allow_partial=self.is_cut)
             json.dumps(value, allow_nan=False)

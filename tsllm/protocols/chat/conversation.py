@@ -1,4 +1,4 @@
-"""OpenAI's messages and tools to a prompt."""
+"""Renders OpenAI's messages and tools into a prompt."""
 
 from tsllm.errors import RequestError, shown
 from tsllm.protocols.http.fields import Json, required

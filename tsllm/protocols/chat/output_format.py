@@ -1,4 +1,4 @@
-"""The output format that a request asks for, in any of its spellings."""
+"""Compiles a request's output format, from `response_format`, `structured_outputs` or a `guided_*` option."""
 
 import functools
 from typing import Any
@@ -42,7 +42,10 @@ def output_format(compiler: GrammarCompiler, request: GeneratingRequest) -> Gram
 
 
 def _whole_schema(compiler: GrammarCompiler, schema: dict[str, Any], param: str) -> Grammar:
-    """vLLM's options promise the whole schema, where OpenAI's does so only if it is strict."""
+    """Compile a schema that must be enforced in full, as vLLM's options promise.
+
+    OpenAI's response_format promises that only with `strict`.
+    """
     try:
         return compiler.json_schema(schema, param, strict=True)
     except RequestError as error:

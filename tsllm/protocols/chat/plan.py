@@ -1,4 +1,4 @@
-"""From a chat request, whichever API it came by, to the turns that answer it: a prompt, a constraint and a parser."""
+"""Plans the reply to a chat request from any API: its prompt, its grammar constraint and its parser."""
 
 import functools
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from tsllm.text.templates.chat_format import NAME_THE_DIALECT, UNKNOWN_DIALECT, 
 
 
 def start_turns(served: Served, request: ChatRequest, default_max_tokens: int | None = None) -> list[Turn]:
-    """One for each of the request's `n` choices."""
+    """Create a Turn for each of the request's `n` choices."""
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     dialect, plan = served.chat_format.dialect, ToolPlan.of(request)
@@ -55,7 +55,7 @@ def start_turns(served: Served, request: ChatRequest, default_max_tokens: int | 
         for choice in choices:
             choice.generation.start_text()
     thinking = dialect.thinking
-    # A client that stops at the thinking's own markers has the thinking in mind.
+    # Stop strings apply only after the thinking, unless one of them is a thinking marker itself.
     if (prompt.is_thinking or prompt.may_think) and not {thinking.open, thinking.close} & set(params.stop):
         for choice in choices:
             choice.generation.thinking = MarkedSpan(thinking.open, thinking.close, is_open=prompt.is_thinking)
@@ -83,13 +83,13 @@ def _rules(served: Served, request: ChatRequest, plan: ToolPlan, prompt: ChatPro
 def _parser(
     served: Served, request: ChatRequest, plan: ToolPlan, prompt: ChatPrompt, rules: ReplyRules, syntax: Calls | None
 ) -> tuple[Callable[[], Parser], str]:
-    """A maker of parsers, and the markup that they look for."""
+    """Return a factory for the reply's parser, and the markup that the parser looks for."""
     dialect = served.chat_format.dialect
     schemas = {tool.function.name: tool.function.parameters for tool in request.tools}
     admits = functools.partial(is_allowed_call, served.grammars, plan.functions) if plan.is_enforced else None
     if (shipped := dialect.shipped) and rules.is_free and not syntax:
         return functools.partial(ResponseTemplateParser, shipped, prompt.text, schemas, admits), shipped.markup
-    # Where nothing but a format can be written, text that looks like markup is the format's.
+    # If a grammar constrains the whole reply, text that looks like markup is part of the format.
     may_have_markup = rules.is_free or prompt.is_thinking or prompt.may_think or bool(dialect.thinking.frames)
     thinking = dialect.thinking if may_have_markup else None
     calls = syntax if rules.is_free or rules.calls else None
@@ -109,7 +109,7 @@ def _parser(
 
 
 def _without_calls(served: Served, params: SamplingParams, syntax: Calls) -> SamplingParams:
-    """For tool_choice "none". A marker of several tokens cannot be banned so, and its call is dropped when read."""
+    """Ban the tokens that open a call, for tool_choice "none". The parser drops a call with a multi-token marker."""
     added = served.tokenizer.added_ids
     banned = {added[marker]: -100.0 for marker in syntax.markers if marker in added}
     return replace(params, logit_bias=banned | dict(params.logit_bias))

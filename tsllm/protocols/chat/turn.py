@@ -1,4 +1,4 @@
-"""An assistant's turn: the engine's updates in, reply events out. Every chat API is written from these."""
+"""An assistant's turn: converts the engine's updates into the reply events that every chat API is written from."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,7 @@ class Turn:
         self._num_unplaced = 0  # tokens that gave no event yet, and may be the marker that opens the thinking
 
     def events(self, update: Update) -> list[Event]:
-        """The events of the next update. Those of the last one end with an "end"."""
+        """Parse the next update into events. The last update's events finish with an "end" event."""
         events = [event for event in self._read(self._parser, update) if self._admits(event)]
         if update.finish_reason is None:
             return events

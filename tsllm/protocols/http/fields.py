@@ -17,14 +17,14 @@ Json = dict[str, Any]
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # or a million wrong items would make a million errors
 
-# These say who is asking, or how to bill, store, cache or hurry.
+# Fields that identify the caller, or concern billing, storage, caching or service tiers.
 _WITHOUT_EFFECT = frozenset(
     {"model", "user", "metadata", "client_metadata", "safety_identifier", "request_id", "user_profile_id"}
     | {"workspace_id", "store", "storage_routing", "service_tier", "speed", "inference_geo", "prediction"}
     | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "keep_alive"}
     | {"diagnostics", "anthropic_version", "anthropic_beta"}
 )
-# These are accepted only at the value that asks for nothing.
+# Unsupported fields, each with the one value at which it has no effect and is accepted.
 _NEUTRAL: Json = {
     **dict.fromkeys(("use_beam_search", "early_stopping", "watermark", "background", "echo"), False),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_token_strs"), False),
@@ -99,7 +99,7 @@ def required(value: Any, param: str) -> Any:
 
 @contextlib.contextmanager
 def spelled(names: Mapping[str, str]) -> Iterator[None]:
-    """Give the errors of a request that was translated to a chat the field names of the client's own API."""
+    """For a request that was translated into a chat request, give errors the field names of the client's API."""
     try:
         yield
     except RequestError as error:

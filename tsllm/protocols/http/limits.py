@@ -33,13 +33,16 @@ def check_reply_bytes(count: int) -> None:
 
 
 def least_output_tokens(generation: Generation) -> int:
-    """How many tokens it is sure to generate."""
+    """The number of tokens that this generation is certain to produce."""
     may_stop = generation.stop_token_ids or generation.params.stop or generation.constraint
     return (generation.params.min_tokens or 0) if may_stop else generation.max_tokens
 
 
 class OutputAllowance:
-    """The tokens that a request's generations may still write between them. Refuses what is sure to need more."""
+    """A budget of output tokens that a request's generations share.
+
+    A request that is certain to exceed it is refused at once.
+    """
 
     def __init__(self, generations: Sequence[Generation], limit: int) -> None:
         self._limit = self._left = limit

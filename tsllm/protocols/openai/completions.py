@@ -92,7 +92,7 @@ def _logprob_row(tokenizer: Tokenizer, token_id: int, scored: Logprob | None, of
 
 
 class Echo:
-    """A prompt as each of its choices repeats it. `scorer` is the one generation that scores it."""
+    """The echoed prompt that its choices share. `scorer` is the one generation that computes its log-probabilities."""
 
     def __init__(self, text: str, scorer: Generation, tokenizer: Tokenizer) -> None:
         self.text = text
@@ -107,7 +107,7 @@ class Echo:
             self._add([(scorer.tokens[0], None)])  # nothing predicts the first token
 
     def catch_up(self) -> bool:
-        """Encode the scores that have come, and return whether that is all of them."""
+        """Encode the prompt log-probabilities that have arrived, and return whether they are complete."""
         if new := self._scorer.prompt_logprobs[:]:
             del self._scorer.prompt_logprobs[: len(new)]  # the engine only appends
             self._add([(scored.token_id, scored) for scored in new])

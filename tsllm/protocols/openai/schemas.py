@@ -22,7 +22,7 @@ class StreamOptions(Object):
 
 
 class JsonSchema(Object):
-    without_effect = ("name", "description", "type")  # labels; the schema alone shapes the reply
+    without_effect = ("name", "description", "type")  # labels; only the schema constrains the reply
     definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
     strict: bool = False
 
@@ -110,7 +110,7 @@ class ContentPart(OpenObject):
 
 
 def _refused(advice: str) -> AfterValidator:
-    """For a field of another API that would change the reply, among those of a message that are passed over."""
+    """Refuse a message field of another API that would change the reply. Other unknown message fields are ignored."""
 
     def check(value: Any) -> None:
         if value:

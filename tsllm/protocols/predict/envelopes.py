@@ -1,4 +1,7 @@
-"""The batch formats of KServe v1 and v2, Vertex AI and SageMaker. TorchServe hides the route, so the body tells."""
+"""The batch formats of KServe v1 and v2, Vertex AI and SageMaker.
+
+TorchServe does not tell a handler which route was called, so the format is detected from the body.
+"""
 
 import base64
 import uuid
@@ -62,7 +65,7 @@ def batch_reply(predictor: Predictor, items: Any, options: Json, param: str, wra
 
 
 def open_envelope(predictor: Predictor, body: Json, call: Call) -> Reply | None:
-    """None if the body is in no envelope."""
+    """Serve a body in one of the batch formats. Return None if it is in none of them."""
     if "instances" in body:
         options = _options(body, "instances")
         return batch_reply(predictor, body["instances"], options, "instances", lambda out: {"predictions": out})

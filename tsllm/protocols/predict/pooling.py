@@ -1,4 +1,4 @@
-"""What an embedder and a reranker answer at the model's own URL, and in KServe's envelopes."""
+"""Serves embedding models and rerankers at /predictions/NAME, and in the batch formats of envelopes.py."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""A model's output to thinking, text and tool calls."""
+"""Parses a model's output into thinking, text and tool calls."""

@@ -13,24 +13,29 @@ from tsllm.text.parsers.tool_calls import Admits, CallReader, Schemas
 
 _FENCE_LINE = regex.compile(r"(`{3,8}+|~{3,8}+)[\w -]{0,32}+\n")
 _BARE_CALL = '{"name"'
-_MOST_AFTERTHOUGHT = 400  # characters after a call in thinking. With more, the model has gone on thinking.
+_MAX_TEXT_AFTER_CALL = 400  # in characters; with more after a call, the model has gone on thinking
 
 
 class CallRules(NamedTuple):
-    """For a request with strict or allowed tools. A call that the grammar did not shape is checked once it is whole."""
+    """How to validate calls for a request with `strict` or `allowed_tools`.
 
-    shaped_starts: tuple[str, ...]
+    The grammar constrains a call that begins with one of `constrained_starts`. Any other is buffered, and passed to
+    `admits` once it is complete.
+    """
+
+    constrained_starts: tuple[str, ...]
     admits: Admits
 
 
 class AssistantParser:
-    """The Parser for every dialect in dialects.py. Blank space next to thinking or to a call is dropped.
+    """The Parser for every dialect in dialects.py. Whitespace next to thinking or to a call is dropped.
 
-    `is_thinking` says that the prompt has opened the thinking. With `verbatim`, nothing is looked for once the
-    answer has begun, since a format decides what it holds.
+    `is_thinking` says that the prompt has already opened the thinking. With `verbatim`, the answer is not searched for
+    markers, because an output format decides its content.
 
-    A model also writes calls that it does not mean: in its thinking, in code, or inside a sentence. Such a call is
-    held, and stands only if the model stops after it, as it does to wait for a result. Else it is text like the rest.
+    A model sometimes writes a call only as an example: in its thinking, in code, or inside a sentence. Such a call is
+    held back. It "stands" (is reported as a real call) only if the model stops after it, as a model does to wait for a
+    result. Otherwise it is reported as text.
     """
 
     def __init__(
@@ -52,7 +57,7 @@ class AssistantParser:
         self._verbatim = verbatim
         self._rules = rules
         self._prose = Prose()
-        self._example_end = 0  # the position after the last calls that did not stand
+        self._example_end = 0  # the position after the last calls that turned out to be examples
         markers = (*(thinking.frame_markers if thinking else ()), *(calls.markers if calls else ()))
         self._markers = None if verbatim else any_of(*markers)
         self._reader = self._read()
@@ -103,14 +108,16 @@ class AssistantParser:
         return found
 
     def _is_at_example(self, calls: CallReader) -> Reading[bool]:
-        """gpt-oss's calls start as its frames do."""
+        """Whether an example call starts here. In gpt-oss it would otherwise be read as a frame, which starts alike."""
         is_shown = self._example_end > self._cursor.position or self._prose.is_quoting
         return is_shown and bool((yield from self._cursor.peek(*calls.syntax.markers)))
 
     def _made_calls(self, calls: CallReader, *, at_start: bool) -> Reading[bool]:
-        """Read calls of the answer. If none stand here, return False with the cursor where it was."""
+        """Read the calls that start here in the answer. If there is no real one, rewind and return False."""
         cursor, start = self._cursor, self._cursor.keep()
-        hold = self._prose.is_quoting or bool(self._rules and not (yield from cursor.peek(*self._rules.shaped_starts)))
+        hold = self._prose.is_quoting or bool(
+            self._rules and not (yield from cursor.peek(*self._rules.constrained_starts))
+        )
         if not (yield from calls.read(at_start=at_start, hold=hold)):
             return False
         if calls.held is None:
@@ -125,7 +132,7 @@ class AssistantParser:
         return self._settle(calls, start, stands=stands)
 
     def _lone_fence(self, calls: CallReader) -> Reading[None]:
-        """Some models put their calls in a fenced block. One that is all of the answer is not an example."""
+        """Read calls in a fenced block, as some models write them. They are real if the block is the whole answer."""
         cursor, start = self._cursor, self._cursor.keep()
         yield from cursor.skip_space()
         fence = yield from cursor.match(_FENCE_LINE)
@@ -151,14 +158,14 @@ class AssistantParser:
         return stands
 
     def _is_last(self) -> Reading[bool]:
-        """Read blank space and frames, and say whether the text ends there."""
+        """Skip whitespace and frames, and return whether the text ends there."""
         yield from self._cursor.skip_space()
         while self._thinking and (yield from self._cursor.match(*self._thinking.frame_patterns)):
             yield from self._cursor.skip_space()
         return self._cursor.is_at_end
 
     def _thought(self, thinking: Thinking) -> Reading[bool]:
-        """Some models open their thinking though the prompt has done so, and some close it twice."""
+        """Read a thinking span. Some models open one that the prompt has already opened, and some close it twice."""
         cursor, calls = self._cursor, None if self._verbatim else self._calls
         if not (yield from cursor.take(thinking.open.strip())) and not self.is_thinking:
             return False
@@ -182,7 +189,7 @@ class AssistantParser:
     def _ends_in_calls(
         self, calls: CallReader, thinking: Thinking, prose: Prose, markers: tuple[str, ...]
     ) -> Reading[bool]:
-        """Read the last calls in thinking that no answer follows. Else return False with the cursor where it was."""
+        """Read calls that end the thinking with no answer after them. Otherwise rewind and return False."""
         cursor, start = self._cursor, self._cursor.keep()
         if thinking.after and (yield from cursor.take(thinking.after)):
             yield from cursor.skip_space()
@@ -191,7 +198,7 @@ class AssistantParser:
             return False
 
         def is_last() -> Reading[bool]:
-            for _ in range(_MOST_AFTERTHOUGHT if calls.holds_only_tools and not prose.is_quoting else 0):
+            for _ in range(_MAX_TEXT_AFTER_CALL if calls.holds_only_tools and not prose.is_quoting else 0):
                 if (yield from cursor.peek(*markers)) or not cursor.advance(1):
                     break
             return cursor.is_at_end

@@ -1,6 +1,7 @@
-"""A call's id for the client, which carries the id that the model wrote, and the way back from it.
+"""Makes the tool call ids that clients see, and recovers the model's own id from one.
 
-A model's own id will not do for a client: it may be as short as "0", and come again in the next turn.
+A model's own id is not good enough for a client: it may be as short as "0", and may repeat in the next turn. So the
+client gets a random id with the model's embedded in it, such as Xk3mP9qLa_as_0.
 """
 
 import re
@@ -12,11 +13,12 @@ from typing import Any
 from tsllm.text.parsers.syntax import Calls, fill
 
 _CARRYING = re.compile(r"(?:toolu_)?[A-Za-z0-9]{9}_as_([\w-]{1,64})", re.ASCII)
-_NUMBERED = re.compile(r"functions\.[\w.-]+:([0-9]{1,9})", re.ASCII)  # as other servers give Kimi's
+# The form in which other servers return Kimi's ids.
+_NUMBERED = re.compile(r"functions\.[\w.-]+:([0-9]{1,9})", re.ASCII)
 
 
 def new_call_id(written: str = "") -> str:
-    """Without `written`, nine letters and digits, which is what Mistral's models expect when the call comes back."""
+    """A unique id that embeds `written`, if given. Its random part is nine letters and digits, as Mistral expects."""
     own = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
     return both if _CARRYING.fullmatch(both := f"{own}_as_{written}") else own
 

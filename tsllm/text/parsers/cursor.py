@@ -24,14 +24,14 @@ def any_of(*markers: str) -> Pattern | None:
 
 
 class Cursor:
-    """Text is forgotten once it is read, unless `keep` has been called.
+    """A position in a growing text. Text is discarded once it has been read, unless `keep` was called.
 
-    Patterns run with `concurrent=False`: letting go of the GIL for each token would cost more than the match.
+    Patterns run with `concurrent=False`, because releasing the GIL for each token would cost more than the match.
     """
 
     def __init__(self, text: str = "", *, ended: bool = False) -> None:
         self.ended = ended
-        self.cut = False  # the text was ended from outside
+        self.cut = False  # the model did not end the text itself: a limit or a stop string did
         self._starved = False  # something might have matched, had the text gone on
         self._text = text
         self._at = 0
@@ -79,7 +79,7 @@ class Cursor:
         return self._text[position - self._forgotten : self._at]
 
     def ahead(self, reading: Reading[T]) -> Reading[T]:
-        """Return what a reading finds, and stay here. It must not `release`."""
+        """Look ahead: run a reader, rewind, and return its result. The reader must not call `release`."""
         kept, starved, start = self._kept, self._starved, self.keep()
         found = yield from reading
         self.rewind(start)
@@ -106,7 +106,7 @@ class Cursor:
             yield
 
     def peek(self, *literals: str) -> Reading[str | None]:
-        """Return the first of the literals that stands here."""
+        """Return the first of the literals that the text has at this position, without consuming it."""
         for literal in literals:
             while (here := self._text[self._at : self._at + len(literal)]) != literal and literal.startswith(here):
                 if self.ended:
@@ -136,7 +136,7 @@ class Cursor:
         return None
 
     def until(self, markers: Pattern | None, sink: Sink) -> Reading[str | None]:
-        """Pass text on up to a marker, which is returned unread, or up to the end."""
+        """Send text to `sink` up to the next marker, and return that marker unconsumed. Return None at the end."""
         while True:
             text, start = self._text, self._at
             found = markers and markers.search(text, start, partial=not self.ended, concurrent=False)

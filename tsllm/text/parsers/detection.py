@@ -1,4 +1,8 @@
-"""Finds a model's dialect. A template writes an earlier turn as its model writes a new one, so one is rendered."""
+"""Detects a model's dialect: the syntax in which it writes thinking and tool calls.
+
+A chat template renders a past turn in the syntax that its model writes. So we render a sample turn, and look for the
+parser that reads it back.
+"""
 
 import json
 import re
@@ -26,12 +30,13 @@ _ALL_ON = {"enable_thinking": True, "thinking": True}
 class Dialect:
     """How one model writes its replies."""
 
-    name: str | None  # of the way it writes calls; None if that is not known
+    name: str | None  # of its syntax for tool calls; None if that is unknown
     calls: Calls | None
     thinking: Thinking = THINK
-    thinks: bool = False  # its template or its vocabulary has the markers
-    template_thinks: bool = False  # its template has
-    shipped: ResponseTemplate | None = None  # reads the replies, where no grammar schema_types them
+    thinks: bool = False  # its template or its vocabulary has thinking markers
+    template_thinks: bool = False  # its template has them
+    # The model's own response_template, used for replies that no grammar constrains.
+    shipped: ResponseTemplate | None = None
 
 
 def find_dialect(prober: Prober, vocabulary: Collection[str], setting: str, shipped: object) -> Dialect:
@@ -87,7 +92,10 @@ def _has_late_id(prober: Prober) -> bool:
 
 
 def _writer_of(turn: str) -> tuple[str | None, Calls | None]:
-    """The syntax that reads the probe's call from a turn. Several may, and then the one that would write it so."""
+    """The syntax that parses the probe's call out of a turn.
+
+    If several do, prefer the one that writes it exactly so.
+    """
     readers = {name: calls for name, calls in CALLS.items() if _reads_probe(calls, turn)}
     if not readers and (found := _MARKED_JSON.search(turn)):
         derived = json_calls(found[1], found[3] or "", listed=bool(found[2]))
@@ -126,7 +134,7 @@ def _with_thinking(dialect: Dialect, prober: Prober, vocabulary: Collection[str]
 
 
 def _reads_alike(template: ResponseTemplate, dialect: Dialect) -> bool:
-    """Whether the shipped parser makes the same of a reply in this dialect as ours does."""
+    """Whether the model's response_template parses sample replies in this dialect as our parser does."""
     thinking, calls = dialect.thinking, dialect.calls
     thought = f"{thinking.open}Hm.{thinking.close}{thinking.after}" if dialect.thinks else ""
     samples = [f"{thought}{thinking.answer}Yes."]

@@ -14,7 +14,7 @@ def _command_thinking(answer: str) -> Thinking:
     return Thinking("<|START_THINKING|>", "<|END_THINKING|>", "", markers[0], markers, (frame,))
 
 
-# The most particular first.
+# Detection takes the first match, so the most specific come first.
 THINKING = {
     "harmony": Thinking(
         "<|channel|>analysis<|message|>",
@@ -74,7 +74,7 @@ def _invoked_calls(outer: str, prefix: str, attribute: str = "") -> Calls:
     )
 
 
-# What a grammar makes a model write when its own syntax is not known.
+# The syntax that a grammar forces on a model whose own syntax is unknown.
 BARE_JSON = Calls((), (_OBJECT,), "}", between="\n", objects=True, bare=True)
 
 _MISTRAL = replace(

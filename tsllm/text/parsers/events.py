@@ -1,4 +1,4 @@
-"""The events of an assistant's reply: what every dialect is read into, and every chat API is written from."""
+"""The events of an assistant's reply. Every dialect is parsed into them, and every chat API is written from them."""
 
 from typing import Literal, NamedTuple, Protocol
 
@@ -16,7 +16,7 @@ class Event(NamedTuple):
 
 
 class Parser(Protocol):
-    """Turns a model's text into events as it arrives. Where the pieces split makes no difference."""
+    """Turns a model's text into events as it arrives. The result does not depend on how the text is split."""
 
     is_thinking: bool
     call_ids: list[str]  # for each call so far, the id that the model wrote or the empty string
@@ -24,7 +24,7 @@ class Parser(Protocol):
     def push(self, piece: str) -> list[Event]: ...
 
     def finish(self, *, cut: bool) -> list[Event]:
-        """Give what was held back. `cut` says that the model was stopped before it had finished."""
+        """Return the events that were held back. `cut` says that the model was stopped before it had finished."""
         ...
 
 
@@ -46,7 +46,7 @@ class EventQueue:
 
 
 class Trimmer:
-    """Passes text on to a queue, but holds blank space back until something follows it."""
+    """Drops trailing whitespace from streamed text, by holding whitespace back until more text follows it."""
 
     def __init__(self, queue: EventQueue, kind: Kind) -> None:
         self.held = ""

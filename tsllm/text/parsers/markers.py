@@ -14,7 +14,7 @@ class MarkerScanner:
         self._held = ""
 
     def push(self, piece: str) -> tuple[str, str | None, str]:
-        """The text that is clear; then the marker and the text after it, or None and ""."""
+        """Return (text before the marker, marker, text after it), or (text that is safe to emit, None, "")."""
         text, self._held = self._held + piece, ""
         found = [(at + len(marker), at) for marker in self._markers if (at := text.find(marker)) >= 0]
         if found:

@@ -1,4 +1,4 @@
-"""Follows a model's Markdown far enough to tell a call that it makes from one that it only shows."""
+"""Tracks the Markdown in a model's output, just enough to tell a real tool call from an example of one."""
 
 import re
 
@@ -10,11 +10,11 @@ _MOST_LOOKED_BACK = 32  # characters
 
 
 class Prose:
-    """Takes text in any pieces, and says what its end lies in."""
+    """Takes text in pieces, and says whether it now ends inside code, a quotation or a sentence."""
 
     def __init__(self) -> None:
         self._line = ""
-        self._fence = ""  # that was open at the start of the line
+        self._fence = ""  # the code fence that was open at the start of the line
         self._ticks = 0  # of the code span that was open there
         self._scanned = 0, 0  # a length of the line, and the backticks of the span that is open after it
         self._has_begun = False

@@ -1,4 +1,4 @@
-"""The types that a JSON schema allows at each place of a value."""
+"""Looks up the types that a JSON schema allows at each position in a value."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", 
 
 
 class SchemaType:
-    """One place in a schema. `types` is empty where the schema says nothing, or cannot be understood."""
+    """The schema of one value. `types` is empty if the schema gives no type, or cannot be understood."""
 
     def __init__(self, schemas: Sequence[Any] = (), root: Any = None) -> None:
         self._root = root
@@ -31,7 +31,7 @@ class SchemaType:
         return not self.types or type_name in self.types or (type_name == "integer" and "number" in self.types)
 
     def member(self, key: str | int) -> "SchemaType":
-        """The shape of an object's property, or of an array's item."""
+        """The schema type of an object's property, or of an array's item."""
         if key not in self._members:
             found = (_member(schema, key) for schema in self.alternatives)
             self._members[key] = SchemaType([schema for schema in found if schema is not None], self._root)
@@ -39,7 +39,7 @@ class SchemaType:
 
 
 def _alternatives(schemas: Sequence[Any], root: Any) -> list[dict[str, Any]]:
-    """References followed and unions flattened. allOf counts as a union, which errs on the side of allowing."""
+    """Follow references and flatten unions. allOf is treated as a union, which errs on the side of allowing."""
     pending, plain = list(schemas), []
     for count, schema in enumerate(pending):
         if count == _MOST_ALTERNATIVES or not isinstance(schema, dict):

@@ -1,7 +1,8 @@
-"""The forms in which a dialect is described. One description serves for reading, for writing and for grammars.
+"""The dataclasses that describe a dialect. One description drives its parser, its writer and its grammar.
 
-In a form, {name} and {key} stand for a function's and an argument's name, {id} for a call's id, and {is_string} for
-true or false. When reading, blank space in a form stands for any or none.
+A "form" is a template string, such as "<function={name}>". In a form, {name} is a function's name, {key} an argument's
+name, {id} a call's id, and {is_string} is true or false. When parsing, whitespace in a form matches any amount of
+whitespace, including none.
 """
 
 import functools
@@ -44,8 +45,9 @@ class Thinking:
     close: str
     after: str = ""  # must follow `close`
     answer: str = ""  # opens the answer
-    # Markup around a reply's parts, which is dropped: the markers that start it, and its regular expressions.
-    # A model that has some may think again at any point; others only at the start.
+    # A frame is markup around the parts of a reply, such as gpt-oss's channel headers, which the parser drops. These
+    # are the markers that start a frame, and the regular expressions that match one. A model with frames may think
+    # again at any point. Other models think only at the start.
     frame_markers: tuple[str, ...] = ()
     frames: tuple[str, ...] = ()
 
@@ -59,7 +61,7 @@ class Pairs:
     """Arguments that are written one by one, and not as a JSON object."""
 
     key: str  # the form before a value
-    after: str = ""  # a value. If there is one, this is a tagged syntax, whose strings stand bare.
+    after: str = ""  # follows a value; if it is set, the syntax is tagged (XML-like) and strings have no quotes
     between: str = ""
     quote: str | None = ""  # around a string, in which nothing is escaped; None for Python's keyword arguments
     open: str = ""
@@ -95,16 +97,16 @@ class Calls:
     pairs: Pairs | None = None  # None: the arguments are a JSON object
     objects: bool = False  # a call may be a JSON object that holds its name and its arguments
     bare: bool = False  # such an object at the start of a reply needs no marker
-    other_heads: tuple[str, ...] = ()  # regular expressions that are only read
-    other_tags: tuple[str, ...] = ()  # that are only read, between calls
+    other_heads: tuple[str, ...] = ()  # regular expressions for heads that are parsed but never written
+    other_tags: tuple[str, ...] = ()  # tags between calls that are parsed but never written
     hints: tuple[str, ...] = ()  # one of these in a prompt or a vocabulary shows that a model writes this syntax
-    id_form: str = ""  # an earlier call's id as its template must get it, where that prints ids as they are given
+    id_form: str = ""  # the form of a past call's id, for a template that prints ids as it gets them
     numbers_calls: bool = False  # {id} counts the calls of a conversation
     has_late_id: bool = False  # a call's id follows its arguments
 
     @functools.cached_property
     def head_patterns(self) -> tuple[Pattern, ...]:
-        """Of the heads that are not the start of a JSON object."""
+        """Patterns for the heads, except those that are the start of a JSON object."""
         starts_arguments = rf"(?={_SPACE}[<{{])" if self.pairs and self.pairs.after else rf"(?={_SPACE}[({{])"
         forms = [head for head in self.heads if '"{name}",' not in head]
         own = [pattern_of(head, starts_arguments if head.rstrip().endswith("{name}") else "") for head in forms]
@@ -123,7 +125,7 @@ class Calls:
         return tuple(tag for tag in _TAG.findall(self.tail + self.end) if len(tag) > 1)
 
     def starts(self, names: Sequence[str]) -> tuple[str, ...]:
-        """How the first call of a turn starts when it is written by the book: up to its name, or to an id before it."""
+        """How a turn's first call starts in the standard form: up to its name, or up to an id before the name."""
         forms = (regex.match(r"(?s).*?(?:\{name\}.?|(?=\{id\}))", (self.begin + head).lstrip()) for head in self.heads)
         return tuple(dict.fromkeys(fill(form[0], name=name) for form in forms if form for name in names))
 

@@ -1,4 +1,4 @@
-"""Reads arguments that stand between tags, where nothing is escaped and a model may leave a closing tag out."""
+"""Parses XML-style tool arguments, in which nothing is escaped and a model may leave out a closing tag."""
 
 from collections.abc import Collection
 
@@ -13,11 +13,12 @@ _BEFORE_A_MENTION = (" ", "`", '"', "'")
 class TaggedReader:
     """Reads one call's arguments from `cursor`, and writes JSON to `emit`. Raises MalformedError.
 
-    A value may spell any tag, as a file about tool calls does. So a tag ends it only where what follows agrees.
+    A value may contain any tag, for example if it is a file about tool calls. So a closing tag ends the value only if
+    the next parameter or the end of the call follows it.
     """
 
     def __init__(self, syntax: Calls, pairs: Pairs, cursor: Cursor, emit: Sink, *, must_be_sure: bool) -> None:
-        self.is_sure = True  # that no value has run on into the model's prose
+        self.is_sure = True  # false if an unclosed value may have swallowed the model's prose
         self._must_be_sure = must_be_sure
         self._syntax = syntax
         self._pairs = pairs
@@ -49,7 +50,10 @@ class TaggedReader:
         self._emit("}")
 
     def _value(self, schema_type: SchemaType, declared: Collection[str], seen: Collection[str]) -> Reading[None]:
-        """Only the schema tells a string from a number here. What may be either is held until it is whole."""
+        """Strings have no quotes here, so the schema gives the type.
+
+        A value of uncertain type is buffered to its end.
+        """
         cursor = self._cursor
         if not schema_type.allows("string") and (yield from cursor.peek("{", "[")):
             yield from ValueReader(cursor, self._emit).value(schema_type, depth=1)

@@ -24,10 +24,12 @@ _OPENS_ARGUMENTS = regex.compile(r"""\{|"\s?[{"]|'\s?[{']|null|None""")
 
 
 class CallReader:
-    """A call to a tool stands once its name is read. Arguments that go wrong then are passed on, and are not JSON.
+    """Reports a call to one of the request's tools as soon as its name is read.
 
-    Calls that may be only an example are held instead, until the caller has seen what follows them: those that it
-    asks to `hold`, and those that start with a name that was not offered.
+    If the arguments then turn out to be malformed, they are passed on as they are, and are not valid JSON.
+
+    A call that may be only an example is held instead, until the caller has seen what follows it and calls `settle`.
+    That applies if the caller passes `hold`, or if the first call names a tool that the request does not have.
     """
 
     def __init__(self, syntax: Calls, schemas: Schemas, cursor: Cursor, queue: EventQueue, ids: list[str]) -> None:
@@ -44,7 +46,7 @@ class CallReader:
         self._is_asked_to_hold = False
 
     def read(self, *, at_start: bool, hold: bool = False) -> Reading[bool]:
-        """Read the calls that stand here. If there are none, return False with the cursor where it was."""
+        """Read the calls that start here. If there are none, rewind and return False."""
         cursor, syntax = self._cursor, self.syntax
         start: int | None = cursor.keep()  # of text that is to be shown if no call comes of it
         marked = bool((yield from cursor.peek(*syntax.markers)))
@@ -85,7 +87,7 @@ class CallReader:
         return bool(self.held) and all(name in self._schemas for name, _ in self.held or ())
 
     def settle(self, *, stands: bool) -> None:
-        """Give the held calls, or forget them."""
+        """Report the held calls if they are real (`stands`), and otherwise discard them."""
         held, self.held = self.held or [], None
         for name, arguments in held if stands else ():
             self._queue.add("call", name)
@@ -115,7 +117,10 @@ class CallReader:
         return self._count > count
 
     def _has_arguments(self, name: str) -> Reading[bool]:
-        """A head that prose follows is only mentioned, unless it names a tool and ends its line."""
+        """Whether arguments follow this head.
+
+        If prose does, it is only a mention, unless it names a tool and ends its line.
+        """
         cursor, pairs = self._cursor, self.syntax.pairs
         start = cursor.position
         yield from cursor.skip_space()
@@ -134,7 +139,7 @@ class CallReader:
             self.held = self.held if name in self._schemas else []
         self._count += 1
         self._ids.append("")
-        self._note_id(written_id)
+        self._record_id(written_id)
         if self.held is None:
             self._cursor.release()
             self._queue.add("call", name)
@@ -142,7 +147,7 @@ class CallReader:
             self.held.append((name, ""))
         return SchemaType.of(self._schemas.get(name))
 
-    def _note_id(self, written: object) -> None:
+    def _record_id(self, written: object) -> None:
         if self.syntax.id_form and isinstance(written, str):
             self._ids[-1] = written
 
@@ -170,7 +175,7 @@ class CallReader:
             raise MalformedError
 
     def _object(self, marked: bool) -> Reading[None]:
-        """With no marker, an object is a call only if it names a tool and has arguments. Else it is an answer."""
+        """Read a call in JSON. Without a marker, an object is a call only if it names a tool and has arguments."""
         name: str | None = None
         early: str | None = None  # arguments that came before the name
         written_id: object = None
@@ -189,7 +194,7 @@ class CallReader:
             if key in _ARGUMENT_KEYS:
                 early = value if isinstance(value, str) else json.dumps(value or {})
             elif key == "id" and is_whole:
-                self._note_id(value)
+                self._record_id(value)
             elif key == "id":
                 written_id = value
             elif key in _NAME_KEYS:

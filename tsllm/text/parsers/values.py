@@ -1,6 +1,6 @@
-"""Reads a value as models write one, and writes it as JSON with the types of its schema, piece by piece.
+"""Converts an argument value, as a model writes it, to JSON with the types of its schema, while it streams.
 
-One reader takes JSON, Python's literals and keyword arguments, and Gemma 4's notation, since none contradicts another.
+One reader handles JSON, Python literals and keyword arguments, and Gemma 4's notation, since they never conflict.
 """
 
 import contextlib
@@ -149,7 +149,10 @@ class ValueReader:
 
 
 def from_text(text: str, schema_type: SchemaType) -> str:
-    """The JSON of a value that was written with no sign of its type. It is a string unless the schema allows better."""
+    """Convert an unquoted value to JSON.
+
+    It becomes a string, unless it parses as another type that the schema allows.
+    """
     word = text.strip()
     if word.startswith(("{", "[")):
         allowed = schema_type.allows("object" if word[0] == "{" else "array")

@@ -1,1 +1,1 @@
-"""A conversation to a prompt, by the model's chat template."""
+"""Renders a conversation into a prompt, with the model's chat template."""

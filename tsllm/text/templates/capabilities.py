@@ -1,4 +1,8 @@
-"""What a chat template can take, found by rendering probes: conversations whose every text is a sentinel."""
+"""Finds a chat template's capabilities by rendering probes.
+
+A probe is a test conversation in which each text is a unique sentinel, such as "probe3x". If a sentinel is missing from
+the output, the template dropped that text.
+"""
 
 import json
 import re
@@ -35,7 +39,7 @@ def without_sentinels(text: str) -> str:
 
 
 def after_sentinels(text: str) -> list[str]:
-    """What follows each, up to the next."""
+    """The text that follows each sentinel, up to the next one."""
     return _SENTINEL.split(text)[1:]
 
 
@@ -49,19 +53,20 @@ def as_parts(messages: Sequence[Message]) -> list[Message]:
 
 @dataclass(frozen=True)
 class TemplateCapabilities:
-    """Each says that the template renders something, and loses none of it."""
+    """What a template can render without losing any text."""
 
     parts: bool = False  # it needs each text as a list of parts
-    string_roles: frozenset[str] = frozenset()  # whose texts it cannot take as such a list
-    history: bool = True  # every turn of a long conversation. Without it, each prompt is checked for what it lacks.
+    string_roles: frozenset[str] = frozenset()  # the roles whose content must be a string, and not a list of parts
+    history: bool = True  # it keeps every turn of a long conversation; if not, each prompt is checked for lost messages
     system: bool = True
-    late_system: bool = True  # after the first message
-    developer: bool = False  # as a role of its own
-    names: bool = False  # of the participants
+    late_system: bool = True  # it keeps a system message that is not the first message
+    developer: bool = False  # it treats "developer" as a role of its own
+    names: bool = False  # it prints each message's `name`
     any_order: bool = True  # turns need not alternate
-    tools: Literal["variable", "system"] | None = None  # where it looks for them
-    arguments: Literal["object", "json"] | None = None  # of earlier calls; None if it loses the calls
-    results: bool = False  # in the role "tool"
+    tools: Literal["variable", "system"] | None = None  # where it reads the tool definitions from
+    # The form that it needs for past calls' arguments; None if it drops calls.
+    arguments: Literal["object", "json"] | None = None
+    results: bool = False  # it renders messages with the role "tool"
     parallel: bool = True  # several calls in a turn
     text_with_calls: bool = True
     user_after_results: bool = True
@@ -169,7 +174,10 @@ class Prober:
         return first["content"] in own and not is_echo and not is_system
 
     def _marks_results(self, form: str | None) -> bool:
-        """SmolLM3's template prints a result as the user's own words, and its model then takes it for those."""
+        """Whether a tool result looks different from a user message.
+
+        In SmolLM3's template it does not, which confuses the model.
+        """
         *asked, result = self._round(form)
         as_user = {"role": "user", "content": result["content"]}
         return self.render([*asked, result], PROBE_TOOLS) != self.render([*asked, as_user], PROBE_TOOLS)

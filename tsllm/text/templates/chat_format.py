@@ -1,4 +1,4 @@
-"""A model's side of a chat: a prompt that loses nothing of the conversation, and the dialect of the reply."""
+"""A model's chat format: renders a whole conversation into a prompt, and knows the reply's dialect."""
 
 import itertools
 import re
@@ -25,7 +25,7 @@ from tsllm.text.templates.effort import Effort, EffortSwitches
 from tsllm.text.templates.guard import Guard
 from tsllm.text.templates.images import ImageMarkup, ImagePart
 from tsllm.text.templates.jinja import literals_of
-from tsllm.text.templates.normalization import fit, text_of, with_object_arguments
+from tsllm.text.templates.normalization import normalize_messages, text_of, with_object_arguments
 from tsllm.text.tokenizer.plain import unmarked
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 from tsllm.utils.findings import Finding
@@ -33,7 +33,8 @@ from tsllm.utils.findings import Finding
 UNKNOWN_DIALECT = "This model writes tool calls in a dialect that is not known."
 NAME_THE_DIALECT = "If it is one of those in docs/agents.md, build with --set tool_call_parser=NAME."
 
-_PLAIN_ROLES = re.compile(r"(system )?user( assistant user)*")  # which the probes have shown to be rendered whole
+# The probes have shown that such conversations lose nothing.
+_PLAIN_ROLES = re.compile(r"(system )?user( assistant user)*")
 _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -42,11 +43,11 @@ class ChatPrompt(NamedTuple):
     is_thinking: bool  # it ends inside the model's thinking
     may_think: bool  # the model may open its thinking next
     images: tuple[ImagePart, ...] = ()  # in the order of their markers in the text
-    starts_reply: bool = True  # the model's text is not the rest of a message's
+    starts_reply: bool = True  # false if the model continues the last message
 
 
 class ChatFormat:
-    """Making one renders some dozens of probes. Safe to share between threads."""
+    """Creating one renders a few dozen probes. Safe to share between threads."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, tool_call_parser: str = "auto") -> None:
         prober = Prober(template)
@@ -62,7 +63,7 @@ class ChatFormat:
 
     @property
     def image_markup(self) -> ImageMarkup | None:
-        """Given to a vision-language model."""
+        """How images appear in the prompt. The loader sets it for a vision-language model."""
         return self._image_markup
 
     @image_markup.setter
@@ -94,8 +95,10 @@ class ChatFormat:
             yield Finding("chat", "ok", f"Tool calls are read in the dialect {self.dialect.name}.")
 
     def _drops_text(self) -> bool:
-        """One that refuses a lone message may only need its variables."""
-        question, _ = fit([{"role": "user", "content": sentinel(0)}], [], self.capabilities, CALLS["hermes"])
+        """Whether the template silently drops a user's text. One that raises instead may only need its variables."""
+        question, _ = normalize_messages(
+            [{"role": "user", "content": sentinel(0)}], [], self.capabilities, CALLS["hermes"]
+        )
         try:
             return not sentinels_in(self.template.render(question))
         except RequestError:
@@ -137,7 +140,10 @@ class ChatFormat:
         return prompt._replace(images=tuple(images[number] for number in order), starts_reply=not continued)
 
     def question(self, content: str) -> str:
-        """The prompt for one user's message that is the operator's own, but for fields that `guard` has marked."""
+        """The prompt for one user message that the operator wrote.
+
+        Only the fields that `guard` has marked are untrusted.
+        """
         return self._render([{"role": "user", "content": content}], [], 0, is_marked=True)[0]
 
     def _with_thinking(
@@ -163,17 +169,20 @@ class ChatFormat:
     def _render(
         self, messages: list[Message], tools: list[Tool], num_images: int, *, is_marked: bool, **options: Any
     ) -> tuple[str, list[int]]:
-        """A template may still refuse or drop what no probe foresaw. Then it is given plainer and plainer forms."""
+        """Render the prompt.
+
+        If the template rejects or drops something that no probe tested, retry with simpler forms.
+        """
         syntax = self.dialect.calls or CALLS["hermes"]
 
         def render(
             conversation: list[Message], offered: list[Tool], capabilities: TemplateCapabilities
         ) -> tuple[str, list[int]]:
-            fitted, shown = fit(conversation, offered, capabilities, syntax)
+            normalized, shown = normalize_messages(conversation, offered, capabilities, syntax)
             order: list[int] = []
             if num_images and self.image_markup:
-                fitted, order = self.image_markup.shown(fitted, num_images)
-            return self.template.render(fitted, tools=shown or None, **options), order
+                normalized, order = self.image_markup.shown(normalized, num_images)
+            return self.template.render(normalized, tools=shown or None, **options), order
 
         roles = " ".join(str(message.get("role")) for message in messages)
         is_plain = _PLAIN_ROLES.fullmatch(roles) and not (tools or any(m.get("tool_calls") for m in messages))

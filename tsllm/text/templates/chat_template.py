@@ -1,4 +1,4 @@
-"""Messages to a prompt, by the model's Jinja template or the `chat_template` setting."""
+"""Runs the model's Jinja chat template, or the one in the `chat_template` setting."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -68,6 +68,6 @@ def _with_cut(content: Any) -> Any:
 
 
 def _with_every_spelling(message: Message) -> Message:
-    """Templates differ in what they call the thinking text."""
+    """Copy a message's thinking to each of THINKING_KEYS, since templates differ in which one they read."""
     thought = next((message[key] for key in THINKING_KEYS if isinstance(message.get(key), str)), None)
     return dict(message) if thought is None else dict.fromkeys(THINKING_KEYS, thought) | message

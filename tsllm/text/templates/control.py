@@ -9,7 +9,7 @@ from tsllm.text.parsers.dialects import CALLS
 from tsllm.text.parsers.syntax import markup_of
 from tsllm.text.templates.capabilities import PROBE_ARGUMENTS, PROBE_NAME, Prober, after_sentinels, probe_call
 from tsllm.text.templates.chat_template import ChatTemplate
-from tsllm.text.templates.normalization import fit
+from tsllm.text.templates.normalization import normalize_messages
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 _TAG = re.compile(r"<</?\w+>>|<[^\s<>=]+(?:>|(?: \w+)?=)|\[/?[A-Z_]{2,}\]|\[\|\w+\|\]")
@@ -21,7 +21,8 @@ _LETTER = re.compile(r"[^\W\d_]")
 @dataclass(frozen=True)
 class Markers:
     tokens: frozenset[str]  # each is an added token
-    texts: Mapping[str, re.Pattern[str]] = field(default_factory=dict)  # ordinary text, with where it is a marker
+    # Markers that are ordinary text, each with a pattern for where it counts as one.
+    texts: Mapping[str, re.Pattern[str]] = field(default_factory=dict)
     within_turn: frozenset[str] = frozenset()  # those of thinking and calls, which cannot open a turn
 
     def with_more(self, more: Iterable[str], tokenizer: Tokenizer) -> "Markers":
@@ -39,7 +40,7 @@ def find_markers(template: ChatTemplate, prober: Prober, dialect: Dialect, token
         if "tool" in roles:
             call = probe_call(PROBE_ARGUMENTS, "object")
             messages[1]["tool_calls"], messages[2]["tool_call_id"] = [call], call["id"]
-        return prober.render(fit(messages, [], prober.capabilities, syntax)[0])
+        return prober.render(normalize_messages(messages, [], prober.capabilities, syntax)[0])
 
     turns = render("system", "user", "assistant", "user") or render("user")
     shown = turns + render("user", "assistant", "tool", "assistant", "user")
@@ -85,7 +86,7 @@ def _is_marker(token: str, written: str) -> bool:
 
 
 def _labels(turns: str, tokens: frozenset[str]) -> Iterator[tuple[str, re.Pattern[str]]]:
-    """Such as "### Response:", where nothing but words stands between two turns."""
+    """Find plain-text markers, such as "### Response:", in a template that has no special token between two turns."""
     for gap in after_sentinels(turns):
         if _TAG.search(gap) or any(token in gap for token in tokens):
             continue

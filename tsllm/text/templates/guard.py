@@ -1,8 +1,9 @@
-"""Keeps users' text from spelling a model's markers.
+"""Stops a user's text from injecting a model's markers, such as <|im_end|>, into the prompt.
 
-Before a template runs, a mark is put after each character at which a marker may start. The template thus does not
-take the spelling for the marker either. Afterwards, `resolve` keeps the marks that did end up inside a marker, and the
-tokenizer reads those (plain.py). A prompt with none is tokenized like any other text.
+Before the template runs, the guard inserts a mark (a lone surrogate) after each character at which a marker may start,
+so the template does not see a marker there. Afterwards, `resolve` keeps only the marks that are inside a complete
+marker, and the tokenizer encodes those markers as ordinary text (see tokenizer/plain.py). A prompt without marks is
+tokenized like any other text.
 """
 
 import bisect
@@ -77,7 +78,7 @@ class Guard:
         return True
 
     def message(self, message: Message) -> Message:
-        """The operator's and the model's own words may have the markers of thinking and calls."""
+        """Mark one message. System and assistant text may keep the markers of thinking and tool calls."""
         role = message.get("role")
         free = ("content", *THINKING_KEYS) if role in _MAY_SPELL_CALLS else ()
         marked = {
@@ -93,12 +94,12 @@ class Guard:
         return marked
 
     def field(self, text: str, before: str = "") -> str:
-        """One text with its marks. `before` is what a form that is not the template puts in front of it."""
+        """Mark one text that goes into a format string. `before` is the part of that string in front of it."""
         marked = self.marked(text) if self.is_needed(text) or _ESCAPED_MARK in text else text
         return re.sub(r"\S", rf"\g<0>{PLAIN}", marked, count=1) if before[-1:].strip() else marked
 
     def resolve(self, rendered: str, *, is_marked: bool = True) -> str:
-        """The prompt with only the marks that it needs. Without `is_marked`, its texts were left as they came."""
+        """Remove the marks that are not inside a marker. `is_marked` says whether the prompt's texts were marked."""
         if is_marked:
             rendered = rendered.replace(_ESCAPED_MARK, PLAIN)
         if not (self._lookalikes or PLAIN in rendered):
@@ -166,7 +167,7 @@ class _Lookalikes:
         return cls(reachable, steps) if reachable else None
 
     def find(self, text: str) -> Iterator[tuple[str, int, int, int]]:
-        """No template writes one, so each is a user's."""
+        """Find the lookalikes in a prompt. Templates never write one, so each comes from a user."""
         if self._only_composes and unicodedata.is_normalized("NFC", text):
             return
         check_characters(text)
@@ -198,7 +199,7 @@ def _collect(values: Iterable[Any], texts: list[str]) -> None:
 
 
 def _rests(markers: Collection[str], literals: Iterable[str]) -> set[str]:
-    """What is left of each marker after a start of it with which one of `literals` ends."""
+    """The endings that would complete a marker whose start is the end of one of the template's `literals`."""
     firsts = {marker[0] for marker in markers if not marker[0].isalnum()}
     ends = {text[at:] for text in literals for at in range(max(0, len(text) - 32), len(text)) if text[at] in firsts}
     heads = tuple(ends)

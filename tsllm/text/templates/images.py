@@ -1,4 +1,4 @@
-"""Images in a conversation. While it is edited and fitted to a template, each is a placeholder within a text."""
+"""Images in a conversation. While messages are edited and normalized, each image is a placeholder in the text."""
 
 import re
 import secrets
@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from tsllm.text.templates.chat_template import ChatTemplate, Message
 
-# Between two of Unicode's signs for an object, digits that no user's text can foresee, and then the image's number.
+# A placeholder is U+FFFC (the object replacement character), random digits that no user can predict, the image's
+# number, and U+FFFC again.
 _KEY = f"\ufffc{secrets.randbelow(10**18):018}"
 _PLACEHOLDER = re.compile(f"{_KEY}([0-9]{{1,6}})\ufffc")
 _IMAGE_TYPES = ("image", "image_url", "input_image")

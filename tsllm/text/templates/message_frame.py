@@ -1,6 +1,7 @@
-"""An embedder's or a reranker's texts as the messages of its chat template, as sentence-transformers 6 sends them.
+"""Renders the texts of an embedding model or a reranker with its chat template, as sentence-transformers 6 does.
 
-The template's special tokens stay its own: a text that spells one is plain text.
+Only the template can produce special tokens. If a text contains the spelling of one, that is tokenized as ordinary
+text.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,10 @@ _PROBES = ("alpha", "bravo")
 
 
 def format_of(source: str, model_type: str, stated: str) -> str:
-    """Where the files state none, sentence-transformers looks for these signs."""
+    """The format of a message's content.
+
+    If the files state none, infer it from the template as sentence-transformers does.
+    """
     if stated != "auto":
         return stated
     return "structured" if model_type not in _FLAT_FAMILIES and any(sign in source for sign in _READS_PARTS) else "flat"
@@ -40,7 +44,7 @@ class MessageFrame:
         return len(self._encode([""] * len(self._roles), ""))
 
     def fault(self) -> str | None:
-        """Why the template cannot serve, as a clause."""
+        """Why the template is unusable, as a clause for an error message, or None if it works."""
         probes = _PROBES[: len(self._roles)]
         try:
             whole = self._render(probes, "")

@@ -1,4 +1,7 @@
-"""Rewrites a conversation into one that a template takes whole. Each step leaves alone what needs no help."""
+"""Message normalization: rewrites a conversation so that the chat template renders all of it.
+
+Each step changes only what the template's capabilities say it cannot handle.
+"""
 
 import contextlib
 import hashlib
@@ -17,22 +20,22 @@ from tsllm.text.tokenizer.plain import unmarked
 _TOOL_INSTRUCTIONS = "You can call these functions:\n{functions}\n\nTo call one, reply with\n{example}"
 
 
-def fit(
+def normalize_messages(
     messages: Sequence[Message], tools: list[Tool], capabilities: TemplateCapabilities, syntax: Calls
 ) -> tuple[list[Message], list[Tool]]:
     """Return the messages and the tools to render. Calls that become text are written in `syntax`."""
-    fitted = [_with_joined_parts(message, capabilities) for message in _with_roles(messages, capabilities)]
+    normalized = [_with_joined_parts(message, capabilities) for message in _with_roles(messages, capabilities)]
     if not capabilities.names:
-        fitted = _with_names_in_text(fitted)
-    fitted = _with_calls(fitted, capabilities, syntax)
+        normalized = _with_names_in_text(normalized)
+    normalized = _with_calls(normalized, capabilities, syntax)
     if tools and capabilities.tools != "variable":
-        fitted, tools = _with_tools(fitted, tools, capabilities, syntax), []
-    if not capabilities.system and fitted and fitted[0].get("role") == "system":
-        first_two = [fitted[0] | {"role": "user"}, *fitted[1:2]]
-        fitted[:2] = _merged(first_two, "user")
+        normalized, tools = _with_tools(normalized, tools, capabilities, syntax), []
+    if not capabilities.system and normalized and normalized[0].get("role") == "system":
+        first_two = [normalized[0] | {"role": "user"}, *normalized[1:2]]
+        normalized[:2] = _merged(first_two, "user")
     if not capabilities.any_order:
-        fitted = _alternating(fitted)
-    return as_parts(fitted) if capabilities.parts else fitted, tools
+        normalized = _alternating(normalized)
+    return as_parts(normalized) if capabilities.parts else normalized, tools
 
 
 def with_instruction(messages: Sequence[Message], text: str) -> list[Message]:
@@ -43,7 +46,10 @@ def with_instruction(messages: Sequence[Message], text: str) -> list[Message]:
 
 
 def with_object_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    """Templates expect an object, where OpenAI's API has JSON text. Text that is none, as when it was cut, is kept."""
+    """Parse a call's arguments, which are JSON text in OpenAI's API, into the object that templates expect.
+
+    Text that is not a JSON object, such as a truncated one, is kept as "unparsed_arguments".
+    """
     function = call.get("function", call)
     arguments = function.get("arguments") or {}
     if not isinstance(arguments, dict):
@@ -74,18 +80,22 @@ def _joined(*texts: str, separator: str = "\n\n") -> str:
 
 
 def _with_roles(messages: Sequence[Message], capabilities: TemplateCapabilities) -> list[Message]:
-    """A late system message keeps its place, as a user's, so that the prompt before it stays in the prefix cache."""
+    """Map the roles to those that the template knows.
+
+    A late system message becomes a user message in the same place, so that the prompt before it stays in the prefix
+    cache.
+    """
     systems = ("system",) if capabilities.developer else ("system", "developer")
-    fitted = [message | {"role": "system"} if message.get("role") in systems else message for message in messages]
+    normalized = [message | {"role": "system"} if message.get("role") in systems else message for message in messages]
     if capabilities.late_system:
-        return fitted
-    leading = list(itertools.takewhile(lambda message: message.get("role") == "system", fitted))
-    rest = [message | {"role": "user"} if message.get("role") == "system" else message for message in fitted]
+        return normalized
+    leading = list(itertools.takewhile(lambda message: message.get("role") == "system", normalized))
+    rest = [message | {"role": "user"} if message.get("role") == "system" else message for message in normalized]
     return _merged(leading, "system") + rest[len(leading) :]
 
 
 def _with_joined_parts(message: Message, capabilities: TemplateCapabilities) -> Message:
-    """A template that expects a string drops a list of parts, or prints it as Python does."""
+    """Join text parts for a template that expects a string, which would drop a list or print its repr."""
     content = message.get("content")
     if not isinstance(content, list) or message.get("role") not in capabilities.string_roles:
         return message
@@ -95,7 +105,10 @@ def _with_joined_parts(message: Message, capabilities: TemplateCapabilities) -> 
 
 
 def _with_names_in_text(messages: list[Message]) -> list[Message]:
-    """A lone assistant's name tells nothing, and the model would learn to start its replies with it."""
+    """Put each participant's name before their text.
+
+    A single assistant's name is left out: it adds nothing, and the model would start its replies with it.
+    """
     assistants = {message.get("name") for message in messages if message.get("role") == "assistant"} - {None}
     roles = ("system", "developer", "user", *(["assistant"] if len(assistants) > 1 else []))
     return [
@@ -107,7 +120,7 @@ def _with_names_in_text(messages: list[Message]) -> list[Message]:
 
 
 def _with_calls(messages: list[Message], capabilities: TemplateCapabilities, syntax: Calls) -> list[Message]:
-    fitted: list[Message] = []
+    normalized: list[Message] = []
     past = PastCalls(syntax)
     for message, results in _rounds(messages if capabilities.user_after_results else _merged(messages, "user")):
         calls = message.get("tool_calls")
@@ -121,19 +134,19 @@ def _with_calls(messages: list[Message], capabilities: TemplateCapabilities, syn
         if not capabilities.results:
             texts = [f"<tool_response>\n{text_of(result)}\n</tool_response>" for result in results]
             results = [{"role": "user", "content": "\n".join(texts)}] if texts else []
-        follows_result = bool(fitted) and fitted[-1].get("role") == "tool"
+        follows_result = bool(normalized) and normalized[-1].get("role") == "tool"
         if message.get("role") == "user" and follows_result and not capabilities.user_after_results:
-            fitted[-1] = fitted[-1] | {"content": _joined(text_of(fitted[-1]), text_of(message))}
-            fitted += results
+            normalized[-1] = normalized[-1] | {"content": _joined(text_of(normalized[-1]), text_of(message))}
+            normalized += results
         elif not calls:
-            fitted += [message, *results] if message else results
+            normalized += [message, *results] if message else results
         elif capabilities.arguments:
-            fitted += _native_round(message, calls, results, capabilities)
+            normalized += _native_round(message, calls, results, capabilities)
         else:
             written = past.as_text(calls)
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            fitted += [rest | {"content": _joined(text_of(message), written, separator="\n")}, *results]
-    return fitted
+            normalized += [rest | {"content": _joined(text_of(message), written, separator="\n")}, *results]
+    return normalized
 
 
 def _rounds(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
@@ -148,7 +161,10 @@ def _rounds(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
 
 
 def _in_order(results: list[Message], calls: list[dict[str, Any]]) -> list[Message]:
-    """Most templates print no ids, so only its place says which call a result answers. Some print the name."""
+    """Sort results into the order of their calls, and name them.
+
+    Most templates print no ids, so only order pairs them.
+    """
     places = {call.get("id"): index for index, call in enumerate(calls) if call.get("id")}
     if len(places) < len(calls) or not all(result.get("tool_call_id") in places for result in results):
         return results
@@ -161,16 +177,16 @@ def _native_round(
 ) -> list[Message]:
     if capabilities.arguments == "json":
         calls = [call | {"function": _with_json_arguments(call["function"])} for call in calls]
-    fitted = []
+    normalized = []
     if text_of(message) and not capabilities.text_with_calls:
-        fitted.append({"role": "assistant", "content": message["content"]})
+        normalized.append({"role": "assistant", "content": message["content"]})
         message = message | {"content": ""}
     if capabilities.parallel:
-        return [*fitted, message | {"tool_calls": calls}, *results]
+        return [*normalized, message | {"tool_calls": calls}, *results]
     for index, call in enumerate(calls):
-        fitted += [message | {"tool_calls": [call]}, *results[index : index + 1]]
+        normalized += [message | {"tool_calls": [call]}, *results[index : index + 1]]
         message = {"role": "assistant", "content": ""}
-    return fitted + results[len(calls) :]
+    return normalized + results[len(calls) :]
 
 
 def _with_json_arguments(function: dict[str, Any]) -> dict[str, Any]:
@@ -194,7 +210,7 @@ def _with_tools(
 
 
 def _merged(messages: list[Message], *roles: str) -> list[Message]:
-    """Neighbours of one of these roles as one message. One with calls stays apart."""
+    """Merge consecutive messages that have the same one of these roles. A message with tool calls is never merged."""
 
     def role_if_plain(message: Message) -> str | None:
         return message["role"] if message.get("role") in roles and not message.get("tool_calls") else None

@@ -1,4 +1,4 @@
-"""Tokens to text as they come."""
+"""Incremental detokenization."""
 
 import codecs
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds a character's bytes until it is whole. Bytes that can never be one become U+FFFD."""
+    """Buffers a character's bytes until it is complete. Invalid bytes become U+FFFD."""
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool = True, kept: Iterable[str] = ()) -> None:
         self._tokenizer = tokenizer

@@ -1,4 +1,4 @@
-"""The special tokens that a tokenizer puts around one text or a pair, so that texts can be cut before they get them."""
+"""Adds the special tokens that go around a text or a pair, such as [CLS] and [SEP], after truncating the texts."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -19,11 +19,11 @@ class Framed(NamedTuple):
 
 
 class Cuts(NamedTuple):
-    """What is done about a long query and document."""
+    """How a query and a document are truncated or chunked."""
 
     limit: int = 0  # of a pair's tokens; with 0 nothing is cut
-    document_tokens: int | None = None  # that are read at most
-    chunks: int = 1  # in which the document may be read
+    document_tokens: int | None = None  # the most tokens of the document that are read
+    chunks: int = 1  # the most chunks that the document may be split into
 
 
 def shortened(text: Text, length: int, tokenizer: Tokenizer) -> Text:
@@ -41,10 +41,10 @@ def chunks_of(query: int, document: int, room: int, most: int) -> tuple[int, lis
 
 
 class SpecialTokenFrame:
-    """Found by encoding a probe. `count` is 1 for a text and 2 for a pair.
+    """The special tokens around one text (`count` is 1) or a pair (2), found by encoding a probe.
 
-    The spelling of a special token is that token, as in sentence-transformers. But an input that spells `avoided`
-    is plain text from start to end.
+    The spelling of a special token in a text becomes that token, as in sentence-transformers. But an input that
+    contains the token `avoided` is tokenized entirely as ordinary text.
     """
 
     def __init__(self, tokenizer: Tokenizer, count: int, avoided: int | None = None) -> None:
@@ -91,7 +91,7 @@ class SpecialTokenFrame:
         return self._avoided is not None and self._avoided in ids
 
     def _tokenized(self, texts: list[str]) -> Iterator[tuple[str, list[int]]]:
-        """Some at a time, so that a request is refused at its first long text."""
+        """Tokenize in batches, so that a request can be refused at its first overlong text."""
         start = 0
         while start < len(texts):
             end, size = start, 0

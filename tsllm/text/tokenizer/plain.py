@@ -1,6 +1,6 @@
-"""Tokenizes a text in which marks say that the spelling of a control token is only text.
+"""Tokenizes the spelling of a special token as ordinary text, wherever the guard (templates/guard.py) has marked it.
 
-A mark follows the character that it speaks of. Marks are lone surrogates, which no valid text has.
+A mark applies to the character before it. Marks are lone surrogates, which no valid text contains.
 """
 
 import itertools
@@ -13,8 +13,8 @@ import tokenizers
 
 from tsllm.work.lanes import tokenizing
 
-PLAIN = "\uda00"  # the character is no part of an added token
-APART = "\uda01"  # nor of any longer token, which is all that can be done about a marker that is ordinary text
+PLAIN = "\uda00"  # the character must not become part of an added token
+APART = "\uda01"  # it must be a token by itself, which is how a marker made of ordinary text is broken up
 
 _MARKED = re.compile(f"(?s).[{PLAIN}{APART}]+")
 _MASK = "\u2603"  # is in no added token, and no normalizer drops it
@@ -57,7 +57,7 @@ class TokenFinder:
 
 
 class PlainEncoder:
-    """Gives the ids that `backend` would if it did not know the marked spellings. It shares that one's vocabulary."""
+    """Encodes as `backend` would if the marked spellings were not added tokens. It shares `backend`'s vocabulary."""
 
     def __init__(self, backend: tokenizers.Tokenizer, special_ids: Collection[int], unknown_id: int | None) -> None:
         added = backend.get_added_tokens_decoder()

@@ -111,7 +111,7 @@ class Tokenizer:
         return str(self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to a text that has begun; perhaps part of a character."""
+        """The bytes that the token adds in the middle of a text. They may be only part of a character."""
         found = self._bytes.get(token_id)
         if found is None:
             found = self._bytes[token_id] = self._spell(token_id)
@@ -124,7 +124,7 @@ class Tokenizer:
 
     @functools.cached_property
     def longest_token(self) -> int:
-        """In characters, at most."""
+        """An upper bound on a token's length, in characters."""
         return max(map(len, self.backend.get_vocab()))
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""From GGUF's metadata to the config.json that the model had, as far as its text goes."""
+"""Rebuilds a text model's config.json from GGUF metadata."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -303,7 +303,7 @@ def _lfm2(s: Source) -> Json:
     }
 
 
-# Each gives what differs from the usual keys. An ellipsis takes one of those out.
+# Each function returns the keys that differ from the usual ones. A value of `...` removes a key.
 _ARCHITECTURES: dict[str, Callable[[Source], Json]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,

@@ -1,4 +1,4 @@
-"""GGUF's types of block. Those that our formats hold keep their integers, and the gguf package widens the rest."""
+"""Reads GGUF's quantization types. Those that our kernels support keep their integers; `gguf` dequantizes the rest."""
 
 import math
 from collections.abc import Callable

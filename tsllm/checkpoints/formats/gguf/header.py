@@ -1,7 +1,7 @@
-"""A GGUF file's metadata and its table of tensors.
+"""Reads a GGUF file's metadata and its table of tensors.
 
-The gguf package's reader takes a minute and two gigabytes for Gemma's vocabulary, and follows a damaged count past
-the end of the file without ever stopping.
+The gguf package's reader is not used: it takes a minute and two gigabytes for Gemma's vocabulary, and a damaged count
+makes it read past the end of the file forever.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""GGUF's tensors under transformers' names, with what llama.cpp's converter did to them undone."""
+"""Gives GGUF's tensors their transformers names, and undoes the changes that llama.cpp's converter made to them."""
 
 import re
 from collections.abc import Callable, Mapping

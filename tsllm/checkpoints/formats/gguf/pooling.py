@@ -1,4 +1,4 @@
-"""An embedder's pooling_type, as the files of sentence-transformers."""
+"""Writes a GGUF embedding model's pooling_type as a pooling config, in sentence-transformers' files."""
 
 import json
 from pathlib import Path

@@ -19,7 +19,7 @@ _OF_REFUSED_SAMPLERS = re.compile("xtc_threshold|mirostat_(tau|eta)")
 
 
 def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """What cannot be applied keeps its GGUF name, under which a load refuses it and an override can drop it."""
+    """An unsupported key keeps its GGUF name, so that loading refuses it by name and an override can remove it."""
     keys = MetadataKeys(metadata, "general.sampling.")
     config = {name: max(0, round(keys[key], 6)) for _, key, name, _ in _SAMPLERS if key in keys}
     refused = [key for key in ("xtc_probability", "mirostat") if keys.get(key)]

@@ -10,13 +10,13 @@ from tsllm.protocols.openai.responses.schemas import ResponsesTool, ResponsesToo
 
 SEARCH = "tool_search"  # the type of the tool with which a client finds further tools, and its name for the model
 
-# The starts of the types that OpenAI's servers run. Some end in a date.
+# Prefixes of the tool types that OpenAI's servers run. Some types end in a date.
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "clock", "programmatic_", SEARCH)
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class ToolName(NamedTuple):
-    """How the client knows a function that the model sees under one flat name."""
+    """The client's name for a tool. The model gets one flat name instead, such as NAMESPACE__NAME."""
 
     name: str
     namespace: str | None = None
@@ -73,11 +73,11 @@ class Toolbox:
         if self.names.setdefault(name, own) != own:
             raise RequestError(f"{param} and another tool would both be called {shown(name)}.", f"{param}.name")
         grammar = (tool.format or {}).get("definition")
-        notes = [group and group.description, tool.description]
-        notes.append(grammar and f"The input follows this grammar:\n{grammar}")
+        descriptions = [group and group.description, tool.description]
+        descriptions.append(grammar and f"The input follows this grammar:\n{grammar}")
         self.functions[name] = {
             "name": name,
-            "description": "\n".join(map(str, filter(None, notes))) or None,
+            "description": "\n".join(map(str, filter(None, descriptions))) or None,
             "parameters": _CUSTOM_PARAMETERS if own.kind == "custom" else tool.parameters,
             "strict": tool.strict or None,
         }
