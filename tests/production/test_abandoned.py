@@ -27,13 +27,13 @@ class Front:
         self.server, self._metrics, self.is_stock = server, metrics, is_stock
 
     def post(self, body, route=""):
-        return self.server.http.post(f"{self.server.url}/predictions/seer/1.0{route}", json=body)
+        return self.server.http.post(f"{self.server.url}/predictions/vlm/1.0{route}", json=body)
 
     def send(self, body, route=""):
         """Close the socket to hang up."""
         data, connection = json.dumps(body), socket.create_connection(("127.0.0.1", self.server.port))
         head = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
-        connection.sendall(f"POST /predictions/seer/1.0{route} HTTP/1.1\r\n{head}\r\n\r\n{data}".encode())
+        connection.sendall(f"POST /predictions/vlm/1.0{route} HTTP/1.1\r\n{head}\r\n\r\n{data}".encode())
         return connection
 
     def metric(self, name, label=""):
@@ -46,9 +46,9 @@ class Front:
 
 @pytest.fixture(scope="module")
 def vision_model(tmp_path_factory):
-    save_vision_model((folder := tmp_path_factory.mktemp("seer")) / "model", "qwen2_vl")
+    save_vision_model((folder := tmp_path_factory.mktemp("vlm")) / "model", "qwen2_vl")
     handler, settings = str(ROOT / "tests/support/runaway_handler.py"), Settings.parse({"max_num_seqs": SLOTS})
-    return Build(Recipe(str(folder / "model"), "seer", store=folder, handler=handler, settings=settings)).write()
+    return Build(Recipe(str(folder / "model"), "vlm", store=folder, handler=handler, settings=settings)).write()
 
 
 @pytest.fixture(scope="module", params=["stock", "serve"])

@@ -14,6 +14,7 @@ from support.gateway import ENDLESS, KEY, serving
 from support.models import ROOT
 from support.torchserve import tsllm_command, wait_for
 
+ADMIN_KEY = "admin-s3cret"
 BRIEF = {"prompt": "Hi", "max_tokens": 2}
 
 
@@ -21,7 +22,7 @@ BRIEF = {"prompt": "Hi", "max_tokens": 2}
 def pair(archive, tmp_path_factory):
     """Two replicas, in a gateway with few descriptors."""
     program = "sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", sys.executable, "-m", "tsllm", "serve"
-    options = "--replicas", "2", "--log-format", "json"
+    options = "--replicas", "2", "--log-format", "json", "--admin-key", ADMIN_KEY
     with serving(tmp_path_factory.mktemp("pair"), archive, *options, program=program, TSLLM_API_KEY=KEY) as gateway:
         yield gateway
     assert all(json.loads(line)["time"] for line in gateway.log.splitlines())
@@ -33,14 +34,18 @@ def single(archive, tmp_path_factory):
         yield gateway
 
 
-def wait_for_loads(gateway, count):
-    wait_for(lambda: gateway.log.count("runner ready") >= count)
-    wait_for(lambda: gateway.status("/ready") == 200)
+def wait_for_both(gateway):
+    """/ready answers as soon as one replica does."""
+
+    def statuses():
+        (model,) = gateway.http.get("/models/My_Model.v2", headers={"Authorization": f"Bearer {ADMIN_KEY}"}).json()
+        return [worker["status"] for worker in model["workers"]]
+
+    wait_for(lambda: statuses() == ["READY", "READY"])
 
 
 def test_replicas_outlive_a_killed_worker_and_a_killed_jvm(pair):
     gateway = pair
-    assert gateway.log.count("runner ready") == 2
     assert gateway.http.post("/v1/completions", json=BRIEF).json()["model"] == "My_Model.v2"
     with ThreadPoolExecutor() as pool:
         replies = [
@@ -57,14 +62,14 @@ def test_replicas_outlive_a_killed_worker_and_a_killed_jvm(pair):
     assert streamed.text.endswith('"code":"worker_lost"}}\n\ndata: [DONE]\n\n')
     wait_for(lambda: gateway.status("/ready") == 503, 5)
     assert (gateway.status("/health"), gateway.http.post("/v1/completions", json=BRIEF).status_code) == (200, 503)
-    wait_for_loads(gateway, 4)
+    wait_for_both(gateway)
     assert not any(worker.is_running() for worker in workers)
 
     stops = gateway.log.count("has stopped")
     gateway.family()[1].kill()
     wait_for(lambda: gateway.log.count("has stopped") > stops, 5)
     assert {gateway.http.post("/v1/completions", json=BRIEF).status_code for _ in range(5)} == {200}
-    wait_for_loads(gateway, 5)
+    wait_for_both(gateway)
 
 
 def test_frozen_processes_are_replaced_with_few_descriptors_and_many_idle_clients(pair):

@@ -134,6 +134,19 @@ async def test_batches_form_and_metrics_go_with_their_model(bench, echo, tmp_pat
     assert "tokens" not in text and 'model_name="r1-echo"' in text and 'ModelName="echo"' in text
 
 
+async def test_an_explanation_or_a_description_shares_no_batch_with_a_prediction(bench, archive):
+    async with bench.worker(open_archive(archive).served_as("mixed", {"batchSize": 4, "maxBatchDelay": 200})) as mixed:
+        kinds = ["explain", "predict", "describe", "predict", "explain"]
+        replies = await asyncio.gather(*(mixed.send(kind=kind) for kind in kinds))
+    assert [next(iter(reply.json())) for reply in replies] == [
+        "explained",
+        "fields",
+        "described",
+        "fields",
+        "explained",
+    ]
+
+
 async def test_each_failure_to_load_has_its_cause_and_harms_no_other_worker(bench, echo, tmp_path):
     sources = {
         "imports": (

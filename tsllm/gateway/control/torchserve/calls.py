@@ -12,6 +12,25 @@ from tsllm.gateway.control.torchserve.frontend import Frontend
 from tsllm.gateway.control.worker import WorkerLostError, WorkerReply, WorkerRequest
 
 
+class _Room:
+    """A semaphore of which a caller may take several places. Callers are served in order."""
+
+    def __init__(self, size: int) -> None:
+        self.size = self._free = size
+        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
+
+    async def take(self, places: int) -> None:
+        async with self._turn:
+            while self._free < places:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free -= places
+
+    def give_back(self, places: int) -> None:
+        self._free += places
+        self._freed.set()
+
+
 class Calls:
     """`name` and `version` are TorchServe's for the worker.
 
@@ -23,7 +42,7 @@ class Calls:
         self, frontend: Frontend, name: str, version: str, *, is_ordinary: bool, most_posted: int | None
     ) -> None:
         self._frontend, self._name, self._version, self._is_ordinary = frontend, name, version, is_ordinary
-        self._room = asyncio.Semaphore(most_posted) if most_posted else None
+        self._room = _Room(most_posted) if most_posted else None
         self._breakers: set[Callable[[], object]] = set()
         self._is_broken = False
         self.on_hang_up: Callable[[], None] = lambda: None
@@ -35,7 +54,7 @@ class Calls:
         response = None
         try:
             if self._room:
-                response = await self._post_to_the_end(self._room, path, request.body, headers)
+                response = await self._post_to_the_end(self._room, request, path, headers)
             else:
                 response = await self._post(path, request.body, headers)
             with self._breakable(functools.partial(_break_off, response)):
@@ -64,11 +83,12 @@ class Calls:
             raise WorkerLostError from None
 
     async def _post_to_the_end(
-        self, room: asyncio.Semaphore, path: str, body: bytes, headers: dict[str, str]
+        self, room: _Room, request: WorkerRequest, path: str, headers: dict[str, str]
     ) -> aiohttp.ClientResponse:
-        await room.acquire()
-        posting = asyncio.create_task(self._post(path, body, headers))
-        posting.add_done_callback(lambda _: room.release())
+        # BaseHandler explains or describes for a whole batch if its first row asks, so such a request goes alone.
+        await room.take(places := 1 if request.kind == "predict" else room.size)
+        posting = asyncio.create_task(self._post(path, request.body, headers))
+        posting.add_done_callback(lambda _: room.give_back(places))
         try:
             return await asyncio.shield(posting)
         except asyncio.CancelledError:
