@@ -1,4 +1,4 @@
-"""Takes the samples through the model a residual at a time, and decides which matrices deserve eight bits."""
+"""Runs the calibration samples through the model one sublayer at a time, and chooses the matrices that stay in int8."""
 
 import itertools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from tsllm.runners.reference.ops import Blocks, ReferenceStep
 from tsllm.scheduling.sequence import Sequence, Span
 
 WIDENED_SHARE = 0.03  # of the layers' weights: with more, a model would outgrow its Q4_K_M file
-_PROBE_TOKENS = 128  # of each of two sequences, on which each matrix's harm is measured
+_PROBE_TOKENS = 128  # of each of the two sequences on which each matrix's rounding error is measured
 
 
 class _Stream:
@@ -51,13 +51,13 @@ def calibrate(
     for layer in model.layers:
         for residual in layer.residuals:
             whole.x = whole.after(residual)
-            trials = {}
+            results = {}
             for rounded in [each for each in tensors.used if each not in harm]:
-                tensors.on_trial = rounded
-                trials[rounded] = probe.after(residual)
-            tensors.on_trial = None
+                tensors.measured = rounded
+                results[rounded] = probe.after(residual)
+            tensors.measured = None
             probe.x = probe.after(residual)  # last, so that what it caches is exact
-            for rounded, x in trials.items():
+            for rounded, x in results.items():
                 harm[rounded] = float(((x - probe.x).square().sum(1) / probe.x.square().sum(1)).nan_to_num().mean())
         if layer.scale:
             whole.x, probe.x = (stream.x * tensors.vector(layer.scale) for stream in (whole, probe))
@@ -76,7 +76,7 @@ def calibrate(
 
 
 def _most_harmful(harm: dict[Rounded, float]) -> set[Rounded]:
-    """Those that do most harm for their size, as far as WIDENED_SHARE goes."""
+    """The matrices whose rounding does most harm for their size, up to WIDENED_SHARE of all weights."""
     sizes = {each: each.layout.count * each.layout.outputs * each.layout.inputs for each in harm}
     chosen, room = set(), WIDENED_SHARE * sum(sizes.values())
     for each in sorted(harm, key=lambda each: -harm[each] / sizes[each]):

@@ -63,7 +63,7 @@ class CalibratingTensors(Tensors):
         super().__init__(weights)
         self._weights, self._runtime = weights, Runtime()
         self.rounded = {slot.names: Rounded(slot, file) for slot in weights.slots if slot.weight.quantization == "int4"}
-        self.on_trial: Rounded | None = None  # the one matrix whose rounded weights are used, to measure their error
+        self.measured: Rounded | None = None  # the one matrix whose rounded weights are used, to measure their error
         self.used: list[Rounded] = []  # those that have been written to, in order
         self._last: tuple[torch.Tensor, Rounding] | None = None  # a block's first matrices share their input
 
@@ -77,7 +77,7 @@ class CalibratingTensors(Tensors):
 
     def matrix(self, matrix: Matrix, expert: int = 0) -> torch.Tensor:
         slot = self._weights.slot(matrix.weight)
-        rows = self.on_trial.floats(expert) if self.on_trial and self.on_trial.slot is slot else _original(slot, expert)
+        rows = self.measured.floats(expert) if self.measured and self.measured.slot is slot else _original(slot, expert)
         return torch.tensor(select_rows(matrix.rows, expert * len(rows), rows)[1])
 
     def look_up(self, table: Matrix, tokens: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The blocks that a model is described with. runners/reference/ops.py spells out what each computes."""
+"""The building blocks of a model's description. runners/reference/ops.py has the reference implementation of each."""
 
 import math
 from dataclasses import dataclass
@@ -87,7 +87,7 @@ GELU_TANH = Activation(2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 
 
 @dataclass(frozen=True)
 class Attention:
-    """Attention with grouped queries. It is causal, unless it looks ahead."""
+    """Grouped-query attention. It is causal, unless `looks_ahead` is set."""
 
     cache: int  # the layer whose keys and values it reads: its own, unless it has no `key`
     heads: int
@@ -95,7 +95,7 @@ class Attention:
     head_dim: int
     query: Matrix
     key: Matrix | None
-    value: Matrix | None  # None beside a key: the key's projection is the value too
+    value: Matrix | None  # if None while `key` is set, the key projection also gives the values
     out: Matrix
     scale: float
     rope: Rope | None
@@ -108,7 +108,7 @@ class Attention:
     softcap: float = 0.0
     growth: float = 0.0  # queries grow by 1 + growth * log(1 + position // growth_period)
     growth_period: int = 1
-    looks_ahead: bool = False  # to the end of a whole run: an image, or an encoder's text
+    looks_ahead: bool = False  # attention is bidirectional within an image, or within an encoder's text
 
     @property
     def cache_group(self) -> str:
@@ -154,7 +154,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class Filter:
-    """A causal filter on each channel."""
+    """A causal depthwise convolution."""
 
     taps: Vector  # [channels, width], oldest first
     width: int
@@ -238,7 +238,7 @@ class Residual:
 
 @dataclass(frozen=True)
 class Layer:
-    """Residuals in turn, and then one number that multiplies the result."""
+    """One transformer layer: its residual sublayers in order, and then an optional scale for the result."""
 
     residuals: tuple[Residual, ...]
     scale: Vector | None = None
@@ -246,7 +246,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Dense:
-    """A small layer that meets one vector of a text, after the runner."""
+    """A small linear layer that is applied to a text's pooled vector, outside the runner."""
 
     weight: Vector  # [outputs, inputs]
     bias: Vector | None = None

@@ -1,4 +1,4 @@
-"""A whole model as data."""
+"""The Description of a whole model: its embedding, layers, final norm and LM head."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -43,10 +43,10 @@ class Description:
     first_position: int = 0  # the row of the first token
     segments: Vector | None = None
     embedding_norm: LayerNorm | None = None
-    is_encoder: bool = False  # each text is one whole run
-    longest_run: int = 0  # of tokens that see each other
+    is_encoder: bool = False  # attention is bidirectional, so each text must be computed in one step
+    longest_run: int = 0  # the most tokens in one span of bidirectional attention
     scorer: tuple[Dense, ...] = ()  # from a pair's first hidden state, or a decoder's last, to its relevance
-    image_layers: int = 0  # so many of the first layers are followed by a further part of each image's embeddings
+    image_layers: int = 0  # how many of the first layers get extra image features added after them (DeepStack)
 
     # How checkpoints name things. The parameters have the names that transformers' modules give them.
     name: str = ""  # of the architecture

@@ -55,9 +55,12 @@ class Adapters:
             adapters = {version: version.adapters[name] for version in holders}
             for adapter in adapters.values():
                 adapter.is_leaving = True
-            await self._fleet.state.change(
-                lambda records: [_record_unload(records, *each) for each in adapters.items()]
-            )
+
+            def record(records: Records) -> None:
+                for version, adapter in adapters.items():
+                    _record_unload(records, version, adapter)
+
+            await self._fleet.state.change(record)
             await asyncio.gather(*(self._unload(*each) for each in adapters.items()))
         else:
             await self._forget_saved(name)

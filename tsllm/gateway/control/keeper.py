@@ -63,7 +63,7 @@ class Keeper:
         try:
             done, _ = await asyncio.wait([listening, *others], return_when=asyncio.FIRST_COMPLETED)
             first = listening if listening in done else done.pop()
-            return str(error) if (error := first.exception()) else first.result()
+            return str(fault) if (fault := first.exception()) else first.result()
         finally:
             for task in others:
                 task.cancel()
