@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-from tsllm.cli.settings_file import read_settings_file
 from tsllm.errors import SettingsError, shown
 from tsllm.settings import Settings, canonical
 
@@ -96,6 +95,8 @@ def given_settings(
     loras: list[str] | None = None,
 ) -> dict[str, Any]:
     """What the command line sets, even to a default. A key such as handler.style sets one value of that section."""
+    from tsllm.cli.settings_file import read_settings_file
+
     given = read_settings_file(config) if config else {}
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
