@@ -93,7 +93,7 @@ def delta_kernel(
     rate, shift = tl.load(rates + head), tl.load(decay_bias + head)
     query_columns = head // (HEADS // KEY_HEADS) * KEY_SIZE + keys
 
-    # Each store ends a stretch of tokens, and guesses may follow the last.
+    # Each store ends a stretch of tokens, and draft tokens may follow the last.
     first_store, num_stores, done = tl.load(span + 3), tl.load(span + 4), 0
     for number in range(num_stores + 1):
         store = stores + 2 * (first_store + number)

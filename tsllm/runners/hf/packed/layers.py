@@ -99,7 +99,7 @@ def learn_layers(decoder: Decoder, max_positions: int) -> list[AttentionCall]:
 
 
 def _window(function: MaskFunction, max_positions: int, device: torch.device) -> int:
-    """Read from the mask at positions up to the last, since a short trial reaches the edge of no real window."""
+    """Read from the mask at positions up to the last, since a short forward reaches the edge of no real window."""
     keys, zero = torch.arange(max_positions, device=device), torch.tensor(0, device=device)
     last = max_positions - 1
     window = int(function(zero, zero, keys[last], keys).sum())
