@@ -59,10 +59,10 @@ class EngineFigures:
             yield "num_requests_processing", (("stage", stage),), stages[stage]
         yield "num_abandoned_threads", (), len(scopes) - len(wanted)
         yield "worker_stuck", (), int(self._monitor.is_stuck)
-        yield "kv_cache_usage_perc", (), scheduler.pool.usage * live
+        yield "kv_cache_usage_perc", (), scheduler.block_manager.usage * live
 
     def _counters(self) -> Iterator[_Value]:
-        stats, caching = self._stats, self._scheduler.pool.caching
+        stats, caching = self._stats, self._scheduler.block_manager.caching
         yield "prompt_tokens_total", (), stats.prompt_tokens
         yield "generation_tokens_total", (), stats.generation_tokens
         yield "prefix_cache_queries_total", (), stats.prompt_tokens * caching

@@ -76,7 +76,7 @@ def test_a_name_and_a_number_that_are_used_again_meet_nothing_of_the_old_adapter
     for seed, name in enumerate(("old", "new")):
         save_lora(tmp_path / name, base, seed, target_modules=["v_proj", "w1"])
     llm = LLM(tmp_path / "base", lora_modules={"a": tmp_path / "old"})
-    pool = llm.model.engine.scheduler.pool
+    pool = llm.model.engine.scheduler.block_manager
     for name in (None, "a") * 2:
         llm.generate(PROMPT, SCORED, lora=name)
     assert llm.generate(PROMPT, SCORED, lora="a")[0].num_cached_tokens > 0
@@ -118,7 +118,7 @@ def test_running_requests_finish_and_those_that_have_not_started_fail(tuned):
         with pytest.raises(RequestError, match="'a' was unloaded before this request started") as caught:
             generation.output()
         assert caught.value.status == 404
-    engine.scheduler.pool.audit([])
+    engine.scheduler.block_manager.audit([])
 
 
 def test_streams_go_on_while_the_files_are_read(tuned, monkeypatch):
@@ -257,7 +257,7 @@ def test_cycles_leave_nothing_behind(cycles, tuned):
             llm.model.unload_adapter(name)
         gc.collect()
         sys._clear_type_cache()  # it keeps up to 4,096 attribute names alive
-        groups = llm.model.engine.scheduler.pool.groups.values()
+        groups = llm.model.engine.scheduler.block_manager.groups.values()
         return tracemalloc.get_traced_memory()[0], memory.resident_bytes(), [each.num_touched for each in groups]
 
     usage_after(3)

@@ -52,7 +52,7 @@ def test_a_run_equals_a_lone_run_to_the_last_bit(tiny, quantization, settings):
         assert again[-1].num_cached_tokens >= 64
         scheduler = llm.model.engine.scheduler
         assert bool(scheduler.num_preemptions) == ("kv_cache_memory_bytes" in settings)
-        scheduler.pool.audit([])
+        scheduler.block_manager.audit([])
 
 
 def test_speculation_saves_steps_and_changes_nothing(smol, monkeypatch):

@@ -112,7 +112,7 @@ def run(engine, generations, aborts=()):
         for generation in engine.step():
             if generation in aborts and generation.num_output_tokens == aborts[generation]:
                 engine.abort(generation)
-        engine.scheduler.pool.audit(engine.scheduler.running + list(engine.scheduler.waiting))
+        engine.scheduler.block_manager.audit(engine.scheduler.running + list(engine.scheduler.waiting))
         if not (waiting or engine.busy):
             break
     assert engine.stats.finished.total() == len(generations)

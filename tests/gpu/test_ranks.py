@@ -16,7 +16,7 @@ from tsllm import LLM
 from tsllm.runners import process_group
 from tsllm.runners.gpu import check
 from tsllm.runners.gpu.model import GpuModel
-from tsllm.runners.gpu.parts import WHOLE, Parts, Share
+from tsllm.runners.gpu.parts import WHOLE, Parts, Shard
 from tsllm.loading.backends import gpu
 
 rank, (served, *folders) = fork_ranks(2), sys.argv[1:]
@@ -25,7 +25,7 @@ gpu.Ranks = lambda size, _: process_group.Ranks(size, None)
 check.STEPS = ((9, 2), (1, 1))
 gpu.Ranks(2, None)
 for folder in folders:
-    model = GpuModel(Parts(open_gpu(), weights_of(Path(folder)), share=Share(rank, 2)))
+    model = GpuModel(Parts(open_gpu(), weights_of(Path(folder)), share=Shard(rank, 2)))
     check.KernelCheck(model, 99).confirm()
     whole = {type(b).__name__ for residual in model.residuals for b in residual.blocks if b.share == WHOLE}
     assert whole == ({"AttentionBlock"} if folder == "olmo2" else set()), (folder, whole)

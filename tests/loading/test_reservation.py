@@ -180,11 +180,14 @@ def test_without_memory_requests_take_turns_and_only_one_that_cannot_run_alone_f
     with LLM(tiny, runner=runner) as llm:
         cgroups.set("pod", "current", 1000)  # another program
         assert [each.token_ids for each in llm.generate(prompts, greedy)] == [each.token_ids for each in expected]
-        for prompt in (random_ids(500), random_ids(llm.model.engine.scheduler.pool.groups[FULL].num_reserved * 16 - 5)):
+        for prompt in (
+            random_ids(500),
+            random_ids(llm.model.engine.scheduler.block_manager.groups[FULL].num_reserved * 16 - 5),
+        ):
             with pytest.raises(RequestError, match="no memory for the KV cache") as raised:
                 llm.generate([prompt], greedy)
             assert raised.value.status == 503
-        llm.model.engine.scheduler.pool.audit([])
+        llm.model.engine.scheduler.block_manager.audit([])
         cgroups.set("pod", "max", 2000)
         llm.model.plan.reservation.refresh()
         assert len(llm.generate([random_ids(500)], greedy)[0].token_ids) == 20

@@ -93,14 +93,14 @@ def test_the_bits_are_the_same_batched_preempted_cached_and_speculated(family, q
 
     tight = size.cache_bytes(128) + 2 * size.cache_bytes(1)
     with LLM(folder, quantization=quantization, **SMALL) as llm:
-        pool = llm.model.engine.scheduler.pool
+        pool = llm.model.engine.scheduler.block_manager
         for _ in range(pool.groups[FULL].num_free - 10):  # leaves room for little more than one request
             pool.groups[FULL].take()
         assert scores(llm.generate(prompts, params)) == alone
         assert llm.model.engine.scheduler.num_preemptions > 0
     with LLM(folder, quantization=quantization, kv_cache_memory_bytes=tight, **SMALL) as llm:
         assert scores(llm.generate(prompts, params)) == alone
-        llm.model.engine.scheduler.pool.audit([])
+        llm.model.engine.scheduler.block_manager.audit([])
 
 
 @pytest.mark.parametrize("family", NATIVE)

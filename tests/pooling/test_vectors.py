@@ -121,7 +121,7 @@ def test_a_vector_is_the_same_bits_in_any_batch(quantization):
     llm = LLM(MINILM, quantization=quantization)
     together = llm.embed(TEXTS * 20)
     np.testing.assert_array_equal(together, np.concatenate([llm.embed(text) for text in TEXTS] * 20))
-    llm.model.engine.scheduler.pool.audit([])
+    llm.model.engine.scheduler.block_manager.audit([])
 
 
 def test_texts_share_steps_without_padding(minilm, monkeypatch):

@@ -53,6 +53,6 @@ def test_a_long_context_costs_what_the_global_layers_cost(tmp_path):
     with LLM(tmp_path, max_num_batched_tokens=40, prefix_cache_bytes=0) as llm:
         ids = random_ids(1000)
         np.testing.assert_allclose(all_logits(llm, ids), reference_logits(model, ids), atol=1e-3)
-        pool, size = llm.model.engine.scheduler.pool, llm.model.plan.footprint
+        pool, size = llm.model.engine.scheduler.block_manager, llm.model.plan.footprint
     touched = sum(pool.groups[spec.name].num_touched * spec.block_bytes for spec in size.groups)
     assert touched <= size.cache_bytes(1000) + size.groups[1].block_bytes < 1.4 * 63 * size.block_bytes

@@ -98,11 +98,11 @@ def test_every_request_ends_with_the_right_keys_and_every_block_comes_back(wante
                 if left <= 0:
                     scheduler.remove(sequence)
                     del live[sequence]
-        scheduler.pool.audit(live)
+        scheduler.block_manager.audit(live)
         if now > 10 and not live:
             break
     assert not live
-    assert scheduler.pool.groups[FULL].num_free == limits["blocks"]
+    assert scheduler.block_manager.groups[FULL].num_free == limits["blocks"]
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -150,7 +150,7 @@ def test_the_cache_touches_no_more_memory_than_it_is_allowed():
         scheduler.add(sequence := Sequence(range(start, start + 12)))
         scheduler.schedule()
         scheduler.remove(sequence)
-    assert scheduler.pool.groups[FULL].num_touched <= 6 + 3
+    assert scheduler.block_manager.groups[FULL].num_touched <= 6 + 3
 
 
 def test_ngram_proposals():

@@ -58,7 +58,7 @@ def race(model, draft, prompts, params, **settings):
         clocks = Clock(plain), Clock(drafted)
         for _ in range(2):  # the second from the prefix caches
             assert drafted.generate(prompts, params) == plain.generate(prompts, params)
-        drafted.model.engine.drafter.scheduler.pool.audit([])
+        drafted.model.engine.drafter.scheduler.block_manager.audit([])
     return clocks[0].now / clocks[1].now, clocks[1].stats
 
 
@@ -103,7 +103,7 @@ def test_a_dropped_stream_frees_the_drafts_blocks(tiny_text):
         pieces, scheduler = llm.stream("Hi", GREEDY), llm.model.engine.drafter.scheduler
         assert [next(pieces) for _ in range(9)] and scheduler.running
         pieces.close()
-        scheduler.pool.audit([])
+        scheduler.block_manager.audit([])
 
 
 def test_the_draft_travels_in_the_archive(tiny_text, tmp_path):

@@ -27,7 +27,7 @@ from tsllm.errors import RequestError, TsllmError
 from tsllm.gateway.control.machine import Machine
 from tsllm.gateway.control.options import RegistryOptions
 from tsllm.gateway.control.registry import Registry
-from tsllm.gateway.control.waiting import Ticket
+from tsllm.gateway.control.waiting import QueueTicket
 from tsllm.gateway.control.worker import WorkerLostError, WorkerReply, WorkerRequest
 from tsllm.protocols.http.body import MAX_BODY_BYTES
 from tsllm.protocols.worker_events import Failed, Loaded, Notice, RequestFinished
@@ -411,7 +411,7 @@ async def ask(registry, name, version=None, *, seconds=0.0, **ticket):
     adapter = name if name in found.adapters else None
     request = WorkerRequest("id", "", json.dumps({"seconds": seconds}).encode(), adapter=adapter)
     async with (
-        found.acquire(Ticket(adapter=adapter, version=version, **ticket)) as replica,
+        found.acquire(QueueTicket(adapter=adapter, version=version, **ticket)) as replica,
         replica.worker.request(request) as answer,
     ):
         return json.loads(b"".join([chunk async for chunk in answer.body]))

@@ -129,7 +129,7 @@ def test_a_later_turn_encodes_nothing_again_and_the_cache_tells_images_apart(fam
     assert again.num_cached_tokens > len(again.prompt_token_ids) - 48 and changed.num_cached_tokens <= 16
     assert llm.model.image_encoder.num_encoded == 4
 
-    blocks = (llm := LLM(folder, max_num_batched_tokens=20)).model.engine.scheduler.pool.groups[FULL]
+    blocks = (llm := LLM(folder, max_num_batched_tokens=20)).model.engine.scheduler.block_manager.groups[FULL]
     for _ in range(blocks.num_free - len(again.prompt_token_ids) // 16 - 5):  # so that the two cannot both run
         blocks.take()
     assert [each.logprobs for each in llm.chat([CHAT, other], GREEDY)] == [each.logprobs for each in fresh]

@@ -10,7 +10,7 @@ import pytest
 from support.workers import Bench, Running, stock_archive, until
 from tsllm.archive.ordinary import open_archive
 from tsllm.errors import TsllmError
-from tsllm.gateway.control.torchserve import keeper
+from tsllm.gateway.control.torchserve import jvm_keeper
 from tsllm.protocols.worker_events import Failed, Loaded
 
 ECHO = Path(__file__).with_name("handlers") / "echo.py"
@@ -32,7 +32,12 @@ async def traces(bench):
     files = [path for path in bench.folder.rglob("*") if "engine" not in path.relative_to(bench.folder).parts]
     series = [line.rpartition(" ")[0] for line in (await bench.backend.metrics()).splitlines() if line[0] != "#"]
     jvm, site = jvm_of(bench), bench.backend._site
-    state = (len(site.names), len(site.tasks), len(site.keeper.frontend._listeners), len(site.keeper.frontend.on_end))
+    state = (
+        len(site.names),
+        len(site.tasks),
+        len(site.keeper.frontend._listeners),
+        len(site.keeper.frontend.on_end),
+    )
     return sorted(files), sorted(series), jvm.children(), state
 
 
@@ -60,7 +65,7 @@ async def test_a_stop_at_any_moment_of_a_start_leaves_nothing(bench, archive):
 async def test_a_jvm_that_dies_or_hangs_is_replaced(bench, archive, monkeypatch):
     async with bench.worker(archive) as running:
         worker = psutil.Process(running.all(Loaded)[0].pid)
-        monkeypatch.setattr(keeper, "_STUCK_TICKS", 1)
+        monkeypatch.setattr(jvm_keeper, "_STUCK_TICKS", 1)
         jvm_of(bench).suspend()
         await asyncio.gather(running.send(), return_exceptions=True)
         monkeypatch.undo()

@@ -32,7 +32,7 @@ Lora = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=ADAPTER", help="A LoRA adapter that a request's model chooses. Repeatable."),
 ]
-Draft = Annotated[str | None, typer.Option(metavar="MODEL", help="A small model that guesses tokens, for speed.")]
+Draft = Annotated[str | None, typer.Option(metavar="MODEL", help="A small model that drafts tokens, for speed.")]
 Calibration = Annotated[
     str | None, typer.Option(metavar="FILE|none", help="The text that int4 is fitted to. Default: tsllm's own.")
 ]

@@ -86,9 +86,9 @@ class Engine:
                 self.abort(cast(Generation, sequence), error)
             else:
                 self._remove(cast(Generation, sequence))
-        self.scheduler.pool.clear_cache()
+        self.scheduler.block_manager.clear_cache()
         if self.drafter:
-            self.drafter.scheduler.pool.clear_cache()
+            self.drafter.scheduler.block_manager.clear_cache()
 
     def step(self) -> list[Generation]:
         """Run one step, and return the generations that have new updates. After an exception, call abort_all."""
@@ -168,7 +168,7 @@ class Engine:
 
     def _release_if_unused(self, adapter: int) -> None:
         if not any(each.adapter == adapter for each in itertools.chain(self.scheduler.running, self.scheduler.waiting)):
-            self.scheduler.pool.forget_adapter(adapter)
+            self.scheduler.block_manager.forget_adapter(adapter)
             self._retired.pop(adapter)()
 
     def _draft(self) -> Drafter | None:

@@ -10,7 +10,7 @@ from tsllm.errors import RequestError
 from tsllm.gateway.control.events import RELOAD_FAULTS, Reloaded, Stopped
 from tsllm.gateway.control.registry import Registry
 from tsllm.gateway.control.replica import Replica
-from tsllm.gateway.control.worker import Backend
+from tsllm.gateway.control.worker import WorkerBackend
 from tsllm.gateway.request_record import RequestRecord
 from tsllm.gateway.worker_figures import WorkerFigures
 from tsllm.protocols.worker_events import Failed, Figures, RequestFinished, Sample
@@ -26,7 +26,7 @@ _Usage = Counter[tuple[str, str, str]]  # by model, key or adapter, and an entry
 class GatewayMetrics:
     """Series are made at each scrape from what the registry has then, so those of a removed model go with it."""
 
-    def __init__(self, registry: Registry, backend: Backend) -> None:
+    def __init__(self, registry: Registry, backend: WorkerBackend) -> None:
         self._registry, self._backend = registry, backend
         self._figures = WorkerFigures()
         self._responses: Counter[tuple[str, int]] = Counter()  # by model, which is "" if the request named none

@@ -16,7 +16,7 @@ from tsllm.gateway.access_log import AccessLog
 from tsllm.gateway.control.events import Stopped
 from tsllm.gateway.control.registry import Registry
 from tsllm.gateway.control.replica import Replica
-from tsllm.gateway.control.worker import Backend
+from tsllm.gateway.control.worker import WorkerBackend
 from tsllm.gateway.metrics import GatewayMetrics
 from tsllm.gateway.request_record import CLIENT_GONE, RequestRecord
 from tsllm.protocols.worker_events import Failed, Loaded, Notice, RequestFinished
@@ -40,7 +40,7 @@ class Monitoring:
         self._tasks: dict[str, str] = {}  # of the loaded workers' models, by replica
 
     @contextlib.asynccontextmanager
-    async def observing(self, registry: Registry, backend: Backend) -> AsyncIterator[None]:
+    async def observing(self, registry: Registry, backend: WorkerBackend) -> AsyncIterator[None]:
         self.metrics = GatewayMetrics(registry, backend)
         registry.subscribe(self.metrics.hear)
         registry.subscribe(self._hear)

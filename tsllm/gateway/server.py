@@ -11,7 +11,7 @@ from tsllm.archive.ordinary import AnyArchive
 from tsllm.gateway.control.options import RegistryOptions
 from tsllm.gateway.control.registry import Registry
 from tsllm.gateway.control.torchserve.backend import TorchServeBackend
-from tsllm.gateway.control.worker import Backend
+from tsllm.gateway.control.worker import WorkerBackend
 from tsllm.gateway.http.app import serve_http
 from tsllm.gateway.http.context import RouteContext
 from tsllm.gateway.http.endpoints import with_plain_path
@@ -35,7 +35,12 @@ class GatewayOptions:
 
 class Gateway:
     def __init__(
-        self, registry: Registry, backend: Backend, options: GatewayOptions, security: Security, monitoring: Monitoring
+        self,
+        registry: Registry,
+        backend: WorkerBackend,
+        options: GatewayOptions,
+        security: Security,
+        monitoring: Monitoring,
     ) -> None:
         self.registry, self._backend, self._options, self._monitoring = registry, backend, options, monitoring
         self._context = RouteContext(registry)

@@ -20,14 +20,14 @@ class Scheduler:
 
     def __init__(
         self,
-        pool: BlockManager,
+        block_manager: BlockManager,
         *,
         max_sequences: int,
         max_tokens: int,
         max_logits: int,
         max_tokens_beside_streams: int | None = None,
     ) -> None:
-        self.pool = pool
+        self.block_manager = block_manager
         self.running: list[Sequence] = []  # oldest first
         self.waiting = WaitingQueue()
         self.num_preemptions = 0
@@ -39,7 +39,7 @@ class Scheduler:
         self._max_tokens_beside_streams = max_tokens_beside_streams or max_tokens
 
     def add(self, sequence: Sequence) -> None:
-        """The caller sees to it that the sequence, at its longest, fits the pool alone."""
+        """The caller sees to it that the sequence, at its longest, fits the cache alone."""
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -47,7 +47,7 @@ class Scheduler:
             self.waiting.remove(sequence)
         elif sequence in self.running:  # or it was never added
             self._free_slot(sequence)
-        self.pool.release(sequence)
+        self.block_manager.release(sequence)
 
     def schedule(self) -> list[Span]:
         """Plan a step, and count its known tokens as computed.
@@ -55,10 +55,10 @@ class Scheduler:
         Their blocks enter the prefix cache at once. A runner writes all of a step's keys before it reads
         any, so requests that arrive together share their prefix from the step that computes it.
         """
-        if self.pool.states:
-            self.pool.states.start_step()
+        if self.block_manager.states:
+            self.block_manager.states.start_step()
             for sequence in (*itertools.islice(self.waiting, self._max_sequences), *self._next_requests()):
-                self.pool.expect(sequence)
+                self.block_manager.expect(sequence)
         self._share_slots()
         overtaken = self._let_overtake()
         spans: list[Span] = []
@@ -115,7 +115,7 @@ class Scheduler:
         return [other for other in self.running[self.running.index(long) + 1 :] if shares.overtakes(other, long)]
 
     def _admit(self, sequence: Sequence | None) -> bool:
-        if sequence is None or len(self.running) == self._max_sequences or not self.pool.admit(sequence):
+        if sequence is None or len(self.running) == self._max_sequences or not self.block_manager.admit(sequence):
             return False
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
@@ -125,34 +125,38 @@ class Scheduler:
         return True
 
     def _plan(self, sequence: Sequence, max_tokens: int, max_logits: int, behind: int) -> Span | None:
-        start, known = self.pool.resume(sequence), len(sequence.tokens)
+        start, known = self.block_manager.resume(sequence), len(sequence.tokens)
         # Most spans are one token that neither starts a block nor fills one.
-        if known == start + 1 and known % self.pool.block_size > 1 and not (sequence.draft or self.pool.states):
+        if (
+            known == start + 1
+            and known % self.block_manager.block_size > 1
+            and not (sequence.draft or self.block_manager.states)
+        ):
             sequence.num_computed_tokens = sequence.logits_from = known
             return Span(sequence, start, sequence.tokens[start:], 1)
         end = min(known, start + max_tokens, sequence.logits_from + max_logits)
         if sequence.whole_runs:
             end = next((run.stop for run in sequence.whole_runs if run.start < end < run.stop), end)
-        if not self.pool.grow(sequence, end):
+        if not self.block_manager.grow(sequence, end):
             return None
         tokens, num_logits = sequence.tokens[start:end], max(0, end - sequence.logits_from)
         if sequence.draft and end == known:
             # A draft token never takes a running sequence's place in the step, nor preempts one.
             draft = sequence.draft[: max(0, min(max_tokens - len(tokens), max_logits - num_logits) - behind)]
-            if self.pool.grow(sequence, end + len(draft)):
+            if self.block_manager.grow(sequence, end + len(draft)):
                 tokens += draft
                 num_logits += len(draft)
         del sequence.draft[:]
         sequence.num_computed_tokens = end
         sequence.logits_from = max(sequence.logits_from, end)
-        self.pool.publish(sequence)
-        if self.pool.states:
-            return Span(sequence, start, tokens, num_logits, *self.pool.states.plan(sequence))
+        self.block_manager.publish(sequence)
+        if self.block_manager.states:
+            return Span(sequence, start, tokens, num_logits, *self.block_manager.states.plan(sequence))
         return Span(sequence, start, tokens, num_logits)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._free_slot(sequence)
-        self.pool.release(sequence)
+        self.block_manager.release(sequence)
         self.waiting.add(sequence, first=True)
         self.num_preemptions += 1
 

@@ -143,12 +143,12 @@ class Drafter:
                 if self.policy.is_worth_checking(sequence.chance):
                     sequence.generation.draft.append(sequence.drafts[-1].token)
                 goes_on = count < limits[sequence.generation] and self.policy.is_worth_extending(sequence.chance)
-                if goes_on and self.scheduler.pool.grow(sequence, len(sequence.tokens) + count):
+                if goes_on and self.scheduler.block_manager.grow(sequence, len(sequence.tokens) + count):
                     spans.append(self._draft_span(sequence))
 
     def _draft_span(self, sequence: DraftSequence) -> Span:
         """Draft tokens never enter a recurrent state, so a model that has one computes them all again."""
-        first = 0 if self.scheduler.pool.states else len(sequence.drafts) - 1
+        first = 0 if self.scheduler.block_manager.states else len(sequence.drafts) - 1
         tokens = array("i", [draft.token for draft in sequence.drafts[first:]])
         return Span(sequence, len(sequence.tokens) + first, tokens, 1, sequence.state.slot)
 

@@ -69,7 +69,7 @@ def is_state_change(record: Record, state: str) -> bool:
 
 
 @dataclass
-class Worker:
+class LoggedWorker:
     model: str
     state: str = "starting"
     load_seconds: float | None = None
@@ -93,7 +93,7 @@ class Failure:
 class LogState:
     """The state of a server, as far as its log has been read."""
 
-    workers: dict[str, Worker] = field(default_factory=dict)  # by TorchServe's name for each
+    workers: dict[str, LoggedWorker] = field(default_factory=dict)  # by TorchServe's name for each
     statuses: Counter[int] = field(default_factory=Counter)  # of inference requests
     noise: int = 0  # records that look alarming and are not
     num_records: int = 0
@@ -132,7 +132,7 @@ class LogState:
         if not (match := _WORKER.fullmatch(thread)):
             return None
         name = thread.removesuffix("-stdout").removesuffix("-stderr")
-        self.workers.setdefault(name, Worker(match[2]))
+        self.workers.setdefault(name, LoggedWorker(match[2]))
         return name
 
     def _read_worker_output(self, record: Record) -> None:

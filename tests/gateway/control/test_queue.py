@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from support.fake_worker import ask, fake_archive, on_virtual_clock, running, status_of
-from tsllm.gateway.control.waiting import Ticket
+from tsllm.gateway.control.waiting import QueueTicket
 
 
 async def order_of(registry, requests):
@@ -50,9 +50,9 @@ async def test_the_least_loaded_wins_unless_another_holds_a_long_prefix(tmp_path
 
     async with running(fake_archive(tmp_path, "llm"), replicas=2) as (registry, _):
         version, policy = registry.find("llm"), "policy " * 200
-        assert await chosen([Ticket(prompt=prompt) for prompt in "wxyz"]) == "0101"
-        assert await chosen([Ticket(prompt=f"{policy}{number}") for number in range(5)]) == "00011"
-        assert await chosen([Ticket(client, prompt=policy) for client in "abab"]) == "0101"
+        assert await chosen([QueueTicket(prompt=prompt) for prompt in "wxyz"]) == "0101"
+        assert await chosen([QueueTicket(prompt=f"{policy}{number}") for number in range(5)]) == "00011"
+        assert await chosen([QueueTicket(client, prompt=policy) for client in "abab"]) == "0101"
 
 
 @pytest.mark.parametrize(("late", "chosen"), [("", "0"), ("0", "1"), ("01", "0")])
@@ -69,7 +69,7 @@ async def test_a_replica_that_is_late_gets_requests_only_if_all_are(tmp_path, la
 @on_virtual_clock
 async def test_no_slot_is_lost_whenever_a_waiter_is_cancelled(tmp_path, turns):
     async def hold():
-        async with version.acquire(Ticket()):
+        async with version.acquire(QueueTicket()):
             await asyncio.sleep(0)
 
     async with running(fake_archive(tmp_path, "llm", max_num_seqs=1), replicas=2) as (registry, _):

@@ -15,7 +15,7 @@ from support.fake_worker import (
     status_of,
 )
 from tsllm.errors import RequestError
-from tsllm.gateway.control.waiting import Ticket
+from tsllm.gateway.control.waiting import QueueTicket
 
 
 def second(folder, **options):
@@ -53,9 +53,9 @@ async def test_running_and_waiting_requests_outlive_their_version(tmp_path):
         await registry.set_default("llm", "2.0")
         await registry.unregister("llm", "1.0")
         assert [task.result()["version"] for task in asked] == ["1.0", "1.0", "2.0"]
-        async with found.acquire(Ticket()) as replica:  # a request that was reading its body meanwhile
+        async with found.acquire(QueueTicket()) as replica:  # a request that was reading its body meanwhile
             assert replica.version == "2.0"
-        assert await status_of(found.acquire(Ticket(version="1.0")).__aenter__()) == 404
+        assert await status_of(found.acquire(QueueTicket(version="1.0")).__aenter__()) == 404
 
 
 @pytest.mark.parametrize("workers", [0, 1])

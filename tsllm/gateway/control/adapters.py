@@ -12,7 +12,7 @@ from tsllm.checkpoints.hub.sources import find_adapter
 from tsllm.errors import RequestError, TsllmError, shown
 from tsllm.gateway.control.catalog import name_taken
 from tsllm.gateway.control.fleet import Fleet
-from tsllm.gateway.control.replica import Adapter, AdapterError, Replica
+from tsllm.gateway.control.replica import AdapterError, Replica, ServedAdapter
 from tsllm.gateway.control.state import Records
 from tsllm.gateway.control.tasks import until
 from tsllm.gateway.control.version import ModelVersion
@@ -65,7 +65,7 @@ class Adapters:
         else:
             await self._forget_saved(name)
 
-    async def _unload(self, version: ModelVersion, adapter: Adapter) -> None:
+    async def _unload(self, version: ModelVersion, adapter: ServedAdapter) -> None:
         await until(lambda: not adapter.num_requests)
         with contextlib.suppress(RequestError):  # its model has gone meanwhile
             async with version.locked() as current:
@@ -88,7 +88,7 @@ class Adapters:
             except TsllmError as error:
                 self._fleet.report(f"Warning: the adapter {name} of {version.name} is not restored. {error}")
 
-    def delete(self, adapter: Adapter) -> None:
+    def delete(self, adapter: ServedAdapter) -> None:
         if adapter.copy:
             shutil.rmtree(adapter.copy, ignore_errors=True)
 
@@ -112,9 +112,9 @@ class Adapters:
         if len(version.adapters) >= MAX_LORAS:
             raise RequestError(f"{version.name} has {MAX_LORAS} adapters, which is the limit.")
 
-    async def _copied(self, name: str, path: Path) -> Adapter:
+    async def _copied(self, name: str, path: Path) -> ServedAdapter:
         self._folder = self._folder or self._cleanup.enter_context(scratch_folder())
-        adapter = Adapter(name, Path(tempfile.mkdtemp(dir=self._folder)))
+        adapter = ServedAdapter(name, Path(tempfile.mkdtemp(dir=self._folder)))
         try:
             await asyncio.to_thread(_copy, path, adapter)
         except (TsllmError, OSError) as error:
@@ -122,7 +122,7 @@ class Adapters:
             raise RequestError(str(error), "lora_path", status=400 if isinstance(error, TsllmError) else 500) from None
         return adapter
 
-    async def _load_everywhere(self, version: ModelVersion, adapter: Adapter) -> None:
+    async def _load_everywhere(self, version: ModelVersion, adapter: ServedAdapter) -> None:
         """A replica that is still starting loads the version's adapters itself, before it is ready."""
         if version.is_on_demand and not version.replicas:
             await self._load_model(version)
@@ -168,7 +168,7 @@ def hand_over(old: ModelVersion, new: ModelVersion) -> None:
     new.adapters |= {name: adapter for name, adapter in old.adapters.items() if adapter.copy}
 
 
-async def _set(replicas: list[Replica], wanted: Mapping[str, Adapter]) -> list[BaseException]:
+async def _set(replicas: list[Replica], wanted: Mapping[str, ServedAdapter]) -> list[BaseException]:
     with contextlib.ExitStack() as stack:
         for replica in replicas:
             stack.enter_context(replica.held())
@@ -176,7 +176,7 @@ async def _set(replicas: list[Replica], wanted: Mapping[str, Adapter]) -> list[B
     return [result for result in results if result]
 
 
-def _copy(path: Path, adapter: Adapter) -> None:
+def _copy(path: Path, adapter: ServedAdapter) -> None:
     assert adapter.copy
     if not path.is_dir():
         raise RequestError(f"There is no folder {shown(path.name)}.")
@@ -186,7 +186,7 @@ def _copy(path: Path, adapter: Adapter) -> None:
         stamp.check(file)
 
 
-def _record_unload(records: Records, version: ModelVersion, adapter: Adapter) -> None:
+def _record_unload(records: Records, version: ModelVersion, adapter: ServedAdapter) -> None:
     record = records.version(version.name, version.version)
     record.adapters.pop(adapter.name, None)
     if not adapter.copy and adapter.name not in record.unloaded_adapters:

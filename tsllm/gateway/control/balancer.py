@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from tsllm.gateway.control.replica import Replica
-from tsllm.gateway.control.waiting import Ticket
+from tsllm.gateway.control.waiting import QueueTicket
 
 _PREFIX_LENGTHS = (16384, 4096, 1024, 256, 64)  # in characters, longest first
 _REMEMBERED_PREFIXES = 20_000
@@ -21,7 +21,7 @@ class Balancer:
         prompt = [replica for replica in ready if not replica.is_late] or ready
         return [replica for replica in prompt if replica.load < replica.worker.slots]
 
-    def choose(self, free: list[Replica], ticket: Ticket) -> Replica:
+    def choose(self, free: list[Replica], ticket: QueueTicket) -> Replica:
         if len(self.replicas) == 1:
             return free[0]
         # Each client and each adapter has a prefix cache of its own.

@@ -15,8 +15,8 @@ from tsllm.gateway.control.shares import Shares
 from tsllm.gateway.control.state import SavedState
 from tsllm.gateway.control.tasks import Tasks
 from tsllm.gateway.control.version import ModelVersion
-from tsllm.gateway.control.waiting import Ticket
-from tsllm.gateway.control.worker import Backend
+from tsllm.gateway.control.waiting import QueueTicket
+from tsllm.gateway.control.worker import WorkerBackend
 from tsllm.protocols.worker_events import Notice
 
 Listener = Callable[[Replica | None, RegistryEvent], None]
@@ -24,7 +24,7 @@ Listener = Callable[[Replica | None, RegistryEvent], None]
 
 class Fleet:
     def __init__(
-        self, backend: Backend, options: RegistryOptions, machine: Machine, demand: Callable[[ModelVersion], None]
+        self, backend: WorkerBackend, options: RegistryOptions, machine: Machine, demand: Callable[[ModelVersion], None]
     ) -> None:
         self.backend, self.options, self._demand = backend, options, demand
         self.listeners: list[Listener] = []
@@ -49,7 +49,7 @@ class Fleet:
     def demand(self, version: ModelVersion) -> None:
         self._demand(version)
 
-    def follow(self, version: ModelVersion, ticket: Ticket) -> ModelVersion:
+    def follow(self, version: ModelVersion, ticket: QueueTicket) -> ModelVersion:
         return self.catalog.find(ticket.adapter or version.name, ticket.version)
 
     def emit(self, replica: Replica | None, event: RegistryEvent) -> None:

@@ -20,10 +20,10 @@ from tsllm.gateway.control.options import RegistryOptions
 from tsllm.gateway.control.reloader import Reloader
 from tsllm.gateway.control.startup import Startup
 from tsllm.gateway.control.state import Records, VersionRecord
-from tsllm.gateway.control.store import Store, file_marks, is_same_file
+from tsllm.gateway.control.store import ModelStore, file_marks, is_same_file
 from tsllm.gateway.control.tasks import until
 from tsllm.gateway.control.version import ModelVersion
-from tsllm.gateway.control.worker import Backend
+from tsllm.gateway.control.worker import WorkerBackend
 
 MAX_WORKERS = 256  # of one version
 
@@ -31,7 +31,7 @@ MAX_WORKERS = 256  # of one version
 class Registry:
     """Enter it, and call `start`. Leaving it stops all workers at once."""
 
-    def __init__(self, backend: Backend, options: RegistryOptions, machine: Machine | None = None) -> None:
+    def __init__(self, backend: WorkerBackend, options: RegistryOptions, machine: Machine | None = None) -> None:
         if options.on_demand and not options.store:
             raise SettingsError("--on-demand needs a --store.")
         self.options = options
@@ -59,7 +59,9 @@ class Registry:
     async def start(self, archives: Sequence[AnyArchive]) -> None:
         """Load these, and what was registered before. Raises TsllmError if one of these does not load."""
         options, self._from_command = self.options, {(archive.name, archive.version) for archive in archives}
-        store = Store(options.store, self._fleet, self._operations) if options.store and options.on_demand else None
+        store = (
+            ModelStore(options.store, self._fleet, self._operations) if options.store and options.on_demand else None
+        )
         await self._tasks.run(Startup(self._fleet, self._operations).run(archives, store))
         self._fleet.is_starting = False
         if options.watch or store:

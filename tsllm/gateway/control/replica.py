@@ -13,7 +13,7 @@ from tsllm.gateway.control.worker import Worker
 
 
 @dataclass(eq=False)
-class Adapter:
+class ServedAdapter:
     name: str
     copy: Path | None = None  # of its files; None for one that comes with the archive
     is_proven: bool = True  # False while it is restored, and no worker has loaded it yet
@@ -27,7 +27,7 @@ class Replica:
     def __init__(self, name: str, model: str, version: str, share: Share) -> None:
         self.name, self.model, self.version, self.share = name, model, version, share
         self.card: dict[str, Any] = {}
-        self.adapters: dict[str, Adapter] = {}  # that its worker has loaded
+        self.adapters: dict[str, ServedAdapter] = {}  # that its worker has loaded
         self.pid, self.started_at = 0, 0.0
         self.is_on_gpu = bool(share.gpus)
         self.threads: int | None = None  # that its worker was last told to use
@@ -67,10 +67,10 @@ class Replica:
         finally:
             self._holds -= 1
 
-    def differs_from(self, adapters: Mapping[str, Adapter]) -> bool:
+    def differs_from(self, adapters: Mapping[str, ServedAdapter]) -> bool:
         return self.adapters != adapters
 
-    async def set_adapters(self, wanted: Mapping[str, Adapter]) -> None:
+    async def set_adapters(self, wanted: Mapping[str, ServedAdapter]) -> None:
         """Have its worker load and unload until it has these. A worker that replaces it meanwhile is left alone."""
         worker, loaded = self.worker, self.adapters
         for name in [name for name, adapter in loaded.items() if wanted.get(name) is not adapter]:
@@ -87,6 +87,6 @@ class Replica:
 
 
 class AdapterError(TsllmError):
-    def __init__(self, adapter: Adapter, cause: TsllmError) -> None:
+    def __init__(self, adapter: ServedAdapter, cause: TsllmError) -> None:
         super().__init__(str(cause))
         self.adapter, self.cause = adapter, cause

@@ -11,7 +11,7 @@ from tsllm.gateway.control.operations import Operations
 from tsllm.gateway.control.preparation import Prepared
 from tsllm.gateway.control.shares import NoRoomError
 from tsllm.gateway.control.state import VersionRecord
-from tsllm.gateway.control.store import Store, is_unregistered
+from tsllm.gateway.control.store import ModelStore, is_unregistered
 from tsllm.gateway.control.version import ModelVersion
 from tsllm.utils.sizes import format_size
 
@@ -20,7 +20,7 @@ class Startup:
     def __init__(self, fleet: Fleet, operations: Operations) -> None:
         self._fleet, self._operations = fleet, operations
 
-    async def run(self, archives: Sequence[AnyArchive], store: Store | None) -> None:
+    async def run(self, archives: Sequence[AnyArchive], store: ModelStore | None) -> None:
         """Raises TsllmError if a model of the command line does not load. Any other is left out, with a warning."""
         await self._fleet.state.load()
         given = await self._add_given(archives)

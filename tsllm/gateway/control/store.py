@@ -16,7 +16,7 @@ from tsllm.gateway.control.version import ModelVersion
 _POLL_SECONDS = 1.0
 
 
-class Store:
+class ModelStore:
     def __init__(self, folder: Path, fleet: Fleet, operations: Operations) -> None:
         self._folder, self._fleet, self._operations = folder, fleet, operations
         self._tried: dict[Path, object] = {}  # the stamp that each had

@@ -12,9 +12,9 @@ from tsllm.errors import RequestError
 from tsllm.gateway.control.balancer import Balancer
 from tsllm.gateway.control.options import RegistryOptions
 from tsllm.gateway.control.preparation import Prepared
-from tsllm.gateway.control.replica import Adapter, Replica
+from tsllm.gateway.control.replica import Replica, ServedAdapter
 from tsllm.gateway.control.tasks import now
-from tsllm.gateway.control.waiting import Ticket, Waiter, WaitingRoom
+from tsllm.gateway.control.waiting import QueueTicket, Waiter, WaitingRoom
 from tsllm.gateway.control.worker import StagedArchive
 from tsllm.protocols.http.body import MAX_BODY_BYTES
 
@@ -27,7 +27,7 @@ class Surroundings(Protocol):
     options: RegistryOptions
     is_starting: bool
 
-    def follow(self, version: "ModelVersion", ticket: Ticket) -> "ModelVersion":
+    def follow(self, version: "ModelVersion", ticket: QueueTicket) -> "ModelVersion":
         """The version that now serves this request. Raises RequestError if there is none."""
 
     def demand(self, version: "ModelVersion") -> None:
@@ -46,7 +46,7 @@ class ModelVersion:
         self.prepared, self.origin, self.workers = prepared, origin, workers
         self.archive, self.need, self.card = prepared.archive, prepared.need, prepared.card
         self.name, self.version, self.url = self.archive.name, self.archive.version, url or self.archive.path.name
-        self.built_in_adapters = {name: Adapter(name) for name in self.archive.lora_names}
+        self.built_in_adapters = {name: ServedAdapter(name) for name in self.archive.lora_names}
         self.adapters = dict(self.built_in_adapters)
         self.staged: StagedArchive | None = None
         self.retiring: list[Replica] = []  # which finish their requests
@@ -131,7 +131,7 @@ class ModelVersion:
             raise self._overloaded()
 
     @contextlib.asynccontextmanager
-    async def acquire(self, ticket: Ticket) -> AsyncIterator[Replica]:
+    async def acquire(self, ticket: QueueTicket) -> AsyncIterator[Replica]:
         """Wait for a slot. If this version is replaced or removed first, the request goes to the one in its place."""
         version = self
         if self.is_removed or (ticket.adapter and not self.serves(ticket.adapter)):
@@ -241,11 +241,11 @@ class ModelVersion:
             return False
         return not self.has_free_slot if self._has_worker else len(self._waiting) >= room + self.prepared.slots
 
-    def _take_slot(self, ticket: Ticket) -> Replica | None:
+    def _take_slot(self, ticket: QueueTicket) -> Replica | None:
         free = [] if self._waiting else self._balancer.free()
         return self._occupy(free, ticket) if free else None
 
-    async def _wait(self, ticket: Ticket) -> Replica | None:
+    async def _wait(self, ticket: QueueTicket) -> Replica | None:
         if self._is_full and (displaced := self._waiting.displaced_by(ticket.client, ticket.priority)):
             self._waiting.discard(displaced)
             if not displaced.turn.done():
@@ -267,7 +267,7 @@ class ModelVersion:
         if not waiter.turn.done():
             waiter.turn.set_result(None)
 
-    def _occupy(self, free: list[Replica], ticket: Ticket) -> Replica:
+    def _occupy(self, free: list[Replica], ticket: QueueTicket) -> Replica:
         replica = self._balancer.choose(free, ticket)
         replica.load += 1
         if replica.load == 1 or replica.threads is None:

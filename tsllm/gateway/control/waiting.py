@@ -11,7 +11,7 @@ from tsllm.gateway.control.replica import Replica
 
 
 @dataclass(frozen=True)
-class Ticket:
+class QueueTicket:
     """What the queue knows of a request."""
 
     client: str = ""  # the name of its API key
@@ -25,7 +25,7 @@ class Ticket:
 class Waiter:
     priority: int
     arrival: int
-    ticket: Ticket = field(compare=False)
+    ticket: QueueTicket = field(compare=False)
     turn: "asyncio.Future[Replica | None]" = field(compare=False)  # None sends it to another version
 
 
@@ -41,7 +41,7 @@ class WaitingRoom:
         """Over a copy, in order of arrival."""
         return iter(sorted(itertools.chain(*self._lines.values()), key=lambda waiter: waiter.arrival))
 
-    def add(self, ticket: Ticket) -> Waiter:
+    def add(self, ticket: QueueTicket) -> Waiter:
         waiter = Waiter(ticket.priority, next(self._arrivals), ticket, asyncio.get_running_loop().create_future())
         bisect.insort(self._lines.setdefault(ticket.client, []), waiter)
         self._count += 1

@@ -85,7 +85,7 @@ class StagedArchive(Protocol):
         """Delete the copy. Its workers have been stopped."""
 
 
-class Backend(Protocol):
+class WorkerBackend(Protocol):
     async def stage(self, archive: AnyArchive) -> StagedArchive:
         """`archive` has the name and the settings that it is served with."""
 

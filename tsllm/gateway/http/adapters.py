@@ -8,19 +8,19 @@ from aiohttp import web
 from tsllm.errors import RequestError
 from tsllm.gateway.http.context import RouteContext
 from tsllm.gateway.http.middleware import admin_route
-from tsllm.gateway.http.parameters import LoadAdapter, UnloadAdapter, read_parameters
+from tsllm.gateway.http.parameters import LoadAdapterRequest, UnloadAdapterRequest, read_parameters
 from tsllm.gateway.http.store_paths import find_in_store
 from tsllm.protocols.http.fields import unsupported
 
 
-class Adapters:
+class AdapterRoutes:
     def __init__(self, context: RouteContext, store: Path) -> None:
         self._context, self._registry, self._store = context, context.registry, store
 
     @admin_route
     async def load(self, request: web.Request) -> web.Response:
         request["as_vllm"] = True
-        given = await read_parameters(request, LoadAdapter, self._context.bodies)
+        given = await read_parameters(request, LoadAdapterRequest, self._context.bodies)
         if not (given.lora_name and given.lora_path):
             raise RequestError("Both 'lora_name' and 'lora_path' must be provided.")
         self._context.check_started()
@@ -35,7 +35,7 @@ class Adapters:
     @admin_route
     async def unload(self, request: web.Request) -> web.Response:
         request["as_vllm"] = True
-        name = (await read_parameters(request, UnloadAdapter, self._context.bodies)).lora_name
+        name = (await read_parameters(request, UnloadAdapterRequest, self._context.bodies)).lora_name
         if not name:
             raise RequestError("'lora_name' needs to be provided to unload a LoRA adapter.", "lora_name")
         self._context.check_started()

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from tsllm.errors import RequestError, shown
 from tsllm.gateway.control.version import ModelVersion
-from tsllm.gateway.control.waiting import Ticket
+from tsllm.gateway.control.waiting import QueueTicket
 from tsllm.gateway.control.worker import WorkerRequest
 from tsllm.gateway.http.context import RouteContext, is_ordinary, label
 from tsllm.gateway.http.errors import no_workers
@@ -60,7 +60,7 @@ class Inference:
         if len(body) <= MAX_BODY_BYTES and (_json_object(body) or {}).get("model") in [*registry.cards]:
             return await self._forward_by_body(request, body, MAX_BODY_BYTES)
         request["as_torchserve"] = True
-        return await self._forward(request, version, "", body, Ticket(request["client"]))
+        return await self._forward(request, version, "", body, QueueTicket(request["client"]))
 
     async def by_body(self, request: web.Request) -> web.StreamResponse:
         """The query or the body names the model, unless only one suits the route."""
@@ -121,7 +121,7 @@ class Inference:
         version: ModelVersion,
         route: str,
         body: bytes,
-        ticket: Ticket,
+        ticket: QueueTicket,
         kind: Kind = "predict",
     ) -> web.StreamResponse:
         with self._context.bodies.holding(body):
@@ -174,11 +174,11 @@ def _json_object(body: bytes) -> Json | None:
     return None
 
 
-def _ticket(request: web.Request, version: ModelVersion, value: Json | None, body: bytes) -> Ticket:
+def _ticket(request: web.Request, version: ModelVersion, value: Json | None, body: bytes) -> QueueTicket:
     if is_ordinary(version):
-        return Ticket(request["client"])
+        return QueueTicket(request["client"])
     prompt = _prompt(value, body) if version.wants_prompt else ""
-    return Ticket(request["client"], _priority(value or {}), prompt, request.get("adapter"))
+    return QueueTicket(request["client"], _priority(value or {}), prompt, request.get("adapter"))
 
 
 def _priority(value: Json) -> int:

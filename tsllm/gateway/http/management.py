@@ -14,7 +14,7 @@ from tsllm.archive.ordinary import AnyArchive, OrdinaryArchive, open_archive
 from tsllm.errors import RequestError, TsllmError
 from tsllm.gateway.control.catalog import Model
 from tsllm.gateway.control.version import ModelVersion
-from tsllm.gateway.control.waiting import Ticket
+from tsllm.gateway.control.waiting import QueueTicket
 from tsllm.gateway.control.worker import WorkerRequest
 from tsllm.gateway.http.context import RouteContext, is_ordinary
 from tsllm.gateway.http.descriptions import describe
@@ -199,7 +199,7 @@ async def _customized_metadata(request: web.Request, version: ModelVersion) -> J
     """What an ordinary handler's describe_handle returns. It waits its turn like any request."""
     headers = {str(name): value for name, value in request.headers.items()}
     sent = WorkerRequest(request["id"], "", b"", headers, client=request["client"], kind="describe")
-    ticket = Ticket(request["client"], version=version.version)
+    ticket = QueueTicket(request["client"], version=version.version)
     async with version.acquire(ticket) as replica, replica.worker.request(sent) as reply:
         body = b"".join([chunk async for chunk in reply.body])
     if reply.status != 200:

@@ -55,14 +55,14 @@ class ScaleWorkers(Parameters):
     timeout: Number = Field(-1, description="Has no effect. A worker always finishes its requests first.")
 
 
-class LoadAdapter(Parameters):
+class LoadAdapterRequest(Parameters):
     lora_name: Text | None = Field(None, description="What requests give as their model. Required.")
     lora_path: Text | None = Field(None, description="A PEFT adapter's folder in the store. Required.")
     model: Text | None = Field(None, description="The base model. It may be left out if only one generates.")
     load_inplace: bool = Field(False, description="Replace an adapter of the same name.")
 
 
-class UnloadAdapter(Parameters):
+class UnloadAdapterRequest(Parameters):
     lora_name: Text | None = Field(None, description="Required.")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from aiohttp import web
 
 from tsllm.gateway.http import page, parameters
-from tsllm.gateway.http.adapters import Adapters
+from tsllm.gateway.http.adapters import AdapterRoutes
 from tsllm.gateway.http.context import RouteContext
 from tsllm.gateway.http.endpoints import Endpoint
 from tsllm.gateway.http.inference import Inference
@@ -39,7 +39,7 @@ def route_table(context: RouteContext, keys: Keys, default_workers: int) -> list
         *_inference(inference),
     ]
     if keys.has_admin and (store := context.registry.options.store):
-        table += _admin(Management(context, store, default_workers), Adapters(context, store))
+        table += _admin(Management(context, store, default_workers), AdapterRoutes(context, store))
     vertex = list(_vertex(status, inference))
     taken = {(each.method, each.path) for each in vertex}
     endpoints = vertex + [each for each in table if (each.method, each.path) not in taken]
@@ -80,7 +80,7 @@ def _inference(inference: Inference) -> Iterator[Endpoint]:
         yield Endpoint(method, path, inference.by_path, "A route under a model, such as v1/chat/completions")
 
 
-def _admin(models: Management, adapters: Adapters) -> Iterator[Endpoint]:
+def _admin(models: Management, adapters: AdapterRoutes) -> Iterator[Endpoint]:
     register, scale = parameters.RegisterModel, parameters.ScaleWorkers
     yield Endpoint("GET", "/models", models.list_models, "List the models", query=parameters.ListModels)
     yield Endpoint("POST", "/models", models.register, "Register an archive of the store", (register,), register)
@@ -89,8 +89,10 @@ def _admin(models: Management, adapters: Adapters) -> Iterator[Endpoint]:
         yield Endpoint("PUT", path, models.scale, "Set a version's number of workers", (scale,), scale)
         yield Endpoint("DELETE", path, models.unregister, "Unregister a version")
     yield Endpoint("PUT", "/models/{name}/{version}/set-default", models.set_default, "Make a version the default")
-    yield Endpoint("POST", "/v1/load_lora_adapter", adapters.load, "Load an adapter", (parameters.LoadAdapter,))
-    yield Endpoint("POST", "/v1/unload_lora_adapter", adapters.unload, "Unload an adapter", (parameters.UnloadAdapter,))
+    yield Endpoint("POST", "/v1/load_lora_adapter", adapters.load, "Load an adapter", (parameters.LoadAdapterRequest,))
+    yield Endpoint(
+        "POST", "/v1/unload_lora_adapter", adapters.unload, "Unload an adapter", (parameters.UnloadAdapterRequest,)
+    )
 
 
 def _vertex(status: Status, inference: Inference) -> Iterator[Endpoint]:

@@ -26,7 +26,7 @@ from tsllm.runners.gpu.checks.graphs import GraphCheck
 from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.inputs import Bounds
 from tsllm.runners.gpu.model import GpuModel
-from tsllm.runners.gpu.parts import WHOLE, Parts, Share
+from tsllm.runners.gpu.parts import WHOLE, Parts, Shard
 from tsllm.runners.gpu.runner import GpuRunner
 from tsllm.runners.process_group import Ranks, neediest
 from tsllm.runners.ranks import lead_or_follow
@@ -62,7 +62,7 @@ class GpuBackend(DescribedBackend):
         with _on_all(ranks):
             device = GpuDevice.open(gpu.index, dtype, gpu.fp8)
             device.limit_memory(settings.gpu_memory_utilization)
-            parts = Parts(device, weights, runtime, additions.changes, Share(ranks.rank, size) if ranks else WHOLE)
+            parts = Parts(device, weights, runtime, additions.changes, Shard(ranks.rank, size) if ranks else WHOLE)
             model = GpuModel(parts, takes_images=additions.vision is not None)
             if ranks and not model.is_divided:
                 raise SettingsError(

@@ -15,7 +15,7 @@ from tsllm.runners.gpu.kernels.recurrent import causal_filter, delta_rule
 from tsllm.runners.gpu.kernels.routing import combine, route
 from tsllm.runners.gpu.kernels.weights import look_up
 from tsllm.runners.gpu.packing import Cut
-from tsllm.runners.gpu.parts import WHOLE, Parts, Share
+from tsllm.runners.gpu.parts import WHOLE, Parts, Shard
 from tsllm.runners.gpu.step import GpuStep, Memory
 from tsllm.scheduling.cache_specs import STATE
 
@@ -26,7 +26,7 @@ class LoadedBlock(Protocol):
     """A block with its weights."""
 
     @property
-    def share(self) -> Share:
+    def share(self) -> Shard:
         """If it is not the whole, the block's result is the sum over the ranks."""
         ...
 

@@ -21,7 +21,7 @@ from tsllm.runners.gpu.packing import Cut, PackedChanges, first_outputs, kind_of
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """One of several equal parts of a block."""
 
     rank: int = 0
@@ -33,7 +33,7 @@ class Share:
         return range(first * each, (first + max(1, count // self.ranks)) * each)
 
 
-WHOLE = Share()
+WHOLE = Shard()
 
 
 class AdaptableProduct:
@@ -118,7 +118,7 @@ class Parts:
         weights: DescribedWeights,
         runtime: Runtime | None = None,
         adapters: Sequence[Changes] = (),
-        share: Share = WHOLE,
+        share: Shard = WHOLE,
     ) -> None:
         self.gpu, self.weights, self.runtime, self.adapters, self.share = gpu, weights, runtime, adapters, share
         self.multiply = Multiplier(gpu)
@@ -167,7 +167,7 @@ class Parts:
             self._norms[norm] = LoadedNorm(self.vector(norm.weight), float(norm.eps), bias)
         return self._norms[norm] if norm else NO_NORM
 
-    def share_of(self, *counts: int, then: Matrix | None = None) -> Share:
+    def share_of(self, *counts: int, then: Matrix | None = None) -> Shard:
         """This rank's share if the counts divide among the ranks, and the inputs of `then` too. Otherwise the whole."""
         ranks = self.share.ranks
         columns = ranks * least_columns(self.weights.slot(then.weight).weight) if then else 1

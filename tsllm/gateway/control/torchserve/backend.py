@@ -1,4 +1,4 @@
-"""The Backend: one TorchServe in a private folder, and the archives that are staged for it."""
+"""The WorkerBackend: one TorchServe in a private folder, and the archives that are staged for it."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ import aiohttp
 
 from tsllm.archive.ordinary import AnyArchive
 from tsllm.errors import ModelError, RequestError
-from tsllm.gateway.control.torchserve.keeper import Keeper
+from tsllm.gateway.control.torchserve.jvm_keeper import JvmKeeper
 from tsllm.gateway.control.torchserve.site import Site
 from tsllm.gateway.control.torchserve.worker import TorchServeWorker
 from tsllm.torchserve import family
@@ -54,7 +54,7 @@ class TorchServeBackend:
                 auto_decompress=False,
             )
             await stack.enter_async_context(session)
-            keeper = Keeper(self._folder, config, session, self._report)
+            keeper = JvmKeeper(self._folder, config, session, self._report)
             self._site = Site(self._folder, config.properties, keeper)
             copy_engine(self._site.engine)
             stack.push_async_callback(self._stop_all)

@@ -9,14 +9,14 @@ from collections.abc import Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tsllm.gateway.control.torchserve.keeper import Keeper
+from tsllm.gateway.control.torchserve.jvm_keeper import JvmKeeper
 from tsllm.torchserve.process import STORE
 
 _MOST_NAME_CHARACTERS = 150
 
 
 class Site:
-    def __init__(self, folder: Path, properties: Mapping[str, str], keeper: Keeper) -> None:
+    def __init__(self, folder: Path, properties: Mapping[str, str], keeper: JvmKeeper) -> None:
         self.folder, self.properties, self.keeper = folder, properties, keeper
         self.engine = folder / "engine"  # the copy of the installed package
         self.names: set[str] = set()  # that are registered now

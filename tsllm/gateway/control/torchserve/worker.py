@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tsllm.errors import RequestError, TsllmError
-from tsllm.gateway.control.torchserve.calls import Calls
 from tsllm.gateway.control.torchserve.channel import Channel
 from tsllm.gateway.control.torchserve.frontend import Frontend
+from tsllm.gateway.control.torchserve.open_requests import OpenRequests
 from tsllm.gateway.control.torchserve.processes import WorkerProcesses
 from tsllm.gateway.control.torchserve.site import Site
 from tsllm.gateway.control.worker import WorkerLostError, WorkerReply, WorkerRequest
@@ -36,7 +36,7 @@ class TorchServeWorker:
         self._processes = WorkerProcesses()
         self._life: asyncio.Task[None] | None = None
         self._frontend: Frontend | None = None
-        self._calls: Calls | None = None
+        self._calls: OpenRequests | None = None
         self._loaded: asyncio.Future[Loaded] = asyncio.get_running_loop().create_future()
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._has_last_event = self._is_connected = False
@@ -142,7 +142,9 @@ class TorchServeWorker:
             return
         sees_hang_ups = not stored.is_ordinary or stored.archive.yaml.get("continuousBatching") is True
         most_posted = None if sees_hang_ups else self.slots
-        self._calls = Calls(frontend, name, stored.version, is_ordinary=stored.is_ordinary, most_posted=most_posted)
+        self._calls = OpenRequests(
+            frontend, name, stored.version, is_ordinary=stored.is_ordinary, most_posted=most_posted
+        )
         if self._threads:
             self._channel.send(SetThreads(self._threads))
         loaded = self._loaded.result()

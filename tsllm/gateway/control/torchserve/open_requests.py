@@ -31,7 +31,7 @@ class _Room:
         self._freed.set()
 
 
-class Calls:
+class OpenRequests:
     """`name` and `version` are TorchServe's for the worker.
 
     `most_posted` is for a handler that cannot be told of a hang-up. TorchServe runs such a request all the same, so it

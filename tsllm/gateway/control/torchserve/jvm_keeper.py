@@ -19,7 +19,7 @@ _START_TICKS = 1200
 _LONGEST_PAUSE_SECONDS = 60  # before a JVM that did not start is tried again
 
 
-class Keeper:
+class JvmKeeper:
     def __init__(
         self, folder: Path, config: ServerConfig, session: aiohttp.ClientSession, report: Callable[[str], None]
     ) -> None:
