@@ -12,9 +12,9 @@ setup: .venv/.installed
 serve: check-java setup
 	exec $(BIN)/tsllm serve "$(MODEL)" --name llm --force $(ARGS)
 
-# ARGS go to pytest.
+# ARGS go to pytest. Three processes keep two cores busy, since many tests wait for a server.
 test: check-java .venv/.tools
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .

@@ -15,20 +15,7 @@ if not torch.cuda.is_available():
 from support.models import save_tiny, smol_folder
 from tsllm import LLM
 
-SLOWEST = (
-    "native",
-    "hf",
-    "models",
-    "production",
-    "application",
-    "cli",
-    "handlers",
-    "gateway",
-    "ranks",
-    "gpu",
-    "doctor",
-    "archive",
-)
+SLOWEST = ("production", "gateway", "gpu", "handlers", "archive", "cli", "native", "application", "vision", "workers")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
+from support.commands import run_tsllm
 from support.embedders import TEXTS, save_embedder
 from support.families import save_family
 from support.loras import save_lora
 from support.models import SMOL, edit_json, random_ids, save_tiny, smol_folder
 from support.replies import answer
-from support.torchserve import tsllm_command
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.errors import ModelError, RequestError, SettingsError
@@ -139,8 +139,8 @@ def test_memory_grows_by_the_adapters_own_size(tmp_path):
 def test_an_archive_carries_its_adapters_and_a_request_names_one(tuned, tmp_path):
     folder, models, loras = tuned
     flags = [part for name, path in loras.items() for part in ("--lora", f"{name}={path}")]
-    assert tsllm_command("build", folder / "base", "--output", tmp_path / "m.mar", *flags).returncode == 0
-    assert "LoRA      all, head, mixed, two" in tsllm_command("inspect", tmp_path / "m.mar").stdout
+    assert run_tsllm("build", folder / "base", "--output", tmp_path / "m.mar", *flags).returncode == 0
+    assert "LoRA      all, head, mixed, two" in run_tsllm("inspect", tmp_path / "m.mar").stdout
     llm = LLM(tmp_path / "m.mar")
     assert max(map(max, errors_against(llm, models).values())) < 2e-4
 
@@ -207,6 +207,6 @@ def test_an_adapter_for_a_model_of_the_same_shape_is_refused_by_name(tmp_path):
 def test_names_are_checked(tuned, tmp_path):
     folder, _, loras = tuned
     for flags, message in ((["x"], "takes NAME=ADAPTER"), (["a=x", "a=y"], "twice"), (["../a=x"], "letters, digits")):
-        assert message in tsllm_command("build", folder / "base", *(f"--lora={flag}" for flag in flags)).stderr
+        assert message in run_tsllm("build", folder / "base", *(f"--lora={flag}" for flag in flags)).stderr
     with pytest.raises(SettingsError, match="both named two"):
         Build(Recipe(str(folder / "base"), "two", store=tmp_path, settings=Settings.parse({"lora_modules": loras})))

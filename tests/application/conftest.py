@@ -1,10 +1,11 @@
 import pytest
 
+from support.commands import run_tsllm
 from support.embedders import MARCO, MINILM
 from support.gateway import serving
 from support.loras import save_lora
 from support.models import SMOL
-from support.torchserve import torchserve, tsllm_command
+from support.torchserve import torchserve
 from support.vision_models import save_vision_model
 
 
@@ -21,7 +22,7 @@ def store(tmp_path_factory):
         ("llm", SMOL),
         ("vlm", folder / "vlm-files", "--lora", f"built={folder / 'built'}"),
     ):
-        built = tsllm_command("build", *arguments, "--name", name, "--store", folder)
+        built = run_tsllm("build", *arguments, "--name", name, "--store", folder)
         assert built.returncode == 0, built.stderr
     return folder
 

@@ -219,5 +219,5 @@ def test_bench(gateway, tmp_path):
     assert [(r["workload"], r["target"]) for r in results] == [("single", "a"), ("single", "b")]
     assert all(r["output_tokens_per_s"] > 0 < r["time_to_first_token_ms"]["p99"] for r in results)
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
-    assert "output tokens/s" in tsllm_command("bench", url, *bench[3:], f"--api-key={KEY}", "--no-stream").stdout
+    assert "output tokens/s" in tsllm_command("bench", f"a={url}", *bench[3:], f"--api-key={KEY}", "--no-stream").stdout
     assert "answered 401" in tsllm_command(*bench).stderr

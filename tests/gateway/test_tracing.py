@@ -139,6 +139,8 @@ async def test_a_collector_that_hangs_holds_up_no_request_and_the_log_says_so_on
         wait_for(lambda: collector.posts)
         assert [(await gateway.post(CHAT, {})).status for _ in range(9)] == [200] * 9
     assert len(collector.posts) == 1 and gateway.log.text.count("Traces are not getting through") == 1
+    collector.may_answer.set()
+    wait_for(lambda: all(thread.name != "tsllm-traces" for thread in threading.enumerate()))  # or it would fail later
 
 
 def test_a_bad_endpoint_or_a_missing_extra_is_refused(monkeypatch):

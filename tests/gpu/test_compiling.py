@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -48,7 +49,7 @@ def reports():
 
     Triton's cache is kept between runs, so only kernels that have changed are compiled again.
     """
-    return compile_for("sm_90,sm_80:dot,gfx942", CASES, ROOT / "build" / "triton")
+    return compile_for("sm_90,sm_80:dot,gfx942", CASES, Path.home() / ".triton" / "tsllm-tests")
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])

@@ -94,22 +94,25 @@ def test_a_weight_that_the_model_changes_stays_changed(tiny):
         assert torch.allclose(head(x), before / 2, atol=1e-5)
 
 
-@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
-def test_without_the_native_library_the_packed_runner_takes_over(quantization, tiny_text, tmp_path):
-    settings = Settings.parse({"quantization": quantization})
-    archive = Build(Recipe(str(tiny_text), "m", store=tmp_path, settings=settings)).write()
+def test_without_the_native_library_the_packed_runner_takes_over(tiny_text, tmp_path):
+    archives = [
+        Build(Recipe(str(tiny_text), str(form), store=tmp_path, settings=Settings(quantization=form))).write()
+        for form in (None, "int8", "int4")
+    ]
     script = (
         "import sys, tsllm.native.abi as abi; abi.library_path = lambda: abi.Path(sys.argv[1]); import tsllm\n"
-        "llm = tsllm.LLM(sys.argv[1]); params = tsllm.SamplingParams(max_tokens=0, prompt_logprobs=0)\n"
-        "scored = llm.generate('Hello you all', params)[0].prompt_logprobs\n"
-        "print(llm.model.runner_name, *(each.logprob for each in scored))"
+        "for archive in sys.argv[1:]:\n"
+        "    llm = tsllm.LLM(archive); params = tsllm.SamplingParams(max_tokens=0, prompt_logprobs=0)\n"
+        "    scored = llm.generate('Hello you all', params)[0].prompt_logprobs\n"
+        "    print(llm.model.runner_name, *(each.logprob for each in scored))"
     )
-    result = subprocess.run([sys.executable, "-c", script, archive], capture_output=True, text=True, check=True)
-    (native,) = LLM(archive).generate("Hello you all", SamplingParams(max_tokens=0, prompt_logprobs=0))
-    name, *logprobs = result.stdout.split()
-    assert name == "packed"
-    assert list(map(float, logprobs)) == pytest.approx([each.logprob for each in native.prompt_logprobs], abs=0.1)
-    assert "does not load" in result.stderr
+    result = subprocess.run([sys.executable, "-c", script, *archives], capture_output=True, text=True, check=True)
+    for archive, line in zip(archives, result.stdout.splitlines(), strict=True):
+        (native,) = LLM(archive).generate("Hello you all", SamplingParams(max_tokens=0, prompt_logprobs=0))
+        name, *logprobs = line.split()
+        assert name == "packed"
+        assert list(map(float, logprobs)) == pytest.approx([each.logprob for each in native.prompt_logprobs], abs=0.1)
+    assert result.stderr.count("does not load") >= len(archives)
 
 
 def test_a_tower_is_never_made(tmp_path):

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from support.families import NATIVE, assert_serves_as, save_family
+from support.families import NATIVE, REPEATS, assert_serves_as, in_ci_unless, save_family
 from support.models import copy_tokenizer, random_ids
 from support.rounded import with_archived_weights
 from tsllm import LLM, SamplingParams
@@ -19,7 +19,8 @@ from tsllm.settings import Settings
 
 SMALL = {"max_num_batched_tokens": 32, "max_model_len": 128}
 DECODERS = [name for name, options in NATIVE.items() if "text_config" not in options]
-
+# Among the decoders alone, others have every kind of block that these have.
+PLAIN_REPEATS = {"gemma4_unified_text", "ministral", "mistral", "mixtral", "olmo3", "qwen2", "qwen3", "qwen3_5_text"}
 BOTH_WAYS = ("gemma3", "gemma4 moe", "gpt_oss", "granitemoe", "idefics3", "lfm2", "mixtral", "qwen3_5_moe")
 
 
@@ -48,16 +49,23 @@ def test_every_described_model_type_is_tested():
 @pytest.mark.parametrize("family", NATIVE)
 def test_logits_equal_those_of_transformers(family, saved):
     folder, model = saved(family)
-    for name in instruction_sets():
+    with LLM(folder, **SMALL) as llm:
+        assert llm.model.runner_name == "native"
+        assert_serves_as(llm, model)
+
+
+@pytest.mark.parametrize("family", in_ci_unless(REPEATS, NATIVE))
+def test_so_do_those_of_the_other_instruction_sets_and_the_reference(family, saved):
+    folder, model = saved(family)
+    for name in instruction_sets()[1:]:
         with LLM(folder, instruction_set=name, **SMALL) as llm:
-            assert llm.model.runner_name == "native"
             assert_serves_as(llm, model)
     with LLM(folder, runner="reference", **SMALL) as llm:
         assert_serves_as(llm, model)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", in_ci_unless(PLAIN_REPEATS, DECODERS))
 def test_quantized_kernels_agree_with_the_reference_on_the_same_weights(family, quantization, saved):
     folder, ids = saved(family)[0], random_ids(60)
     expected = all_logits(LLM(folder, runner="reference", quantization=quantization), ids)
@@ -103,7 +111,7 @@ def test_the_bits_are_the_same_batched_preempted_cached_and_speculated(family, q
         llm.model.engine.scheduler.block_manager.audit([])
 
 
-@pytest.mark.parametrize("family", NATIVE)
+@pytest.mark.parametrize("family", in_ci_unless(REPEATS.difference(BOTH_WAYS), NATIVE))
 def test_an_archive_from_either_side_runs_on_the_other(family, saved, tmp_path, caplog):
     """The build's runner decides which code names the tensors. A GPU reads them with transformers' modules."""
     source, model = saved(family)

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -128,6 +129,17 @@ SEQUENTIAL = {
                             "no_rope_layers": [1, 0], "floor_scale": 20},
     "mamba": {},
 }  # fmt: skip
+# The other families already have every kind of block that these have, and every option of those blocks.
+REPEATS = {
+    *("gemma3_text", "gemma4_text moe", "gemma4_unified", "gemma4_unified_text", "glm4_moe", "granitemoe", "idefics3"),
+    *("llava", "llava_onevision", "ministral", "mistral", "mistral3", "mixtral", "olmo3", "qwen2", "qwen2_5_vl"),
+    *("qwen2_vl", "qwen3", "qwen3_5", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_vl_moe", "smolvlm"),
+}
+
+
+def in_ci_unless(large, families):
+    """Parameters for a test, of which those in `large` run only with -m large."""
+    return [pytest.param(name, marks=[pytest.mark.large] * (name in large)) for name in families]
 
 
 def save_family(folder, family, **changes):
