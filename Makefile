@@ -52,6 +52,8 @@ check-compiler:
 	$(PIP) --editable .
 	@touch $@
 
+# uv installs these two hundred packages in seconds, where pip takes a minute.
 .venv/.tools: .venv/.installed requirements-dev.txt
-	$(PIP) --requirement requirements-dev.txt
+	$(PIP) --quiet uv
+	$(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt --requirements requirements-dev.txt
 	@touch $@

@@ -182,7 +182,7 @@ def gateway(model: str, store: Path) -> None:
             timings = {target: run_jobs(target, jobs, clients, stream=True) for target in (stock, through)[::order]}
             return [timings[stock], timings[through]]
 
-        for name, rounds in (("single", 8), ("chat", 4)):
+        for name, rounds in (("single", 8), ("chat", 9)):
             pairs = [both(WORKLOADS[name].jobs(seed), WORKLOADS[name].clients, (-1) ** seed) for seed in range(rounds)]
             spans = [[max(t.finished for t in run) - min(t.sent for t in run) for run in pair] for pair in pairs]
             print(f"{name}, streamed, gateway over stock: {statistics.median(a / b for a, b in spans):.3f}x")

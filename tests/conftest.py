@@ -43,6 +43,17 @@ def smol():
         yield llm
 
 
+class Folder(pytest.Package):
+    """A package with no __init__.py, so that its servers stop after its last test and not at the end of the run."""
+
+    def setup(self):
+        pass
+
+
+def pytest_collect_directory(path, parent):
+    return Folder.from_parent(parent, path=path)
+
+
 def pytest_collection_finish():
     """The imports leave a million objects, which every full pass of the collector would search again."""
     gc.collect()

@@ -1,14 +1,10 @@
 """Adapters under tensor parallelism: two ranks over gloo, with the CPU standing in for GPUs."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
 from support.families import save_family
 from support.loras import save_lora
-from support.models import ROOT
+from support.ranks import run_ranks
 
 SCRIPT = """
 import contextlib, os, sys, pytest
@@ -18,6 +14,8 @@ from tsllm.engine.thread import EngineThread
 from tsllm.errors import RequestError
 from tsllm.loading import lora_store
 from tsllm.runners import process_group
+from support.ranks import fork_ranks
+from transformers import modeling_utils
 
 settings = {"max_model_len": 32, "max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_memory_bytes": "1MB"}
 if sys.argv[1] == "gpu":
@@ -30,6 +28,7 @@ if sys.argv[1] == "gpu":
     gpu.Ranks = lambda size, _: process_group.Ranks(size, None)
     check.STEPS, gpu_sampler_check.CHECKED = ((2, 1),), gpu_sampler_check.CHECKED[:1]
     settings |= {"device": "cuda", "dtype": "float32", "allow_fallbacks": False}
+fork_ranks(2)
 llm = LLM("base", tensor_parallel_size=2, lora_modules={"a": "a"}, **settings)
 if llm.model.follow:
     prepare = lora_store.LoraStore.prepare
@@ -77,15 +76,5 @@ def test_each_rank_holds_its_share_of_an_adapter(runner, family, tmp_path):
     base = save_family(tmp_path / "base", family, num_hidden_layers=1, intermediate_size=128)
     save_lora(tmp_path / "a", base, target_modules=["o_proj", "lm_head"])
     save_lora(tmp_path / "b", base, 1, r=5)
-    (tmp_path / "script.py").write_text(SCRIPT)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    environment = {"PYTHONPATH": str(ROOT / "tests"), "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(
-        [*launcher, "--nproc-per-node=2", "script.py", runner],
-        cwd=tmp_path,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
+    result = run_ranks(SCRIPT, runner, cwd=tmp_path, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     assert "they agree" in result.stdout, result.stderr

@@ -142,10 +142,12 @@ def test_the_cache_of_embeddings_keeps_to_its_size(saved):
         assert llm.model.image_encoder.num_encoded == encoded
 
 
-def test_smolvlm_reads_an_image_as_in_transformers():
+@pytest.mark.parametrize("edge", [512, pytest.param(1024, marks=pytest.mark.large)])
+def test_smolvlm_reads_an_image_as_in_transformers(edge):
+    """The larger size is cut into tiles, as the tiny models' images are."""
     image = Image.new("RGB", (700, 300), "white")
     ImageDraw.Draw(image).ellipse((250, 50, 450, 250), "red")
-    chat, size = [asking(image, "What colour is the circle?")], {"longest_edge": 1024}
+    chat, size = [asking(image, "What colour is the circle?")], {"longest_edge": edge}
     llm = LLM(SMOLVLM, mm_processor_kwargs={"size": size})
     (output,) = llm.chat(chat, SCORED)
     assert llm.model.runner_name == "native" and "red" in output.text.lower()
