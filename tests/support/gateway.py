@@ -20,7 +20,7 @@ ENDLESS = {"prompt": "Hi", "max_tokens": 30_000, "ignore_eos": True}  # for a mo
 class Gateway:
     def __init__(self, folder, process, port, ports):
         self.folder, self.process, self.port, self.url = folder, process, port, f"http://127.0.0.1:{port}"
-        self.torchserve, self.management, self.metrics_url = (f"http://127.0.0.1:{each}" for each in ports[:3])
+        self.torchserve, self.management = (f"http://127.0.0.1:{each}" for each in ports[:2])
         headers, limits = {"Authorization": f"Bearer {KEY}"}, httpx.Limits(max_keepalive_connections=0)
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False, limits=limits)
 
