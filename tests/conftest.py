@@ -15,7 +15,10 @@ if not torch.cuda.is_available():
 from support.models import save_tiny, smol_folder
 from tsllm import LLM
 
-SLOWEST = ("production", "gateway", "gpu", "handlers", "archive", "cli", "native", "application", "vision", "workers")
+SLOWEST = (
+    *("gateway", "production", "gpu", "archive", "handlers", "cli", "protocols", "application", "hf", "adapters"),
+    *("pooling", "checkpoints", "native", "workers", "vision", "models", "runners", "ranks", "doctor"),
+)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

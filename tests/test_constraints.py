@@ -2,6 +2,7 @@
 
 import subprocess
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from packaging.requirements import Requirement
@@ -12,6 +13,7 @@ from support.models import ROOT
 PINS = ROOT / "constraints.txt"
 CLASSIFIERS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["classifiers"]
 PYTHONS = [each.rpartition(" ")[2] for each in CLASSIFIERS if each.startswith("Programming Language :: Python :: 3.")]
+HOSTS = [(python, machine) for python in PYTHONS for machine in ("x86_64", "aarch64")]
 
 
 def resolve(pins, python, machine):
@@ -27,10 +29,16 @@ def versions(text):
     return {f"{each.name}{each.specifier}" for each in listed}
 
 
-@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
-@pytest.mark.parametrize("python", PYTHONS)
-def test_the_pins_resolve_and_leave_nothing_unpinned(python, machine):
-    result = resolve(PINS, python, machine)
+@pytest.fixture(scope="module")
+def resolved():
+    """All at once, since each mostly waits for the index."""
+    with ThreadPoolExecutor(len(HOSTS)) as pool:
+        return dict(zip(HOSTS, pool.map(lambda host: resolve(PINS, *host), HOSTS), strict=True))
+
+
+@pytest.mark.parametrize(("python", "machine"), HOSTS)
+def test_the_pins_resolve_and_leave_nothing_unpinned(python, machine, resolved):
+    result = resolved[python, machine]
     assert result.returncode == 0, result.stderr
     chosen = versions(result.stdout)
     assert chosen - versions(PINS.read_text()) == set(), "Run `make constraints`."

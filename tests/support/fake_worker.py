@@ -80,7 +80,7 @@ def on_virtual_clock(test):
         with asyncio.Runner(loop_factory=VirtualLoop) as runner:
             runner.get_loop().set_exception_handler(lambda loop, context: unhandled.append(context))
             runner.run(test(*arguments, **keywords))
-        assert not unhandled
+        assert not unhandled, unhandled
 
     return run
 

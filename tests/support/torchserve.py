@@ -19,7 +19,9 @@ import httpx
 from support.models import ROOT
 
 PORTS = (8080, 8081, 8082, 7070, 7071)
-_UNUSED_PORTS = itertools.count(20_000 + os.getpid() % 23 * 500)  # each process of tests starts elsewhere
+# Each process of a run has a range of its own: a server may take seconds to bind the port that was found for it.
+_PROCESS = int(os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw") or os.getpid())
+_UNUSED_PORTS = itertools.count(20_000 + _PROCESS % 6 * 2000)
 ACTIVATED = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for torchrun
 
 
