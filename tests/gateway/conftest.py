@@ -1,3 +1,4 @@
+import gc
 import shutil
 from pathlib import Path
 
@@ -82,3 +83,9 @@ def seeing(page):
     page.focus("#model")
     page.select_option("#model", "eyes")
     return reply_with(page, "I see.")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_dropped_clients():
+    """An async OpenAI client that an agent library has dropped closes itself on whichever loop is running then."""
+    gc.collect()
