@@ -153,11 +153,13 @@ class Settings:
     kv_cache_dtype: str = _choice("auto", "auto", "float32", "float16", "int16", "int8")
     enable_prefix_caching: bool = _flag(True)
     prefix_cache_bytes: int | None = _size()
+    prefix_cache_dir: str | None = _setting(None, "the path of a folder", lambda value: _text(os.fspath(value)))
+    prefix_cache_dir_bytes: int | None = _size()
     speculation: str | None = _choice(None, "ngram", "draft")
     num_speculative_tokens: int = _integer(11, 1, 64)
     num_threads: int | None = _integer(None, 1, 1024)
     instruction_set: str = _choice(
-        "auto", "auto", "amx", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_dotprod", "portable"
+        "auto", "auto", "amx", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_i8mm", "neon_dotprod", "portable"
     )
     chat_template: str | None = _setting(None, "a Jinja template or the path of one", _text)
     override_generation_config: dict[str, Any] | None = _setting(None, "a mapping such as {temperature: 0}", _mapping)
