@@ -77,6 +77,15 @@ def sample_row(row: int, generation: SampledSequence, history: "array[int]", voc
         return SampleRow(row, generation, history, _bias(generation, history, vocab_size, bool(is_short)))
 
 
+def draft_row(row: int, generation: SampledSequence, history: "array[int]", vocab_size: int, width: int) -> SampleRow:
+    """As `sample_row`, for a drafter's logits, which are those of the first `width` tokens. It never raises."""
+    try:
+        sample = sample_row(row, generation, history, vocab_size)
+    except RequestError:  # no token may follow these drafts, which fails the request only if they are accepted
+        return SampleRow(row, generation, history, np.full(width, -np.inf, np.float32))
+    return sample if sample.bias is None else sample._replace(bias=sample.bias[:width])
+
+
 def _bias(generation: SampledSequence, history: "array[int]", vocab_size: int, is_short: bool) -> np.ndarray | None:
     """The request's and the model's biases and bans. Rows may share the result, so the caller must not change it."""
     rules, num_prompt_tokens = generation.rules or _NO_RULES, generation.num_prompt_tokens
