@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 from tsllm.loading.memory import MemoryPlan
+from tsllm.loading.step_tokens import default_tokens
 from tsllm.runners.adapters import AdapterHost
 from tsllm.runners.base import Runner
 from tsllm.runners.cpu.footprint import StepSize
@@ -14,12 +15,6 @@ from tsllm.settings import Settings
 if TYPE_CHECKING:  # it imports torch
     from tsllm.runners.process_group import Ranks
 
-# Tokens in a step: enough for nearly full speed while streams are running, and more while none is.
-_TOKENS_PER_THREAD = 72
-_MOST_TOKENS = 576
-_WITHOUT_STREAMS = 4
-_FOR_EXPERTS = 2  # each expert meets only its share of a step's tokens, and its weights are read all the same
-_GPU_TOKENS = 2048
 _LEAST_LOGIT_ROWS = 64
 
 
@@ -36,11 +31,8 @@ class StepLimits:
     @classmethod
     def of(cls, settings: Settings, threads: int | None, *, has_experts: bool = False) -> "StepLimits":
         """The limits for these settings. `threads` is None on a GPU."""
-        usual = min(_TOKENS_PER_THREAD * threads, _MOST_TOKENS) if threads else _GPU_TOKENS
-        if threads and has_experts:
-            usual = min(_FOR_EXPERTS * usual, _MOST_TOKENS)
-        usual = max(2 * settings.max_num_seqs, usual)
-        tokens = settings.max_num_batched_tokens or _WITHOUT_STREAMS * usual
+        usual, most = default_tokens(threads, settings.max_num_seqs, has_experts=has_experts)
+        tokens = settings.max_num_batched_tokens or most
         logits = min(tokens, max(settings.max_num_seqs, _LEAST_LOGIT_ROWS))
         return cls(settings.max_num_seqs, tokens, settings.max_num_batched_tokens or usual, logits)
 
