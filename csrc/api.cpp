@@ -120,6 +120,10 @@ int32_t tsllm_model_add(tsllm_model* m, int32_t kind, const void* block) {
   return guarded([&] { m->add(kind, block); });
 }
 
+const tsllm_region* tsllm_model_state_region(const tsllm_model* m, int32_t index) {
+  return size_t(index) < m->state_regions().size() ? &m->state_regions()[index] : nullptr;
+}
+
 int32_t tsllm_forward(tsllm_model* m, const tsllm_step* step) {
   return guarded([&] { m->forward(*step); });
 }
@@ -165,6 +169,8 @@ tsllm_cache* tsllm_cache_new(tsllm_runtime* r, const tsllm_cache_config* config)
 }
 
 void tsllm_cache_free(tsllm_cache* c) { delete c; }
+
+const tsllm_region* tsllm_cache_region(const tsllm_cache* c) { return &c->region(); }
 
 int32_t tsllm_attend(tsllm_cache* c, const tsllm_step* step, const tsllm_attend_call* call) {
   return guarded([&] { cache_and_attend(*c, *step, *call); });

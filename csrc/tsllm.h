@@ -14,7 +14,7 @@ extern "C" {
 
 #define TSLLM_API __attribute__((visibility("default")))
 
-enum { TSLLM_ABI_VERSION = 7, TSLLM_KV_BLOCK = 16 };
+enum { TSLLM_ABI_VERSION = 8, TSLLM_KV_BLOCK = 16 };
 
 enum tsllm_format {
   TSLLM_F32,
@@ -70,6 +70,13 @@ typedef struct {
   int32_t format; // TSLLM_F32 or TSLLM_F16; or TSLLM_INT16 or TSLLM_INT8, with a scale for each key and value
   int32_t blocks;
 } tsllm_cache_config;
+
+// The blocks of a cache, or the slots of a recurrent block, end to end. Any thread may copy one that no step is
+// writing, and fill one that no step is using. The bytes mean something only to this build of the library.
+typedef struct {
+  void* data;
+  int64_t item_bytes, items;
+} tsllm_region;
 
 // A slot that receives the recurrent state once this many of a span's tokens are in it.
 typedef struct {
@@ -186,11 +193,14 @@ TSLLM_API int32_t tsllm_packed_set_adapter(tsllm_packed*, int32_t number, const 
 
 TSLLM_API tsllm_cache* tsllm_cache_new(tsllm_runtime*, const tsllm_cache_config*);
 TSLLM_API void tsllm_cache_free(tsllm_cache*);
+TSLLM_API const tsllm_region* tsllm_cache_region(const tsllm_cache*);
 
 TSLLM_API tsllm_model* tsllm_model_new(tsllm_runtime*, const tsllm_model_config*);
 TSLLM_API void tsllm_model_free(tsllm_model*);
 // Appends a block. `block` points to the structure in blocks.h that goes with `kind`.
 TSLLM_API int32_t tsllm_model_add(tsllm_model*, int32_t kind, const void* block);
+// The parts of the recurrent state, in the order of their blocks; NULL past the last. Valid until a block is added.
+TSLLM_API const tsllm_region* tsllm_model_state_region(const tsllm_model*, int32_t index);
 
 // Every span's keys and values are written before any is read, so a span may attend to blocks that
 // another fills in the same step. A state slot that one span stores to may not be another's source.

@@ -27,6 +27,7 @@ public:
   void prepare_queries(float* heads) const;
   // The `queries` and `out` have one row a token, heads side by side.
   void attend(const Batch&, const Scoring&, Buffer queries, Buffer out);
+  const tsllm_region& region() const { return region_; }
 
   const Runtime runtime;
   const tsllm_cache_config config;
@@ -58,6 +59,7 @@ private:
   size_t piece_bytes_, block_stride_;
   Pages pages_;
   uint8_t* blocks_;
+  tsllm_region region_ = {blocks_, int64_t(block_stride_), config.blocks};
   std::vector<QueryGroup> groups_;
   size_t partial_floats_ = 0; // of one segment of every group
   int most_segments_ = 0;

@@ -58,11 +58,17 @@ Model::Model(Runtime runtime, const tsllm_model_config& c)
 }
 
 void Model::add(int kind, const void* description) {
-  std::unique_ptr<Block> block = make_block(context_, kind, description);
-  require(!(keeps_wanted_ && block->remembers()), "a block that remembers needs the tokens that have been dropped");
-  require(keeps_wanted_ || kind != TSLLM_HEAD, "the head comes after the unwanted tokens are dropped");
+  const size_t regions = context_.state_regions.size();
+  try {
+    std::unique_ptr<Block> block = make_block(context_, kind, description);
+    require(!(keeps_wanted_ && block->remembers()), "a block that remembers needs the tokens that have been dropped");
+    require(keeps_wanted_ || kind != TSLLM_HEAD, "the head comes after the unwanted tokens are dropped");
+    blocks_.push_back(std::move(block));
+  } catch (...) {
+    context_.state_regions.resize(regions); // a refused block's states are gone
+    throw;
+  }
   keeps_wanted_ |= kind == TSLLM_KEEP_WANTED;
-  blocks_.push_back(std::move(block));
 }
 
 // Every number that becomes an address is checked before anything is written.

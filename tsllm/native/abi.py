@@ -13,7 +13,7 @@ from typing import Any
 import tsllm
 from tsllm.errors import TsllmError
 
-ABI_VERSION = 7
+ABI_VERSION = 8
 KV_BLOCK = 16
 PANEL = 32  # rows of logits are padded to this
 LIBRARY = "native/libtsllm.so"  # within the package
@@ -51,6 +51,10 @@ class CacheConfig(ctypes.Structure):
     _fields_ = tuple((name, c_int32) for name in ("layers", "heads", "kv_heads", "head_dim", "format", "blocks"))
 
 
+class RegionFields(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("item_bytes", c_int64), ("items", c_int64))
+
+
 class StepFields(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("spans", "tokens", "tables", "stores", "logits")),
@@ -76,6 +80,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "model_new": (c_void_p, c_void_p, POINTER(ModelConfig)),
     "model_free": (None, c_void_p),
     "model_add": (_STATUS, c_void_p, c_int32, c_void_p),
+    "model_state_region": (POINTER(RegionFields), c_void_p, c_int32),
     "forward": (_STATUS, c_void_p, POINTER(StepFields)),
     "sample": (_STATUS, c_void_p, c_void_p, c_int32, c_int32),
     "packed_new": (c_void_p, c_void_p, POINTER(PackedWeightsConfig)),
@@ -87,6 +92,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "packed_multiply": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32, c_void_p, c_void_p),
     "cache_new": (c_void_p, c_void_p, POINTER(CacheConfig)),
     "cache_free": (None, c_void_p),
+    "cache_region": (POINTER(RegionFields), c_void_p),
     "attend": (_STATUS, c_void_p, POINTER(StepFields), c_char_p),
 }
 

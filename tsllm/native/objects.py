@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tsllm.native.abi import (
     ModelConfig,
     NativeAdapter,
     PackedWeightsConfig,
+    RegionFields,
     StepFields,
     check,
     library,
@@ -61,6 +63,11 @@ class KvCache:
         self.runtime, lib = runtime, library()
         made = lib.tsllm_cache_new(runtime.handle, CacheConfig(layers, *shape, FORMATS[kv_format], blocks))
         self.handle = owned(self, made, lib.tsllm_cache_free)
+        self.kv_format = kv_format
+
+    def blocks(self) -> np.ndarray:
+        """Its memory, with a row of opaque bytes for each block."""
+        return _rows(self, library().tsllm_cache_region(self.handle).contents)
 
 
 class NativeModel:
@@ -78,3 +85,16 @@ class NativeModel:
 
     def forward(self, step: StepFields) -> None:
         check(library().tsllm_forward(self.handle, step))
+
+    def states(self) -> list[np.ndarray]:
+        """The memory of each part of its recurrent state, with a row of opaque bytes for each slot."""
+        parts: list[np.ndarray] = []
+        while region := library().tsllm_model_state_region(self.handle, len(parts)):
+            parts.append(_rows(self, region.contents))
+        return parts
+
+
+def _rows(owner: object, region: RegionFields) -> np.ndarray:
+    """A view, which keeps the memory's owner alive."""
+    layout = {"data": (region.data, False), "shape": (region.items, region.item_bytes), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(owner=owner, __array_interface__=layout))

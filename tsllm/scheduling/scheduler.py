@@ -83,6 +83,11 @@ class Scheduler:
             logits -= span.num_logits
         return spans
 
+    def finish_step(self, spans: list[Span]) -> None:
+        """The runner has computed the step, so every cached block holds what it should."""
+        if self.block_manager.states:
+            self.block_manager.states.finish_step()
+
     def starved(self) -> Sequence | None:
         """After a step with no spans: the sequence that cannot start even alone, for the host has no memory left."""
         sequence = None if self.running else self._next_to_start()

@@ -31,6 +31,9 @@ class StateGroup(CacheGroup):
         self._in_step.clear()
         self._unwritten.clear()
 
+    def finish_step(self) -> None:
+        self._unwritten.clear()
+
     def resumable(self, path: list[Prefix]) -> Iterator[bool]:
         return (self in prefix.blocks for prefix in path)
 

@@ -28,6 +28,7 @@ struct Context {
   std::vector<Rope> ropes = {};
   Batch batch = {};
   Buffer logits = {};
+  std::vector<tsllm_region> state_regions = {}; // each States enters its own
 
   Buffer stream(int index) const {
     require(index >= 0 && index < TSLLM_STREAMS, "no such stream");

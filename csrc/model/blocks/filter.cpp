@@ -2,9 +2,11 @@
 
 namespace tsllm {
 
-States::States(const Context& c, size_t floats)
+States::States(Context& c, size_t floats)
     : context_(c), floats_(floats), pages_((c.state_slots + 1) * floats * sizeof(float)),
-      data_(pages_.take<float>((c.state_slots + 1) * floats)) {}
+      data_(pages_.take<float>((c.state_slots + 1) * floats)) {
+  c.state_regions.push_back({(*this)[0], int64_t(floats * sizeof(float)), c.state_slots});
+}
 
 void States::check() const {
   for (const Span& span : context_.batch.spans) {
@@ -25,7 +27,7 @@ static int checked_width(const tsllm_filter& f, int channels, int most) {
   return f.width;
 }
 
-Filter::Filter(const Context& c, const tsllm_filter& f, int channels)
+Filter::Filter(Context& c, const tsllm_filter& f, int channels)
     : context_(c), width_(checked_width(f, channels, kMostTaps)), padded_(round_up(channels, kBlock)),
       taps_(size_t(width_) * padded_), bias_(f.bias, channels), states_(c, size_t(width_ - 1) * padded_) {
   for (int channel = 0; channel < channels; channel++)

@@ -7,7 +7,7 @@ namespace tsllm {
 // What one recurrent block remembers: `floats` numbers in each of the model's slots, and an empty state.
 class States {
 public:
-  States(const Context&, size_t floats);
+  States(Context&, size_t floats);
 
   // Throws unless the step's spans name only slots that exist, at tokens that they have.
   void check() const;
@@ -24,7 +24,7 @@ private:
 // A causal filter on each channel. Its state is the last width - 1 inputs.
 class Filter {
 public:
-  Filter(const Context&, const tsllm_filter&, int channels);
+  Filter(Context&, const tsllm_filter&, int channels);
 
   void check() const { states_.check(); }
 
