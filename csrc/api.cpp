@@ -128,6 +128,10 @@ int32_t tsllm_forward(tsllm_model* m, const tsllm_step* step) {
   return guarded([&] { m->forward(*step); });
 }
 
+int32_t tsllm_read_stream(const tsllm_model* m, int32_t stream, int32_t rows, float* out) {
+  return guarded([&] { m->read_stream(stream, rows, out); });
+}
+
 int32_t tsllm_sample(tsllm_runtime* r, tsllm_sample_row* rows, int32_t count, int32_t vocab) {
   return guarded([&] { r->sampler.sample(rows, count, vocab); });
 }
@@ -165,6 +169,16 @@ int32_t tsllm_packed_multiply(tsllm_packed* packed, int32_t first_matrix, int32_
 tsllm_cache* tsllm_cache_new(tsllm_runtime* r, const tsllm_cache_config* config) {
   tsllm_cache* made = nullptr;
   guarded([&] { made = new tsllm_cache(r->runtime, *config); });
+  return made;
+}
+
+tsllm_cache* tsllm_cache_view(tsllm_cache* c, int32_t heads) {
+  tsllm_cache* made = nullptr;
+  guarded([&] {
+    tsllm_cache_config config = c->config;
+    config.heads = heads;
+    made = new tsllm_cache(c->runtime, config, c);
+  });
   return made;
 }
 

@@ -192,6 +192,8 @@ TSLLM_API int32_t tsllm_packed_set_bias(tsllm_packed*, const float* values, int6
 TSLLM_API int32_t tsllm_packed_set_adapter(tsllm_packed*, int32_t number, const tsllm_adapter*);
 
 TSLLM_API tsllm_cache* tsllm_cache_new(tsllm_runtime*, const tsllm_cache_config*);
+// The same keys and values, for queries that have another number of heads. The cache must outlive its view.
+TSLLM_API tsllm_cache* tsllm_cache_view(tsllm_cache*, int32_t heads);
 TSLLM_API void tsllm_cache_free(tsllm_cache*);
 TSLLM_API const tsllm_region* tsllm_cache_region(const tsllm_cache*);
 
@@ -206,6 +208,8 @@ TSLLM_API const tsllm_region* tsllm_model_state_region(const tsllm_model*, int32
 // another fills in the same step. A state slot that one span stores to may not be another's source.
 // A row's logits are the same bits whatever else the step holds.
 TSLLM_API int32_t tsllm_forward(tsllm_model*, const tsllm_step*);
+// Copies a stream's first rows, as the last step left them, to `out`, which is [rows][hidden].
+TSLLM_API int32_t tsllm_read_stream(const tsllm_model*, int32_t stream, int32_t rows, float* out);
 
 TSLLM_API int32_t tsllm_sample(tsllm_runtime*, tsllm_sample_row* rows, int32_t count, int32_t vocab);
 

@@ -23,11 +23,12 @@ static const tsllm_cache_config& checked(const tsllm_cache_config& c) {
 
 // A block holds all layers, so that memory is touched in the order that blocks are handed out. An
 // odd number of pieces keeps one head's blocks from competing for the same cache sets.
-KvCache::KvCache(Runtime runtime, const tsllm_cache_config& c)
+KvCache::KvCache(Runtime runtime, const tsllm_cache_config& c, const KvCache* viewed)
     : runtime(runtime), config(checked(c)), heads_per_kv_(c.heads / c.kv_heads), width_(round_up(c.head_dim, 16)),
       stride_(width_ + kPartialExtra), tokens_per_group_(std::max(1, kQueriesPerGroup / heads_per_kv_)),
       piece_bytes_(kv_piece_bytes(c.format, width_)), block_stride_((c.layers * c.kv_heads | 1) * piece_bytes_),
-      pages_(c.blocks * block_stride_), blocks_(pages_.take<uint8_t>(c.blocks * block_stride_)) {}
+      pages_(viewed ? 0 : c.blocks * block_stride_),
+      blocks_(viewed ? viewed->blocks_ : pages_.take<uint8_t>(c.blocks * block_stride_)) {}
 
 KvHead KvCache::head(int layer, int kv_head) const {
   return {blocks_ + (layer * config.kv_heads + kv_head) * piece_bytes_, block_stride_, width_, config.format};

@@ -18,7 +18,8 @@ struct Scoring {
 // A paged KV cache, and the division of attention over it into tasks.
 class KvCache {
 public:
-  KvCache(Runtime, const tsllm_cache_config&);
+  // With `viewed`, whose configuration may differ only in its heads, it has that cache's blocks and none of its own.
+  KvCache(Runtime, const tsllm_cache_config&, const KvCache* viewed = nullptr);
 
   // Throws unless every block that the batch will write or read is one of this cache's.
   void check(const Batch&, const Scoring&) const;

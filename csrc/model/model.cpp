@@ -93,4 +93,11 @@ void Model::forward(const tsllm_step& step) {
   }
 }
 
+void Model::read_stream(int index, int rows, float* out) const {
+  require(rows >= 0 && rows <= context_.max_rows, "a stream has fewer rows");
+  const Buffer stream = context_.stream(index);
+  for (int row = 0; row < rows; row++)
+    std::copy_n(stream[row], context_.hidden, out + size_t(row) * context_.hidden);
+}
+
 } // namespace tsllm

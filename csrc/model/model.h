@@ -11,6 +11,7 @@ public:
 
   void add(int kind, const void* block);
   void forward(const tsllm_step&);
+  void read_stream(int index, int rows, float* out) const;
   const std::vector<tsllm_region>& state_regions() const { return context_.state_regions; }
 
 private:

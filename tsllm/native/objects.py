@@ -70,12 +70,21 @@ class KvCache:
         return _rows(self, library().tsllm_cache_region(self.handle).contents)
 
 
+class KvCacheView:
+    """A cache's keys and values, for queries that have another number of heads."""
+
+    def __init__(self, cache: KvCache, heads: int) -> None:
+        self.cache, lib = cache, library()  # the cache must outlive the view
+        self.handle = owned(self, lib.tsllm_cache_view(cache.handle, heads), lib.tsllm_cache_free)
+
+
 class NativeModel:
     """A list of blocks. Whoever adds them keeps their packed weights and caches alive."""
 
     def __init__(self, runtime: Runtime, ropes: list[Any], **sizes: int) -> None:
         """`sizes` are the other fields of tsllm_model_config."""
         self.runtime, lib = runtime, library()
+        self._hidden = sizes["hidden"]
         table = (structs.Rope * len(ropes))(*ropes)
         config = ModelConfig(ctypes.addressof(table), len(ropes), **sizes)
         self.handle = owned(self, lib.tsllm_model_new(runtime.handle, config), lib.tsllm_model_free)
@@ -85,6 +94,12 @@ class NativeModel:
 
     def forward(self, step: StepFields) -> None:
         check(library().tsllm_forward(self.handle, step))
+
+    def read_stream(self, stream: int, rows: int) -> np.ndarray:
+        """A copy of a stream's first rows, as the last step left them."""
+        out = np.empty((rows, self._hidden), np.float32)
+        check(library().tsllm_read_stream(self.handle, stream, rows, out.ctypes.data))
+        return out
 
     def states(self) -> list[np.ndarray]:
         """The memory of each part of its recurrent state, with a row of opaque bytes for each slot."""
