@@ -46,6 +46,11 @@ const char* tsllm_instruction_set(int32_t index) {
   return kernels ? kernels->name : nullptr;
 }
 
+int32_t tsllm_has_bfloat16_products(int32_t index) {
+  const Kernels* kernels = supported_kernels(index);
+  return kernels && kernels->bf16_dots;
+}
+
 tsllm_runtime* tsllm_runtime_new(const char* instruction_set, int32_t threads) {
   tsllm_runtime* made = nullptr;
   guarded([&] {
@@ -126,6 +131,10 @@ const tsllm_region* tsllm_model_state_region(const tsllm_model* m, int32_t index
 
 int32_t tsllm_forward(tsllm_model* m, const tsllm_step* step) {
   return guarded([&] { m->forward(*step); });
+}
+
+int32_t tsllm_run_blocks(tsllm_model* m, const tsllm_step* step, int32_t first, int32_t count, float* states) {
+  return guarded([&] { m->run_blocks(*step, first, count, states); });
 }
 
 int32_t tsllm_read_stream(const tsllm_model* m, int32_t stream, int32_t rows, float* out) {

@@ -149,6 +149,8 @@ TSLLM_API const char* tsllm_last_error(void);
 
 // The instruction sets that this processor runs, fastest first; NULL past the last.
 TSLLM_API const char* tsllm_instruction_set(int32_t index);
+// Whether the instruction set of that index multiplies bfloat16 by bfloat16 on this processor.
+TSLLM_API int32_t tsllm_has_bfloat16_products(int32_t index);
 
 TSLLM_API tsllm_runtime* tsllm_runtime_new(const char* instruction_set, int32_t threads);
 TSLLM_API void tsllm_runtime_free(tsllm_runtime*);
@@ -210,6 +212,10 @@ TSLLM_API const tsllm_region* tsllm_model_state_region(const tsllm_model*, int32
 TSLLM_API int32_t tsllm_forward(tsllm_model*, const tsllm_step*);
 // Copies a stream's first rows, as the last step left them, to `out`, which is [rows][hidden].
 TSLLM_API int32_t tsllm_read_stream(const tsllm_model*, int32_t stream, int32_t rows, float* out);
+
+// Runs `count` of the blocks of a model that has no head, from number `first` on. `states` is [tokens][hidden]: it
+// fills stream 0 before them, and takes that stream afterwards.
+TSLLM_API int32_t tsllm_run_blocks(tsllm_model*, const tsllm_step*, int32_t first, int32_t count, float* states);
 
 TSLLM_API int32_t tsllm_sample(tsllm_runtime*, tsllm_sample_row* rows, int32_t count, int32_t vocab);
 

@@ -72,7 +72,7 @@ void Model::add(int kind, const void* description) {
 }
 
 // Every number that becomes an address is checked before anything is written.
-void Model::forward(const tsllm_step& step) {
+void Model::read(const tsllm_step& step, size_t first_block, size_t end_block) {
   require(step.num_tokens <= context_.max_rows, "the step has more tokens than the model was made for");
   Batch& batch = context_.batch;
   batch.read(step);
@@ -82,15 +82,36 @@ void Model::forward(const tsllm_step& step) {
   require(logit_rows <= step.max_logit_rows, "the step wants more logits than there is room for");
   for (const Row& row : batch.rows)
     require(row.token >= 0 && row.token < context_.vocab, "a token id is outside the vocabulary");
-  for (const auto& block : blocks_)
-    block->check();
+  for (size_t i = first_block; i < end_block; i++)
+    blocks_[i]->check();
+}
 
-  context_.logits = {step.logits, size_t(round_up(context_.outputs, kPanel))};
+void Model::run(size_t first_block, size_t end_block) {
   context_.fill_ropes();
-  for (size_t i = 0; i < blocks_.size() && batch.size(); i++) {
+  for (size_t i = first_block; i < end_block && context_.batch.size(); i++) {
     context_.runtime.scratch.reset();
     blocks_[i]->run();
   }
+}
+
+void Model::forward(const tsllm_step& step) {
+  read(step, 0, blocks_.size());
+  context_.logits = {step.logits, size_t(round_up(context_.outputs, kPanel))};
+  run(0, blocks_.size());
+}
+
+void Model::run_blocks(const tsllm_step& step, int first, int count, float* states) {
+  require(!keeps_wanted_, "a model that drops tokens runs only as a whole");
+  require(first >= 0 && count >= 0 && size_t(first) + count <= blocks_.size(), "no such blocks");
+  read(step, first, first + count);
+  const Buffer stream = context_.streams[0], given = {states, size_t(context_.hidden)};
+  const auto copy = [&](Buffer from, Buffer to) {
+    for_each_row(context_.runtime.pool, context_.batch.size(),
+                 [&](int row) { std::copy_n(from[row], context_.hidden, to[row]); });
+  };
+  copy(given, stream);
+  run(first, first + count);
+  copy(stream, given);
 }
 
 void Model::read_stream(int index, int rows, float* out) const {

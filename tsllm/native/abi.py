@@ -68,6 +68,7 @@ _STATUS = c_int32
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "last_error": (c_char_p,),
     "instruction_set": (c_char_p, c_int32),
+    "has_bfloat16_products": (c_int32, c_int32),
     "runtime_new": (c_void_p, c_char_p, c_int32),
     "runtime_free": (None, c_void_p),
     "limit_threads": (None, c_void_p, c_int32),
@@ -82,6 +83,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "model_add": (_STATUS, c_void_p, c_int32, c_void_p),
     "model_state_region": (POINTER(RegionFields), c_void_p, c_int32),
     "forward": (_STATUS, c_void_p, POINTER(StepFields)),
+    "run_blocks": (_STATUS, c_void_p, POINTER(StepFields), c_int32, c_int32, c_void_p),
     "read_stream": (_STATUS, c_void_p, c_int32, c_int32, c_void_p),
     "sample": (_STATUS, c_void_p, c_void_p, c_int32, c_int32),
     "packed_new": (c_void_p, c_void_p, POINTER(PackedWeightsConfig)),

@@ -95,6 +95,10 @@ class NativeModel:
     def forward(self, step: StepFields) -> None:
         check(library().tsllm_forward(self.handle, step))
 
+    def run_blocks(self, step: StepFields, blocks: range, states: np.ndarray) -> None:
+        """Run some of the blocks on `states`, in place. They are contiguous float32, with a row for each token."""
+        check(library().tsllm_run_blocks(self.handle, step, blocks.start, len(blocks), states.ctypes.data))
+
     def read_stream(self, stream: int, rows: int) -> np.ndarray:
         """A copy of a stream's first rows, as the last step left them."""
         out = np.empty((rows, self._hidden), np.float32)
