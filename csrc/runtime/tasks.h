@@ -8,11 +8,26 @@
 
 namespace tsllm {
 
+// With no more threads than this, a few rows are done sooner than they are shared, and are a small part of a step.
+constexpr int kFewThreads = 4;
+
 template <class F> void for_each_row(Pool& pool, int rows, const F& f) {
-  const int each = rows <= 4 ? 4 : std::clamp(rows / pool.threads(), 1, 4); // a few are not worth sharing
+  const int each = rows <= 4 && pool.threads() <= kFewThreads ? 4 : std::clamp(rows / pool.threads(), 1, 4);
   pool.run(ceil_div(rows, each), [&](int task, int) {
     for (int row = task * each; row < std::min(rows, (task + 1) * each); row++)
       f(row);
+  });
+}
+
+// Calls f(row, begin, end) on ranges of each row's `parts`, such as its heads. A row is whole unless there are threads
+// to spare.
+template <class F> void for_each_part(Pool& pool, int rows, int parts, const F& f) {
+  const int pieces = pool.threads() <= kFewThreads ? 1 : std::min(parts, pool.threads() / std::max(rows, 1));
+  if (pieces <= 1)
+    return for_each_row(pool, rows, [&](int row) { f(row, 0, parts); });
+  pool.run(rows * pieces, [&](int task, int) {
+    const int piece = task % pieces;
+    f(task / pieces, parts * piece / pieces, parts * (piece + 1) / pieces);
   });
 }
 
