@@ -52,6 +52,17 @@ void multiply_groups(const PackedWeights& packed, int first_matrix, int matrices
   });
 }
 
+// Activations that have one block in a row are plain floats, in tiles of any size.
+void activate(Runtime runtime, const tsllm_activation& activation, float* x, int64_t size) {
+  constexpr int64_t kPiece = 1 << 13;
+  require(size >= 0 && size % kBlock == 0 && size / kPiece < 1 << 30, "an activation takes whole blocks");
+  runtime.pool.run(int((size + kPiece - 1) / kPiece), [&](int task, int) {
+    float* piece = x + task * kPiece;
+    const int blocks = int(std::min(kPiece, size - task * kPiece) / kBlock);
+    runtime.kernels.write_gated({piece, 1, kFloats}, 0, blocks, 0, piece, nullptr, activation);
+  });
+}
+
 void cache_and_attend(KvCache& cache, const tsllm_step& step, const tsllm_attend_call& a) {
   const tsllm_cache_config& c = cache.config;
   const Runtime runtime = cache.runtime;
