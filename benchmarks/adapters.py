@@ -73,7 +73,7 @@ def switch_seconds(llm: LLM, adapter: Path, rounds: int) -> dict[str, list[float
 
 
 def print_switch_times(model: str, form: str, loras: dict[str, Path], rounds: int) -> None:
-    with LLM(model, **FORMATS[form]) as llm:
+    with LLM(model, speculation="none", **FORMATS[form]) as llm:
         for kind in _TARGETS:
             for action, seconds in switch_seconds(llm, loras[f"{kind}0"], rounds).items():
                 spread = f"{1000 * min(seconds):.0f} to {1000 * max(seconds):.0f}"

@@ -21,7 +21,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=32768)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        llm = LLM(random_checkpoint(Path(folder), GEMMA), quantization="int8", enable_prefix_caching=False)
+        llm = LLM(
+            random_checkpoint(Path(folder), GEMMA), quantization="int8", speculation="none", enable_prefix_caching=False
+        )
     size, process = llm.model.plan.footprint, psutil.Process()
     before = process.memory_info().rss
     llm.generate(random.choices(range(32768), k=args.tokens - 1), SamplingParams(max_tokens=1))

@@ -47,7 +47,7 @@ def main() -> None:
         archive, useless = build(args.model, Path(store), quantization="int8").path, Path(store, "useless")
         AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.draft)).save_pretrained(useless)
         AutoTokenizer.from_pretrained(args.draft).save_pretrained(useless)
-        with LLM(archive, enable_prefix_caching=False) as plain:
+        with LLM(archive, speculation="none", enable_prefix_caching=False) as plain:
             with LLM(archive, speculative_model=args.draft, enable_prefix_caching=False) as drafting:
                 compare("one stream, greedy", plain, drafting, greedy)
                 compare("one stream, sampled with a seed", plain, drafting, seeded)

@@ -15,6 +15,7 @@ import time
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,11 @@ from tsllm.checkpoints.hub.sources import find_checkpoint
 from tsllm.native.runtime import Runtime
 from tsllm.torchserve.config import ServerConfig
 
+PLAIN: dict[str, Any] = {"speculation": "none"}  # so that a token is a step
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 SAMPLED: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9, "ignore_eos": True}
 PENALTIES: dict[str, Any] = {"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.3}
+_SUBJECTS = ("a lighthouse", "two rival bakers", "a lost map", "the last train home", "a robot who paints")
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -62,7 +65,7 @@ def _share_of_bandwidth(name: str, archive: Archive, tokens: int) -> None:
 
 def bandwidth(model: str, store: Path) -> None:
     for quantization in ("int8", None):
-        _share_of_bandwidth(quantization or "unquantized", build(model, store, quantization=quantization), 64)
+        _share_of_bandwidth(quantization or "unquantized", build(model, store, quantization=quantization, **PLAIN), 64)
 
 
 def stories(model: str, store: Path) -> None:
@@ -73,7 +76,8 @@ def stories(model: str, store: Path) -> None:
     config = LlamaConfig(**sizes, vocab_size=32000, max_position_embeddings=256, tie_word_embeddings=True)
     LlamaForCausalLM(config).save_pretrained(store / "stories")
     shutil.copy(find_checkpoint(model).folder / "tokenizer.json", store / "stories")
-    _share_of_bandwidth("the stories15M shape in int8", build(str(store / "stories"), store, quantization="int8"), 248)
+    archive = build(str(store / "stories"), store, quantization="int8", **PLAIN)
+    _share_of_bandwidth("the stories15M shape in int8", archive, 248)
 
 
 def sampling(model: str, store: Path) -> None:
@@ -84,7 +88,7 @@ def sampling(model: str, store: Path) -> None:
     config = AutoConfig.from_pretrained(model, vocab_size=150_000)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(store / "wide")
     for name, source in (("the model's vocabulary", model), ("150,000 tokens", store / "wide")):
-        with LLM(source, quantization="int8") as llm:
+        with LLM(source, quantization="int8", **PLAIN) as llm:
 
             def generate(options: dict[str, Any], llm: LLM = llm) -> Callable[[], object]:
                 return lambda: llm.generate([[100 + i] for i in range(16)], SamplingParams(max_tokens=12, **options))
@@ -98,23 +102,39 @@ def speculation(model: str, store: Path) -> None:
         f"Original:\n{passage.replace('flavour', 'flavuor')}\n\nThe same text with the spelling corrected:\nBread rises"
     )
     archive = build(model, store, quantization="int8").path
-    with LLM(archive) as plain, LLM(archive, speculation="ngram") as speculating:
-        tasks = {
-            "editing": (edit, SamplingParams(max_tokens=100, **GREEDY), 5),
-            "free writing": (passage, SamplingParams(max_tokens=32, seed=1, **SAMPLED | PENALTIES), 21),
+    with LLM(archive, speculation="none") as plain, LLM(archive) as auto:
+
+        def requests(count: int) -> list[list[int]]:
+            texts = (f"Write a story about {_SUBJECTS[i % len(_SUBJECTS)]}, part {i + 1}." for i in range(count))
+            return [plain.encode_chat([{"role": "user", "content": text}]) for text in texts]
+
+        sampled = SamplingParams(max_tokens=128, seed=1, **SAMPLED)
+        tasks = {  # the prompts of each round, and the options
+            "editing": ([[edit]] * 5, SamplingParams(max_tokens=100, **GREEDY)),
+            "open-ended writing, one stream": ([[each] for each in requests(11)], sampled),
+            "open-ended writing, 4 streams": ([requests(4)] * 7, replace(sampled, max_tokens=64)),
+            "open-ended writing, 16 streams": ([requests(16)] * 7, replace(sampled, max_tokens=32)),
         }
-        for name, (prompt, params, rounds) in tasks.items():
-            if speculating.generate(prompt, params)[0].token_ids != plain.generate(prompt, params)[0].token_ids:
-                raise SystemExit("speculation changed the output")
+        for name, (rounds, params) in tasks.items():
+            ratios = [_speed_with_same_tokens(auto, plain, each, params, turn) for turn, each in enumerate(rounds)]
+            spread = f"from {min(ratios):.2f} to {max(ratios):.2f}"
+            print(f"speculation auto over none, {name}: {statistics.median(ratios):.2f}x, {spread}")
 
-            def generate(llm: LLM, prompt: str = prompt, params: SamplingParams = params) -> Callable[[], object]:
-                return lambda: llm.generate(prompt, params)
 
-            print(f"speculation over none, {name}: {speed_ratio(generate(speculating), generate(plain), rounds)}")
+def _speed_with_same_tokens(llm: LLM, baseline: LLM, prompts: list[Any], params: SamplingParams, turn: int) -> float:
+    taken, tokens = {}, {}
+    for each in (llm, baseline)[:: (-1) ** turn]:
+        start = time.perf_counter()
+        tokens[each] = [output.token_ids for output in each.generate(prompts, params)]
+        taken[each] = time.perf_counter() - start
+    if tokens[llm] != tokens[baseline]:
+        raise SystemExit("speculation changed the output")
+    return taken[baseline] / taken[llm]
 
 
 def crowding(model: str, store: Path) -> None:
-    archive, params = build(model, store, quantization="int8").path, SamplingParams(max_tokens=32, **GREEDY)
+    archive = build(model, store, quantization="int8", **PLAIN).path
+    params = SamplingParams(max_tokens=32, **GREEDY)
     cores = Runtime().threads
     with LLM(archive) as llm, LLM(archive) as other, LLM(archive, num_threads=4 * cores) as crowded:
 
@@ -153,7 +173,7 @@ async def _stream_beside_long_prompt(target: Target) -> None:
 
 
 def serving(model: str, store: Path) -> None:
-    with tsllm_server("tsllm", build(model, store, quantization="int8")) as target:
+    with tsllm_server("tsllm", build(model, store, quantization="int8", **PLAIN)) as target:
         family = psutil.Process().children(recursive=True)
         worker = next(process for process in family if "model_service_worker" in " ".join(process.cmdline()))
 
@@ -175,7 +195,7 @@ def serving(model: str, store: Path) -> None:
 
 
 def gateway(model: str, store: Path) -> None:
-    archive = build(model, store, quantization="int8")
+    archive = build(model, store, quantization="int8", **PLAIN)
     with tsllm_server("stock", archive) as stock, tsllm_serve(archive) as (through, _):
 
         def both(jobs: list[Job], clients: int, order: int) -> list[list[Timing]]:

@@ -155,7 +155,7 @@ class Settings:
     prefix_cache_bytes: int | None = _size()
     prefix_cache_dir: str | None = _setting(None, "the path of a folder", lambda value: _text(os.fspath(value)))
     prefix_cache_dir_bytes: int | None = _size()
-    speculation: str | None = _choice(None, "ngram", "draft")
+    speculation: str = _choice("auto", "auto", "none", "ngram", "draft")
     num_speculative_tokens: int = _integer(11, 1, 64)
     num_threads: int | None = _integer(None, 1, 1024)
     instruction_set: str = _choice(
@@ -202,7 +202,9 @@ class Settings:
                 values[key] = schema[key]["parse"](value)
             except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
                 raise SettingsError(f"{key} must be {schema[key]['expected']}, not {shown(value)}.") from None
-        if "speculative_model" in values and values.setdefault("speculation", "draft") == "ngram":
+        if "speculative_model" in values and values.get("speculation", "auto") == "auto":
+            values["speculation"] = "draft"
+        if "speculative_model" in values and values["speculation"] == "ngram":
             raise SettingsError("speculation is ngram, which has no use for a draft model. Ask for one of the two.")
         return cls(**values)
 
@@ -211,6 +213,11 @@ class Settings:
             raise SettingsError("The classifier needs the labels setting, for example --set labels=safe,unsafe.")
         if self.prompt_template and "{content}" not in self.prompt_template:
             raise SettingsError("prompt_template must have {content} in it, where the text to classify goes.")
+
+    @property
+    def demands_speculation(self) -> bool:
+        """Unlike "auto", which is off wherever it does not suit."""
+        return self.speculation in ("ngram", "draft")
 
     @property
     def wanted_device(self) -> str:

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from support.families import save_family
 from support.models import random_ids, save_tiny
+from support.speculation import Clock
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.archive.reader import Archive
-from tsllm.engine.stats import Stats
 from tsllm.errors import ModelError, SettingsError
 from tsllm.settings import Settings
 from tsllm.utils.files import read_json
@@ -21,27 +21,6 @@ from tsllm.utils.files import read_json
 GREEDY = SamplingParams(max_tokens=60, temperature=0, ignore_eos=True)
 SAMPLED = SamplingParams(max_tokens=60, temperature=0.5, top_k=20, seed=7, ignore_eos=True, logprobs=1)
 PENALISED = replace(SAMPLED, repetition_penalty=1.3, frequency_penalty=0.4, logit_bias={5: 3.0}, min_tokens=9)
-
-
-class Clock:
-    """Time as a host would take it on which a step costs 1, a pass of the draft 0.1, and each further row little."""
-
-    def __init__(self, llm):
-        engine, self.now = llm.model.engine, 0.0
-        engine.stats = self.stats = Stats()
-        self.charge(engine.runner, 1)
-        if engine.drafter:
-            self.charge(engine.drafter.runner, 0.1)
-            engine.drafter.clock = lambda: self.now
-
-    def charge(self, runner, cost):
-        run = runner.run
-
-        def timed(spans):
-            self.now += cost * (0.95 + 0.05 * sum(len(span.tokens) for span in spans))
-            return run(spans)
-
-        runner.run = timed
 
 
 def disturbed(source, folder, noise):
@@ -54,7 +33,8 @@ def disturbed(source, folder, noise):
 
 def race(model, draft, prompts, params, **settings):
     """How many times faster the draft makes it, and the engine's figures."""
-    with LLM(model, **settings) as plain, LLM(model, speculative_model=draft, **settings) as drafted:
+    plain = LLM(model, speculation="none", **settings)
+    with plain, LLM(model, speculative_model=draft, **settings) as drafted:
         clocks = Clock(plain), Clock(drafted)
         for _ in range(2):  # the second from the prefix caches
             assert drafted.generate(prompts, params) == plain.generate(prompts, params)

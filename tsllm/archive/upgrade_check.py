@@ -31,7 +31,7 @@ def check_loadable(archive: Archive, *, checks_handler: bool = True) -> Loadable
         # Adapters and a draft that the YAML names by path are on the serving host, and not in the archive.
         settings = replace(stored, trust_remote_code=False, lora_modules=None, speculative_model=None)
         if stored.speculative_model:
-            settings = replace(settings, speculation=None)
+            settings = replace(settings, speculation="none")
         if settings.chat_template in archive.files.sizes:  # a worker runs in the archive's folder
             settings = replace(settings, chat_template=archive.read_text(str(settings.chat_template)))
         with archive.checkpoint(weights=False) as checkpoint:

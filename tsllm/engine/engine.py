@@ -13,11 +13,10 @@ from tsllm.errors import RequestError
 from tsllm.runners.base import Runner
 from tsllm.sampling.base import PromptRow, Sampler, SampleRow, sample_row
 from tsllm.sampling.logprobs import Logprob
-from tsllm.sampling.sequence import SampledSequence
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Span
 from tsllm.speculation import ngram
-from tsllm.speculation.draft_model import Drafter
+from tsllm.speculation.drafter import Drafter, Limits
 
 _NO_TOKEN = "No token can be chosen: the options forbid them all, or the model's logits are not finite."
 
@@ -42,7 +41,7 @@ class Engine:
         max_draft_tokens: int = 0,
         drafter: Drafter | None = None,
     ) -> None:
-        """`max_draft_tokens` turns speculation on. The draft tokens come from `drafter`, or else from n-grams."""
+        """`max_draft_tokens` turns speculation on. Without a `drafter`, every n-gram match is drafted."""
         self.runner = runner
         self.drafter = drafter
         self.scheduler = scheduler
@@ -88,19 +87,24 @@ class Engine:
                 self._remove(cast(Generation, sequence))
         self.scheduler.block_manager.clear_cache()
         if self.drafter:
-            self.drafter.scheduler.block_manager.clear_cache()
+            self.drafter.clear_cache()
 
     def step(self) -> list[Generation]:
         """Run one step, and return the generations that have new updates. After an exception, call abort_all."""
-        drafter = self._draft() if self._max_draft_tokens else None
+        is_timed = bool(self._max_draft_tokens) and self._draft()
         spans = self.scheduler.schedule()
         if not spans:
             return self._fail_starved()
         if self.stats:
             self.stats.scheduled(cast(Generation, span.sequence) for span in spans)
-        logits = self.runner.run(spans).logits
+        output = self.runner.run(spans)
         rows = self._rows(spans)
-        return self._settle(rows, *self._sampler.choose(logits, rows.samples, rows.scores), drafter)
+        self._emit(rows, *self._sampler.choose(output.logits, rows.samples, rows.scores))
+        if self.drafter:
+            self.drafter.follow(spans, output)
+            if is_timed:
+                self.drafter.settle(spans)
+        return self._close_step(rows)
 
     def _fail_starved(self) -> list[Generation]:
         if (generation := cast("Generation | None", self.scheduler.starved())) is None:
@@ -125,11 +129,12 @@ class Engine:
                 rows.updated[generation] = None
         return rows
 
-    def _settle(
-        self, rows: StepRows, tokens: Sequence[int], logprobs: dict[int, Logprob], drafter: Drafter | None = None
-    ) -> list[Generation]:
-        """Give the generations what the sampler chose, and remove those that end."""
-        updated = list(rows.updated)
+    def _settle(self, rows: StepRows, tokens: Sequence[int], logprobs: dict[int, Logprob]) -> list[Generation]:
+        self._emit(rows, tokens, logprobs)
+        return self._close_step(rows)
+
+    def _emit(self, rows: StepRows, tokens: Sequence[int], logprobs: dict[int, Logprob]) -> None:
+        """Give the generations what the sampler chose."""
         for score in rows.scores:
             cast(Generation, score.generation).prompt_logprobs.append(logprobs[score.row])
         drafted = accepted = 0
@@ -146,8 +151,13 @@ class Engine:
                 except RequestError as error:
                     generation.finish("error", error)
                 accepted += is_draft
-        if drafter:
-            drafter.settle(drafted)
+        if drafted and self.stats:
+            self.stats.draft_tokens += drafted
+            self.stats.accepted_tokens += accepted
+
+    def _close_step(self, rows: StepRows) -> list[Generation]:
+        """Remove the generations that have ended, and return all that have updates."""
+        updated = list(rows.updated)
         for generation in updated:
             if generation.max_tokens == 0 and generation.finish_reason is None:
                 generation.finish("length")  # only now, when its prompt has been scored
@@ -155,8 +165,6 @@ class Engine:
                 self._remove(generation)
         if self.stats:
             self.stats.updated(updated)
-            self.stats.draft_tokens += drafted
-            self.stats.accepted_tokens += accepted
         return updated
 
     def _remove(self, generation: Generation) -> None:
@@ -171,14 +179,17 @@ class Engine:
             self.scheduler.block_manager.forget_adapter(adapter)
             self._retired.pop(adapter)()
 
-    def _draft(self) -> Drafter | None:
-        """Propose draft tokens, and return the drafter if it must hear how the step went.
+    def _draft(self) -> bool:
+        """Propose draft tokens, and return whether the drafter must hear how the step went.
 
         Extra rows are nearly free only while a step waits on memory, so the running sequences share a few.
         """
+        if self.drafter and self.drafter.resting_steps:
+            self.drafter.resting_steps -= 1
+            return False
         running = cast(list[Generation], self.scheduler.running)
         share = (self._max_draft_tokens + 1) // max(1, len(running)) - 1
-        limits: dict[SampledSequence, int] = {}
+        limits: Limits = {}
         for generation in running if share > 0 else ():
             limit = min(share, generation.max_tokens - generation.num_output_tokens - 1)
             if limit > 0 and generation.num_output_tokens and not generation.constraint:
@@ -188,8 +199,8 @@ class Engine:
                 sequence.draft = ngram.propose(sequence.tokens, limit)
         elif limits and not self.scheduler.waiting and all(generation.gap == 1 for generation in running):
             self.drafter.propose(running, limits)
-            return self.drafter
-        return None
+            return True
+        return False
 
     def _add_rows(self, span: Span, generation: Generation, row: int, rows: StepRows) -> None:
         tokens, end = generation.tokens, span.position + len(span.tokens)

@@ -52,6 +52,7 @@ class Components:
     limits: StepLimits
     follow: Callable[[], NoReturn] | None = None  # on a rank other than 0: runs the steps that rank 0 sends
     draft: "Components | None" = None
+    is_batch_invariant: bool = False  # a row's logits are the same bits in any step, so drafts change no token
     queues_steps: bool = False  # the runner and the sampler can each start a step without waiting for it
     adapters: AdapterHost | None = None  # None if the runner takes none
     limit_threads: Callable[[int], None] = lambda count: None  # any thread may call it, with 1 or more

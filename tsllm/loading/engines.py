@@ -18,7 +18,10 @@ from tsllm.sampling.params import SamplingParams
 from tsllm.scheduling.block_manager import BlockManager
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.settings import Settings
-from tsllm.speculation.draft_model import Drafter
+from tsllm.speculation.draft_model import ModelDrafter
+from tsllm.speculation.draft_policy import DraftPolicy
+from tsllm.speculation.drafter import Drafter
+from tsllm.speculation.ngram_drafter import NgramDrafter
 from tsllm.utils.fallbacks import fall_back
 
 logger = logging.getLogger(__name__)
@@ -53,31 +56,40 @@ def make_pooling_engine(
 
 
 def make_engine(components: Components, settings: Settings) -> Engine:
-    runner, max_draft_tokens, drafter = (
-        components.runner,
-        settings.num_speculative_tokens if settings.speculation else 0,
-        None,
-    )
-    if max_draft_tokens and components.name == "sequential":
-        fall_back(
-            logger, "Falling back to no speculation: a model's own cache cannot take back a rejected draft token."
-        )
-        max_draft_tokens = 0
-    elif draft := components.draft:
-        drafter = Drafter(
+    runner, scheduler = components.runner, _scheduler(components, settings)
+    if _speculates(components, settings):  # which needs the last token before a step is planned
+        drafter = _drafter(components, settings, scheduler)
+        return Engine(runner, scheduler, components.sampler, settings.num_speculative_tokens, drafter)
+    if components.queues_steps:
+        return OverlappedEngine(cast(QueuingRunner, runner), scheduler, cast(QueuingSampler, components.sampler))
+    return Engine(runner, scheduler, components.sampler)
+
+
+def _speculates(components: Components, settings: Settings) -> bool:
+    if not settings.demands_speculation:
+        return settings.speculation == "auto" and components.is_batch_invariant
+    if components.name == "sequential":
+        obstacle = "a model's own cache cannot take back a rejected draft token"
+    elif settings.speculation == "draft" and not components.draft:
+        obstacle = "a draft model needs the native runner"
+    else:
+        return True
+    fall_back(logger, f"Falling back to no speculation: {obstacle}.")
+    return False
+
+
+def _drafter(components: Components, settings: Settings, scheduler: Scheduler) -> Drafter | None:
+    policy = DraftPolicy(recomputes=bool(scheduler.block_manager.states))
+    if draft := components.draft:
+        return ModelDrafter(
             draft.runner,
             _scheduler(draft, settings),
             draft.sampler,
-            target_vocab_size=runner.vocab_size,
+            policy,
+            target_vocab_size=components.runner.vocab_size,
             max_length=draft.plan.max_model_len,
         )
-    elif settings.speculation == "draft":
-        fall_back(logger, "Falling back to no speculation: a draft model needs the native runner.")
-        max_draft_tokens = 0
-    if components.queues_steps and not max_draft_tokens:  # drafting needs the last token before a step is planned
-        sampler = cast(QueuingSampler, components.sampler)
-        return OverlappedEngine(cast(QueuingRunner, runner), _scheduler(components, settings), sampler)
-    return Engine(runner, _scheduler(components, settings), components.sampler, max_draft_tokens, drafter)
+    return NgramDrafter(policy) if settings.speculation == "auto" else None
 
 
 def _scheduler(components: Components, settings: Settings, *, caching: bool = True) -> Scheduler:

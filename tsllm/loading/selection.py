@@ -78,7 +78,7 @@ def checked_task(checkpoint: Checkpoint, settings: Settings) -> str:
         raise ModelError(
             f"A reranker is a sequence classifier with one label, and this model has {shown(count)}. {OTHER_MODELS}"
         )
-    if task != "generate" and (settings.speculation or settings.tensor_parallel_size > 1):
+    if task != "generate" and (settings.demands_speculation or settings.tensor_parallel_size > 1):
         raise SettingsError(f"This model's task is {task}, to which speculation and tensor_parallel_size do not apply.")
     return task
 

@@ -1,1 +1,1 @@
-"""Speculative decoding: draft tokens from n-grams or from a draft model."""
+"""Speculative decoding: draft tokens from n-grams, from a prediction head or from a draft model."""

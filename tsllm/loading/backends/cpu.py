@@ -56,6 +56,7 @@ class CpuBackend(DescribedBackend):
         name = "reference" if is_reference else "native"
         drafting = _load_draft(draft, settings, runtime, plan) if draft else None
         components = Components(name, detail, runner, NativeSampler(runtime), plan, limits, draft=drafting)
+        components = replace(components, is_batch_invariant=not is_reference)
         return replace(components, adapters=runner.adapters, limit_threads=runtime.limit_threads)
 
 
