@@ -104,6 +104,7 @@ class Engine:
             self.drafter.follow(spans, output)
             if is_timed:
                 self.drafter.settle(spans)
+        self.scheduler.finish_step(spans)
         return self._close_step(rows)
 
     def _fail_starved(self) -> list[Generation]:

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-_ALLOWANCE = 0.015  # of each step, for finding out whether drafts pay again
+_ALLOWANCE = 0.01  # of each step, for finding out whether drafts pay again
 _MOST_SAVED = 6.0  # steps: enough to outlast a run of bad luck
 _SMOOTHING = 0.1
 _LEVELS = 8  # of the draft's confidence
@@ -44,15 +44,16 @@ class RowCost:
 
     def __init__(self, sequences: int) -> None:
         self.value = self._usual = _USUAL_ROW_COST * sequences
-        self._measurements = 0
+        self._measurements = 0.0  # recent ones
 
     def record(self, cost: float) -> None:
-        self._measurements += 1
-        self.value += max(_SMOOTHING, 1 / self._measurements) * (cost - self.value)
+        self._measurements += 1 - _SMOOTHING * self._measurements
+        self.value += (cost - self.value) / self._measurements
 
     def forget(self) -> None:
         """A cost that stops all drafts is never measured again, though it may have come from a busy host."""
         self.value -= _FORGETTING * max(0.0, self.value - self._usual)
+        self._measurements -= _SMOOTHING * self._measurements
 
 
 class DraftPolicy:

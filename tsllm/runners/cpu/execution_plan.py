@@ -50,8 +50,10 @@ class ExecutionPlan:
         self.adapters = CpuAdapters(weights, self._packed_weights)
         # By caching layer: its cache, its number there, and which of a span's block tables it reads.
         self._places: dict[int, tuple[KvCache, int, int]] = {}
+        self.caches: list[tuple[str, KvCache]] = []  # each with its cache group
         for (group, shape), layers in kv_layers(description).items():
             cache = KvCache(runtime, len(layers), shape, kv_format, sizes[group])
+            self.caches.append((group, cache))
             table = description.paged_groups.index(group)
             self._places |= {layer: (cache, number, table) for number, layer in enumerate(layers)}
         ropes = [

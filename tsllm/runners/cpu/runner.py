@@ -12,6 +12,7 @@ from tsllm.runners.adapters import add_all
 from tsllm.runners.base import CacheSizes, RunnerOutput
 from tsllm.runners.cpu.execution_plan import ExecutionPlan
 from tsllm.runners.cpu.step import NativeStep
+from tsllm.scheduling.cache_specs import STATE
 from tsllm.scheduling.sequence import Span
 
 
@@ -30,7 +31,7 @@ class CpuRunner:
         adapters: Sequence[Changes] = (),
     ) -> None:
         self.vocab_size = weights.vocab_size
-        self.runtime = runtime
+        self.runtime, self.kv_format = runtime, kv_format
         self._plan = ExecutionPlan(weights, runtime, kv_format, caches, max_tokens)
         self.adapters = self._plan.adapters
         add_all(self.adapters, adapters)
@@ -48,3 +49,10 @@ class CpuRunner:
         self._plan.model.forward(step.fields)
         rows = logits[: step.num_logits, : self._outputs]
         return RunnerOutput(logits=rows) if self._has_head else RunnerOutput(hidden_states=rows)
+
+    def cache_memory(self) -> dict[str, list[np.ndarray]]:
+        """By cache group, the arrays that each have a row of opaque bytes for every block."""
+        memory = {STATE: self._plan.model.states()}
+        for group, cache in self._plan.caches:
+            memory.setdefault(group, []).append(cache.blocks())
+        return memory
