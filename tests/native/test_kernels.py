@@ -37,7 +37,8 @@ def test_every_instruction_set_here_under_address_sanitizer():
 
 
 def test_the_pool_under_thread_sanitizer(tmp_path):
-    sources = ROOT / "tests/native/check_pool.cpp", ROOT / "csrc/runtime/pool.cpp"
+    parts = (ROOT / f"csrc/runtime/{name}.cpp" for name in ("pool", "placement", "system", "topology"))
+    sources = ROOT / "tests/native/check_pool.cpp", *(f"-include{part}" for part in parts)  # one unit compiles sooner
     options = "-std=c++17", "-O1", "-fsanitize=thread", "-pthread", "-I", ROOT / "csrc"
     subprocess.run(["g++", *options, *sources, "-o", tmp_path / "check"], check=True)
     # Older sanitizers cannot start under the address randomisation of newer kernels.
