@@ -175,6 +175,10 @@ int32_t tsllm_packed_multiply(tsllm_packed* packed, int32_t first_matrix, int32_
   return guarded([&] { multiply_groups(*packed, first_matrix, matrices, counts, rows, x, out); });
 }
 
+int32_t tsllm_activate(tsllm_runtime* r, const tsllm_activation* activation, float* x, int64_t size) {
+  return guarded([&] { activate(r->runtime, *activation, x, size); });
+}
+
 tsllm_cache* tsllm_cache_new(tsllm_runtime* r, const tsllm_cache_config* config) {
   tsllm_cache* made = nullptr;
   guarded([&] { made = new tsllm_cache(r->runtime, *config); });

@@ -226,6 +226,8 @@ TSLLM_API int32_t tsllm_packed_read_rows(tsllm_packed*, const int64_t* rows, int
 // The first counts[0] rows of `x` meet `first_matrix`, and so on. Without counts, all of them meet that one.
 TSLLM_API int32_t tsllm_packed_multiply(tsllm_packed*, int32_t first_matrix, int32_t matrices, const int64_t* counts,
                                         int32_t rows, const float* x, float* out);
+// Applies an activation, whose u is 1, to a multiple of 32 floats in place.
+TSLLM_API int32_t tsllm_activate(tsllm_runtime*, const tsllm_activation*, float* x, int64_t size);
 // Of the step, only the spans and the tables matter. Keys and values are cached before any is read.
 TSLLM_API int32_t tsllm_attend(tsllm_cache*, const tsllm_step*, const tsllm_attend_call*);
 

@@ -93,6 +93,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "packed_set_adapter": (_STATUS, c_void_p, c_int32, POINTER(NativeAdapter)),
     "packed_read_rows": (_STATUS, c_void_p, c_void_p, c_int32, c_void_p),
     "packed_multiply": (_STATUS, c_void_p, c_int32, c_int32, c_void_p, c_int32, c_void_p, c_void_p),
+    "activate": (_STATUS, c_void_p, c_void_p, c_void_p, c_int64),
     "cache_new": (c_void_p, c_void_p, POINTER(CacheConfig)),
     "cache_view": (c_void_p, c_void_p, c_int32),
     "cache_free": (None, c_void_p),
