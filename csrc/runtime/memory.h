@@ -13,18 +13,19 @@ namespace tsllm {
 // A mapping is returned to the system when the last piece of it is dropped.
 class Arena {
 public:
-  std::shared_ptr<uint8_t> take(size_t bytes) {
-    std::shared_ptr<Pages> pages = current_.lock();
+  std::shared_ptr<uint8_t> take(size_t bytes, bool may_be_huge = true) {
+    std::weak_ptr<Pages>& current = current_[may_be_huge];
+    std::shared_ptr<Pages> pages = current.lock();
     if (bytes > kMapping / 4)
-      pages = std::make_shared<Pages>(bytes);
+      pages = std::make_shared<Pages>(bytes, may_be_huge);
     else if (!pages || !pages->has_room(bytes))
-      current_ = pages = std::make_shared<Pages>(kMapping);
+      current = pages = std::make_shared<Pages>(kMapping, may_be_huge);
     return {pages, pages->take<uint8_t>(bytes)};
   }
 
 private:
   static constexpr size_t kMapping = 256 << 20;
-  std::weak_ptr<Pages> current_;
+  std::weak_ptr<Pages> current_[2]; // of small pages, and of huge ones
 };
 
 // Uninitialised memory that is valid until the next reset(). Every block reuses the same bytes, so a

@@ -20,7 +20,9 @@ namespace tsllm {
 // Pieces are handed out end to end.
 class Pages {
 public:
-  explicit Pages(size_t bytes) : mapped_(bytes + 2 * kHugePage) {
+  static constexpr size_t kHugePage = 2 << 20;
+
+  explicit Pages(size_t bytes, bool may_be_huge = true) : mapped_(bytes + 2 * kHugePage) {
     base_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (base_ == MAP_FAILED)
       throw std::runtime_error("cannot reserve " + std::to_string(bytes >> 20) + " MiB of memory");
@@ -28,7 +30,8 @@ public:
 #ifdef MADV_HUGEPAGE
     // Whole ones only: a model may have hundreds of these, and each would waste the rest of its last.
     madvise(base_, mapped_, MADV_NOHUGEPAGE);
-    madvise(next_, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+    if (may_be_huge)
+      madvise(next_, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 #endif
     ASAN_POISON_MEMORY_REGION(base_, mapped_);
   }
@@ -59,7 +62,6 @@ public:
   }
 
 private:
-  static constexpr size_t kHugePage = 2 << 20;
   size_t mapped_;
   void* base_;
   uint8_t *first_, *next_;

@@ -19,10 +19,15 @@ template <class F> void for_each_row(Pool& pool, int rows, const F& f) {
   });
 }
 
+// Into how many pieces each of so many items may be cut, for threads that would otherwise be idle.
+inline int pieces_for_each(const Pool& pool, int items) {
+  return pool.threads() <= kFewThreads ? 1 : std::max(1, pool.threads() / std::max(items, 1));
+}
+
 // Calls f(row, begin, end) on ranges of each row's `parts`, such as its heads. A row is whole unless there are threads
 // to spare.
 template <class F> void for_each_part(Pool& pool, int rows, int parts, const F& f) {
-  const int pieces = pool.threads() <= kFewThreads ? 1 : std::min(parts, pool.threads() / std::max(rows, 1));
+  const int pieces = std::min(parts, pieces_for_each(pool, rows));
   if (pieces <= 1)
     return for_each_row(pool, rows, [&](int row) { f(row, 0, parts); });
   pool.run(rows * pieces, [&](int task, int) {

@@ -1,5 +1,6 @@
 #include "weights/packed_weights.h"
 
+#include "runtime/node_memory.h"
 #include "weights/matrix.h"
 
 namespace tsllm {
@@ -21,7 +22,7 @@ static Matrix shaped(const Kernels& kernels, const tsllm_packed_config& c) {
 
 PackedWeights::PackedWeights(Runtime runtime, const tsllm_packed_config& c)
     : runtime(runtime), count(c.count), outputs(c.outputs), inputs(c.inputs), shape_(shaped(runtime.kernels, c)),
-      cells_(runtime.arena.take(count * matrix_bytes(shape_))) {
+      cells_(take_panels(runtime.arena, runtime.pool.spanning(), count, shape_.panels, shape_.panel_bytes)) {
   std::copy_n(c.levels ? c.levels : kInt4Levels, std::size(levels_), levels_);
 }
 

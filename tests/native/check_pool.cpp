@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <set>
 
+#include "check_placement.h"
 #include "runtime/pool.h"
 
 using namespace tsllm;
@@ -12,12 +13,16 @@ static bool runs_each_task_once(Pool& pool, int jobs) {
   std::vector<int> calls, by_thread(pool.threads());
   for (int job = 0; job < jobs; job++) {
     calls.assign(job % 7 ? job % 23 : job % 300, job);
-    pool.run(int(calls.size()), [&](int task, int thread) {
+    const auto count = [&](int task, int thread) {
       calls[task]++;
       by_thread[thread]++;
       if (job % 50 == 0)
         std::this_thread::yield(); // lets the others in, on a host with few cores
-    });
+    };
+    if (const int tasks = int(calls.size()); job % 2)
+      pool.run(tasks, count);
+    else
+      pool.run_sweeps({{3, tasks / 5}, {0, 4}, {1, tasks - tasks / 5 * 3}}, count);
     if (calls != std::vector<int>(calls.size(), job + 1))
       return false;
     if (job % 200 == 0) // long enough for the helpers to fall asleep
@@ -27,8 +32,11 @@ static bool runs_each_task_once(Pool& pool, int jobs) {
 }
 
 // Another thread changes the limit all the while, as the gateway's messages do.
-static bool runs_each_task_once_under_limits(int threads, int jobs) {
+static bool runs_each_task_once_under_limits(int threads, int nodes, int jobs) {
   Pool pool(threads);
+  if (nodes > 1)
+    pool.place(host(nodes, threads / nodes, 1), Binding::kCores,
+               std::make_unique<FakeSystem>(range(0, threads / nodes * nodes)));
   std::atomic<bool> done{false};
   std::thread limiter([&] {
     for (int turn = 0; !done; turn++) {
@@ -75,8 +83,10 @@ static bool keeps_to_each_limit() {
 
 int main() {
   for (const int threads : {1, 2, 3, 8, 70})
-    if (Pool pool(threads); !runs_each_task_once(pool, threads < 10 ? 4000 : 400) ||
-                            !runs_each_task_once_under_limits(threads, threads < 10 ? 2000 : 200)) {
+    if (Pool pool(threads);
+        !runs_each_task_once(pool, threads < 10 ? 4000 : 400) ||
+        !runs_each_task_once_under_limits(threads, 1, threads < 10 ? 2000 : 200) ||
+        !runs_each_task_once_under_limits(threads, std::min(threads, 3), threads < 10 ? 1000 : 100)) {
       std::printf("with %d threads, a task ran twice or never\n", threads);
       return 1;
     }
@@ -84,5 +94,6 @@ int main() {
     std::printf("a thread beyond the limit worked\n");
     return 1;
   }
+  check_placement();
   std::printf("pool ok\n");
 }

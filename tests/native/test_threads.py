@@ -75,7 +75,7 @@ def test_threads_beyond_the_limit_sleep_until_it_is_raised(tmp_path):
     save_family(tmp_path, "llama")
     before = set(TASKS.iterdir())
     llm = LLM(tmp_path, num_threads=4)
-    helpers = set(TASKS.iterdir()) - before - {TASKS / str(each.native_id) for each in threading.enumerate()}
+    helpers = {task for task in set(TASKS.iterdir()) - before if (task / "comm").read_text() == "tsllm-pool\n"}
     assert len(helpers) == 3
 
     def num_woken():

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tsllm.errors import SettingsError
-from tsllm.platform.host import bind_to_node, numa_nodes, usable_threads
+from tsllm.platform.host import bind_to_node, numa_nodes, pins_threads, processors, usable_threads
 from tsllm.platform.memory import memory_by_limit
 
 GIB = 1 << 30
@@ -61,3 +61,21 @@ def test_a_worker_keeps_to_the_processors_of_its_node(tmp_path, monkeypatch):
     assert bound == [{2, 3, 6}]
     with pytest.raises(SettingsError, match=r"numa_node is 2.*only 0, 1"):
         bind_to_node(2, tmp_path)
+
+
+def test_each_processors_core_and_node(tmp_path):
+    assert processors(tmp_path) == []
+    files = {f"cpu/cpu{cpu}/topology/thread_siblings_list": text for cpu, text in {0: "0-1", 1: "0-1", 3: "3"}.items()}
+    for name, text in (files | {"node/node0/cpulist": "0-1", "node/node8/cpulist": "3"}).items():
+        (path := tmp_path / "sys/devices/system" / name).parent.mkdir(parents=True)
+        path.write_text(f"{text}\n")
+    assert processors(tmp_path) == [(0, 0), (0, 0), (2, 0), (3, 8)]  # number 2 is offline
+
+
+def test_pinning_can_be_forbidden(monkeypatch):
+    for value, expected in {"": True, "1": True, "False": False, "0": False}.items():
+        monkeypatch.setenv("TSLLM_PIN_THREADS", value)
+        assert pins_threads() == expected
+    monkeypatch.setenv("TSLLM_PIN_THREADS", "0-7")
+    with pytest.raises(SettingsError, match=r"TSLLM_PIN_THREADS.*0-7"):
+        pins_threads()
