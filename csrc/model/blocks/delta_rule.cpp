@@ -1,5 +1,6 @@
 // The gated delta rule. A head's state is cut into slices of kPanel value columns, which are independent,
-// and a task takes one head through a span's tokens with each slice in the first-level cache.
+// and a task takes one head through a span's tokens with each slice in the first-level cache. Where the heads
+// alone would leave threads idle, a task takes only some of a head's slices.
 #include "model/blocks/filter.h"
 
 namespace tsllm {
@@ -37,15 +38,23 @@ public:
     const Product decay = into_scratch(input, &decay_), strength = into_scratch(input, &strength_);
     multiply(input, {qkv, gate, decay, strength});
     const Buffer filtered = take(qkv_.outputs);
-    filter_.run(qkv.out, filtered, true, [](int) {});
+    filter_.run(qkv.out, filtered, true, [](auto...) {});
 
     const Inputs inputs = {filtered, gate.out, decay.out, strength.out, take(values_)};
     const std::vector<Span>& spans = context_.batch.spans;
     const size_t floats = work_floats();
     float* work = runtime_.scratch.take<float>(floats * runtime_.pool.threads());
-    runtime_.pool.run(int(spans.size()) * value_heads_, [&](int task, int thread) {
-      run_head(inputs, spans[task / value_heads_], task % value_heads_, work + thread * floats);
+    const int parts = parts_per_head();
+    runtime_.pool.run(int(spans.size()) * value_heads_ * parts, [&](int task, int thread) {
+      const int index = task % parts, head = task / parts;
+      const Part part = {head % value_heads_, slices_ * index / parts, slices_ * (index + 1) / parts};
+      run_part(inputs, spans[head / value_heads_], part, work + thread * floats);
     });
+    if (parts > 1) // the norm needs all of a head's slices
+      for_each_part(runtime_.pool, rows(), value_heads_, [&](int row, int begin, int end) {
+        for (int head = begin; head < end; head++)
+          finish(inputs, row, head, inputs.mixed[row] + head * value_dim_);
+      });
     wiring_.finish(context_, out_, inputs.mixed);
   }
 
@@ -57,6 +66,9 @@ private:
     Buffer qkv, gate, decay, strength;
     Buffer mixed; // out
   };
+  struct Part {
+    int head, begin, end; // of its slices
+  };
   struct Token {
     float *query, *key, *value, *out;
     float decay, strength;
@@ -66,8 +78,18 @@ private:
   size_t token_floats() const { return 2 * (padded_key_ + slices_ * kPanel); }
   size_t work_floats() const { return head_floats() + kTokensAtOnce * token_floats(); }
 
-  void run_head(const Inputs& in, const Span& span, int head, float* work) const {
-    const size_t offset = head * head_floats();
+  // So many that no task has more than a thread's share of the work. More would only prepare the same tokens again.
+  int parts_per_head() const {
+    int64_t longest = 0;
+    for (const Span& span : context_.batch.spans)
+      longest = std::max<int64_t>(longest, span.count);
+    const int64_t all = int64_t(rows()) * value_heads_;
+    return int(std::min<int64_t>(slices_, (longest * runtime_.pool.threads() + all - 1) / all));
+  }
+
+  void run_part(const Inputs& in, const Span& span, const Part& part, float* work) const {
+    const int head = part.head;
+    const size_t offset = head * head_floats() + size_t(part.begin) * slice_floats_;
     const float* from = states_[span.state] + offset;
     const tsllm_store *store = span.stores, *last = span.stores + span.num_stores;
     for (int done = 0; done < span.count;) {
@@ -77,12 +99,12 @@ private:
         tokens[i] = prepare(in, span.first + done + i, head, work + head_floats() + i * token_floats());
       const bool stored = store < last && store->tokens == done + count;
       float* to = stored ? states_[store++->slot] + offset : work;
-      advance(tokens, count, from, to);
+      advance(tokens, count, part, from, to);
       for (int i = 0; i < count; i++)
-        finish(in, span.first + done + i, head, tokens[i].out);
+        write(in, span.first + done + i, part, tokens[i].out);
       done += count;
       for (; store < last && store->tokens == done; store++)
-        std::copy_n(to, head_floats(), states_[store->slot] + offset);
+        std::copy_n(to, size_t(part.end - part.begin) * slice_floats_, states_[store->slot] + offset);
       from = to;
     }
   }
@@ -109,13 +131,21 @@ private:
     return t;
   }
 
-  void advance(const Token* tokens, int count, const float* from, float* to) const {
-    for (int slice = 0; slice < slices_; slice++, from += slice_floats_, to += slice_floats_)
+  void advance(const Token* tokens, int count, const Part& part, const float* from, float* to) const {
+    for (int slice = part.begin; slice < part.end; slice++, from += slice_floats_, to += slice_floats_)
       for (int i = 0; i < count; i++) {
         const Token& t = tokens[i];
         kernels_.delta({i ? to : from, to, t.query, t.key, t.value + slice * kPanel, padded_key_, t.decay, t.strength,
                         t.out + slice * kPanel, i + 1 == count ? from + slice_floats_ : nullptr});
       }
+  }
+
+  void write(const Inputs& in, int row, const Part& part, const float* out) const {
+    if (part.end - part.begin == slices_)
+      return finish(in, row, part.head, out);
+    const int first = part.begin * kPanel;
+    std::copy(out + first, out + std::min(part.end * kPanel, value_dim_),
+              in.mixed[row] + part.head * value_dim_ + first);
   }
 
   void finish(const Inputs& in, int row, int head, const float* out) const {

@@ -64,9 +64,12 @@ public:
   void check() const override { check_parts(context_.batch, part_ + 1); }
 
   void run() override {
-    for (int row = 0; row < rows(); row++)
+    if (context_.batch.embedding_parts <= part_) // no row has one
+      return;
+    each_row([&](int row) {
       if (const float* given = context_.batch.rows[row].detail.embedding)
         kernels_.normalize(to_[row], given + size_t(part_) * context_.hidden, nullptr, context_.hidden, 0, 1, true);
+    });
   }
 
 private:
