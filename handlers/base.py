@@ -18,7 +18,7 @@ from tsllm.archive import overrides
 from tsllm.archive.layout import MANIFEST, MODEL_FOLDER, RENDEZVOUS, settings_in
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.engine.thread import EngineThread
-from tsllm.errors import ModelError, SettingsError
+from tsllm.errors import ModelError, SettingsError, shown
 from tsllm.handlers import gateway_link, preflight
 from tsllm.handlers.batch_loop import FRAME_SECONDS, BatchLoop
 from tsllm.handlers.commands import take_commands
@@ -78,6 +78,11 @@ class LLMHandler(BaseHandler):  # type: ignore[misc]
         settings = overrides.applied(stored, overrides.from_environment(context.model_name))
         self.model_yaml_config["handler"] = settings.handler or {}
         self.check_settings(settings)
+        if (prefixes := settings.prefix_cache_dir) and not prefixes.startswith(("/", "~")):
+            raise SettingsError(
+                f"prefix_cache_dir is {shown(prefixes)}, which would lie in the worker's temporary folder. "
+                "Give an absolute path."
+            )
         backend = (self.model_yaml_config.get("torchrun") or {}).get("rdzv-backend")
         if settings.tensor_parallel_size > 1 and backend != RENDEZVOUS:
             raise SettingsError(

@@ -7,7 +7,7 @@ from tsllm.archive.manifest import Manifest
 from tsllm.errors import RequestError, shown
 from tsllm.handlers.gateway_link import GatewayLink
 from tsllm.loading.loaded_model import LoadedModel
-from tsllm.protocols.worker_messages import LoadAdapter, SetThreads, UnloadAdapter
+from tsllm.protocols.worker_messages import FinishWrites, LoadAdapter, SetThreads, UnloadAdapter
 
 
 def take_commands(gateway: GatewayLink, model: LoadedModel, name: str, folder: Path) -> None:
@@ -23,4 +23,5 @@ def take_commands(gateway: GatewayLink, model: LoadedModel, name: str, folder: P
         LoadAdapter: load_adapter,
         UnloadAdapter: lambda command: model.unload_adapter(command.name),
         SetThreads: lambda command: model.set_threads(command.count),
+        FinishWrites: lambda command: model.finish_writes(),
     }

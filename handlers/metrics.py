@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from ts.metrics.caching_metric import CachingMetric
 from ts.metrics.metric_type_enum import MetricTypes
 
+from tsllm.disk_cache.tier import DiskTier
 from tsllm.engine.engine import Engine
 from tsllm.engine.stats import Stats
 from tsllm.engine.thread import EngineThread
@@ -67,6 +68,11 @@ class EngineFigures:
         yield "generation_tokens_total", (), stats.generation_tokens
         yield "prefix_cache_queries_total", (), stats.prompt_tokens * caching
         yield "prefix_cache_hits_total", (), stats.cached_tokens
+        if isinstance(tier := self._scheduler.tier, DiskTier):
+            yield "external_prefix_cache_hits_total", (), stats.disk_tokens
+            yield "prefix_cache_dir_read_bytes_total", (), tier.transfers.read_bytes
+            yield "prefix_cache_dir_written_bytes_total", (), tier.transfers.written_bytes
+            yield "prefix_cache_dir_errors_total", (), tier.transfers.num_errors
         yield "num_preemptions_total", (), self._scheduler.num_preemptions
         yield "spec_decode_num_draft_tokens_total", (), stats.draft_tokens
         yield "spec_decode_num_accepted_tokens_total", (), stats.accepted_tokens

@@ -37,8 +37,10 @@ class LLM(TextGenerator):
         return self._model
 
     def close(self) -> None:
-        """Free the weights, the cache and the threads."""
-        self._model = None
+        """Free the weights, the cache and the threads, once the last prefixes are in prefix_cache_dir."""
+        model, self._model = self._model, None
+        if model:
+            model.finish_writes()
 
     def __enter__(self) -> "LLM":
         return self

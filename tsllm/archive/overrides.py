@@ -3,7 +3,8 @@
 import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,6 +14,8 @@ from tsllm.settings import KEYS, Settings, canonical
 
 # TorchServe reads these from the YAML before there is a worker to look at its environment.
 _FRONTEND_KEYS = ("tensor_parallel_size", "job_queue_size", "startup_timeout")
+# Where to write is for the user to say, and not for an archive. Stock TorchServe runs the archive's own engine anyway.
+_DISK_KEYS = ("prefix_cache_dir", "prefix_cache_dir_bytes")
 _SECTIONS = "models"
 _KEY_OF_ONE = re.compile(r"(?!handler\.)(.+?)\.(handler\..+|[^.]+)")  # a name may have dots in it
 _VARIABLE = re.compile(rf"TSLLM_(?:(\w+)__)?({'|'.join(key.upper() for key in KEYS)})")
@@ -90,6 +93,18 @@ def applied(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
         if getattr(after, key) != getattr(before, key):
             raise SettingsError(f"{key} changes the weights, so it cannot be set for an archive. Build it again.")
     return after
+
+
+def disk_settings(stored: Mapping[str, Any], given: Mapping[str, Any], warn: Callable[[str], object]) -> dict[str, Any]:
+    """What to lay over an archive's settings, so that only the given ones decide where prefixes are written."""
+    settings = Settings.parse({key: given.get(key) for key in _DISK_KEYS})
+    folder = settings.prefix_cache_dir
+    if stored.get("prefix_cache_dir") and not folder:
+        warn("The archive's prefix_cache_dir counts only on stock TorchServe. To keep prefixes on disk, set your own.")
+    # A relative path means nothing in a worker's folder.
+    if folder and not folder.startswith("~"):
+        folder = str(Path(folder).absolute())
+    return {"prefix_cache_dir": folder, "prefix_cache_dir_bytes": settings.prefix_cache_dir_bytes}
 
 
 def _typed(text: str) -> Any:

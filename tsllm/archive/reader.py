@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ from tsllm.text.templates.template_files import template_source
 from tsllm.utils.files import text_encoding
 from tsllm.utils.findings import enforce
 from tsllm.utils.scratch import scratch_folder
+
+logger = logging.getLogger(__name__)
 
 
 class Archive:
@@ -120,7 +123,8 @@ def open_model(
         archive = Archive(model)
         enforce(() if archive.files.zipped else check_unaltered(archive.manifest, archive.path))
         with archive.checkpoint() as checkpoint:
+            disk = overrides.disk_settings(archive.settings, given, logger.warning)
             # An archive cannot vouch for its own code.
-            yield checkpoint, Settings.parse(archive.settings, {"trust_remote_code": False}, given)
+            yield checkpoint, Settings.parse(archive.settings, {"trust_remote_code": False}, given, disk)
     else:
         yield fetch_checkpoint(model, settings, revision), settings

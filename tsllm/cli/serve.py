@@ -197,11 +197,12 @@ def _default_workers(config: "ServerConfig") -> int:
 
 
 def _to_build(given: dict[str, Any], name: str | None = None) -> Settings:
-    """The settings for all models, with those for the one named. Adapters are laid over an archive, not built in."""
+    """The settings for all models, with those for the one named. Adapters and folders are not built in."""
     from tsllm.archive import overrides
 
     own = overrides.for_model(given, name) if name else overrides.split(given)[0]
-    return replace(Settings.parse(overrides.merged({}, own)), lora_modules=None)
+    settings = Settings.parse(overrides.merged({}, own))
+    return replace(settings, lora_modules=None, prefix_cache_dir=None, prefix_cache_dir_bytes=None)
 
 
 def _archives(models: list[str], recipe: "Recipe", given: dict[str, Any], *, force: bool) -> "list[AnyArchive]":

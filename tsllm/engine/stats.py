@@ -27,6 +27,7 @@ class Stats:
 
     def __init__(self) -> None:
         self.prompt_tokens = self.cached_tokens = self.generation_tokens = 0
+        self.disk_tokens = 0  # those of the cached tokens that came from prefix_cache_dir
         self.draft_tokens = self.accepted_tokens = 0  # draft tokens that were checked, and those accepted
         self.finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self.first_token, self.between_tokens = Histogram(_LONG), Histogram(_SHORT)
@@ -51,6 +52,7 @@ class Stats:
                 if generation.counts_prompt:
                     self.prompt_tokens += generation.num_prompt_tokens
                     self.cached_tokens += generation.num_cached_tokens or 0
+                    self.disk_tokens += generation.num_disk_tokens
             self.generation_tokens += new
             generation.num_counted_tokens, generation.last_token_time = count, now
             if generation.finish_reason:

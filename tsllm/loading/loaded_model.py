@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from tsllm.disk_cache.transfers import Transfers
 from tsllm.engine.embedder import Embedder
 from tsllm.engine.engine import Engine
 from tsllm.engine.input_processor import InputProcessor
@@ -30,6 +31,7 @@ class LoadedModel:
     embedder: Embedder | None = None  # of a model that embeds or reranks
     image_encoder: ImageEncoder | None = None
     why_text_only: str = ""  # without an image_encoder
+    disk_cache: Transfers | None = None  # with prefix_cache_dir
 
     def load_adapter(self, name: str, path: str | Path, source: str = "") -> None:
         """Serve the PEFT adapter in this folder under a new name, or raise RequestError and change nothing.
@@ -50,6 +52,11 @@ class LoadedModel:
         """Use only so many of the threads that it loaded with. Any thread may call this, and it never waits."""
         for limit in self.thread_limits:
             limit(max(1, count))
+
+    def finish_writes(self) -> None:
+        """Before a stop: give the prefixes that are on their way to disk a few seconds. Any thread may call this."""
+        if self.disk_cache:
+            self.disk_cache.finish_writes()
 
     def require_embedder(self, task: str) -> Embedder:
         self.input_processor.require_task(task)

@@ -13,6 +13,7 @@ from tsllm.engine.input_processor import InputProcessor
 from tsllm.errors import ModelError, UnsuitedError
 from tsllm.loading.backends.opening import open_for_serving
 from tsllm.loading.components import Components
+from tsllm.loading.disk_cache import attach_disk_cache, open_folder
 from tsllm.loading.engines import make_engine, make_pooling_engine, warm_up
 from tsllm.loading.loaded_model import LoadedModel
 from tsllm.loading.lora_manager import AdapterStore, LoraManager
@@ -57,6 +58,7 @@ def _load(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: 
     started = time.perf_counter()
     backend = open_for_serving(checkpoint, settings, gpu, why_not)
     weights = backend.weights
+    prefix_folder = open_folder(settings, weights.task, gpu, why_not)
     pools, tokenizer = weights.task != "generate", None
     if has_tokenizer(checkpoint.folder) or pools:
         tokenizer = load_tokenizer(checkpoint, trust_remote_code=settings.trust_remote_code)
@@ -77,6 +79,7 @@ def _load(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: 
         engine = make_engine(components, settings)
     if not (components.follow or pools):
         warm_up(engine, inputs)
+    disk = attach_disk_cache(engine, backend, prefix_folder) if prefix_folder else None
     if (vision := additions.vision) and chat_format:
         longest_run = components.limits.overshoot
         image_encoder = ImageEncoder(
@@ -92,7 +95,7 @@ def _load(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: 
     loras = LoraManager(engine, table, shared_store)
     thread_limits = [limit_threads, *([vision.tower.limit_threads] if vision else ())]
     parts = engine, inputs, chat_format, components.plan, components.name, components.follow
-    return LoadedModel(*parts, loras, thread_limits, embedder, image_encoder, additions.why_text_only)
+    return LoadedModel(*parts, loras, thread_limits, embedder, image_encoder, additions.why_text_only, disk)
 
 
 def _on_all_ranks(

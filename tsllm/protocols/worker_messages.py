@@ -64,7 +64,12 @@ class SetThreads:
     count: int
 
 
-Command = Ping | LoadAdapter | UnloadAdapter | SetThreads
+@dataclass(frozen=True)
+class FinishWrites:
+    """The worker is about to be killed, and answers once its prefixes are on disk."""
+
+
+Command = Ping | LoadAdapter | UnloadAdapter | SetThreads | FinishWrites
 Message = Event | Command | Hello | Done
 
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}

@@ -6,6 +6,7 @@ from typing import Any
 
 from tsllm.scheduling.cache_groups import CacheGroup, PagedGroup, SlidingWindowGroup
 from tsllm.scheduling.cache_specs import FULL, CacheSpec, RecurrentSpec, SlidingWindowSpec
+from tsllm.scheduling.prefix_tier import PrefixTier
 from tsllm.scheduling.prefixes import Prefix
 from tsllm.scheduling.sequence import Sequence
 from tsllm.scheduling.states import StateGroup
@@ -56,8 +57,8 @@ class BlockManager:
 
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence without blocks its cached prefix, if there is room for all of its tokens."""
-        hit = self._resumable(sequence.prefixes or self._known_prefixes(sequence))
-        token_blocks = self._blocks_for(len(sequence.tokens))
+        hit = self.resumable(sequence.prefixes or self._known_prefixes(sequence))
+        token_blocks = self.blocks_for(len(sequence.tokens))
         if not all(group.can_admit(hit, token_blocks) for group in self._groups):
             return False
         self._extend_path(sequence, len(hit))
@@ -76,7 +77,7 @@ class BlockManager:
 
     def grow(self, sequence: Sequence, num_tokens: int) -> bool:
         """Make room for the sequence's first `num_tokens`, or change nothing and return False."""
-        missing = self._blocks_for(num_tokens) - len(sequence.block_tables[FULL])
+        missing = self.blocks_for(num_tokens) - len(sequence.block_tables[FULL])
         if missing <= 0:
             return True
         if not all(group.can_take(missing) for group in self._paged):
@@ -119,11 +120,11 @@ class BlockManager:
                 if group in node.blocks:
                     group.forget(node.blocks[group])
 
-    def audit(self, sequences: Iterable[Sequence]) -> None:
+    def audit(self, sequences: Iterable[Sequence], tier: PrefixTier | None = None) -> None:
         """Raise unless exactly these sequences hold blocks, and the tree has no node that nothing needs."""
         sequences = list(sequences)
         for group in self._groups:
-            group.audit(group.held_by(sequences))
+            group.audit([*group.held_by(sequences), *(tier.held(group.name) if tier else ())])
         ends = [sequence.prefixes[-1] for sequence in sequences if sequence.prefixes]
         nodes = [node for root in self._roots.values() for node in root.children.values()]
         for node in nodes:
@@ -131,8 +132,13 @@ class BlockManager:
                 raise AssertionError("the prefix tree has a node that should have been pruned")
             nodes += node.children.values()
 
-    def _blocks_for(self, num_tokens: int) -> int:
+    def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
+
+    def resumable(self, path: list[Prefix]) -> list[Prefix]:
+        """The longest start of a path from whose end every group can go on."""
+        answers = zip(*(group.resumable(path) for group in self._groups), strict=False)
+        return path[: max((depth for depth, each in enumerate(answers, 1) if all(each)), default=0)]
 
     def _tokens(self, sequence: Sequence, index: int) -> bytes:
         """A block's key in the prefix tree: its tokens, the images that start in it, and for the first, the salt."""
@@ -152,11 +158,6 @@ class BlockManager:
                 break
             path.append(child)
         return path[1:]
-
-    def _resumable(self, path: list[Prefix]) -> list[Prefix]:
-        """The longest start of a path from whose end every group can go on."""
-        answers = zip(*(group.resumable(path) for group in self._groups), strict=False)
-        return path[: max((depth for depth, each in enumerate(answers, 1) if all(each)), default=0)]
 
     def _extend_path(self, sequence: Sequence, count: int) -> None:
         path = sequence.prefixes

@@ -1,9 +1,22 @@
 """The reference-counted blocks of one cache group."""
 
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from tsllm.scheduling.prefixes import Prefix
+
+_MOST_PASSED = 1024  # idle blocks, in the search for one that can go without loss
+
+
+@dataclass(slots=True)
+class DiskCopy:
+    """How far a block's contents are on their way to disk. The writer's thread shares it."""
+
+    is_queued: bool = False
+    is_written: bool = False
+    is_stale: bool = False  # the block has been taken for other contents, so whatever was read of it must be dropped
 
 
 class BlockPool:
@@ -17,6 +30,7 @@ class BlockPool:
         # On a CPU, other workers want the same memory: only reserved blocks may be touched (loading/reservation.py).
         self.num_reserved = num_blocks
         self.reserve: Callable[[int], bool] = lambda count: False  # raises num_reserved by at least count, if it can
+        self.copies: dict[int, DiskCopy] = {}  # by block, with prefix_cache_dir
         self._max_idle = num_blocks if max_idle is None else max_idle
         self._holders: list[int] = []  # for each block that was ever handed out
         self._empty: list[int] = []
@@ -48,10 +62,20 @@ class BlockPool:
             block = self.num_touched
             self._holders.append(0)
         else:
-            block, _ = self._idle.popitem(last=False)
+            written = (each for each in itertools.islice(self._idle, _MOST_PASSED) if not self._awaits_write(each))
+            block = next(written, next(iter(self._idle)))
+            del self._idle[block]
             self._uncache(block)
+        if copy := self.copies.pop(block, None):
+            copy.is_stale = True
         self._holders[block] = 1
         return block
+
+    def would_lose_writes(self, count: int) -> bool:
+        """Whether taking so many blocks would evict some that are still on their way to disk."""
+        unwritten = sum(map(self._awaits_write, self._idle))
+        untouched = self.num_blocks - self.num_touched if unwritten <= self._max_idle else 0
+        return unwritten > 0 and count > len(self._empty) + len(self._idle) - unwritten + untouched
 
     def hold(self, block: int) -> None:
         self._idle.pop(block, None)
@@ -92,6 +116,10 @@ class BlockPool:
         indexed = all(prefix.blocks.get(self) == block for block, prefix in self._prefixes.items())
         if not indexed or self._prefixes.keys() & self._empty:
             raise AssertionError("the prefix cache and its index differ")
+
+    def _awaits_write(self, block: int) -> bool:
+        copy = self.copies.get(block)
+        return copy is not None and copy.is_queued and not copy.is_written
 
     def _uncache(self, block: int) -> None:
         prefix = self._prefixes.pop(block)

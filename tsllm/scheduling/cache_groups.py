@@ -21,8 +21,17 @@ class CacheGroup(BlockPool, ABC):
         """For each node of a path, whether a sequence could go on from its end. It may stop where none can follow."""
 
     @abstractmethod
+    def needed(self, depth: int) -> range:
+        """The nodes of a path whose blocks a sequence reads if it starts after the first `depth`."""
+
+    @abstractmethod
+    def num_held(self, depth: int, token_blocks: int) -> int:
+        """The most blocks that a sequence holds if it starts there, and its tokens fill `token_blocks` blocks."""
+
     def can_admit(self, hit: list[Prefix], token_blocks: int) -> bool:
         """Whether there is room for a sequence whose tokens fill so many blocks."""
+        cached = [hit[index].blocks[self] for index in self.needed(len(hit))]
+        return self.has_room(cached, self.num_held(len(hit), token_blocks))
 
     @abstractmethod
     def admit(self, sequence: Sequence, hit: list[Prefix]) -> None: ...
@@ -44,8 +53,11 @@ class PagedGroup(CacheGroup):
                 return
             yield True
 
-    def can_admit(self, hit: list[Prefix], token_blocks: int) -> bool:
-        return self.has_room([prefix.blocks[self] for prefix in hit], token_blocks)
+    def needed(self, depth: int) -> range:
+        return range(depth)
+
+    def num_held(self, depth: int, token_blocks: int) -> int:
+        return token_blocks
 
     def admit(self, sequence: Sequence, hit: list[Prefix]) -> None:
         table = sequence.block_tables[self.name]
@@ -91,9 +103,11 @@ class SlidingWindowGroup(PagedGroup):
             cached = cached + 1 if self in prefix.blocks else 0
             yield cached >= depth - self._behind(depth * self.block_size)
 
-    def can_admit(self, hit: list[Prefix], token_blocks: int) -> bool:
-        behind = self._behind(len(hit) * self.block_size)
-        return super().can_admit(hit[behind:], min(token_blocks - behind, self.max_blocks))
+    def needed(self, depth: int) -> range:
+        return range(self._behind(depth * self.block_size), depth)
+
+    def num_held(self, depth: int, token_blocks: int) -> int:
+        return min(token_blocks - self._behind(depth * self.block_size), self.max_blocks)
 
     def admit(self, sequence: Sequence, hit: list[Prefix]) -> None:
         behind = self._behind(len(hit) * self.block_size)

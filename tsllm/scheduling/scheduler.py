@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from tsllm.scheduling import shares
 from tsllm.scheduling.block_manager import BlockManager
+from tsllm.scheduling.prefix_tier import PrefixTier
 from tsllm.scheduling.sequence import Sequence, Span
 from tsllm.scheduling.waiting import WaitingQueue
 
@@ -31,6 +32,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.waiting = WaitingQueue()
         self.num_preemptions = 0
+        self.tier: PrefixTier | None = None  # set it while there is no sequence
         self._held: Counter[object] = Counter()  # slots, by request
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
@@ -47,7 +49,7 @@ class Scheduler:
             self.waiting.remove(sequence)
         elif sequence in self.running:  # or it was never added
             self._free_slot(sequence)
-        self.block_manager.release(sequence)
+        self._release(sequence)
 
     def schedule(self) -> list[Span]:
         """Plan a step, and count its known tokens as computed.
@@ -57,8 +59,10 @@ class Scheduler:
         """
         if self.block_manager.states:
             self.block_manager.states.start_step()
-            for sequence in (*itertools.islice(self.waiting, self._max_sequences), *self._next_requests()):
+            for sequence in self._upcoming():
                 self.block_manager.expect(sequence)
+        if self.tier:
+            self.tier.start_step(self._upcoming())
         self._share_slots()
         overtaken = self._let_overtake()
         spans: list[Span] = []
@@ -75,7 +79,8 @@ class Scheduler:
             share = max(1, tokens // 2) if sequence in overtaken else tokens  # half, so that it never starves
             span = self._plan(sequence, share, logits, len(self.running) - len(spans) - 1)
             if span is None:
-                self._preempt(self.running[-1])
+                if not (self.tier and self.tier.give_way(stops_reads=True)):
+                    self._preempt(self.running[-1])
                 overtaken = [long for long in overtaken if long in self.running]
                 continue
             spans.append(span)
@@ -87,14 +92,34 @@ class Scheduler:
         """The runner has computed the step, so every cached block holds what it should."""
         if self.block_manager.states:
             self.block_manager.states.finish_step()
+        if self.tier:
+            for span in spans:
+                self.tier.computed(span.sequence)
 
     def starved(self) -> Sequence | None:
-        """After a step with no spans: the sequence that cannot start even alone, for the host has no memory left."""
+        """After a step with no spans: the sequence that cannot start even alone, for the host has no memory left.
+
+        If the sequences are only waiting for the second tier, it waits a moment for that.
+        """
         sequence = None if self.running else self._next_to_start()
+        if self._admit(sequence) or self.running or not self.waiting:
+            return None
+        if self.tier and not (sequence and self.tier.is_ready(sequence) and not self.tier.is_reading):
+            self.tier.wait()
+            return None
         return None if self._admit(sequence) else sequence
 
     def _next_to_start(self) -> Sequence | None:
-        return shares.next_to_start(self.waiting.heads(), self._held) if self.waiting else None
+        if not self.waiting:
+            return None
+        heads = itertools.islice(self.waiting.heads(), self._max_sequences + 1)  # one more than may hold a slot
+        return shares.next_to_start(filter(self._is_ready, heads), self._held)
+
+    def _is_ready(self, sequence: Sequence) -> bool:
+        return not self.tier or self.tier.is_ready(sequence)
+
+    def _upcoming(self) -> Iterator[Sequence]:
+        return itertools.chain(itertools.islice(self.waiting, self._max_sequences), self._next_requests())
 
     def _next_requests(self) -> Iterator[Sequence]:
         """The first waiting sequence of as many requests as there are slots. A server has no more requests."""
@@ -112,7 +137,7 @@ class Scheduler:
         longs = [sequence for sequence in self.running if sequence.gap > self._max_tokens]
         while longs and sum(other.gap for other in self._overtaking(longs[-1])) < self._max_tokens_beside_streams // 2:
             hurried = (sequence for sequence in self._next_requests() if shares.overtakes(sequence, longs[-1]))
-            if not self._admit(shares.next_to_start(hurried, self._held)):
+            if not self._admit(shares.next_to_start(filter(self._is_ready, hurried), self._held)):
                 break
         return [long for long in longs if self._overtaking(long)]
 
@@ -120,10 +145,13 @@ class Scheduler:
         return [other for other in self.running[self.running.index(long) + 1 :] if shares.overtakes(other, long)]
 
     def _admit(self, sequence: Sequence | None) -> bool:
-        if sequence is None or len(self.running) == self._max_sequences or not self.block_manager.admit(sequence):
+        if sequence is None or len(self.running) == self._max_sequences or not self._is_ready(sequence):
             return False
+        if not self.block_manager.admit(sequence):
+            return bool(self.tier and self.tier.give_way(stops_reads=False)) and self._admit(sequence)
+        from_disk = self.tier.admitted(sequence) if self.tier else 0
         if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = sequence.num_computed_tokens
+            sequence.num_cached_tokens, sequence.num_disk_tokens = sequence.num_computed_tokens, from_disk
         self.waiting.remove(sequence, ends_turn=True)
         self.running.append(sequence)
         self._held[sequence.request] += 1
@@ -161,9 +189,14 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self._free_slot(sequence)
-        self.block_manager.release(sequence)
+        self._release(sequence)
         self.waiting.add(sequence, first=True)
         self.num_preemptions += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        if self.tier:
+            self.tier.release(sequence)
+        self.block_manager.release(sequence)
 
     def _free_slot(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

@@ -53,6 +53,7 @@ class Sequence:
         self.draft = array("i")  # draft tokens, for the next step to check
         self.num_computed_tokens = 0
         self.num_cached_tokens: int | None = None  # found in the prefix cache when first scheduled
+        self.num_disk_tokens = 0  # those of them that memory alone would not have had
         self.block_tables: defaultdict[str, array[int]] = defaultdict(_EMPTY_TABLE)  # by cache group
         self.state = RecurrentState()
         self.prefixes: list[Prefix] = []  # its path in the prefix cache's tree

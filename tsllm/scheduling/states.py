@@ -37,9 +37,18 @@ class StateGroup(CacheGroup):
     def resumable(self, path: list[Prefix]) -> Iterator[bool]:
         return (self in prefix.blocks for prefix in path)
 
+    def needed(self, depth: int) -> range:
+        return range(max(0, depth - 1), depth)
+
+    def num_held(self, depth: int, token_blocks: int) -> int:
+        return len(self.needed(depth)) + 1
+
+    def has_computed(self, prefix: Prefix) -> bool:
+        """Whether a state is saved there, and not only promised by the step in progress."""
+        return self in prefix.blocks and prefix.blocks[self] not in self._unwritten
+
     def can_admit(self, hit: list[Prefix], token_blocks: int) -> bool:
-        saved = [prefix.blocks[self] for prefix in hit[-1:]]
-        return self._unwritten.isdisjoint(saved) and self.has_room(saved, len(saved) + 1)
+        return all(map(self.has_computed, hit[-1:])) and super().can_admit(hit, token_blocks)
 
     def admit(self, sequence: Sequence, hit: list[Prefix]) -> None:
         state = sequence.state

@@ -60,12 +60,13 @@ class Preparer:
         values = environment | overrides.for_model(self._common | {"models": {name: own}}, name) | dict(given)
         values |= {key: own[key] for key in ("quantization",) if key in own}
         values.pop("lora_modules", None)
-        served = archive.served_as(name, values)
+        warnings: list[str] = []
+        served = archive.served_as(name, values | overrides.disk_settings(archive.settings, values, warnings.append))
         sources = (environment, given, own)
         loras = [Settings.parse({"lora_modules": each.get("lora_modules")}).lora_modules or {} for each in sources]
         if places := {lora: place for each in loras for lora, place in each.items()}:
             served = with_loras(served, places)
-        settings, warnings = Settings.parse(served.settings), list[str]()
+        settings = Settings.parse(served.settings)
         device = settings.wanted_device
         may_use_gpu = device != "cpu" and (device != "auto" or self._machine.has_gpu_driver())
         gpus = self._machine.gpus(device) if may_use_gpu and not is_alone else ()

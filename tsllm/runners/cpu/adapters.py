@@ -1,7 +1,9 @@
 """Lays adapters out for the native kernels."""
 
+import functools
+import hashlib
 import mmap
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,9 +18,18 @@ from tsllm.native.objects import PackedWeights
 _LINE = 64  # bytes
 
 
-class PackedAdapter(NamedTuple):
+@dataclass(frozen=True)
+class PackedAdapter:
     memory: np.ndarray  # one piece, in the order that a step reads it
     changes: list[tuple[PackedWeights, NativeAdapter]]  # which point into `memory`
+    layout: str  # which matrices those are, with their ranks and format
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        """The same only for adapters that compute the same."""
+        digest = hashlib.sha256(self.layout.encode())
+        digest.update(self.memory.data)
+        return digest.digest()
 
 
 class CpuAdapters:
@@ -51,7 +62,8 @@ class CpuAdapters:
             weight_format = FORMATS[FLOAT_FORMATS.get(dtype, "int8")]
             native = NativeAdapter(down_address, up_address, scales_address, weight_format, change.rank)
             native_changes.append((self._packed_weights[matrix], native))
-        return PackedAdapter(arena.used, native_changes)
+        layout = dtype, [(matrix.weight.name, matrix.rows, change.rank) for matrix, change in changed.items()]
+        return PackedAdapter(arena.used, native_changes, repr(layout))
 
     def add_adapter(self, number: int, prepared: PackedAdapter) -> None:
         self.loaded[number] = prepared

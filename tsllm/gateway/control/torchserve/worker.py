@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tsllm.archive.reader import Archive
+from tsllm.disk_cache.transfers import FINISH_SECONDS
 from tsllm.errors import RequestError, TsllmError
 from tsllm.gateway.control.torchserve.channel import Channel
 from tsllm.gateway.control.torchserve.frontend import Frontend
@@ -15,7 +17,16 @@ from tsllm.gateway.control.torchserve.processes import WorkerProcesses
 from tsllm.gateway.control.torchserve.site import Site
 from tsllm.gateway.control.worker import WorkerLostError, WorkerReply, WorkerRequest
 from tsllm.protocols.worker_events import Event, Failed, Figures, Leaving, Loaded, Notice, RequestFinished
-from tsllm.protocols.worker_messages import Command, Hello, LoadAdapter, Message, Ping, SetThreads, UnloadAdapter
+from tsllm.protocols.worker_messages import (
+    Command,
+    FinishWrites,
+    Hello,
+    LoadAdapter,
+    Message,
+    Ping,
+    SetThreads,
+    UnloadAdapter,
+)
 from tsllm.torchserve.log import LogState, Record, is_state_change, worker_of
 from tsllm.torchserve.store import StoredArchive
 
@@ -51,6 +62,9 @@ class TorchServeWorker:
             self._life = self._site.run(self._live())
 
     async def stop(self) -> None:
+        archive = self._stored.archive
+        if self._loaded.done() and isinstance(archive, Archive) and archive.settings.get("prefix_cache_dir"):
+            await asyncio.wait([self._channel.send(FinishWrites())], timeout=FINISH_SECONDS)
         self._end(None)
         if self._life:
             if self._frontend is None:  # it is still waiting for a JVM
