@@ -65,6 +65,19 @@ tsllm_runtime* tsllm_runtime_new(const char* instruction_set, int32_t threads) {
 
 void tsllm_runtime_free(tsllm_runtime* r) { delete r; }
 
+int32_t tsllm_place_threads(tsllm_runtime* r, const int32_t* cores, const int32_t* nodes, int32_t processors,
+                            int32_t pins) {
+  int32_t spanned = 0;
+  guarded([&] {
+    std::vector<Processor> all;
+    for (int cpu = 0; cpu < processors; cpu++)
+      all.push_back({cores[cpu], nodes[cpu]});
+    r->pool.place(std::move(all), pins ? Binding::kCores : Binding::kNodes);
+    spanned = r->pool.spanning() ? r->pool.spanning()->shares().size() : 1;
+  });
+  return spanned;
+}
+
 void tsllm_limit_threads(tsllm_runtime* r, int32_t count) { r->pool.limit_threads(count); }
 
 int64_t tsllm_scratch_bytes(const tsllm_runtime* r) { return r->scratch.peak_bytes(); }

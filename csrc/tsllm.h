@@ -155,6 +155,12 @@ TSLLM_API int32_t tsllm_has_bfloat16_products(int32_t index);
 TSLLM_API tsllm_runtime* tsllm_runtime_new(const char* instruction_set, int32_t threads);
 TSLLM_API void tsllm_runtime_free(tsllm_runtime*);
 
+// Tells a new runtime, before any other call, each processor's core and NUMA node. Threads that do not fit on one node
+// then span the nodes, and so do the weights that are made from it. If `pins` is 0, threads are bound to nodes at most,
+// and never to cores. The calling thread is never bound. Returns the number of nodes that it spans, or 0 on failure.
+TSLLM_API int32_t tsllm_place_threads(tsllm_runtime*, const int32_t* cores, const int32_t* nodes, int32_t processors,
+                                      int32_t pins);
+
 // From the next job on, only so many of the runtime's threads work, and the others sleep. No result changes.
 // The count is clamped to 1..threads. Any thread may call this, also during another call.
 TSLLM_API void tsllm_limit_threads(tsllm_runtime*, int32_t count);

@@ -58,8 +58,8 @@ void KvCache::write(const Batch& batch, const Scoring& s, int row, int kv_head, 
   runtime.kernels.write_kv(head(s.layer, kv_head), block, position % kKvBlock, key, value, config.head_dim);
 }
 
-void KvCache::prepare_queries(float* heads) const {
-  for (int head = 0; head < config.heads && is_integer_kv(config.format); head++)
+void KvCache::prepare_queries(float* heads, int count) const {
+  for (int head = 0; head < count && is_integer_kv(config.format); head++)
     runtime.kernels.pack_query(heads + head * config.head_dim, config.head_dim, config.format);
 }
 

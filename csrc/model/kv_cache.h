@@ -25,7 +25,8 @@ public:
   void check(const Batch&, const Scoring&) const;
   void write(const Batch&, const Scoring&, int row, int kv_head, const float* key, const float* value) const;
   // Rewrites one token's scaled queries in the form that `attend` takes.
-  void prepare_queries(float* heads) const;
+  void prepare_queries(float* heads) const { prepare_queries(heads, config.heads); }
+  void prepare_queries(float* heads, int count) const;
   // The `queries` and `out` have one row a token, heads side by side.
   void attend(const Batch&, const Scoring&, Buffer queries, Buffer out);
   const tsllm_region& region() const { return region_; }

@@ -71,6 +71,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "has_bfloat16_products": (c_int32, c_int32),
     "runtime_new": (c_void_p, c_char_p, c_int32),
     "runtime_free": (None, c_void_p),
+    "place_threads": (c_int32, c_void_p, c_void_p, c_void_p, c_int32, c_int32),
     "limit_threads": (None, c_void_p, c_int32),
     "scratch_bytes": (c_int64, c_void_p),
     "count_tasks": (None, c_void_p, c_void_p, c_int32),

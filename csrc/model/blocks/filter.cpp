@@ -30,9 +30,12 @@ static int checked_width(const tsllm_filter& f, int channels, int most) {
 Filter::Filter(Context& c, const tsllm_filter& f, int channels)
     : context_(c), width_(checked_width(f, channels, kMostTaps)), padded_(round_up(channels, kBlock)),
       taps_(size_t(width_) * padded_), bias_(f.bias, channels), states_(c, size_t(width_ - 1) * padded_) {
-  for (int channel = 0; channel < channels; channel++)
+  for (int channel = 0; channel < channels; channel++) {
+    const int part = channel / kPartChannels;
+    const size_t first = first_channel(part), count = first_channel(part + 1) - first;
     for (int tap = 0; tap < width_; tap++)
-      taps_[size_t(tap) * padded_ + channel] = f.taps.data[size_t(channel) * width_ + tap];
+      taps_[first * width_ + tap * count + channel - first] = f.taps.data[size_t(channel) * width_ + tap];
+  }
 }
 
 // Returns a copy of each span's state, which frees its slot for the new one.
@@ -41,12 +44,18 @@ Buffer Filter::swap_history(Buffer x) const {
   const std::vector<Span>& spans = context_.batch.spans;
   const int kept = width_ - 1;
   const Buffer history = {runtime.scratch.take<float>(spans.size() * kept * padded_), size_t(kept) * padded_};
-  runtime.pool.run(int(spans.size()), [&](int index, int) {
+  const int pieces = std::min(parts(), pieces_for_each(runtime.pool, int(spans.size())));
+  runtime.pool.run(int(spans.size()) * pieces, [&](int task, int) {
+    const int index = task / pieces, piece = task % pieces;
+    const int first = first_channel(parts() * piece / pieces);
+    const int count = first_channel(parts() * (piece + 1) / pieces) - first;
     const Span& span = spans[index];
-    std::copy_n(states_[span.state], history.stride, history[index]);
+    for (int i = 0; i < kept; i++)
+      std::copy_n(states_[span.state] + i * padded_ + first, count, history[index] + i * padded_ + first);
     for (const tsllm_store* store = span.stores; store < span.stores + span.num_stores; store++)
       for (int i = 0; i < kept; i++)
-        std::copy_n(input(x, history, index, store->tokens - kept + i), padded_, states_[store->slot] + i * padded_);
+        std::copy_n(input(x, history, index, store->tokens - kept + i) + first, count,
+                    states_[store->slot] + i * padded_ + first);
   });
   return history;
 }
@@ -56,12 +65,17 @@ const float* Filter::input(Buffer x, Buffer history, int span, int offset) const
   return offset < 0 ? history[span] + (width_ - 1 + offset) * padded_ : x[context_.batch.spans[span].first + offset];
 }
 
-void Filter::filter_row(Buffer x, Buffer history, int row, float* out, bool silu) const {
+void Filter::filter_row(Buffer x, Buffer history, int row, int begin, int end, float* out, bool silu) const {
   const int span = context_.batch.rows[row].span, offset = row - context_.batch.spans[span].first;
-  const float* inputs[kMostTaps];
-  for (int tap = 0; tap < width_; tap++)
-    inputs[tap] = input(x, history, span, offset - (width_ - 1) + tap);
-  context_.runtime.kernels.filter(out, inputs, taps_.data(), bias_.data(), width_, padded_, silu);
+  for (int part = begin; part < end; part++) {
+    const int first = first_channel(part);
+    const float* inputs[kMostTaps];
+    for (int tap = 0; tap < width_; tap++)
+      inputs[tap] = input(x, history, span, offset - (width_ - 1) + tap) + first;
+    context_.runtime.kernels.filter(out + first, inputs, &taps_[size_t(first) * width_],
+                                    bias_.data() ? bias_.data() + first : nullptr, width_,
+                                    first_channel(part + 1) - first, silu);
+  }
 }
 
 } // namespace tsllm

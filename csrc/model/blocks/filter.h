@@ -29,25 +29,29 @@ public:
   void check() const { states_.check(); }
 
   // Filters the step's rows, whose padding must be zero, and stores the states that the spans ask for.
-  // Calls then(row) as each row of `out` is ready.
+  // Calls then(row, first, count) as those channels of a row of `out` are ready, padding included.
   template <class F> void run(Buffer x, Buffer out, bool silu, const F& then) const {
     const Buffer history = swap_history(x);
-    for_each_row(context_.runtime.pool, context_.batch.size(), [&](int row) {
-      filter_row(x, history, row, out[row], silu);
-      then(row);
+    for_each_part(context_.runtime.pool, context_.batch.size(), parts(), [&](int row, int begin, int end) {
+      filter_row(x, history, row, begin, end, out[row], silu);
+      then(row, first_channel(begin), first_channel(end) - first_channel(begin));
     });
   }
 
 private:
   static constexpr int kMostTaps = 64;
+  static constexpr int kPartChannels = 512; // the fewest that a task takes
+
+  int parts() const { return ceil_div(padded_, kPartChannels); }
+  int first_channel(int part) const { return std::min(part * kPartChannels, padded_); }
 
   Buffer swap_history(Buffer x) const;
   const float* input(Buffer x, Buffer history, int span, int offset) const;
-  void filter_row(Buffer x, Buffer history, int row, float* out, bool silu) const;
+  void filter_row(Buffer x, Buffer history, int row, int begin, int end, float* out, bool silu) const;
 
   const Context& context_;
   int width_, padded_;
-  std::vector<float> taps_; // [width][padded]
+  std::vector<float> taps_; // [part][width][the part's channels]
   Vector bias_;
   States states_;
 };

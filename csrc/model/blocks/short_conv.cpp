@@ -21,8 +21,10 @@ public:
     multiply(input, {in_gate, out_gate, value});
     each_row([&](int row) { kernels_.apply_gate(value.out[row], in_gate.out[row], channels_, Gating::kPlain); });
     const Buffer filtered = in_gate.out;
-    filter_.run(value.out, filtered, false,
-                [&](int row) { kernels_.apply_gate(filtered[row], out_gate.out[row], channels_, Gating::kPlain); });
+    filter_.run(value.out, filtered, false, [&](int row, int first, int count) {
+      kernels_.apply_gate(filtered[row] + first, out_gate.out[row] + first, std::min(count, channels_ - first),
+                          Gating::kPlain);
+    });
     wiring_.finish(context_, out_, filtered);
   }
 
