@@ -16,6 +16,7 @@ from tsllm.checkpoints.quantization import Weight
 from tsllm.checkpoints.quantized.coded import as_matrices, joined
 from tsllm.errors import UnsuitedError
 from tsllm.models.blocks import Matrix, Rows, Vector
+from tsllm.models.description import Description
 from tsllm.models.registry import describe
 from tsllm.native.abi import NativeError, library
 
@@ -39,8 +40,10 @@ class DescribedWeights(BaseWeights):
         in_bfloat16: bool = False,
         keeps_fp8: bool = False,
         task: str = "generate",
+        description: Description | None = None,
     ) -> None:
-        description = self.description = describe(checkpoint.config, task=task)
+        """`description` is for weights that are more, or other, than the model that config.json describes."""
+        description = self.description = description or describe(checkpoint.config, task=task)
         self.vocab_size, self.max_positions, self.task = description.vocab, description.max_positions, task
         ties = description.ties()
         parameters = [parameter for tie in ties for parameter in tie]
