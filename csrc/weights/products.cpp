@@ -104,16 +104,18 @@ void multiply(Input& input, std::initializer_list<Product> products) {
   const Kernels& kernels = input.runtime.kernels;
   Job jobs[4];
   require(products.size() <= std::size(jobs), "too many products at once");
-  int count = 0, tasks = 0, panels = 0;
+  Sweeps sweeps[std::size(jobs)];
+  int count = 0, panels = 0;
   for (const Product& product : products)
     panels += product.packed ? product.packed->panels() : 0;
   for (const Product& product : products)
     if (product.packed) {
       jobs[count] = Job(input, product, panels);
-      tasks += jobs[count++].tasks;
+      sweeps[count] = {jobs[count].tasks / jobs[count].matrix.panels, jobs[count].matrix.panels};
+      count++;
     }
   Adaptation::lower({&jobs[0].adaptation, &jobs[1].adaptation, &jobs[2].adaptation, &jobs[3].adaptation});
-  input.runtime.pool.run(tasks, [&](int task, int) {
+  input.runtime.pool.run_sweeps(sweeps, count, [&](int task, int) {
     const Job* job = jobs;
     for (; task >= job->tasks; job++)
       task -= job->tasks;

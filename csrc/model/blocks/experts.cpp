@@ -57,7 +57,7 @@ private:
     for (Gathered& gathered : all_gathered)
       gathered = {take_activations(runtime_, gate_, groups.longest_chunk), -1};
     GatedJob job(runtime_, inner, int(groups.chunks.size()), groups.longest_chunk, activation_);
-    runtime_.pool.run(int(groups.chunks.size()) * job.tasks_per_chunk, [&](int task, int thread) {
+    runtime_.pool.run_sweeps({{int(groups.chunks.size()), job.tasks_per_chunk}}, [&](int task, int thread) {
       const int index = task / job.tasks_per_chunk;
       const RowGroups::Chunk& chunk = groups.chunks[index];
       Gathered& gathered = all_gathered[thread];
@@ -94,7 +94,7 @@ private:
     constexpr int kTasksPerThread = 8;
     const int panels = down_.panels(), each = ceil_div(panels, kTasksPerThread * runtime_.pool.threads());
     const int chunks = int(groups.chunks.size());
-    runtime_.pool.run(ceil_div(panels, each), [&](int task, int) {
+    runtime_.pool.run_sweeps({{1, ceil_div(panels, each)}}, [&](int task, int) {
       const int begin = task * each, end = std::min(panels, begin + each);
       for (int index = 0; index < chunks; index++) {
         const RowGroups::Chunk& chunk = groups.chunks[index];

@@ -25,7 +25,7 @@ public:
         is_refined ? Buffer::take(runtime_.scratch, int(input.remainders.rows->size()), down_.inputs) : Buffer{};
     const int chunks = ceil_div(rows(), chunk);
     GatedJob job(runtime_, inner, chunks, std::min(chunk, rows()), activation_);
-    runtime_.pool.run(chunks * job.tasks_per_chunk, [&](int task, int) {
+    runtime_.pool.run_sweeps({{chunks, job.tasks_per_chunk}}, [&](int task, int) {
       const int first = task / job.tasks_per_chunk * chunk, count = std::min(chunk, rows() - first);
       job.run(task,
               {gate_.matrix(), up, x, first, count, inner, first, &adapted_gate, &adapted_up, input.remainders, exact});
