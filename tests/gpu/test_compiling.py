@@ -18,7 +18,7 @@ CASES = ("Llama-3.1-8B:adapters", "Gemma-4-26B-A4B:int4", "Qwen3.5-35B-A3B:fp8",
 MORE = (
     *(f"Llama-3.1-8B:{form}" for form in ("int8", "int4", "fp8")),
     *("Gemma-4-26B-A4B", "gpt-oss-20b", "gpt-oss-20b:int4", "Qwen3.5-35B-A3B", "GLM-4.5-Air", "LFM2-1.2B"),
-    *("DeepSeek-V3", "Phi-2"),
+    *("DeepSeek-V3", "Phi-2", "Gemma-2-9B"),
 )
 
 
@@ -55,6 +55,13 @@ def reports():
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_every_kernel_fits_the_shared_memory_and_spills_no_registers(target, reports):
     assert kernels_that_fit(reports, target) == all_kernels()
+
+
+def test_hopper_reads_prompts_with_wgmma_at_every_size_of_head(reports):
+    """Only decoding tiles, which have 16 queries and wait for memory, are too small for it."""
+    own = [each for each in reports if (each["target"], each["kernel"]) == ("sm_90", "attend_kernel")]
+    products = {(each["sizes"]["SIZE"], *each["products"]) for each in own if each["sizes"]["QUERIES"] > 16}
+    assert products == {(size, "wgmma") for size in (128, 192, 256, 512)}
 
 
 def test_so_do_the_products_on_older_tensor_cores(reports):

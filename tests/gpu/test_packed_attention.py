@@ -20,6 +20,8 @@ LAYERS = {
     "grouped": AttentionCall(4, 2, 32, 32, 0.2, 0, 0.0, 0),
     "odd sizes": AttentionCall(3, 1, 24, 12, 0.2, 0, 0.0, 0),
     "wider values": AttentionCall(2, 2, 10, 40, 0.2, 0, 0.0, 0),
+    "heads of 256": AttentionCall(2, 1, 256, 256, 0.06, 70, 0.0, 0),
+    "heads of 512": AttentionCall(2, 1, 512, 512, 0.04, 0, 0.0, 0),
     "window and cap": AttentionCall(2, 2, 16, 16, 0.5, 21, 1.5, 0),
     "many in a group, with sinks": AttentionCall(20, 1, 16, 16, 0.2, 70, 0.0, 0),
 }

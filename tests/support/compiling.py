@@ -51,6 +51,7 @@ PACKED_LAYERS = {
     "every option": AttentionCall(32, 4, 192, 128, 0.1, 1024, 50.0, 0, has_sinks=True),
     "DeepSeek-V3": AttentionCall(128, 128, 192, 128, 0.1, 0, 0.0, 0),
     "Phi-2": AttentionCall(32, 32, 80, 80, 0.1, 0, 0.0, 0),
+    "Gemma-2-9B": AttentionCall(16, 8, 256, 256, 0.1, 4096, 50.0, 0),
     "wide heads": AttentionCall(16, 2, 512, 512, 0.1, 1024, 50.0, 0, has_sinks=True),
 }
 _RUN = JITFunction.run
@@ -67,7 +68,8 @@ def resources(compiled):
             Path(file.name).write_bytes(compiled.asm["cubin"])
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return {"shared": compiled.metadata.shared, "registers": registers, "spilled": spilled}
+    products = sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", compiled.asm.get("ptx", ""))))
+    return {"shared": compiled.metadata.shared, "registers": registers, "spilled": spilled, "products": products}
 
 
 def compile_launches(target, report, *, only_dot):

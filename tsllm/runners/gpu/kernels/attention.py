@@ -139,11 +139,18 @@ def merge_kernel(
         _finish(x, gate, gate_stride, out, tl.load(merge).to(tl.int64), head * SIZE + dims, dims < SIZE, HEADS * SIZE)
 
 
-def chunk_queries(gpu: GpuDevice, size: int) -> int:
-    """How many queries a program takes of a longer span: what its registers hold."""
+def chunk_queries(gpu: GpuDevice, size: int, *, has_gate: bool = False) -> int:
+    """How many queries a program takes of a longer span: what its registers hold.
+
+    Hopper's wgmma multiplies 64 rows for every four warps, and with fewer queries Triton falls back to the slower mma.
+    Eight warps hold the sums of 128 queries for heads of 256. They hold those of 64 if the heads are of 512, or must
+    leave room for a gate.
+    """
     if gpu.dtype == torch.float32:
         return 32 if size <= 64 else 16
-    return 32 if size > 128 else 128 if gpu.has_large_tiles or gpu.backend == "hip" else 64
+    if gpu.has_large_tiles and size <= 512:
+        return 128 if size <= (128 if has_gate else 256) else 64
+    return 32 if size > 128 else 128 if gpu.backend == "hip" else 64
 
 
 def chunk_tokens(gpu: GpuDevice, size: int, group: int) -> int:
@@ -160,6 +167,8 @@ def keys_and_values(cache: torch.Tensor, key_size: int) -> list[torch.Tensor]:
 def _tile(gpu: GpuDevice, size: int, queries: int) -> dict[str, int]:
     """Triton shares the stages between a table's loads and those of its keys: five hold two runs of keys, three one."""
     dims, row_bytes = padded(size), padded(size) * gpu.dtype.itemsize
+    if dims > 128 and queries >= 64:  # wgmma reads keys from shared memory, which holds two runs of these
+        return {"QUERIES": queries, "KEYS": 2 * _KEYS_BYTES // row_bytes, "num_stages": 3, "num_warps": 8}
     is_small = (queries, dims, gpu.backend) == (16, 64, "cuda")  # at 64 keys, ptxas spills to fit one more program
     most_keys = 128 if is_small else 32 if queries == 64 else 64
     keys = max(16, min(most_keys, _KEYS_BYTES // row_bytes))
@@ -211,7 +220,8 @@ def attend(
         )
 
     if tiles.chunks is not None:
-        launch(tiles.chunks, tiles.chunk_programs, tiles.chunk_tokens, chunk_queries(gpu, larger), splits=False)
+        rows = chunk_queries(gpu, larger, has_gate=gate is not None)
+        launch(tiles.chunks, tiles.chunk_programs, tiles.chunk_tokens, rows, splits=False)
     launch(tiles.singles, len(tiles.singles) - 1, 1, 16, splits=True)
     dims = min(padded(value_size), 128)
     merge_kernel[len(tiles.merges) - 1, heads, triton.cdiv(value_size, dims)](
