@@ -24,7 +24,7 @@ from tsllm.native.runtime import Runtime
 from tsllm.runners.base import RunnerOutput
 from tsllm.sampling.base import sample_row
 from tsllm.sampling.native_sampler import NativeSampler
-from tsllm.sampling.torch_sampler import TorchSampler, adjusted
+from tsllm.sampling.torch_sampler import TorchSampler
 from tsllm.settings import Settings
 
 PROMPT, LENGTH = [*random_ids(6), 2, *random_ids(6)[:3]], 24
@@ -192,7 +192,7 @@ def test_sampling_has_the_odds_of_generate(keys, original, llm, saved):
     expected, logits, inputs = result.scores[0][0].softmax(-1).numpy(), result.logits[0], inputs_for(llm, folder)
     generations = [inputs.prepare(PROMPT, SamplingParams(seed=seed)) for seed in range(400)]
     rows = [sample_row(at, each, each.tokens, logits.shape[1]) for at, each in enumerate(generations)]
-    assert adjusted(logits, rows[:1])[0].softmax(-1).numpy() == pytest.approx(expected, abs=1e-6)
+    assert TorchSampler().adjusted(logits, rows[:1], {})[0].softmax(-1).numpy() == pytest.approx(expected, abs=1e-6)
     for sampler in (NativeSampler(Runtime()), TorchSampler()):
         counts = np.bincount(sampler.choose(logits.repeat(len(rows), 1), rows, [])[0], minlength=len(expected))
         assert not counts[expected == 0].any()

@@ -18,6 +18,7 @@ from tsllm.engine.stats import Stats
 from tsllm.errors import RequestError
 from tsllm.runners.base import RunnerOutput
 from tsllm.sampling.base import PendingTokens
+from tsllm.sampling.bias import mask_of
 from tsllm.sampling.torch_sampler import TorchSampler
 
 
@@ -62,12 +63,12 @@ class Rising:
     """A grammar for which a stale history would show: each token is a little above the last, until one is high."""
 
     def __init__(self, fails_above=999):
-        self._last, self._fails_above = 10, fails_above
+        self._last, self._fails_above, self.masker = 10, fails_above, self
 
-    def mask(self, logits):
+    def masks(self, constraints, vocab_size):
         if self._last > self._fails_above:
-            raise RequestError("The grammar is too deep.")
-        logits[: self._last + 1] = logits[self._last + 20 :] = -torch.inf
+            return [RequestError("The grammar is too deep.")]
+        return [mask_of(range(self._last + 1, self._last + 20), vocab_size)]
 
     def advance(self, token):
         self._last = token

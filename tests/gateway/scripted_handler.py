@@ -6,6 +6,8 @@ Only the choice of tokens is scripted. Where a grammar forbids the script's next
 import re
 from array import array
 
+import numpy as np
+
 from tsllm.handlers import TextHandler
 
 CALL = "<tool_call>\n<function=look_up>\n<parameter=code>\n0042\n</parameter>\n</function>\n</tool_call>"
@@ -24,5 +26,9 @@ class Scripted(TextHandler):
         else:
             text = CALL if '"look_up"' in prompt else "La " * 99
         thought = "" if prompt.endswith("</think>") else "Let me see.</think>\n\n"
-        token = [*processor.encode(thought + text), *processor.defaults.eos_token_ids][generation.num_output_tokens]
-        return token if row.bias is None or row.bias[token] > -100 else -1
+        script = [*processor.encode(thought + text), *processor.defaults.eos_token_ids]
+        token = script[min(len(row.history) - generation.num_prompt_tokens, len(script) - 1)]  # drafts may run past it
+        logits = np.zeros(processor.vocab_size, np.float32)
+        if row.bias:
+            row.bias.add_to(logits)
+        return token if logits[token] > -100 else -1

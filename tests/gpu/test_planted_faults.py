@@ -24,6 +24,7 @@ from tsllm.runners.gpu.check import KernelCheck
 from tsllm.runners.gpu.kernels import (
     activation,
     adapters,
+    adjusting,
     attention,
     norms,
     products,
@@ -35,6 +36,7 @@ from tsllm.runners.gpu.kernels import (
 from tsllm.runners.gpu.kernels import weights as widening
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.gpu.parts import Parts
+from tsllm.sampling import gpu_sampler_check
 from tsllm.sampling.gpu_sampler_check import confirm_sampler
 
 ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1}
@@ -299,6 +301,17 @@ SAMPLING_FAULTS = {
     "greedy forgets its block": ("first + index, token", "index, token"),
     "tokens go to the program's place": ("tl.load(request + 1).to(tl.int32)", "tl.program_id(0)"),
 }
+ADJUSTING_FAULTS = {
+    "a mask's bits are reversed": ("octets >> (ids & 7)", "octets >> (7 - (ids & 7))"),
+    "all rows have the first mask": ("mask * tl.cdiv(vocab, 8)", "0"),
+    "all rows have the first counts": ("slot.to(tl.int64) * vocab", "0"),
+    "draft tokens do not count": ("tl.load(tokens + draft), 2, 0)", "tl.load(tokens + draft), 0, 0)"),
+    "presence counts the prompt": ("(seen > 1)", "(seen > 0)"),
+    "a negative logit is divided": ("x * factor)", "x / factor)"),
+    "a biased token has no penalty": ("_penalized(biased, listed, real, request, tokens, counts, vocab)", "biased"),
+    "only the first entries apply": ("_whole(request, 7), _LISTED)", "_whole(request, 7), 2 * _LISTED)"),
+    "only the first bans apply": ("_whole(request, 9), _LISTED)", "_whole(request, 9), 2 * _LISTED)"),
+}
 
 
 @pytest.mark.parametrize(
@@ -318,8 +331,17 @@ def test_a_planted_fault_in_sampling_is_caught(fault, device, monkeypatch, tmp_p
         confirm_sampler(torch.zeros((1, 4200), dtype=torch.bfloat16, device=device))
 
 
+@pytest.mark.parametrize("fault", ADJUSTING_FAULTS)
+def test_a_planted_fault_in_biases_and_penalties_is_caught(fault, device, monkeypatch, tmp_path):
+    monkeypatch.setattr(gpu_sampler_check, "CHECKED", gpu_sampler_check.CHECKED[:1])
+    plant(monkeypatch, tmp_path, adjusting, *ADJUSTING_FAULTS[fault])
+    with pytest.raises(UnsuitedError, match="biases and penalties differs"):
+        confirm_sampler(torch.zeros((1, 4200), dtype=torch.bfloat16, device=device))
+
+
 def test_every_module_of_kernels_has_faults():
-    planted = {module.__name__.rpartition(".")[2] for _, _, module in FAULTS} | {"sampling", "sizes", "__init__"}
+    planted = {module.__name__.rpartition(".")[2] for _, _, module in FAULTS}
+    planted |= {"sampling", "adjusting", "sizes", "__init__"}
     assert planted == {path.stem for path in Path(sampling.__file__).parent.glob("*.py")}
 
 

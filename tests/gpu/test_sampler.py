@@ -2,7 +2,6 @@
 
 import random
 
-import numpy as np
 import pytest
 import torch
 
@@ -10,6 +9,7 @@ from support.gpus import Trace
 from tsllm import SamplingParams
 from tsllm.engine.generation import Generation
 from tsllm.sampling.base import PromptRow, SampleRow
+from tsllm.sampling.bias import Bias, mask_of
 from tsllm.sampling.gpu_sampler import GpuSampler
 from tsllm.sampling.torch_sampler import TorchSampler
 
@@ -35,7 +35,7 @@ def test_it_draws_the_tokens_of_the_reference(vocab, dtype, device):
     chance = random.Random(0)
     logits = (4 * torch.randn(24, vocab + 5, generator=torch.Generator().manual_seed(0))).to(dtype)
     logits[::2] = logits[::2].round()  # with ties at every threshold
-    bans = np.where(np.arange(vocab) % 3, -np.inf, 0).astype(np.float32)
+    bans = Bias(mask_of(range(0, vocab, 3), vocab))
     rows = [
         row(index, bans if index % 5 == 0 else None, **{key: chance.choice(values) for key, values in OPTIONS.items()})
         for index in range(1, 24)

@@ -11,6 +11,7 @@ from tsllm import SamplingParams
 from tsllm.engine.generation import Generation
 from tsllm.native.runtime import Runtime
 from tsllm.sampling.base import PromptRow, SampleRow
+from tsllm.sampling.bias import Bias, mask_of
 from tsllm.sampling.native_sampler import NativeSampler
 from tsllm.sampling.torch_sampler import TorchSampler
 
@@ -89,7 +90,7 @@ def test_logits_that_allow_nothing_give_no_token(draw, value):
 
 def test_the_two_samplers_report_and_ban_alike():
     logits, history = np.random.default_rng(1).normal(0, 2, (4, 300)).astype(np.float32), array("i", [1, 2, 3])
-    ban = np.where(np.arange(300) == 17, 0, -np.inf).astype(np.float32)
+    ban = Bias(mask_of([17], 300))
     draws = [
         SampleRow(0, generation(temperature=0, logprobs=3), history),
         SampleRow(2, generation(temperature=0), history),

@@ -30,6 +30,7 @@ from tsllm.runners.base import CacheSizes
 from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.dummy_batches import DummyBatch
 from tsllm.runners.gpu.inputs import Bounds, StepShape
+from tsllm.runners.gpu.kernels.adjusting import ADJUSTMENT_FIELDS, adjust
 from tsllm.runners.gpu.kernels.sampling import REQUEST_FIELDS, sample
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.gpu.parts import Parts
@@ -119,7 +120,8 @@ def launch_all(gpu, case):
     runner = GpuRunner(model, Bounds(8192, 256, 256, 8192), CacheSizes({FULL: 100_000, WINDOW: 100_000, STATE: 512}))
     for shape in STEP_SHAPES:
         logits = runner.finish(shape._replace(adapters=model.needs.adapters), min(shape.tokens, 256)).logits
-    for rows in (logits, logits.float()):
+    requests, masks = gpu.empty(1, ADJUSTMENT_FIELDS, dtype=torch.float64), gpu.empty(1, dtype=torch.uint8)
+    for rows in (logits, adjust(logits, requests, masks, *[gpu.empty(1, dtype=torch.int32)] * 3)):
         sample(rows, gpu.empty(1, REQUEST_FIELDS, dtype=torch.float64), gpu.empty(1, dtype=torch.int32))
 
 

@@ -3,6 +3,8 @@
 import json
 from array import array
 
+import numpy as np
+
 from tsllm.protocols.http.body import Call
 
 
@@ -41,9 +43,15 @@ def script(monkeypatch, llm, ids):
     ids = [*ids, min(llm.model.input_processor.defaults.eos_token_ids)]
 
     def sample(logits, draws):
-        tokens = [ids[len(history) - g.num_prompt_tokens] for _, g, history, _ in draws]
-        for token, draw in zip(tokens, draws, strict=True):
-            assert draw.bias is None or draw.bias[token] > -100, f"token {draw.generation.num_output_tokens} is banned"
-        return array("i", tokens)
+        return array("i", [next_token(draw, logits.shape[1]) for draw in draws])
+
+    def next_token(draw, vocab_size):
+        written, bias = draw.history[draw.generation.num_prompt_tokens :].tolist(), np.zeros(vocab_size, np.float32)
+        if written != ids[:-1][: len(written)]:  # after a draft token that will be rejected, or after the end
+            return ids[-1]
+        if draw.bias:
+            draw.bias.add_to(bias)
+        assert bias[ids[len(written)]] > -100, f"token {len(written)} is banned"
+        return ids[len(written)]
 
     monkeypatch.setattr(llm.model.engine._sampler, "sample", sample)

@@ -78,8 +78,11 @@ class Generation(SampledSequence):
             text = self._text.push(token_id) if self._text else ""
             complete = False
             if self.constraint is not None:
-                with naming_item(self.item):
+                try:
                     complete = self.constraint.advance(token_id)
+                except RequestError:
+                    with naming_item(self.item):  # entering it for every token would cost as much as the grammar
+                        raise
             reason = "stop" if complete else "length" if count >= self.max_tokens else None
         if reason and self._text:
             text += self._text.flush()
@@ -115,7 +118,8 @@ class Generation(SampledSequence):
 
     def _publish(self, update: Update) -> None:
         if update.finish_reason:
-            self.constraint = None  # it may be large, and the request's other choices may run for long
+            # They may be large, and the request's other choices may run for long.
+            self.constraint = self.next_mask = self.standing_biases = None
         self._updates.append(update)
         if self.listener:
             self.listener(update)

@@ -16,6 +16,7 @@ from tsllm.engine.generation import Generation
 from tsllm.errors import RequestError
 from tsllm.runners.base import QueuingRunner
 from tsllm.sampling.base import PendingTokens, QueuingSampler
+from tsllm.sampling.masks import prepare_masks
 from tsllm.scheduling.scheduler import Scheduler
 
 
@@ -66,6 +67,8 @@ class OverlappedEngine(Engine):
         updated = self._settle(pending.rows, *pending.choice.collect()) if pending else []
         self._pending = None
         if spans:
+            sampled = cast(list[Generation], [span.sequence for span in spans if span.num_logits])
+            prepare_masks(sampled, self.runner.vocab_size)
             rows = self._rows(spans)
             choice = self._sampler.start(logits, rows.samples, rows.scores)
             last = [

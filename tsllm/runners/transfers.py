@@ -1,6 +1,6 @@
 """Copies between the host and a torch device that leave the host free to go on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,15 @@ def staged(values: np.ndarray, device: torch.device) -> torch.Tensor:
 
 def upload(values: Any, device: torch.device, dtype: type = np.float32) -> torch.Tensor:
     return staged(np.asarray(values, dtype), device).to(device, non_blocking=True)
+
+
+def upload_joined(parts: Sequence[np.ndarray], device: torch.device) -> torch.Tensor:
+    """Arrays of bytes end to end. They are joined where a GPU can fetch them, so the host copies them once."""
+    size = sum(map(len, parts))
+    host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda" and size > 0)
+    if parts:
+        np.concatenate(parts, out=host.numpy())
+    return host.to(device, non_blocking=True)
 
 
 def download(tensor: torch.Tensor) -> Callable[[], np.ndarray]:

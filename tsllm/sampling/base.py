@@ -8,11 +8,10 @@ import numpy as np
 
 from tsllm.errors import RequestError, naming_item
 from tsllm.runners.base import Logits
+from tsllm.sampling.bias import NO_BIAS, Bias, mask_of
 from tsllm.sampling.logprobs import Logprob
-from tsllm.sampling.rules import TokenRules, constant_bias
+from tsllm.sampling.row_bias import row_bias
 from tsllm.sampling.sequence import SampledSequence
-
-_NO_RULES = TokenRules()
 
 
 class SampleRow(NamedTuple):
@@ -20,8 +19,8 @@ class SampleRow(NamedTuple):
 
     row: int
     generation: SampledSequence
-    history: "array[int]"  # the tokens before it
-    bias: np.ndarray | None = None  # to add to the row first
+    history: "array[int]"  # the tokens before it: the generation's, and then any draft tokens
+    bias: Bias | None = None  # to add to the row first
 
     @property
     def is_scored(self) -> bool:
@@ -73,8 +72,12 @@ def sample_row(row: int, generation: SampledSequence, history: "array[int]", voc
     is_short = params.min_tokens and len(history) - generation.num_prompt_tokens < params.min_tokens
     if not (is_short or params.logit_bias or generation.constraint or generation.rules or generation.warpers):
         return SampleRow(row, generation, history)
-    with naming_item(generation.item):
-        return SampleRow(row, generation, history, _bias(generation, history, vocab_size, bool(is_short)))
+    try:
+        bias = row_bias(generation, history, vocab_size, bool(is_short))
+    except RequestError:
+        with naming_item(generation.item):  # entering it for every row would cost more than most biases do
+            raise
+    return SampleRow(row, generation, history, None if bias is NO_BIAS and not generation.warpers else bias)
 
 
 def draft_row(row: int, generation: SampledSequence, history: "array[int]", vocab_size: int, width: int) -> SampleRow:
@@ -82,63 +85,8 @@ def draft_row(row: int, generation: SampledSequence, history: "array[int]", voca
     try:
         sample = sample_row(row, generation, history, vocab_size)
     except RequestError:  # no token may follow these drafts, which fails the request only if they are accepted
-        return SampleRow(row, generation, history, np.full(width, -np.inf, np.float32))
-    return sample if sample.bias is None else sample._replace(bias=sample.bias[:width])
-
-
-def _bias(generation: SampledSequence, history: "array[int]", vocab_size: int, is_short: bool) -> np.ndarray | None:
-    """The request's and the model's biases and bans. Rows may share the result, so the caller must not change it."""
-    rules, num_prompt_tokens = generation.rules or _NO_RULES, generation.num_prompt_tokens
-    completions = rules.phrases.completions(history) if rules.phrases else []
-    avoided = rules.avoided(history, num_prompt_tokens)
-    forced = None if generation.constraint else rules.forced(len(history), num_prompt_tokens + generation.max_tokens)
-    has_lists = rules.bad_words or rules.allowed_token_ids is not None
-    has_own = is_short or has_lists or generation.params.logit_bias or generation.constraint
-    if not (has_own or completions or avoided or forced is not None):
-        return constant_bias(rules.phrases, vocab_size) if rules.phrases or generation.warpers else None
-
-    bias = _request_bias(generation, rules, history, vocab_size, is_short)
-    if forced is not None and bias[forced] > -np.inf:
-        bias[:], bias[forced] = -np.inf, 0
-        return bias
-    if rules.phrases:
-        bias += constant_bias(rules.phrases, vocab_size)
-    for ids, amounts in completions:
-        bias[ids] += amounts
-    if (has_lists or rules.phrases) and bias.max() == -np.inf:
-        raise RequestError(
-            "No token may come next: bad_words, allowed_token_ids, min_tokens, the format and the bans of the model's "
-            "generation config leave none between them."
-        )
-    if avoided:
-        _ban_unless_last(bias, avoided)
-    return bias
-
-
-def _request_bias(
-    generation: SampledSequence, rules: TokenRules, history: "array[int]", vocab_size: int, is_short: bool
-) -> np.ndarray:
-    bias = np.zeros(vocab_size, np.float32)
-    if rules.allowed_token_ids is not None:
-        bias[:], bias[rules.allowed_token_ids] = -np.inf, 0
-    if logit_bias := generation.params.logit_bias:
-        bias[list(logit_bias)] += list(logit_bias.values())
-    if words := rules.bad_words:
-        for ids, _ in words.single_tokens() + words.completions(history, generation.num_prompt_tokens):
-            bias[ids] = -np.inf
-    if generation.constraint:
-        generation.constraint.mask(bias)
-    if is_short and generation.constraint:  # whose format may be complete
-        _ban_unless_last(bias, list(generation.stop_token_ids))
-    elif is_short:
-        bias[list(generation.stop_token_ids)] = -np.inf
-    return bias
-
-
-def _ban_unless_last(bias: np.ndarray, ids: list[int]) -> None:
-    before, bias[ids] = bias[ids], -np.inf
-    if bias.max() == -np.inf:
-        bias[ids] = before
+        return SampleRow(row, generation, history, Bias(mask_of([], width)))
+    return sample if sample.bias is None or width == vocab_size else sample._replace(bias=sample.bias.narrowed(width))
 
 
 def warp(logits: np.ndarray, sample: SampleRow) -> None:

@@ -3,10 +3,12 @@
 import numpy as np
 import torch
 
+from tsllm.runners.gpu.kernels.adjusting import adjust
 from tsllm.runners.gpu.kernels.sampling import sample
-from tsllm.runners.transfers import upload
+from tsllm.runners.transfers import upload, upload_joined
+from tsllm.sampling.adjustments import Adjustments
 from tsllm.sampling.base import SampleRow
-from tsllm.sampling.torch_sampler import ROWS_AT_ONCE, TorchSampler, adjusted, draw_options
+from tsllm.sampling.torch_sampler import ROWS_AT_ONCE, TorchSampler, draw_options
 
 BYTES_PER_LOGIT = 16  # of working memory, at most, for ROWS_AT_ONCE rows
 
@@ -23,9 +25,17 @@ class GpuSampler(TorchSampler):
         ]
         if len(changed) < len(rows):
             sample(logits, upload(np.delete(requests, changed, 0), logits.device, np.float64), tokens)
+        slots = self.counts.update(sample_rows, logits) if changed else {}
         for first in range(0, len(changed), ROWS_AT_ONCE):
             some = changed[first : first + ROWS_AT_ONCE]
             requests[some, 0] = np.arange(len(some))
-            copies = adjusted(logits, [sample_rows[at] for at in some])
+            copies = self.adjusted(logits, [sample_rows[at] for at in some], slots)
             sample(copies, upload(requests[some], logits.device, np.float64), tokens)
         return tokens
+
+    def _adjust(self, logits: torch.Tensor, adjustments: Adjustments) -> torch.Tensor:
+        (requests, masks, entries, tokens), device = adjustments, logits.device
+        lists = upload(entries.view(np.int32), device, np.int32), upload(tokens, device, np.int32)
+        return adjust(
+            logits, upload(requests, device, np.float64), upload_joined(masks, device), *lists, self.counts.table
+        )

@@ -29,7 +29,7 @@ class NativeSampler:
         raw = {sample.row: log_softmax(logits[sample.row]) for sample in sample_rows if sample.is_scored}
         for sample in sample_rows:
             if sample.bias is not None:
-                logits[sample.row] += sample.bias
+                sample.bias.add_to(logits[sample.row])
                 if sample.generation.warpers:
                     warp(logits[sample.row], sample)
         tokens = self.sample(logits, sample_rows)
@@ -56,9 +56,7 @@ class NativeSampler:
                     1.0 if params.temperature is None else params.temperature,
                     1.0 if params.top_p is None else params.top_p,
                     params.min_p or 0.0,
-                    params.repetition_penalty or 1.0,
-                    params.presence_penalty or 0.0,
-                    params.frequency_penalty or 0.0,
+                    *params.penalties,
                     -1,
                 )
             )

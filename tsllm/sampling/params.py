@@ -101,7 +101,12 @@ class SamplingParams:
 
     @functools.cached_property
     def has_penalties(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or (self.repetition_penalty or 1) != 1)
+        return self.penalties != (1, 0, 0)
+
+    @functools.cached_property
+    def penalties(self) -> tuple[float, float, float]:
+        """repetition, presence and frequency, with no effect where they are unset."""
+        return self.repetition_penalty or 1.0, self.presence_penalty or 0.0, self.frequency_penalty or 0.0
 
     @functools.cached_property
     def filters(self) -> "array[float]":

@@ -1,6 +1,5 @@
 """Bans and biases that depend only on a sequence's tokens, and so can be computed before its logits."""
 
-import functools
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -78,18 +77,11 @@ def _repeats(history: "array[int]", end: int, size: int) -> list[int]:
     """The tokens that would complete an n-gram that the first `end` tokens already have."""
     if size > end:
         return []
-    tokens = np.array(history)
-    places = np.arange(size - 1, end)  # of each n-gram's last token
-    for back in range(1, size):
+    if size == 1:
+        return list(set(history[:end]))
+    tokens = np.frombuffer(history, np.int32)
+    places = np.flatnonzero(tokens[size - 2 : end - 1] == history[-1]) + (size - 1)  # of each n-gram's last token
+    for back in range(2, size if len(places) else 0):
         if not len(places := places[tokens[places - back] == tokens[-back]]):
             break
-    return list(np.unique(tokens[places]).tolist())
-
-
-@functools.lru_cache(4)
-def constant_bias(phrases: Phrases | None, vocab_size: int) -> np.ndarray:
-    """What a model's phrases add to every row of every step. The caller must not change it."""
-    bias = np.zeros(vocab_size, np.float32)
-    for ids, amounts in phrases.single_tokens() if phrases else ():
-        bias[ids] = amounts
-    return bias
+    return list(set(tokens[places].tolist()))

@@ -1,25 +1,39 @@
 """What a sampler knows of a request."""
 
+import itertools
 import secrets
-from typing import Protocol
+from collections.abc import Sequence as Listed
+from typing import Any, Protocol
 
 import numpy as np
 
+from tsllm.errors import RequestError
+from tsllm.sampling.bias import Bias, StandingBias
 from tsllm.sampling.params import SamplingParams
 from tsllm.sampling.rules import TokenRules
 from tsllm.sampling.warpers import Warpers
 from tsllm.scheduling.sequence import Sequence
 
 _GREEDY, _UNFILTERED = SamplingParams(temperature=0), SamplingParams()
+_NUMBERS = itertools.count()
+
+
+class Masker(Protocol):
+    """Computes the masks of many constraints at once."""
+
+    def masks(self, constraints: Listed[Any], vocab_size: int) -> Listed[np.ndarray | RequestError | None]:
+        """For each, the mask of the tokens that may come next; None if all may; or the error that fails its request."""
+        ...
 
 
 class Constraint(Protocol):
-    """Limits which token may come next. Its methods raise RequestError to fail the request."""
+    """Limits which token may come next."""
 
-    def mask(self, logits: np.ndarray) -> None: ...
+    @property
+    def masker(self) -> Masker: ...
 
     def advance(self, token_id: int) -> bool:
-        """Return True once nothing may follow."""
+        """Return True once nothing may follow. Raise RequestError to fail the request."""
         ...
 
 
@@ -43,7 +57,11 @@ class SampledSequence(Sequence):
         self.max_tokens = max_tokens
         self.stop_token_ids = stop_token_ids
         self.constraint = constraint
+        self.next_mask: Bias | RequestError | None = None  # the constraint's, if it was computed ahead in a batch
         self.rules, self.warpers = rules, warpers
+        # The request's own, and that with the model's. They are made for its first token.
+        self.standing_biases: tuple[StandingBias, StandingBias] | None = None
+        self.number = next(_NUMBERS)  # by which a sampler remembers it without keeping it alive
         # The penalties and filters that are the sampler's to apply. Warpers leave it none.
         self.draw_params = params if warpers is None else _GREEDY if params.is_greedy else _UNFILTERED
         self.item: str | None = None  # its place in the request's list, for its errors

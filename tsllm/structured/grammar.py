@@ -10,6 +10,7 @@ import llguidance
 import numpy as np
 
 from tsllm.errors import RequestError
+from tsllm.structured.masker import GrammarMasker
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 from tsllm.work.clients import current_client
 from tsllm.work.lanes import TEXT_LANE
@@ -29,52 +30,54 @@ _TAGS = re.compile(r"(｜DSML｜|<(?!/?｜DSML)[^<>]*>|\[[A-Z_/]+\])")
 class Grammar:
     """One generation's place in a grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._shared = matcher
+    may_end = True  # wherever the grammar itself lets it
+
+    def __init__(self, matcher: llguidance.LLMatcher, masker: GrammarMasker) -> None:
+        self.origin = self._shared = matcher
+        self.masker = masker
         self._own: llguidance.LLMatcher | None = None
 
     def copy(self) -> "Grammar":
-        return Grammar(self._own.deep_copy() if self._own else self._shared)
+        other = Grammar(self._own.deep_copy() if self._own else self._shared, self.masker)
+        other.origin = self.origin
+        return other
 
     @property
-    def _matcher(self) -> llguidance.LLMatcher:
+    def grammars(self) -> tuple["Grammar"]:
+        return (self,)
+
+    @property
+    def matcher(self) -> llguidance.LLMatcher:
         """Copied at its first use, since a request may have a thousand sequences waiting."""
-        self._own = self._own or self._shared.deep_copy()
+        if self._own is None:
+            self._own = self._shared.deep_copy()
         return self._own
 
     @property
     def is_accepting(self) -> bool:
         """Whether the text may end here."""
-        return self._matcher.is_accepting()
+        return self.matcher.is_accepting()
 
     @property
     def is_complete(self) -> bool:
         """Whether it must."""
-        return self._matcher.is_stopped()
-
-    def allowed(self) -> np.ndarray:
-        """A bit for each token."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        return bits
-
-    def mask(self, logits: np.ndarray) -> None:
-        forbid_others(logits, self.allowed())
+        return self.matcher.is_stopped()
 
     def try_advance(self, token_ids: list[int]) -> bool:
         """Return False, and be of no more use, if the grammar does not allow these tokens."""
-        count = self._matcher.try_consume_tokens(token_ids)
-        self._check()
+        count = (matcher := self.matcher).try_consume_tokens(token_ids)
+        if matcher.is_error():
+            raise self.failure()
         return count == len(token_ids)
 
     def advance(self, token_id: int) -> bool:
-        self._matcher.consume_token(token_id)
-        self._check()
-        return self._matcher.is_stopped()
+        (matcher := self.matcher).consume_token(token_id)
+        if matcher.is_error():
+            raise self.failure()
+        return matcher.is_stopped()
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise RequestError(f"The output format cannot be followed: {_problem(self._matcher)}")
+    def failure(self) -> RequestError:
+        return RequestError(f"The output format cannot be followed: {_problem(self.matcher)}")
 
 
 class GrammarCompiler:
@@ -89,7 +92,7 @@ class GrammarCompiler:
             self._vocabulary = llguidance.LLTokenizer(backend.to_str(), size, ends or None)
         except ValueError as error:
             self._vocabulary = error
-        self.end_ids = ends
+        self.end_ids, self.masker = ends, GrammarMasker(size, ends)
         self._added_ids = tokenizer.added_ids
         self._recent_matcher = functools.lru_cache(8)(self._matcher)
         self.cached = functools.lru_cache(32)(functools.partial(self.lark, param="The model's markup"))
@@ -151,7 +154,7 @@ class GrammarCompiler:
         return self._vocabulary
 
     def _compile(self, source: str, param: str) -> Grammar:
-        return Grammar(self._recent_matcher(source, param, current_client()))
+        return Grammar(self._recent_matcher(source, param, current_client()), self.masker)
 
     def _matcher(self, source: str, param: str, client: str) -> llguidance.LLMatcher:
         """`client` is only part of the cache's key: a fast answer would show that another had sent this grammar."""
@@ -190,10 +193,6 @@ def _problem(matcher: llguidance.LLMatcher) -> str:
 def json_rule(schema: dict[str, Any], *, strict: bool) -> str:
     """A schema as the body of a rule in Lark's notation."""
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | {"lenient": not strict}})
-
-
-def forbid_others(logits: np.ndarray, allowed: np.ndarray) -> None:
-    logits[np.unpackbits(allowed, count=len(logits), bitorder="little") == 0] = -np.inf
 
 
 def within_limit(source: str, param: str) -> str:

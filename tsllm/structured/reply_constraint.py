@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from tsllm.errors import RequestError
-from tsllm.structured.grammar import Grammar, GrammarCompiler, forbid_others
+from tsllm.structured.grammar import Grammar, GrammarCompiler
 from tsllm.text.parsers.markers import MarkerScanner
 from tsllm.text.parsers.prose import Prose
 from tsllm.text.parsers.syntax import Thinking
@@ -50,7 +48,7 @@ class ReplyConstraint:
 
     def __init__(self, rules: ReplyRules, compiler: GrammarCompiler, tokenizer: Tokenizer) -> None:
         self._rules = rules
-        self._compiler = compiler
+        self._compiler, self.masker = compiler, compiler.masker
         self._text = Detokenizer(tokenizer, skip_special_tokens=False)
         self._branches: list[_Branch] = []
         self._thought: int | None = None  # tokens so far, while it thinks
@@ -69,14 +67,15 @@ class ReplyConstraint:
         else:
             self._start_answer(may_think=rules.may_think)
 
-    def mask(self, logits: np.ndarray) -> None:
-        if self._branches:
-            forbid_others(logits, np.bitwise_or.reduce([branch.grammar.allowed() for branch in self._branches]))
-            may_end = any(branch.then is None and branch.grammar.is_accepting for branch in self._branches)
-        else:
-            may_end = self._rules.is_free
-        if not may_end:
-            logits[self._compiler.end_ids] = -np.inf
+    @property
+    def grammars(self) -> list[Grammar]:
+        return [branch.grammar for branch in self._branches]
+
+    @property
+    def may_end(self) -> bool:
+        if not self._branches:
+            return self._rules.is_free
+        return any(branch.then is None and branch.grammar.is_accepting for branch in self._branches)
 
     def advance(self, token_id: int) -> bool:
         if self._branches:
@@ -94,6 +93,10 @@ class ReplyConstraint:
 
     def _follow(self, token_ids: list[int]) -> bool:
         followed = [branch for branch in self._branches if branch.grammar.try_advance(token_ids)]
+        if len(followed) == 1 and followed[0].then is None:  # as for nearly every token
+            is_complete = followed[0].grammar.is_complete
+            self._branches = [] if is_complete else followed
+            return is_complete
         if not followed:
             raise RequestError("The model's text left the format as its thinking ended.", status=500)
         self._branches = [branch for branch in followed if not branch.grammar.is_complete]

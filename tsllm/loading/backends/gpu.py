@@ -32,6 +32,7 @@ from tsllm.runners.process_group import Ranks, neediest
 from tsllm.runners.ranks import lead_or_follow
 from tsllm.sampling.gpu_sampler import BYTES_PER_LOGIT, GpuSampler
 from tsllm.sampling.gpu_sampler_check import confirm_sampler
+from tsllm.sampling.token_counts import BYTES_PER_COUNT
 from tsllm.sampling.torch_sampler import ROWS_AT_ONCE
 from tsllm.settings import Settings
 from tsllm.text.tokenizer.tokenizer import Tokenizer
@@ -85,8 +86,11 @@ class GpuBackend(DescribedBackend):
             neediest(needs, ranks) if ranks else needs, settings, ranks.least(budget) if ranks else budget
         )
         log_plan(plan, settings)
+        sampler = GpuSampler()
         with _on_all(ranks):
             runner.resize_caches(plan.caches | graph_check.sizes)
+            if model.has_head:
+                sampler.counts.reserve(bounds.sequences, runner.vocab_size, device.device)
         if not settings.enforce_eager:
             graph_check.record_or_fall_back(_on_all(ranks))
         if additions.vision:
@@ -96,7 +100,7 @@ class GpuBackend(DescribedBackend):
         formats = weights.quantization or dtype
         detail = f"Triton kernels, {graphs}, {gpu.name} in {dtype}, {formats} weights"
         own, follow = lead_or_follow(runner, description.paged_groups, ranks)
-        components = Components("native", detail, own, GpuSampler(), plan, limits, follow, queues_steps=True)
+        components = Components("native", detail, own, sampler, plan, limits, follow, queues_steps=True)
         return replace(components, adapters=GpuAdapters(runner), ranks=ranks)
 
 
@@ -137,11 +141,10 @@ def _on_all(ranks: Ranks | None) -> Iterator[None]:
 
 
 def _footprint(runner: GpuRunner, added: Footprint, peak: int, checked: CacheSizes) -> Footprint:
-    """The graphs keep `peak` for themselves. Beside it are two steps' logits, and the sampler's copies."""
+    """The graphs keep `peak` for themselves. Beside it are two steps' logits, and the sampler's copies and counts."""
     model, bounds = runner.model, runner.packer.bounds
-    logits = (
-        runner.vocab_size * (min(ROWS_AT_ONCE, bounds.logits) * BYTES_PER_LOGIT + 4 * bounds.logits) * model.has_head
-    )
+    each = min(ROWS_AT_ONCE, bounds.logits) * BYTES_PER_LOGIT + 4 * bounds.logits + BYTES_PER_COUNT * bounds.sequences
+    logits = runner.vocab_size * each * model.has_head
     size = replace(
         added,
         weight_bytes=added.weight_bytes + model.parts.nbytes,

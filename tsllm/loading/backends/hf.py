@@ -34,6 +34,7 @@ from tsllm.runners.process_group import Ranks, neediest
 from tsllm.runners.ranks import lead_or_follow
 from tsllm.sampling.base import Sampler
 from tsllm.sampling.native_sampler import NativeSampler
+from tsllm.sampling.token_counts import BYTES_PER_COUNT
 from tsllm.sampling.torch_sampler import BYTES_PER_LOGIT, ROWS_AT_ONCE, TorchSampler
 from tsllm.scheduling.cache_specs import FULL, CacheSpec
 from tsllm.scheduling.sequence import Sequence, Span
@@ -162,6 +163,8 @@ class HfBackend(Backend):
         sampler: Sampler = (
             NativeSampler(placement.runtime) if placement.runtime and placement.is_native else TorchSampler()
         )
+        if gpu and isinstance(sampler, TorchSampler) and not (ranks and ranks.rank):
+            sampler.counts.reserve(limits.sequences, runner.vocab_size, decoder.device)
         where = (
             f"{gpu.name} in {str(placement.dtype).removeprefix('torch.')}" if gpu else f"{placement.threads} threads"
         )
@@ -250,4 +253,5 @@ def _peak_bytes(decoder: Decoder, candidate: Candidate, limits: StepLimits, leng
     peak = torch.cuda.max_memory_allocated(decoder.device) - before
     del runner
     torch.cuda.empty_cache()
-    return int(peak + decoder.vocab_size * (ROWS_AT_ONCE * BYTES_PER_LOGIT + 4 * limits.logits))
+    sampling = ROWS_AT_ONCE * BYTES_PER_LOGIT + 4 * limits.logits + BYTES_PER_COUNT * limits.sequences
+    return int(peak + decoder.vocab_size * sampling)
