@@ -56,7 +56,7 @@ def test_torch_follows_the_limit_in_transformers_modules(tmp_path):
 
 def test_a_vision_tower_follows_the_limit(tmp_path):
     save_vision_model(tmp_path, "idefics3")
-    llm, seen = LLM(tmp_path, num_threads=3), []
+    llm, seen = LLM(tmp_path, num_threads=3, runner="reference"), []  # whose tower is transformers' own
     for module in llm.model.image_encoder._tower._model.base_model.vision_model.children():
         module.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
     before = torch.get_num_threads()
