@@ -41,7 +41,8 @@ bool Placement::review() {
     return false;
   next_review_ = now + kReviewPeriod + kReviewPeriodPerHelper * helpers_.size();
 
-  bool is_crowded = false, is_known = true;
+  int crowded = 0;
+  bool is_known = true;
   for (Helper& helper : helpers_) {
     const auto before = std::exchange(helper.times, system_->times(helper.id));
     if (!before || !helper.times) {
@@ -49,16 +50,17 @@ bool Placement::review() {
       continue;
     }
     const System::Time waited = helper.times->waiting - before->waiting;
-    is_crowded |= waited >= kLeastCrowdedWait && 4 * waited >= helper.times->running - before->running;
+    crowded += waited >= kLeastCrowdedWait && 4 * waited >= helper.times->running - before->running;
   }
   const Binding level = level_;
-  if (is_crowded) {
-    level_ = seating_.binding == Binding::kCores ? Binding::kNodes : Binding::kNone;
+  if (crowded) {
+    // A few busy processes are not worth reading weights from afar.
+    const bool leaves_nodes = seating_.binding != Binding::kCores && 4 * crowded >= active_ - 1;
+    level_ = std::min(level_, leaves_nodes ? Binding::kNone : Binding::kNodes);
     quiet_from_ = now + kQuietPeriod;
   } else if (now >= quiet_from_) {
     level_ = is_known ? most_ : std::min(most_, Binding::kNodes); // a pin that cannot be watched is not safe
   }
-  is_crowded_ = now < quiet_from_;
 
   Cpus allowed = system_->allowed();
   if (allowed.empty() || allowed == allowed_)

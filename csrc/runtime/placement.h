@@ -23,7 +23,6 @@ public:
 
   const Seating& seating() const { return seating_; }
   const NodeShares& shares() const { return topology_.shares(); }
-  bool is_crowded() const { return is_crowded_; }
 
   // Calls f(node, part, parts) for every part of each node, on up to `most_parts` new threads that are bound to it.
   void on_each_node(int most_parts, const std::function<void(int, int, int)>& f);
@@ -48,7 +47,6 @@ private:
   Seating seating_ = {};
   int active_ = 0, caller_cpu_ = -1;
   unsigned jobs_ = 0;
-  bool is_crowded_ = false;
   System::Time next_review_ = {}, quiet_from_ = {};
 };
 

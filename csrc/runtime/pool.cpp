@@ -21,7 +21,8 @@ static void relax() {
 #endif
 }
 
-template <class Ready> bool Pool::spin_until(Ready ready, int) const {
+// False if it is time to sleep.
+template <class Ready> static bool spin_until(Ready ready) {
   if (ready())
     return true;
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
@@ -105,8 +106,6 @@ void Pool::form_teams(int active) {
 void Pool::share(int tasks, int active, const Job& job, const Sweeps* sweeps, size_t size) {
   if ((placement_ && placement_->update(active)) || active != teamed_)
     form_teams(active);
-  if (placement_ && placement_->is_crowded() != is_crowded_.load(kRelaxed))
-    is_crowded_.store(placement_->is_crowded(), kRelaxed);
 
   // The bits are set before any run is published, so that none is cleared too soon.
   for (int node = 0; node < nodes_; node++) {
@@ -140,7 +139,7 @@ void Pool::share(int tasks, int active, const Job& job, const Sweeps* sweeps, si
   const int own = take_from(0, 0);
   left_to_helpers_ += tasks - own - steal(0);
   const auto is_finished = [this] { return done_by_helpers_ == left_to_helpers_; };
-  if (!spin_until(is_finished, 0)) {
+  if (!spin_until(is_finished)) {
     awaited_ = left_to_helpers_;
     finished_.sleep_until(is_finished);
   }
@@ -214,7 +213,7 @@ void Pool::serve(int thread) {
     // A run whose thread stops here is taken by the others, like that of any thread that is late.
     if (thread >= active_.load(kRelaxed))
       resumed_.sleep_until([&] { return thread < active_ || stopping_; });
-    if (spin_until([&] { return run.job_number.load(std::memory_order_acquire) != worked; }, thread)) {
+    if (spin_until([&] { return run.job_number.load(std::memory_order_acquire) != worked; })) {
       seen = worked = run.job_number;
       report(take_from(thread, thread)); // at once, since the caller may be waiting for nothing else
       report(steal(thread));

@@ -128,7 +128,6 @@ private:
   int take_from(int run, int thread);
   int steal(int thread);
   void report(int done);
-  template <class Ready> bool spin_until(Ready ready, int thread) const;
   void serve(int thread);
   void stop();
 
@@ -137,7 +136,7 @@ private:
   std::vector<OpenRuns> open_; // [node][word]; empty if the runs are so few that a thief looks at each
   int words_;
   std::atomic<int> nodes_{1}, active_;
-  std::atomic<bool> stopping_{false}, is_crowded_{false};
+  std::atomic<bool> stopping_{false};
 
   // The caller's own.
   alignas(128) int32_t* next_count_ = nullptr;

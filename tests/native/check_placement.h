@@ -127,6 +127,13 @@ inline void lets_go_while_a_helper_waits_for_its_core() {
     EXPECT(worker.after(100ms) == Binding::kNone && worker.masks() == (Masks{{range(0, 4), 3}}));
   }
   EXPECT(worker.after(700ms) == Binding::kNone && worker.after(500ms) == Binding::kCores);
+
+  Worker large(host(2, 8, 1), range(0, 16), 16);
+  large.after(300ms);
+  for (int turn = 0; turn < 30; turn++) {
+    large.system.waited[3] += 30ms;
+    EXPECT(large.after(100ms) == Binding::kNodes);
+  }
 }
 
 inline void follows_the_mask() {

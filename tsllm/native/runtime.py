@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from tsllm.errors import SettingsError
 from tsllm.native.abi import FORMATS, NativeError, check, last_error, library, owned
-from tsllm.platform.host import usable_threads
+from tsllm.platform.host import pins_threads, processors, usable_threads
 from tsllm.utils.fallbacks import fall_back
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,19 @@ class Runtime:
         self.threads = threads or usable_threads()
         made = library().tsllm_runtime_new(self.instruction_set.encode(), self.threads)
         self.handle = owned(self, made, library().tsllm_runtime_free)
+        self.numa_nodes = self._place_threads() if self.threads > 1 else 1  # that its threads and weights span
+
+    def _place_threads(self) -> int:
+        if not (host := processors()):
+            return 1
+        cores, nodes = (array("i", column) for column in zip(*host, strict=True))
+        addresses = cores.buffer_info()[0], nodes.buffer_info()[0]
+        spanned: int = library().tsllm_place_threads(self.handle, *addresses, len(host), pins_threads())
+        if spanned == 0:
+            raise last_error()
+        if spanned > 1:
+            logger.info("%d threads and their weights span %d NUMA nodes.", self.threads, spanned)
+        return spanned
 
     @classmethod
     def checked(cls, wanted: str, threads: int | None, formats: set[str], kv_format: str) -> "Runtime":
