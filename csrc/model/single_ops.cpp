@@ -43,7 +43,7 @@ void multiply_groups(const PackedWeights& packed, int first_matrix, int matrices
   });
   const int panels = packed.panels();
   const Buffer to = {out, size_t(panels) * kPanel};
-  runtime.pool.run(int(groups.chunks.size()) * panels, [&](int task, int) {
+  runtime.pool.run_sweeps({{int(groups.chunks.size()), panels}}, [&](int task, int) {
     const RowGroups::Chunk& chunk = groups.chunks[task / panels];
     const Matrix m = packed.matrix(chunk.matrix);
     const int panel = task % panels;

@@ -37,13 +37,15 @@ public:
     const Product value = into_scratch(input, value_), gate = into_scratch(input, gate_);
     multiply(input, {query, key, value, gate});
     const Buffer values = key_ && !value_ ? take(kv_width_) : value.out;
-    each_row([&](int row) {
+    const int parts = row_parts(), heads = cache_.config.heads / parts, kv_heads = cache_.config.kv_heads / parts;
+    for_each_part(runtime_.pool, rows(), parts, [&](int row, int begin, int end) {
       if (query_) {
-        prepare(query.out[row], query_width_, query_norm_, query_scale(row), row);
-        cache_.prepare_queries(query.out[row]);
+        float* queries = query.out[row] + begin * heads * head_dim_;
+        prepare(queries, (end - begin) * heads * head_dim_, query_norm_, query_scale(row), row);
+        cache_.prepare_queries(queries, (end - begin) * heads);
       }
       if (key_)
-        cache(row, key.out[row], values[row]);
+        cache(row, begin * kv_heads, end * kv_heads, key.out[row], values[row]);
     });
     if (!query_)
       return;
@@ -59,6 +61,14 @@ private:
     return {norm, norm.weight.data && norm.weight.size == head_dim_ ? head_dim_ : width};
   }
 
+  // A KV head and its queries are prepared apart from the others, unless a norm spans the heads.
+  int row_parts() const {
+    for (const Norm* norm : {&query_norm_, &key_norm_, &value_norm_})
+      if (norm->weight.data() && norm->size != head_dim_)
+        return 1;
+    return cache_.config.kv_heads;
+  }
+
   float query_scale(int row) const {
     if (growth_ == 0)
       return scale_;
@@ -66,9 +76,11 @@ private:
   }
 
   void normalize(float* out, const float* heads, int width, const Norm& norm, float scale) const {
-    if (norm.weight.data() || scale != 1 || out != heads)
+    if (norm.weight.data())
       for (int at = 0; at < width; at += norm.size)
         norm.apply(kernels_, out + at, heads + at, scale);
+    else if (scale != 1 || out != heads)
+      kernels_.normalize(out, heads, nullptr, width, 0, scale, false);
   }
 
   void prepare(float* heads, int width, const Norm& norm, float scale, int row) const {
@@ -77,10 +89,11 @@ private:
       kernels_.rotate(heads + at, rope_->pairs(), rope_->distance, rope_->cos_sin[row]);
   }
 
-  void cache(int row, float* keys, float* values) const {
-    normalize(values, value_ ? values : keys, kv_width_, value_norm_, 1);
-    prepare(keys, kv_width_, key_norm_, 1, row);
-    for (int head = 0; head < cache_.config.kv_heads; head++)
+  void cache(int row, int begin, int end, float* keys, float* values) const {
+    const int at = begin * head_dim_, width = (end - begin) * head_dim_;
+    normalize(values + at, (value_ ? values : keys) + at, width, value_norm_, 1);
+    prepare(keys + at, width, key_norm_, 1, row);
+    for (int head = begin; head < end; head++)
       cache_.write(context_.batch, scoring_, row, head, keys + head * head_dim_, values + head * head_dim_);
   }
 
