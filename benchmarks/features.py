@@ -109,7 +109,7 @@ def speculation(model: str, store: Path) -> None:
             return [plain.encode_chat([{"role": "user", "content": text}]) for text in texts]
 
         sampled = SamplingParams(max_tokens=128, seed=1, **SAMPLED)
-        tasks = {  # the prompts of each round, and the options
+        tasks: dict[str, tuple[list[list[Any]], SamplingParams]] = {  # the prompts of each round, and the options
             "editing": ([[edit]] * 5, SamplingParams(max_tokens=100, **GREEDY)),
             "open-ended writing, one stream": ([[each] for each in requests(11)], sampled),
             "open-ended writing, 4 streams": ([requests(4)] * 7, replace(sampled, max_tokens=64)),

@@ -17,13 +17,18 @@ from tsllm.checkpoints.quantization import (
     quantization_config,
     quantized_types,
 )
+from tsllm.models.description import Description
 from tsllm.models.registry import describe
 
 _NOISE = 10_000_019
 
 
 def random_checkpoint(
-    folder: Path, config: dict[str, Any], quantization: str | None = None, spread: float = 0.02
+    folder: Path,
+    config: dict[str, Any],
+    quantization: str | None = None,
+    spread: float = 0.02,
+    description: Description | None = None,
 ) -> Checkpoint:
     """With a quantization, the weights are as an archive stores them, so that nothing need quantize them."""
     marks = {"quantization_config": quantization_config(quantization), CONVERTED: True} if quantization else {}
@@ -47,6 +52,9 @@ def random_checkpoint(
 
     def tensors(parameter: Parameter) -> dict[str, Tensor]:
         name, shape, layout = parameter.name, parameter.shape, parameter.layout
+        if not parameter.floats_only:  # an order of the vocabulary
+            order = generator.permutation(shape[0])
+            return {name: Tensor("I64", shape, lambda start, stop: order[start:stop])}
         if len(shape) < 2 and "bias" not in name:
             return {name: Tensor("F32", shape, lambda start, stop: np.ones(stop - start, np.float32))}
         is_plain = not layout or parameter.precision is Precision.EXACT
@@ -67,6 +75,6 @@ def random_checkpoint(
         return {name: tensor(values), name + SCALE_SUFFIX: tensor(scales)}
 
     checkpoint = Checkpoint(folder)
-    ties = describe(checkpoint.config).ties()
+    ties = (description or describe(checkpoint.config)).ties()
     checkpoint.tensors = {name: made for tie in ties for name, made in tensors(tie[0]).items()}
     return checkpoint

@@ -18,8 +18,9 @@ class Clock:
     def charge(self, runner, cost):
         run = runner.run
 
-        def timed(spans, *more):
-            self.now += cost * (1 + self.row_cost * (sum(len(span.tokens) for span in spans) - 1))
-            return run(spans, *more)
+        def timed(spans, *hidden_states):
+            if not hidden_states or spans[0].num_logits:  # a prediction head's keys count as part of the model's step
+                self.now += cost * (1 + self.row_cost * (sum(len(span.tokens) for span in spans) - 1))
+            return run(spans, *hidden_states)
 
         runner.run = timed

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 from tsllm.loading.memory import MemoryPlan
 from tsllm.loading.step_tokens import default_tokens
 from tsllm.runners.adapters import AdapterHost
-from tsllm.runners.base import Runner
+from tsllm.runners.base import PredictionRunner, Runner
 from tsllm.runners.cpu.footprint import StepSize
 from tsllm.sampling.base import Sampler
 from tsllm.settings import Settings
@@ -52,6 +52,7 @@ class Components:
     limits: StepLimits
     follow: Callable[[], NoReturn] | None = None  # on a rank other than 0: runs the steps that rank 0 sends
     draft: "Components | None" = None
+    prediction_head: PredictionRunner | None = None
     is_batch_invariant: bool = False  # a row's logits are the same bits in any step, so drafts change no token
     queues_steps: bool = False  # the runner and the sampler can each start a step without waiting for it
     adapters: AdapterHost | None = None  # None if the runner takes none

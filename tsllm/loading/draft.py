@@ -1,19 +1,22 @@
-"""A draft model: where it comes from, whether it suits, and what memory it takes."""
+"""A draft model or an assistant: where it comes from, whether it suits, and what memory it takes."""
 
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.hub.sources import fetch_weights
+from tsllm.checkpoints.hub.sources import fetch_weights, find_checkpoint
 from tsllm.checkpoints.quantization import stored_quantization
+from tsllm.checkpoints.quantized.schemes import published_scheme
 from tsllm.errors import ModelError, SettingsError, shown
 from tsllm.loading.components import StepLimits
 from tsllm.loading.kv_format import described_kv_format
-from tsllm.loading.selection import fetch_checkpoint, why_not_native
+from tsllm.loading.selection import why_not_native
+from tsllm.models.assistant import describe_assistant, is_assistant
+from tsllm.models.description import Description
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.base import CacheSizes, Footprint
-from tsllm.runners.cpu.footprint import footprint
+from tsllm.runners.cpu.footprint import footprint, prediction_head_bytes
 from tsllm.scheduling.cache_specs import FULL, RecurrentSpec
 from tsllm.settings import Settings
 from tsllm.text.tokenizer.auto_tokenizer import load_tokenizer
@@ -29,7 +32,7 @@ class Draft:
 
     checkpoint: Checkpoint
     weights: DescribedWeights
-    tokenizer: Tokenizer | None  # None for an archive's, which was checked when that was built
+    tokenizer: Tokenizer | None  # None for an assistant, and for an archive's draft, which its build has checked
 
     def limits(self, settings: Settings, threads: int) -> StepLimits:
         """Streams wait for each of its steps, and it drafts for few of them at once."""
@@ -61,32 +64,46 @@ class Draft:
         )
 
 
-def open_draft(target: Checkpoint, vocab_size: int, tokenizer: Tokenizer | None, settings: Settings) -> Draft | None:
+class Assistant(Draft):
+    """A prediction head that comes in a checkpoint of its own. It has no caches."""
+
+    def added_to(self, size: Footprint, settings: Settings, threads: int) -> Footprint:
+        working = prediction_head_bytes(self.weights.description, StepLimits.of(settings, threads).on_threads(threads))
+        weight_bytes = size.weight_bytes + self.weights.nbytes
+        return replace(size, weight_bytes=weight_bytes, working_bytes=size.working_bytes + working)
+
+
+def open_draft(target: Checkpoint, model: Description, tokenizer: Tokenizer | None, settings: Settings) -> Draft | None:
     """The draft that the settings ask for, if any. One that does not suit is refused before it is downloaded."""
     if settings.speculation != "draft":
         return None
     if not (name := settings.speculative_model):
         if not (target.folder / DRAFT_FOLDER).is_dir():
             raise SettingsError("speculation is draft, and there is no draft model. Name one with --draft MODEL.")
-        return _opened(Checkpoint(target.folder / DRAFT_FOLDER, has_final_tokenizer=True), None)
+        return _opened(Checkpoint(target.folder / DRAFT_FOLDER, has_final_tokenizer=True), None, model)
 
-    checkpoint = fetch_checkpoint(name, Settings(), download_weights=False)
-    if reason := why_not_native(checkpoint, Settings()):
+    checkpoint, own_tokenizer = find_checkpoint(name, download_weights=False), None
+    published_scheme(checkpoint.config)
+    if is_assistant(checkpoint.config):
+        describe_assistant(checkpoint.config, model)
+    elif reason := why_not_native(checkpoint, Settings()):
         raise ModelError(f"{name} cannot be a draft, which needs the native runner: {reason}.")
-    own_tokenizer = load_tokenizer(checkpoint) if tokenizer else None
-    if tokenizer and own_tokenizer:
-        _check_vocabulary(name, own_tokenizer, tokenizer)
+    elif tokenizer:
+        _check_vocabulary(name, own_tokenizer := load_tokenizer(checkpoint), tokenizer)
     if not Path(name).expanduser().exists():
         fetch_weights(name, checkpoint)
-    draft = _opened(checkpoint, own_tokenizer)
-    if not tokenizer and draft.weights.vocab_size != vocab_size:
-        raise _other_vocabulary(name, f"it has {draft.weights.vocab_size} tokens, and the model {vocab_size}")
+    draft = _opened(checkpoint, own_tokenizer, model)
+    if not tokenizer and draft.weights.vocab_size != model.vocab:
+        raise _other_vocabulary(name, f"it has {draft.weights.vocab_size} tokens, and the model {model.vocab}")
     return draft
 
 
-def _opened(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Draft:
-    is_quantized = checkpoint.scheme or stored_quantization(checkpoint.config)
-    return Draft(checkpoint, DescribedWeights(checkpoint, None if is_quantized else "int8"), tokenizer)
+def _opened(checkpoint: Checkpoint, tokenizer: Tokenizer | None, model: Description) -> Draft:
+    quantization = None if checkpoint.scheme or stored_quantization(checkpoint.config) else "int8"
+    if not is_assistant(checkpoint.config):
+        return Draft(checkpoint, DescribedWeights(checkpoint, quantization), tokenizer)
+    description = describe_assistant(checkpoint.config, model)
+    return Assistant(checkpoint, DescribedWeights(checkpoint, quantization, description=description), None)
 
 
 def _check_vocabulary(name: str, draft: Tokenizer, target: Tokenizer) -> None:

@@ -21,6 +21,7 @@ from tsllm.settings import Settings
 from tsllm.speculation.draft_model import ModelDrafter
 from tsllm.speculation.draft_policy import DraftPolicy
 from tsllm.speculation.drafter import Drafter
+from tsllm.speculation.head_drafter import HeadDrafter
 from tsllm.speculation.ngram_drafter import NgramDrafter
 from tsllm.utils.fallbacks import fall_back
 
@@ -70,7 +71,7 @@ def _speculates(components: Components, settings: Settings) -> bool:
         return settings.speculation == "auto" and components.is_batch_invariant
     if components.name == "sequential":
         obstacle = "a model's own cache cannot take back a rejected draft token"
-    elif settings.speculation == "draft" and not components.draft:
+    elif settings.speculation == "draft" and not (components.draft or components.prediction_head):
         obstacle = "a draft model needs the native runner"
     else:
         return True
@@ -89,6 +90,8 @@ def _drafter(components: Components, settings: Settings, scheduler: Scheduler) -
             target_vocab_size=components.runner.vocab_size,
             max_length=draft.plan.max_model_len,
         )
+    if head := components.prediction_head:
+        return HeadDrafter(head, scheduler.block_manager, components.sampler, policy, components.runner.vocab_size)
     return NgramDrafter(policy) if settings.speculation == "auto" else None
 
 

@@ -1,5 +1,6 @@
 """The pieces that most families share, from which each family's file puts its description together."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from tsllm.models.blocks import (
 )
 from tsllm.models.config import MAX_POSITIONS, Config
 from tsllm.models.description import Description
+from tsllm.models.prediction_head import PredictionHead
 from tsllm.models.rope import Rope, read_rope, rope_options
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -59,6 +61,12 @@ class Builder:
         self.max_positions = config.size("max_position_embeddings", most=MAX_POSITIONS)
         self.eps = config.number("rms_norm_eps", 1e-6)
         self.norm_offset = 0.0  # 1 where a norm's weight is stored less one
+
+    def under(self, prefix: str) -> "Builder":
+        """For tensors that lie outside the decoder."""
+        other = copy.copy(self)
+        other.prefix = prefix
+        return other
 
     # What config.json says.
 
@@ -176,6 +184,21 @@ class Builder:
         first, second = (self.norm(f"layers.{index}.{name}_layernorm") for name in ("input", "post_attention"))
         mixing = Residual((Branch(mixer, first),), scale=scale)
         return Layer((mixing, Residual(tuple(Branch(block, second) for block in feed_forward), scale=scale)))
+
+    def prediction_head(
+        self, layer: Layer, *, projection: str, embedding_norm: str, hidden_norm: str, final_norm: str
+    ) -> PredictionHead:
+        """A multi-token prediction layer as DeepSeek-V3 introduced it, from the names of its parts."""
+        joined = self.linear(projection, self.hidden, 2 * self.hidden, precision=Precision.INT8)
+        return PredictionHead(
+            joined, (layer,), self.norm(final_norm), self.norm(embedding_norm), self.norm(hidden_norm)
+        )
+
+    def nextn_head(self, layer: Layer) -> PredictionHead:
+        """With DeepSeek's names, as the layer after the last. Its copies of the embedding and LM head are not read."""
+        name = f"layers.{self.num_layers}"
+        norms = {"embedding_norm": f"{name}.enorm", "hidden_norm": f"{name}.hnorm"}
+        return self.prediction_head(layer, projection=f"{name}.eh_proj", final_norm=f"{name}.shared_head.norm", **norms)
 
     def description(self, layers: Iterable[Layer], *, final_norm: str = "norm", **fields: Any) -> Description:
         embedding = self.linear("embed_tokens", self.vocab, self.hidden, precision=Precision.INT8)

@@ -18,6 +18,7 @@ from tsllm.models.blocks import (
     Residual,
     Vector,
 )
+from tsllm.models.prediction_head import PredictionHead
 from tsllm.models.rope import Rope
 from tsllm.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec, RecurrentSpec, SlidingWindowSpec
 
@@ -37,6 +38,7 @@ class Description:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float = 0.0
+    prediction_head: PredictionHead | None = None  # `blocks` and what follows from them leave it out; `parts` do not
 
     # Encoders add a row of two more tables to a token's embedding, and then normalise it.
     positions: Vector | None = None
@@ -57,7 +59,7 @@ class Description:
 
     @property
     def vocab(self) -> int:
-        return self.embedding.outputs
+        return self.embedding.layout.count * self.embedding.outputs
 
     @property
     def hidden(self) -> int:
@@ -114,8 +116,11 @@ class Description:
         def residual(old: Residual) -> Residual:
             return replace(old, branches=tuple(map(branch, old.branches)))
 
-        layers = (replace(layer, residuals=tuple(map(residual, layer.residuals))) for layer in self.layers)
-        return replace(self, layers=tuple(layers))
+        def layers(old: tuple[Layer, ...]) -> tuple[Layer, ...]:
+            return tuple(replace(layer, residuals=tuple(map(residual, layer.residuals))) for layer in old)
+
+        head = self.prediction_head and replace(self.prediction_head, layers=layers(self.prediction_head.layers))
+        return replace(self, layers=layers(self.layers), prediction_head=head)
 
     def ties(self) -> list[list[Parameter]]:
         """The parameters, each in a list with any that share its tensor."""

@@ -25,11 +25,18 @@ def all_families() -> dict[str, Family]:
     return {key: family for name in names for key, family in importlib.import_module(name).FAMILIES.items()}
 
 
-def describe(config: Mapping[str, Any], *, trust_remote_code: bool = False, task: str = "generate") -> Description:
+def describe(
+    config: Mapping[str, Any],
+    *,
+    trust_remote_code: bool = False,
+    task: str = "generate",
+    with_prediction_head: bool = False,
+) -> Description:
     """Raises UnsuitedError for a model that only transformers can run, and ModelError for one that nothing can."""
     try:
         if task == "generate":
-            return _describe(config, trust_remote_code)
+            description = _describe(config, trust_remote_code)
+            return description if with_prediction_head else replace(description, prediction_head=None)
         return _describe_pooling(config, trust_remote_code, scores=task == "rerank")
     except ModelError:
         raise
@@ -51,7 +58,9 @@ def _describe_pooling(config: Mapping[str, Any], trust_remote_code: bool, *, sco
         raise UnsuitedError(f"{shown(name)} is not among the described families")
     decoder = _describe({**config, "architectures": None}, trust_remote_code, "model." if scores else "")
     scorer = (Dense(Vector(decoder.hidden, Parameter("score.weight", (1, decoder.hidden)))),) if scores else ()
-    return replace(decoder, head=None, logit_scale=1.0, logit_softcap=0.0, scorer=scorer, name=name)
+    return replace(
+        decoder, head=None, prediction_head=None, logit_scale=1.0, logit_softcap=0.0, scorer=scorer, name=name
+    )
 
 
 def _describe(config: Mapping[str, Any], trust_remote_code: bool, prefix: str = "model.") -> Description:

@@ -15,7 +15,9 @@ class RunnerOutput(NamedTuple):
     """A row for each token whose span asked for one, in the order of the spans."""
 
     logits: Logits = None  # None from a model without a head
-    hidden_states: Any = None  # [rows, hidden], float32 in numpy; given by a model without a head
+    hidden_states: Any = (
+        None  # [rows, hidden], float32 in numpy; from a model without a head, or for a PredictionRunner
+    )
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,21 @@ class Runner(Protocol):
         Each layer must cache the keys and values of every span before it attends for any, because a span
         may read blocks that another fills in the same step. The result is the caller's, to change too,
         until the next call.
+        """
+        ...
+
+
+class PredictionRunner(Protocol):
+    """Computes a prediction head, in the blocks that the sequences have in the model's caches."""
+
+    # Whether it keeps keys and values of its own. The model's runner then gives the hidden states of all of a step's
+    # tokens, and otherwise only of those that get logits.
+    has_cache: bool
+
+    def run(self, spans: list[Span], hidden_states: Any) -> RunnerOutput:
+        """Each row pairs the hidden state at a position with the token after that position, which its span holds.
+
+        The logits are for the token after that one, and the hidden states are those to draft on from.
         """
         ...
 

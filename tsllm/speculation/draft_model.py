@@ -1,5 +1,7 @@
 """Draft tokens from a smaller model."""
 
+import math
+
 from tsllm.runners.base import Runner
 from tsllm.sampling.base import Sampler
 from tsllm.sampling.sequence import SampledSequence
@@ -89,7 +91,7 @@ class ModelDrafter(Drafter):
         tokens = generation.tokens
         return len(tokens) + count <= self._max_length and max(tokens[start:], default=0) < self._vocab_size
 
-    def _draft(self, limits: Limits, plain_seconds: float) -> None:
+    def _draft(self, limits: Limits, plain_seconds: float) -> float:
         """One pass reads what is new, or a part of a prompt. Each further one adds a draft token."""
         self._catch_up(limits)
         spans = [span for span in self.scheduler.schedule() if span.tokens]
@@ -109,6 +111,7 @@ class ModelDrafter(Drafter):
                 goes_on = count < limits[sequence.generation] and self.policy.is_worth_extending(chance)
                 if goes_on and self.scheduler.block_manager.grow(sequence, len(sequence.tokens) + count):
                     spans.append(self._draft_span(sequence))
+        return math.inf  # a prompt may take any time
 
     def _draft_span(self, sequence: DraftSequence) -> Span:
         """Draft tokens never enter a recurrent state, so a model that has one computes them all again."""

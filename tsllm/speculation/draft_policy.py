@@ -97,7 +97,7 @@ class DraftPolicy:
         self.usual_odds += (accepted - self.usual_odds) / _MEMORY
 
     def record_pass(self, cost: float) -> None:
-        self.pass_cost += _SMOOTHING * (cost - self.pass_cost)
+        self.pass_cost = _followed(self.pass_cost, min(cost, 1.0))
 
     def record_step(self, seconds: float, draft_seconds: float, extra_rows: int, saved: float) -> None:
         """Enter a step that had so many rows more than a plain one, and gave the average sequence `saved` more tokens.
@@ -107,7 +107,7 @@ class DraftPolicy:
         row_cost, extra = self._row_costs[self._sequences], 0.0
         if not extra_rows:
             plain = self.plain_seconds or seconds
-            self.plain_seconds = plain + (seconds - plain) * (_SMOOTHING if seconds > plain else 0.5)
+            self.plain_seconds = _followed(plain, seconds)
             row_cost.forget()
         elif plain := self.plain_seconds or 0.0:
             extra = min(max(0.0, seconds / plain - 1), extra_rows)
@@ -120,3 +120,8 @@ class DraftPolicy:
         steps = max(0, math.ceil(-(self.balance + credit) / _ALLOWANCE))
         self.balance += steps * _ALLOWANCE
         return steps
+
+
+def _followed(estimate: float, measured: float) -> float:
+    """Other processes only ever add time, so a shorter measurement counts for more."""
+    return estimate + (measured - estimate) * (_SMOOTHING if measured > estimate else 0.5)

@@ -32,18 +32,19 @@ class Drafter(ABC):
         self.resting_steps = 0  # for which the engine need not ask it, and which the engine counts down
         self._batch: list[SampledSequence] = []  # for which the policy knows a plain step's time
         self._lengths = 0  # of that batch, summed, before the step
-        self._started = self._drafted = 0.0
+        self._drafted = self._draft_seconds = 0.0
 
     def propose(self, batch: Sequence[SampledSequence], limits: Limits) -> None:
         """Before a step in which the whole batch decodes, give those in `limits` their draft tokens."""
-        self._started = self.clock()
+        started = self.clock()
         if batch != self._batch:
             self._batch = list(batch)
             self.policy.start_batch(len(batch))
         self._lengths = sum(len(generation.tokens) for generation in batch)
-        if self.policy.plain_seconds:
-            self._draft(limits, self.policy.plain_seconds)
+        plain = self.policy.plain_seconds
+        most_seconds = plain * self._draft(limits, plain) if plain else 0.0
         self._drafted = self.clock()
+        self._draft_seconds = min(self._drafted - started, most_seconds)
 
     def follow(self, spans: list[Span], output: RunnerOutput) -> None:  # noqa: B027 - few have a use for it
         """After every step, when the sequences have their new tokens and still hold their blocks."""
@@ -53,7 +54,7 @@ class Drafter(ABC):
         size, seconds = len(self._batch), self.clock() - self._drafted
         saved = (sum(len(generation.tokens) for generation in self._batch) - self._lengths) / size - 1
         extra_rows = sum(len(span.tokens) - 1 for span in spans)
-        self.policy.record_step(seconds, self._drafted - self._started, extra_rows, max(0, saved))
+        self.policy.record_step(seconds, self._draft_seconds, extra_rows, max(0, saved))
         self._learn()
         self.resting_steps = self.policy.rest(self._invested())
 
@@ -66,7 +67,8 @@ class Drafter(ABC):
         """A step broke off, and all generations have been forgotten."""
 
     @abstractmethod
-    def _draft(self, limits: Limits, plain_seconds: float) -> None: ...
+    def _draft(self, limits: Limits, plain_seconds: float) -> float:
+        """Returns the most plain steps that it can have cost. Any more time went to another process."""
 
     @abstractmethod
     def _learn(self) -> None:

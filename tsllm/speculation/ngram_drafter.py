@@ -18,7 +18,7 @@ class NgramDrafter(Drafter):
         self._odds = Odds(_FIRST_ODDS, _MEMORY)
         self._matches: list[tuple[SampledSequence, int, ngram.Match]] = []  # of this step, each with its position
 
-    def _draft(self, limits: Limits, plain_seconds: float) -> None:
+    def _draft(self, limits: Limits, plain_seconds: float) -> float:
         self._matches = []
         for generation, limit in limits.items():
             match = ngram.find(generation.tokens, limit)
@@ -33,6 +33,7 @@ class NgramDrafter(Drafter):
                 gain, count = gain + self.policy.gain(chance), count + 1
             if gain > self._rival_gain():
                 generation.draft = match.following[:count]
+        return 1.0
 
     def _rival_gain(self) -> float:
         """The tokens that a generation may expect to gain from another source."""

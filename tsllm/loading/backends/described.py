@@ -29,7 +29,7 @@ class DescribedBackend(Backend):
         self.has_segments = bool(description.segments and description.segments.size > description.hidden)
 
     def open_draft(self, tokenizer: Tokenizer | None) -> Draft | None:
-        return open_draft(self.checkpoint, self.weights.vocab_size, tokenizer, self.settings)
+        return open_draft(self.checkpoint, self.weights.description, tokenizer, self.settings)
 
     def cpu_footprint(self, threads: int) -> Footprint:
         kv_format = described_kv_format(self.settings, self.weights)

@@ -10,7 +10,9 @@ from tsllm.checkpoints.tasks import task_of
 from tsllm.errors import shown
 from tsllm.loading.backends.base import Backend
 from tsllm.loading.backends.cpu import CpuBackend
+from tsllm.loading.prediction_head import with_prediction_head
 from tsllm.loading.selection import as_built, checked_task, hf_architecture, why_not_native
+from tsllm.models.description import Description
 from tsllm.models.weights import DescribedWeights
 from tsllm.platform.devices import Gpu, find_gpu
 from tsllm.settings import Settings
@@ -29,7 +31,7 @@ def open_for_serving(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None
             fall_back(logger, f"Not the native runner: {why_not}", logging.INFO)
         return _hf_backend(checkpoint, settings, gpu, dtype)
     in_bfloat16, keeps_fp8 = settings.dtype == "bfloat16" and not gpu, bool(gpu and gpu.fp8)
-    weights = _described_weights(checkpoint, settings, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8)
+    weights = _described_weights(checkpoint, settings, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8, on_gpu=bool(gpu))
     if unknown := weights.description.unknown_keys:
         logger.warning("runner is %s, which ignores these keys of config.json: %s", settings.runner, shown(unknown))
     if not gpu:
@@ -66,11 +68,18 @@ def _described_weights(
     *,
     in_bfloat16: bool = False,
     keeps_fp8: bool = False,
+    on_gpu: bool = False,
 ) -> DescribedWeights:
     task = checked_task(checkpoint, settings)
-    weights = DescribedWeights(
-        checkpoint, settings.quantization, adapter, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8, task=task
-    )
+
+    def opened(description: Description | None = None) -> DescribedWeights:
+        formats = {"in_bfloat16": in_bfloat16, "keeps_fp8": keeps_fp8}
+        return DescribedWeights(
+            checkpoint, settings.quantization, adapter, **formats, task=task, description=description
+        )
+
+    may_draft = task == "generate" and not on_gpu
+    weights = (with_prediction_head(checkpoint, settings, opened) if may_draft else None) or opened()
     _set_task(weights, checkpoint, settings)
     return weights
 

@@ -1,5 +1,6 @@
 """Gemma 4: Gemma 3's layers with wider global heads, and by size with experts, shared KV or inputs for each layer."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -26,7 +27,7 @@ def gemma4(b: Builder, *, unified: bool) -> Description:
     if unified:
         c.require("enable_moe_block", False)
         c.require("hidden_size_per_layer_input", 0)
-    kinds = [*b.layer_types(lambda i: SLIDING if (i + 1) % 6 else FULL)[:-1], FULL]
+    kinds = _kinds(b)
     first_shared = b.num_layers - c.size("num_kv_shared_layers", 0, least=0, most=b.num_layers - 1)
     if set(kinds[:first_shared]) != set(kinds):
         raise ValueError("a layer shares keys and values with a kind of layer that does not come before it")
@@ -55,6 +56,22 @@ def gemma4(b: Builder, *, unified: bool) -> Description:
         layers.append(Layer(tuple(residuals), b.vector(f"{name}.layer_scalar", 1)))
     softcap = c.number("final_logit_softcapping", 0)
     return b.description(layers, embedding_scale=b.hidden**0.5, logit_softcap=softcap, spare_tensors=tuple(spare))
+
+
+def assistant_layers(b: Builder, reading: Callable[[Attention], Attention]) -> tuple[Layer, ...]:
+    """The layers of an assistant. `reading` points each one's attention at the keys and values of its model."""
+    b.config.require("enable_moe_block", False)
+    kinds, layers = _kinds(b), []
+    for i, (kind, shape) in enumerate(zip(kinds, _head_shapes(b, kinds), strict=True)):
+        name, attention = f"layers.{i}", reading(_attention(b, i, kind, shape))
+        mixing = between_norms(b, attention, f"{name}.input_layernorm", f"{name}.post_attention_layernorm")
+        feed_forward = _feed_forward(b, name, b.config.size("intermediate_size"))
+        layers.append(Layer((mixing, feed_forward), b.vector(f"{name}.layer_scalar", 1)))
+    return tuple(layers)
+
+
+def _kinds(b: Builder) -> list[str]:
+    return [*b.layer_types(lambda i: SLIDING if (i + 1) % 6 else FULL)[:-1], FULL]
 
 
 def _head_shapes(b: Builder, kinds: list[str]) -> list[tuple[int, int]]:

@@ -11,13 +11,14 @@ def glm4_moe(b: Builder) -> Description:
     rope, bias, norms = b.rope(partial=True), c.flag("attention_bias"), c.flag("use_qk_norm")
     dense = c.size("first_k_dense_replace", least=0)
     layers = []
-    for i in range(b.num_layers):
+    for i in range(b.num_layers + 1):  # the further one is the prediction head's
         routed = _experts(b, f"layers.{i}.mlp")
-        feed_forward = [b.mlp(f"layers.{i}.mlp")] if i < dense else routed
+        feed_forward = [b.mlp(f"layers.{i}.mlp")] if i < min(dense, b.num_layers) else routed
         layers.append(b.layer(i, b.attention(i, rope, bias=bias, head_norms=norms), *feed_forward))
-    # Layers that predict further tokens follow the last one.
+    # Layers that predict further tokens follow the last one. The first of them drafts them all.
     further = range(b.num_layers, b.num_layers + max(1, c.size("num_nextn_predict_layers", 0, least=0, most=64)))
-    return b.description(layers, spare_tensors=tuple(f"layers.{i}." for i in further))
+    spare = tuple(f"layers.{i}." for i in further)
+    return b.description(layers[:-1], prediction_head=b.nextn_head(layers[-1]), spare_tensors=spare)
 
 
 def _experts(b: Builder, name: str) -> list[Block]:

@@ -4,9 +4,10 @@ from dataclasses import replace
 from functools import partial
 
 from tsllm.checkpoints.parameters import Precision
-from tsllm.models.blocks import Attention, Block, DeltaRule, Norm
+from tsllm.models.blocks import Attention, Block, DeltaRule, Layer, Norm
 from tsllm.models.builder import FULL, Builder, Family
 from tsllm.models.description import Description
+from tsllm.models.prediction_head import PredictionHead
 from tsllm.models.rope import Rope
 
 _LINEAR = "linear_attention"
@@ -14,7 +15,7 @@ _LINEAR = "linear_attention"
 
 def qwen3_5(b: Builder, *, routed: bool) -> Description:
     c = b.config
-    c.ignore("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+    c.ignore("mamba_ssm_dtype", "mtp_num_hidden_layers")
     c.require("attn_output_gate", True)
     c.require("mlp_only_layers", [])
     c.require("hidden_act", "silu", "swish")  # it is the filter's activation too
@@ -26,9 +27,20 @@ def qwen3_5(b: Builder, *, routed: bool) -> Description:
     for i, kind in enumerate(kinds):
         # Both are made, so that their keys count as read in a model that has only one kind.
         attention, delta_rule = _attention(b, i, rope), _delta_rule(b, f"layers.{i}.linear_attn")
-        feed_forward = _experts(b, f"layers.{i}.mlp") if routed else [b.mlp(f"layers.{i}.mlp")]
-        layers.append(b.layer(i, attention if kind == FULL else delta_rule, *feed_forward))
-    return b.description(layers)
+        layers.append(_layer(b, i, attention if kind == FULL else delta_rule, routed))
+    head = None if c.flag("mtp_use_dedicated_embeddings") else _prediction_head(b.under("mtp."), rope, routed)
+    return b.description(layers, prediction_head=head, spare_tensors=("mtp.",))
+
+
+def _layer(b: Builder, index: int, mixer: Block, routed: bool) -> Layer:
+    name = f"layers.{index}.mlp"
+    return b.layer(index, mixer, *(_experts(b, name) if routed else [b.mlp(name)]))
+
+
+def _prediction_head(b: Builder, rope: Rope, routed: bool) -> PredictionHead:
+    layer = _layer(b, 0, replace(_attention(b, 0, rope), cache=b.num_layers), routed)
+    norms = {"embedding_norm": "pre_fc_norm_embedding", "hidden_norm": "pre_fc_norm_hidden"}
+    return b.prediction_head(layer, projection="fc", final_norm="norm", **norms)
 
 
 def _attention(b: Builder, index: int, rope: Rope) -> Attention:

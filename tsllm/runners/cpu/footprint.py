@@ -17,6 +17,8 @@ _QUERIES_PER_GROUP = 48
 _GROUPS_PER_THREAD = 4
 _PARTIAL_FLOATS_PER_THREAD = 1 << 17
 _SAMPLER_BYTES_PER_LOGIT = 13
+_MOST_DRAFTING = 32  # sequences in one step, at the highest num_speculative_tokens
+_HEAD_INPUT_COPIES = 8  # of a hidden state or an embedding, on their way through a prediction head's projection
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,8 @@ class StepSize:
 
 def kv_layers(description: Description) -> dict[tuple[str, tuple[int, int, int]], list[int]]:
     """The layers that cache keys, by their cache group and by their heads, KV heads and head size."""
-    layers = defaultdict(list)
-    for block in description.attentions:
+    layers, head = defaultdict(list), description.prediction_head
+    for block in (*description.attentions, *(head.attentions if head else ())):
         if block.key:
             layers[block.cache_group, (block.heads, block.kv_heads, block.head_dim)].append(block.cache)
     return {kind: list(dict.fromkeys(numbers)) for kind, numbers in layers.items()}
@@ -47,13 +49,25 @@ def footprint(weights: DescribedWeights, kv_format: str, step: StepSize) -> Foot
     ropes = sum(2 * len(rope.frequencies) for rope in description.ropes) * step.tokens
     logits = step.logits * round_up(description.outputs, PANEL)
     scratch = scratch_bytes(description, step, quantized=bool(weights.quantization))
+    working = 4 * (streams + ropes + logits) + scratch + sampler_bytes(description.outputs, step)
     return Footprint(
         weight_bytes=weights.nbytes,
-        working_bytes=4 * (streams + ropes + logits) + scratch + sampler_bytes(description.outputs, step),
+        working_bytes=working + prediction_head_bytes(description, step),
         groups=description.cache_specs(block_bytes, KV_BLOCK, step.tokens),
         block_size=KV_BLOCK,
         max_positions=weights.max_positions,
     )
+
+
+def prediction_head_bytes(description: Description, step: StepSize) -> int:
+    """A head's streams, inputs and logits. One without a cache has only the rows that it drafts for."""
+    if not (head := description.prediction_head):
+        return 0
+    drafting = min(step.sequences, _MOST_DRAFTING)
+    rows, width = step.tokens if head.has_cache else max(drafting, step.logits), head.projection.layout.inputs // 2
+    ropes = sum(2 * len(block.rope.frequencies) for block in head.attentions if block.rope)
+    buffers = _rows(rows, *[description.hidden] * _STREAMS, *[width] * _HEAD_INPUT_COPIES, ropes)
+    return 4 * (buffers + drafting * round_up(description.vocab, PANEL))
 
 
 def sampler_bytes(vocab: int, step: StepSize) -> int:
@@ -73,7 +87,8 @@ def scratch_bytes(description: Description, step: StepSize, *, quantized: bool) 
     if description.is_encoder and quantized:  # the remainders of each text's first and last rows
         widest = max(matrix.layout.inputs for matrix in description.parts(Matrix))
         inputs += _rows(2 * step.sequences, *[widest, description.hidden] * 3)
-    return 4 * (inputs + max(_scratch_floats(block, step, quantized) for block in description.blocks))
+    blocks = [*description.blocks, *(description.prediction_head.blocks if description.prediction_head else ())]
+    return 4 * (inputs + max(_scratch_floats(block, step, quantized) for block in blocks))
 
 
 def _rows(rows: int, *widths: int) -> int:

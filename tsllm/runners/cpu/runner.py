@@ -10,7 +10,9 @@ from tsllm.native.abi import PANEL, round_up
 from tsllm.native.runtime import Runtime
 from tsllm.runners.adapters import add_all
 from tsllm.runners.base import CacheSizes, RunnerOutput
+from tsllm.runners.cpu.block_list import HIDDEN
 from tsllm.runners.cpu.execution_plan import ExecutionPlan
+from tsllm.runners.cpu.prediction_head import CpuPredictionHead
 from tsllm.runners.cpu.step import NativeStep
 from tsllm.scheduling.cache_specs import STATE
 from tsllm.scheduling.sequence import Span
@@ -29,10 +31,14 @@ class CpuRunner:
         max_tokens: int,
         max_logits: int,
         adapters: Sequence[Changes] = (),
+        assistant: DescribedWeights | None = None,
     ) -> None:
+        """`assistant` is a prediction head for a model whose weights have none."""
         self.vocab_size = weights.vocab_size
         self.runtime, self.kv_format = runtime, kv_format
-        self._plan = ExecutionPlan(weights, runtime, kv_format, caches, max_tokens)
+        head_weights = weights if weights.description.prediction_head else assistant
+        self._plan = ExecutionPlan(weights, runtime, kv_format, caches, max_tokens, keeps_hidden=bool(head_weights))
+        self.prediction_head = CpuPredictionHead(self._plan, head_weights, max_tokens) if head_weights else None
         self.adapters = self._plan.adapters
         add_all(self.adapters, adapters)
         self._hidden, self._outputs = weights.description.hidden, weights.description.outputs
@@ -48,6 +54,9 @@ class CpuRunner:
         step.add_details(spans, self._hidden)
         self._plan.model.forward(step.fields)
         rows = logits[: step.num_logits, : self._outputs]
+        if head := self.prediction_head:
+            count = step.fields.num_tokens if head.has_cache else step.num_logits
+            return RunnerOutput(rows, self._plan.model.read_stream(HIDDEN, count))
         return RunnerOutput(logits=rows) if self._has_head else RunnerOutput(hidden_states=rows)
 
     def cache_memory(self) -> dict[str, list[np.ndarray]]:

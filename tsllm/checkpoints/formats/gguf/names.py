@@ -84,14 +84,22 @@ _BY_FAMILY: dict[str, dict[str, str]] = {
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5,
 }
+_NEXTN = ("eh_proj", "enorm", "hnorm", "shared_head_norm")
+# Where a family has its prediction head, where that has its layer, and its names for the tensors in _NEXTN.
+_QWEN3_5_HEAD = "mtp.", "layers.0.", ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+_PREDICTION_HEADS = {
+    "glm4_moe": ("model.layers.{}.", "", ("eh_proj", "enorm", "hnorm", "shared_head.norm")),
+    "qwen3_5_text": _QWEN3_5_HEAD,
+    "qwen3_5_moe_text": _QWEN3_5_HEAD,
+}
 # These rotate neighbouring dimensions in GGUF, where transformers rotates a head's two halves.
 _ROTATES_NEIGHBOURS = ("llama", "mistral", "ministral3", "mixtral", "smollm3", "granite", "granitemoe")
 _NORMS_PLUS_ONE = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 def renamed(tensors: Mapping[str, Tensor], config: Mapping[str, Any], block_count: int) -> dict[str, Tensor]:
-    """`block_count` includes the layers that predict further tokens, which are left out."""
-    layers: list[Layer] = [{} for _ in range(config["num_hidden_layers"])]
+    """`block_count` includes the layers that predict further tokens, of which the first is the prediction head."""
+    layers: list[Layer] = [{} for _ in range(config["num_hidden_layers"] + 1)]
     result: dict[str, Tensor] = {}
     family = config["model_type"]
     for name, tensor in tensors.items():
@@ -103,11 +111,29 @@ def renamed(tensors: Mapping[str, Tensor], config: Mapping[str, Any], block_coun
             raise no_place_for(name)
         elif int(match[1]) < len(layers):
             layers[int(match[1])][match[2]] = tensor
-    for index, layer in enumerate(layers):
-        _restore(layer, config)
-        table = _LAYER | _BY_FAMILY.get(family, {})
-        result |= {f"model.layers.{index}.{_translated(name, table)}": tensor for name, tensor in layer.items()}
-    return result
+    for index, layer in enumerate(layers[:-1]):
+        result |= _renamed_layer(layer, f"model.layers.{index}.", config)
+    return result | _prediction_head(layers[-1], config)
+
+
+def _renamed_layer(layer: Layer, prefix: str, config: Mapping[str, Any]) -> dict[str, Tensor]:
+    _restore(layer, config)
+    table = _LAYER | _BY_FAMILY.get(config["model_type"], {})
+    return {prefix + _translated(name, table): tensor for name, tensor in layer.items()}
+
+
+def _prediction_head(layer: Layer, config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The model runs without it, so one that is not whole is left out."""
+    if config["model_type"] not in _PREDICTION_HEADS:
+        return {}
+    prefix, layer_prefix, names = _PREDICTION_HEADS[config["model_type"]]
+    prefix = prefix.format(config["num_hidden_layers"])
+    try:
+        own = {f"{prefix}{new}.weight": layer[f"nextn.{old}.weight"] for old, new in zip(_NEXTN, names, strict=True)}
+        rest = {name: tensor for name, tensor in layer.items() if not name.startswith("nextn.")}
+        return own | _renamed_layer(rest, prefix + layer_prefix, config)
+    except (KeyError, ValueError, ModelError):
+        return {}
 
 
 def _translated(name: str, table: Mapping[str, str]) -> str:

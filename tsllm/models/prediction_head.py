@@ -1,0 +1,44 @@
+"""A prediction head: a few layers that draft the token after the next, from the model's own hidden state."""
+
+from dataclasses import dataclass
+
+from tsllm.models.blocks import Attention, Block, Layer, Matrix, Norm, Vector
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """Only the tokens of a few clusters get logits. The LM head has one matrix for each cluster."""
+
+    centroids: Matrix  # scores the clusters
+    top_k: int
+    order: Vector  # the vocabulary, cluster by cluster; the checkpoint's LM head is not in this order
+
+
+@dataclass(frozen=True)
+class PredictionHead:
+    """y = final_norm(layers(projection([embedding_norm(embedding[next token]), hidden_norm(hidden state)])))
+
+    The embedding is the model's, and so is the hidden state, after the model's final norm. The LM head of the
+    description turns y into logits. To draft a further token, y takes the hidden state's place.
+    """
+
+    projection: Matrix
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    embedding_norm: Norm | None = None
+    hidden_norm: Norm | None = None
+    back_projection: Matrix | None = None  # from y to a hidden state, in a head that is narrower than its model
+    clusters: Clusters | None = None
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [branch.block for layer in self.layers for residual in layer.residuals for branch in residual.branches]
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [block for block in self.blocks if isinstance(block, Attention)]
+
+    @property
+    def has_cache(self) -> bool:
+        """It caches keys and values for every token, as multi-token prediction does. Otherwise it reads the model's."""
+        return any(block.key for block in self.attentions)

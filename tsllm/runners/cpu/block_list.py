@@ -1,0 +1,160 @@
+"""Turns a description's layers into the flat list of blocks that the native core runs."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import is_dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tsllm.models.blocks import (
+    Attention,
+    Block,
+    Branch,
+    DeltaRule,
+    Layer,
+    LayerInput,
+    LayerNorm,
+    Matrix,
+    Norm,
+    Residual,
+    ShortConv,
+    Vector,
+)
+from tsllm.models.rope import Rope
+from tsllm.models.weights import DescribedWeights
+from tsllm.native import structs as native
+from tsllm.native.objects import KvCache, KvCacheView, NativeModel, PackedWeights
+from tsllm.native.runtime import Runtime
+
+# The streams: the residual, a residual's branches and one branch before their norms, and the tokens' embeddings.
+RESIDUAL, _SUM, _BRANCH, EMBEDDING = range(4)
+HIDDEN = _SUM  # after the last layer: the hidden states that a prediction head takes
+
+
+class Place(NamedTuple):
+    """Where a layer's keys and values are."""
+
+    cache: KvCache | KvCacheView
+    layer: int  # within the cache
+    group: int  # which of a span's block tables belongs to the cache
+
+
+class BlockList:
+    """A native model, with the packed weights and caches that it points to. `places` are by Attention.cache."""
+
+    model: NativeModel
+
+    def __init__(
+        self,
+        weights: DescribedWeights,
+        runtime: Runtime,
+        packed_weights: dict[Matrix, PackedWeights],
+        places: dict[int, Place],
+        ropes: list[Rope],
+    ) -> None:
+        self.weights, self.runtime, self.packed_weights, self.places = weights, runtime, packed_weights, places
+        self._ropes = ropes
+
+    def _start(self, sizes: dict[str, int], *, has_given_positions: bool = False) -> None:
+        """`sizes` are those of NativeModel. With `has_given_positions`, ropes take those in the tokens' details."""
+        ropes = []
+        for rope in self._ropes:
+            axes = np.array(rope.axes or (0,) * len(rope.frequencies) * has_given_positions)
+            frequencies = native_vector(np.array(rope.frequencies))
+            ropes.append(native.Rope(frequencies, rope.distance, rope.scale, native_vector(axes)))
+        self.model = NativeModel(self.runtime, ropes, **sizes)
+
+    def _add_layers(self, layers: Sequence[Layer], kept_streams: int | None, image_layers: int = 0) -> None:
+        """After the last block that has a cache or a state, the tokens that need no logits are dropped.
+
+        `kept_streams` has a bit for each stream that is read after that. With None, no token is dropped.
+        """
+        residuals = [residual for layer in layers for residual in layer.residuals]
+        cached = [each for each in residuals if any(_has_cache(branch.block) for branch in each.branches)]
+        if kept_streams and not cached:
+            self.model.add(native.KeepWanted(kept_streams))
+        for number, layer in enumerate(layers, 1):
+            for residual in layer.residuals:
+                if kept_streams and cached and residual is cached[-1]:
+                    self._add_last_cached(residual, native.KeepWanted(kept_streams))
+                else:
+                    self._add_residual(residual)
+                self._add_layer_norm(residual.sum_norm)
+            if number <= image_layers:
+                self.model.add(native.AddGiven(RESIDUAL, number))
+            if layer.scale and (scale := float(self.weights.floats(layer.scale)[0])) != 1:
+                self.model.add(self._wiring(None, RESIDUAL, RESIDUAL, scale=scale))
+
+    def _add_layer_norm(self, norm: LayerNorm | None) -> None:
+        if norm:
+            self.model.add(self._structure(norm, {"stream": RESIDUAL}))
+
+    def _add_last_cached(self, residual: Residual, keep_wanted: ctypes.Structure) -> None:
+        """Attention is cut in two: all tokens' keys and values, and then only the wanted tokens' queries."""
+        branch = residual.branches[0]
+        if len(residual.branches) > 1 or not isinstance(branch.block, Attention):
+            self._add_residual(residual)
+            self.model.add(keep_wanted)
+            return
+        caching = self._block(branch.block, self._wiring(branch.norm, RESIDUAL, RESIDUAL))
+        caching.query = caching.gate = caching.out = None
+        self.model.add(caching)
+        self.model.add(keep_wanted)
+        reading = replace(branch, block=replace(branch.block, key=None, value=None))
+        self._add_residual(replace(residual, branches=(reading,)))
+
+    def _add_residual(self, residual: Residual) -> None:
+        if len(residual.branches) == 1 and not residual.post_norm:
+            self._add_branch(residual.branches[0], RESIDUAL, accumulate=True, scale=residual.scale)
+            return
+        for number, branch in enumerate(residual.branches):
+            self._add_branch(branch, _SUM, accumulate=number > 0)
+        self.model.add(self._wiring(residual.post_norm, _SUM, RESIDUAL, accumulate=True, scale=residual.scale))
+
+    def _add_branch(self, branch: Branch, output: int, *, accumulate: bool, scale: float = 1.0) -> None:
+        if branch.post_norm:
+            self.model.add(self._block(branch.block, self._wiring(branch.norm, RESIDUAL, _BRANCH)))
+            self.model.add(self._wiring(branch.post_norm, _BRANCH, output, accumulate=accumulate, scale=scale))
+        else:
+            wiring = self._wiring(branch.norm, RESIDUAL, output, accumulate=accumulate, scale=scale)
+            self.model.add(self._block(branch.block, wiring))
+
+    def _wiring(
+        self, norm: Norm | None, source: int, output: int, *, accumulate: bool = False, scale: float = 1.0
+    ) -> Any:
+        return native.Wiring(self._convert(norm) or native.Norm(), source, output, accumulate, scale)
+
+    def _block(self, block: Block, wiring: ctypes.Structure) -> Any:
+        placed: dict[str, Any] = {"wiring": wiring}
+        if isinstance(block, Attention):
+            cache, layer, group = self.places[block.cache]
+            rope = self._ropes.index(block.rope) if block.rope else -1
+            placed |= {"cache": cache.handle, "layer": layer, "group": group, "rope": rope}
+        elif isinstance(block, LayerInput):
+            placed["source"] = EMBEDDING
+        return self._structure(block, placed)
+
+    def _structure(self, part: Any, placed: dict[str, Any]) -> Any:
+        """The native structure with the part's name. Each field comes from `placed`, or from the part's own."""
+        kind = getattr(native, type(part).__name__)
+        values = {name: self._convert(getattr(part, name)) for name, _ in kind._fields_ if name not in placed}
+        return kind(**placed, **{name: value for name, value in values.items() if value is not None})
+
+    def _convert(self, part: Any) -> Any:
+        if isinstance(part, Matrix):
+            return self.packed_weights[part].handle
+        if isinstance(part, Vector):
+            return native_vector(self.weights.floats(part))
+        return self._structure(part, {}) if is_dataclass(part) else part
+
+
+def _has_cache(block: Block) -> bool:
+    return isinstance(block, ShortConv | DeltaRule) or (isinstance(block, Attention) and block.key is not None)
+
+
+def native_vector(values: np.ndarray) -> Any:
+    if not len(values):
+        return native.Vector()
+    copy = (ctypes.c_float * len(values)).from_buffer_copy(values.astype(np.float32).data)
+    return native.Vector(copy, len(values))  # which keeps the copy alive
