@@ -13,6 +13,7 @@ from tsllm.errors import RequestError
 from tsllm.runners.base import Runner
 from tsllm.sampling.base import PromptRow, Sampler, SampleRow, sample_row
 from tsllm.sampling.logprobs import Logprob
+from tsllm.sampling.masks import prepare_masks
 from tsllm.scheduling.scheduler import Scheduler
 from tsllm.scheduling.sequence import Span
 from tsllm.speculation import ngram
@@ -116,6 +117,7 @@ class Engine:
 
     def _rows(self, spans: list[Span]) -> StepRows:
         rows, row = StepRows(), 0
+        prepare_masks(cast(list[Generation], [s.sequence for s in spans if s.num_logits]), self.runner.vocab_size)
         for span in spans:
             generation: Generation = span.sequence  # type: ignore[assignment]
             first, row, before = row, row + span.num_logits, len(rows.samples)
