@@ -41,16 +41,56 @@ def test_every_phase_of_a_batch_but_a_routers_small_product(llm):
 
 
 def test_one_stream_wherever_it_reads_weights_or_its_cache(llm):
-    """The rest is work on the one row itself, and merging a result for each KV head."""
+    """The rest is work on the one row itself. Its heads' norms and RoPE, and a merge, have a task for each KV head."""
     _, counts = tasks(llm, [random_ids(2000)])
     assert sum(count >= THREADS for count in counts) == 7  # K and V, Q, attention, output, gate and up, down, head
     assert max(count for count in counts if count < THREADS) <= SHAPE["num_key_value_heads"]
+    assert counts.count(SHAPE["num_key_value_heads"]) == 3  # keys and values, queries, the merge
 
 
 def test_threads_that_share_a_pair_of_blocks_give_the_same_bits(tmp_path):
     save_family(tmp_path, "qwen3_moe", moe_intermediate_size=128, intermediate_size=128, mlp_only_layers=[0])
     one, many = (all_logits(LLM(tmp_path, quantization="int8", num_threads=n), random_ids(30)) for n in (1, THREADS))
     assert (one == many).all()
+
+
+def hybrid(folder, family, **changes):
+    """Value heads of two slices and a half, and filters of several parts, of which the last is short."""
+    if family == "lfm2":
+        return save_family(folder, family, hidden_size=1096, **changes)
+    heads = {"linear_num_value_heads": 16, "linear_key_head_dim": 24, "linear_value_head_dim": 80}
+    return save_family(folder, family, **heads | changes)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_threads_that_share_a_head_or_a_row_give_the_same_bits(family, tmp_path):
+    """Also after states that were saved on the way, which the second round resumes from."""
+    hybrid(tmp_path, family)
+    prompts = [random_ids(70), random_ids(70)[:50] + random_ids(9, seed=1), random_ids(3, seed=2)]
+    params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=3)
+
+    def outputs(threads):
+        with LLM(tmp_path, num_threads=threads) as llm:
+            return [llm.generate(prompts, params), *(llm.generate(prompt, params) for prompt in prompts)]
+
+    assert outputs(1) == outputs(24) == outputs(THREADS)
+
+
+@pytest.mark.parametrize(("family", "kv_format"), [("gemma4_text", "int8"), ("olmo2", "float16")])
+def test_threads_that_share_a_rows_norms_give_the_same_bits(family, kv_format, tmp_path):
+    """Gemma has a norm for each head, and OLMo one over all heads, which cannot be shared."""
+    save_family(tmp_path, family)
+    one, many = (all_logits(LLM(tmp_path, kv_cache_dtype=kv_format, num_threads=n), random_ids(3)) for n in (1, 8))
+    assert (one == many).all()
+
+
+def test_the_delta_rule_of_one_stream_is_divided_within_its_heads(tmp_path):
+    sizes = {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}  # Qwen3.5-2B's
+    hybrid(tmp_path, "qwen3_5_text", **sizes)
+    with LLM(tmp_path, num_threads=THREADS) as llm:
+        _, counts = tasks(llm, [random_ids(9)])
+    # The filter's history and the filter, by channels; the rule, by slices of heads; the norm, by heads.
+    assert (12, 12, THREADS, 16) in zip(counts, counts[1:], counts[2:], counts[3:], strict=False)
 
 
 def test_a_narrow_model_is_divided_by_rows_too(tmp_path):
