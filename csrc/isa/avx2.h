@@ -15,6 +15,7 @@ namespace tsllm {
 namespace {
 
 constexpr bool kBf16Dots = false;
+constexpr int kIntUnit = 4;
 constexpr int kFloatTileRows = 6, kInt8TileRows = 4, kAttentionVectors = 2;
 constexpr int float_tile_vectors(int rows) { return rows <= 2 ? 4 : 2; }
 constexpr int int8_tile_vectors(int rows) { return rows == 1 ? 4 : 2; }
@@ -25,7 +26,7 @@ INLINE void store(Half* p, Floats x) { write(p, _mm256_cvtps_ph(x, _MM_FROUND_TO
 
 #ifdef TSLLM_VNNI
 constexpr char kName[] = "avx_vnni";
-constexpr bool kUnsignedWeights = true;
+constexpr bool kUnsignedDots = true, kUnsignedWeights = true, kShortDots = false;
 
 using Weights = Ints;
 INLINE Weights prepare(Ints bytes) { return bytes; }
@@ -37,7 +38,7 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 }
 #else
 constexpr char kName[] = "avx2";
-constexpr bool kUnsignedWeights = false;
+constexpr bool kUnsignedDots = false, kUnsignedWeights = false, kShortDots = true;
 
 // maddubs multiplies unsigned by signed bytes, so the weight's sign moves over to the activation.
 // Activations stay within 127, and so a pair of products fits its 16 bits.
@@ -52,6 +53,13 @@ INLINE Ints dot(Ints sum, Weights w, Ints x) {
   return sum;
 }
 
+// Adds to each 16-bit lane the products of its two unsigned weights and its two activations. The sum must fit.
+INLINE Shorts dot_shorts(Shorts sum, Ints w, Ints x) {
+  sum += (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
+  asm("" : "+x"(sum));
+  return sum;
+}
+
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   return (Ints)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
 }
@@ -59,16 +67,15 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 
 INLINE Ints load_pairs(const int8_t* p) { return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(p)); }
 
-INLINE Ints level_table(const int8_t* levels) {
-  return (Ints)(_mm256_broadcastsi128_si256(read<__m128i>(levels)) ^ _mm256_set1_epi8(kUnsignedWeights ? -128 : 0));
-}
+INLINE Ints level_table(const int8_t* levels) { return (Ints)_mm256_broadcastsi128_si256(read<__m128i>(levels)); }
 INLINE Ints int4_levels(Ints table, Ints indices) {
   return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
-INLINE void store(int8_t* p, Ints x) {
-  const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
-  _mm_storel_epi64((__m128i*)p, _mm_packs_epi16(words, words));
+INLINE void store(int8_t* p, const Ints (&x)[4]) {
+  const __m256i low = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]);
+  const __m256i high = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
+  write(p, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
 } // namespace

@@ -1,4 +1,5 @@
-// AVX-512, with VNNI if TSLLM_VNNI is defined. isa/portable.h says what each name must do.
+// AVX-512, with VNNI if TSLLM_VNNI is defined, and beside AMX if TSLLM_AMX is too.
+// isa/portable.h says what each name must do.
 #pragma once
 
 #ifdef TSLLM_SIMDE // to test this file on a processor without these instructions
@@ -17,7 +18,7 @@
 namespace tsllm {
 namespace {
 
-constexpr int kFloatTileRows = 12, kInt8TileRows = 6, kAttentionVectors = 4;
+constexpr int kIntUnit = 4, kFloatTileRows = 12, kAttentionVectors = 4;
 constexpr int float_tile_vectors(int) { return 2; }
 constexpr int int8_tile_vectors(int) { return 2; }
 
@@ -37,19 +38,31 @@ INLINE Floats load(const Half* p) { return _mm512_cvtph_ps(read<__m256i>(p)); }
 INLINE void store(Half* p, Floats x) { write(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 #endif
 
-#ifdef TSLLM_VNNI
+#ifdef TSLLM_AMX
+constexpr char kName[] = TSLLM_AMX;
+constexpr bool kUnsignedWeights = false; // the tiles take signed ones, and then need no offset
+constexpr int kInt8TileRows = 16;
+#elif defined(TSLLM_VNNI)
 constexpr char kName[] = "avx512_vnni";
 constexpr bool kUnsignedWeights = true;
+constexpr int kInt8TileRows = 6;
+#else
+constexpr char kName[] = "avx512";
+constexpr bool kUnsignedWeights = false;
+constexpr int kInt8TileRows = 6;
+#endif
+
+#ifdef TSLLM_VNNI
+constexpr bool kUnsignedDots = true, kShortDots = false;
 
 using Weights = Ints;
-INLINE Weights prepare(Ints bytes) { return bytes; }
+INLINE Weights prepare(Ints bytes) { return kUnsignedWeights ? bytes : (Ints)((Words)bytes ^ 0x80808080u); }
 INLINE Ints dot(Ints sum, Weights w, Ints x) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
 #else
-constexpr char kName[] = "avx512";
-constexpr bool kUnsignedWeights = false;
+constexpr bool kUnsignedDots = false, kShortDots = true;
 
 // As in avx2.h, the weight's sign moves over to the activation.
 struct Weights {
@@ -65,6 +78,13 @@ INLINE Ints dot(Ints sum, Weights w, Ints x) {
 #endif
   return sum;
 }
+INLINE Shorts dot_shorts(Shorts sum, Ints w, Ints x) {
+  sum += (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x);
+#ifndef TSLLM_SIMDE
+  asm("" : "+v"(sum));
+#endif
+  return sum;
+}
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   return (Ints)_mm512_add_epi32((__m512i)sum, _mm512_madd_epi16((__m512i)a, (__m512i)b));
 }
@@ -73,21 +93,24 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 INLINE Ints load_pairs(const int8_t* p) { return (Ints)_mm512_cvtepi8_epi16(read<__m256i>(p)); }
 
 // Not every processor with VNNI has this, so dispatch.cpp may turn it off. A compiler never emits it unasked.
-#ifdef __AVX512BF16__
+#ifdef TSLLM_AMX
+constexpr bool kBf16Dots = true; // in the tiles
+#elif defined(__AVX512BF16__)
 constexpr bool kBf16Dots = true;
 INLINE Floats dot_bf16(Floats sum, Ints a, Ints b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 #else
 constexpr bool kBf16Dots = false;
 #endif
 
-INLINE Ints level_table(const int8_t* levels) {
-  return (Ints)(_mm512_broadcast_i32x4(read<__m128i>(levels)) ^ _mm512_set1_epi8(kUnsignedWeights ? -128 : 0));
-}
+INLINE Ints level_table(const int8_t* levels) { return (Ints)_mm512_broadcast_i32x4(read<__m128i>(levels)); }
 INLINE Ints int4_levels(Ints table, Ints indices) {
   return (Ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 
-INLINE void store(int8_t* p, Ints x) { write(p, _mm512_cvtsepi32_epi8((__m512i)x)); }
+INLINE void store(int8_t* p, const Ints (&x)[2]) {
+  write(p, _mm512_cvtsepi32_epi8((__m512i)x[0]));
+  write(p + kLanes, _mm512_cvtsepi32_epi8((__m512i)x[1]));
+}
 
 } // namespace
 } // namespace tsllm

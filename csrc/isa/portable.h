@@ -8,8 +8,11 @@ namespace tsllm {
 namespace {
 
 constexpr char kName[] = "portable";
-constexpr bool kUnsignedWeights = false; // whether dot() wants weights plus 128
+constexpr bool kUnsignedDots = false;    // whether dot() takes weights plus 128
+constexpr bool kUnsignedWeights = false; // whether they are stored so; if not, prepare() adds it
 constexpr bool kBf16Dots = false;        // whether there is a dot_bf16(), which is dot_pairs() for bfloat16
+constexpr bool kShortDots = false;       // whether there is a dot_shorts(): see isa/avx2.h
+constexpr int kIntUnit = 4;              // bytes of one output that a dot product takes
 
 // Register tiles. A tile is some rows by some vectors, and has to fit the register file.
 constexpr int kFloatTileRows = 4, kInt8TileRows = 2, kAttentionVectors = 2;
@@ -37,7 +40,6 @@ INLINE void store(Half* p, Floats x) {
 
 // dot() adds to each lane the products of its four weight bytes and its four activation bytes.
 // prepare() does whatever part of that depends on the weights alone.
-typedef int16_t Shorts __attribute__((vector_size(sizeof(Ints))));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(sizeof(Ints))));
 struct Weights {
   Shorts even, odd;
@@ -55,11 +57,11 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   return (Ints)((Words)sum + (Words)(low(a) * low(b)) + (Words)((a >> 16) * (b >> 16)));
 }
 INLINE Ints load_pairs(const int8_t* p) {
-  typedef int8_t Bytes __attribute__((vector_size(sizeof(Ints) / 2)));
-  return (Ints) __builtin_convertvector(read<Bytes>(p), Shorts);
+  typedef int8_t Narrow __attribute__((vector_size(sizeof(Ints) / 2)));
+  return (Ints) __builtin_convertvector(read<Narrow>(p), Shorts);
 }
 
-// Replaces each byte, an index, with its level as dot() wants it.
+// Replaces each byte, an index, with its level.
 INLINE Ints level_table(const int8_t* levels) { return read<Ints>(levels); }
 INLINE Ints int4_levels(Ints table, Ints indices) {
   int8_t levels[16];
@@ -71,10 +73,10 @@ INLINE Ints int4_levels(Ints table, Ints indices) {
   return read<Ints>(bytes);
 }
 
-// Narrows each lane to a byte.
-INLINE void store(int8_t* p, Ints x) {
-  for (int i = 0; i < kLanes; i++)
-    p[i] = int8_t(x[i]);
+// Narrows a block's integers to bytes.
+INLINE void store(int8_t* p, const Ints (&x)[kBlock / kLanes]) {
+  for (int i = 0; i < kBlock; i++)
+    p[i] = int8_t(x[i / kLanes][i % kLanes]);
 }
 
 } // namespace

@@ -7,11 +7,15 @@
 
 #define INLINE inline __attribute__((always_inline))
 // A loop from 0 to n that is always unrolled, so that arrays indexed by it stay in registers.
-#define UNROLLED(i, n) _Pragma("GCC unroll 32") for (int i = 0; i < (n); i++)
+#define UNROLLED(i, n) _Pragma("GCC unroll 32") for (int i = 0; i < Count<(n)>::value; i++)
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace tsllm {
 namespace {
+
+template <int N> struct Count {
+  static constexpr int value = N;
+};
 
 constexpr int kLanes = TSLLM_LANES;
 constexpr float kInfinity = __builtin_inff();
@@ -19,6 +23,8 @@ constexpr float kInfinity = __builtin_inff();
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(4 * kLanes)));
 
 template <class T> INLINE T read(const void* p) {
   T value;
@@ -106,9 +112,6 @@ template <int Distance = kLanes / 2, class V, class F> INLINE V fold_each(V (&v)
 }
 
 // Calls f(Count<n>{}) for a run-time n between 1 and Most.
-template <int N> struct Count {
-  static constexpr int value = N;
-};
 template <int Most, class F> INLINE void with_count(int n, F f) {
   if constexpr (Most > 1)
     if (n < Most)

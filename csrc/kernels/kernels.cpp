@@ -9,20 +9,41 @@
 #include "kernels/adapters.h"
 #include "kernels/attention.h"
 #include "kernels/int_attention.h"
-#include "kernels/linear.h"
 #include "kernels/quantize.h"
 #include "kernels/recurrence.h"
-#include "kernels/rows.h"
 #include "kernels/scans.h"
 
-#include "kernels/amx.h"
+#include "kernels/activations.h"
+#include "kernels/rows.h"
+#include "kernels/tile.h"
+
+#include "kernels/float_tiles.h"
+#include "kernels/int_tiles.h"
+#include "kernels/short_tiles.h"
+#include "kernels/slices.h"
+
+#ifdef TSLLM_AMX
+#include TSLLM_TILES_HEADER
+
+#include "kernels/amx/shapes.h"
+
+#include "kernels/amx/attention.h"
+#include "kernels/amx/bf16.h"
+#include "kernels/amx/ints.h"
+#endif
+
+#include "kernels/linear.h"
 
 namespace tsllm {
 namespace {
 
 void attend(const AttentionTask& task) {
   const int queries = task.tokens * task.group;
-  for (int first = 0; first < queries; first += kQueryRows)
+  int first = 0;
+#ifdef TSLLM_AMX
+  first = amx_attend(task);
+#endif
+  for (; first < queries; first += kQueryRows)
     with_count<kQueryRows>(queries - first, [&](auto rows) {
       constexpr int R = decltype(rows)::value;
       switch (task.kv.format) {
@@ -47,11 +68,10 @@ void write_kv(const KvHead& kv, int block, int slot, const float* key, const flo
 } // namespace
 
 extern const Kernels TSLLM_KERNELS = {
-    kName,        kUnsignedWeights, kBf16Dots,  kFloatTileRows, kInt8TileRows, linear,        amx_linear,
-    adapter_down, adapter_up,       pack_query, attend,         merge,         write_row,     read_row,
-    write_gated,  normalize,        layer_norm, rotate,         apply_gate,    soft_cap,      filter,
-    delta,        write_kv,         quantize,   round_block,    widen,         rotate_blocks, largest,
-    exponentiate, sum_above,
+    kName,      kUnsignedWeights, kBf16Dots, kFloatTileRows, kInt8TileRows, kIntUnit,     linear,    adapter_down,
+    adapter_up, pack_query,       attend,    merge,          write_row,     read_row,     copy_row,  write_gated,
+    normalize,  layer_norm,       rotate,    apply_gate,     soft_cap,      filter,       delta,     write_kv,
+    quantize,   round_block,      widen,     rotate_blocks,  largest,       exponentiate, sum_above,
 };
 
 } // namespace tsllm

@@ -11,6 +11,8 @@ struct Target {
   float scale;
 };
 
+constexpr int kMostTaskRows = 320;
+
 // Some rows of activations times one panel.
 struct LinearTask {
   const Matrix* matrix;
@@ -89,9 +91,9 @@ struct Kernels {
   bool unsigned_weights; // int8 weights are stored plus 128
   bool bf16_dots;        // whether `linear` takes TSLLM_BF16_DOT
   int float_tile_rows, int8_tile_rows;
+  int int_unit_bytes; // of quantized weights
 
   void (*linear)(const LinearTask&);
-  void (*amx_linear)(const LinearTask&); // takes its place on processors with AMX; null in most sets
   // out = scales * (down * in), where `in` has `blocks` blocks.
   void (*adapter_down)(const AdapterTask&, int blocks);
   // out += scale * up * in, for the kPanel outputs of one panel.
@@ -105,6 +107,7 @@ struct Kernels {
   void (*write_row)(const Activations&, int row, const float* x, const float* norm, int size, float eps);
   // A row of activations as floats.
   void (*read_row)(const Activations&, int row, float* out);
+  void (*copy_row)(const Activations& to, int to_row, const Activations& from, int from_row);
   // `gate` and `up` have input_group() blocks of floats in each row. `up` may be null.
   void (*write_gated)(const Activations&, int first_row, int rows, int block, const float* gate, const float* up,
                       const tsllm_activation&);

@@ -33,7 +33,8 @@ INLINE Floats round_to_half(Floats x) {
 // Tries scales around the one that just fits the largest weight, and keeps the one with the least error.
 template <int Format> INLINE Floats best_scale(const Floats* x, int size) {
   constexpr int kTrials = Format == TSLLM_INT8 ? 16 : 12;
-  constexpr float kFirstReach = Format == TSLLM_INT8 ? 127.4f : 142.0f, kStep = Format == TSLLM_INT8 ? 0.6f : 3.5f;
+  constexpr float kFirstReach = Format == TSLLM_INT8 ? 127.4f : -1.118f * kInt4Levels[0];
+  constexpr float kStep = Format == TSLLM_INT8 ? 0.6f : -0.0275f * kInt4Levels[0];
   Floats extreme = {}, mean_square = {};
   for (int i = 0; i < size; i++) {
     extreme = abs(x[i]) > abs(extreme) ? x[i] : extreme;
@@ -124,7 +125,8 @@ void round_block(const RoundingTask& t) {
     }
     Floats best = {}, least = splat(kInfinity);
     for (int trial = 0; trial < kTrials; trial++) {
-      const float level = trial < kOnLongerSide ? 3.0f * trial - 154 : 4.0f * (trial - kOnLongerSide) + 98;
+      const float level = trial < kOnLongerSide ? kInt4Levels[0] * (1.213f - 0.0236f * trial)
+                                                : kInt4Levels[15] * (0.891f + 0.0364f * (trial - kOnLongerSide));
       const Floats scale = round_to_half(extreme / level);
       const Floats cost = round_in_turn(t, weights, shifts, scale, codes, misses);
       best = cost < least ? scale : best;

@@ -1,70 +1,8 @@
-// The work between matrix products: norms, gates, RoPE, and writing activations for the next product.
+// The work between matrix products: norms, gates and RoPE.
 #pragma once
 
 namespace tsllm {
 namespace {
-
-template <int TileRows, class Block> INLINE Block& block_at(const Activations& a, int row, int block) {
-  return ((Block*)a.data)[(size_t(unsigned(row) / TileRows) * a.blocks + block) * TileRows + unsigned(row) % TileRows];
-}
-
-// Up to kLanes blocks are written together, so that a lane can find each one's scale.
-using SomeBlocks = Floats[kLanes][kBlockVectors];
-struct Place {
-  int row, block;
-};
-
-template <class PlaceOf>
-INLINE void write_int8_blocks(const Activations& a, const SomeBlocks& x, int count, PlaceOf place_of) {
-  Floats tops[kLanes];
-  UNROLLED (b, kLanes) {
-    tops[b] = splat(1e-30f);
-    if (b < count)
-      UNROLLED (i, kBlockVectors)
-        tops[b] = max(tops[b], abs(x[b][i]));
-  }
-  const bool in_pairs = input_group(a) == 2;
-  Floats largest = fold_each(tops, [](Floats p, Floats q) { return max(p, q); });
-  if (in_pairs)
-    largest = max(largest, exchange<1>(largest));
-  float inverses[kLanes], scales[kLanes], sums[kLanes];
-  store(inverses, 127.0f / largest);
-  Int8Block* out[kLanes] = {};
-  Words totals[kLanes] = {};
-  UNROLLED (b, kLanes)
-    if (b < count) {
-      out[b] = &block_at<kInt8TileRows, Int8Block>(a, place_of(b).row, place_of(b).block);
-      UNROLLED (i, kBlockVectors) {
-        const Ints q = nearest(x[b][i] * inverses[b]);
-        store(out[b]->values + i * kLanes, q);
-        totals[b] += (Words)q;
-      }
-    }
-  const Words total = fold_each(totals, [](Words p, Words q) { return p + q; });
-  const Words offsets = 0 - 128 * (in_pairs ? total + exchange<1>(total) : total);
-  store(scales, largest * (1.0f / 127));
-  store(sums, load(scales) * to_floats((Ints)total));
-  UNROLLED (b, kLanes)
-    if (b < count)
-      out[b]->scale = scales[b], out[b]->offset = int32_t(offsets[b]), out[b]->sum = sums[b];
-}
-
-template <class PlaceOf> INLINE void write_blocks(const Activations a, SomeBlocks& x, int count, PlaceOf place_of) {
-  if (a.kind == kRotatedInt8s)
-    for (int b = 0; b < count; b++)
-      rotate_block(x[b]);
-  if (is_int8(a.kind))
-    return write_int8_blocks(a, x, count, place_of);
-  for (int b = 0; b < count; b++) {
-    const auto [row, block] = place_of(b);
-    UNROLLED (i, kBlockVectors)
-      if (const Words bits = (Words)x[b][i]; kBf16Dots && a.kind == kBf16s)
-        store_narrow(block_at<kFloatTileRows, Bf16Block>(a, row, block).values + i * kLanes,
-                     (Ints)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
-      else
-        store(block_at<kFloatTileRows, FloatBlock>(a, row, block).values + i * kLanes, x[b][i]);
-  }
-}
 
 INLINE float inverse_rms(const float* x, int size, float eps) {
   Floats squares = {};
@@ -77,53 +15,28 @@ INLINE float inverse_rms(const float* x, int size, float eps) {
 
 void write_row(const Activations& a, int row, const float* x, const float* norm, int size, float eps) {
   const float scale = norm ? inverse_rms(x, size, eps) : 1;
-  for (int first = 0; first < a.blocks; first += kLanes) {
-    const int count = min(kLanes, a.blocks - first);
-    SomeBlocks v;
-    for (int b = 0; b < count; b++)
-      UNROLLED (i, kBlockVectors) {
-        const int at = (first + b) * kBlock + i * kLanes;
-        const Floats value = at < size ? load_some(x + at, size - at) : Floats{};
-        v[b][i] = norm ? value * scale * load(norm + at) : value;
-      }
-    write_blocks(a, v, count, [=](int b) { return Place{row, first + b}; });
+  const int group = input_group(a), groups = a.blocks / group, width = group * kBlock;
+  for (int first = 0; first < groups; first += kLanes) {
+    const int count = min(kLanes, groups - first), begin = first * width, end = begin + count * width;
+    SomeGroups v;
+    for (int at = begin; at < end; at += kLanes) {
+      const Floats value = at + kLanes <= size ? load(x + at) : at < size ? load_some(x + at, size - at) : Floats{};
+      store(v + at - begin, norm ? value * scale * load(norm + at) : value);
+    }
+    write_groups(a, v, count, {row, first, false});
   }
-}
-
-void read_row(const Activations& tiled, int row, float* out) {
-  const Activations a = tiled;
-  const auto each_vector = [&](auto read_vector) {
-    for (int block = 0; block < a.blocks; block++)
-      UNROLLED (i, kBlockVectors)
-        store(out + block * kBlock + i * kLanes, read_vector(block, i * kLanes));
-  };
-  if (is_int8(a.kind))
-    each_vector([&](int block, int at) {
-      const Int8Block& from = block_at<kInt8TileRows, Int8Block>(a, row, block);
-      return load(from.values + at) * from.scale;
-    });
-  else if (a.kind == kBf16s)
-    each_vector([&](int block, int at) {
-      return load((const Bf16*)block_at<kFloatTileRows, Bf16Block>(a, row, block).values + at);
-    });
-  else
-    each_vector(
-        [&](int block, int at) { return load(block_at<kFloatTileRows, FloatBlock>(a, row, block).values + at); });
-  if (a.kind == kRotatedInt8s)
-    rotate_blocks(out, a.blocks, true);
 }
 
 // `activated` gives the vector at an offset into rows of one group of blocks.
 template <class F> INLINE void write_activated(const Activations& a, int first_row, int rows, int block, F activated) {
-  const int in_pairs = input_group(a) - 1, blocks = rows << in_pairs;
-  for (int first = 0; first < blocks; first += kLanes) {
-    const int count = min(kLanes, blocks - first);
-    SomeBlocks v;
-    for (int b = 0; b < count; b++)
+  const int group = input_group(a), width = group * kBlock;
+  for (int first = 0; first < rows; first += kLanes) {
+    const int count = min(kLanes, rows - first);
+    SomeGroups v;
+    for (int at = 0; at < count * width; at += kBlock)
       UNROLLED (i, kBlockVectors)
-        v[b][i] = activated((first + b) * kBlock + i * kLanes);
-    write_blocks(a, v, count,
-                 [=](int b) { return Place{first_row + ((first + b) >> in_pairs), block + (b & in_pairs)}; });
+        store(v + at + i * kLanes, activated(first * width + at + i * kLanes));
+    write_groups(a, v, count, {first_row + first, block / group, true});
   }
 }
 

@@ -14,17 +14,17 @@
 
 namespace tsllm {
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx_vnni, kernels_avx512, kernels_avx512_vnni,
-    kernels_neon;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx_vnni, kernels_avx512, kernels_avx512_vnni, kernels_amx,
+    kernels_neon, kernels_neon_i8mm;
 
-#if defined(__x86_64__)
+#ifdef TSLLM_HAS_AMX
 // Linux gives a process the tile registers only when it asks.
 static bool may_use_amx() {
 #ifdef __linux__
-  constexpr unsigned kBf16AndTiles = 1 << 22 | 1 << 24;
+  constexpr unsigned kBf16TilesAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   unsigned a, b, c, d;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kBf16AndTiles) == kBf16AndTiles &&
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
@@ -49,11 +49,10 @@ static std::vector<const Kernels*> detect() {
 #endif
   static Kernels with_vnni = kernels_avx512_vnni;
   with_vnni.bf16_dots &= later_features >> 5 & 1;
-  static Kernels with_amx = with_vnni;
-  with_amx.name = "amx";
-  with_amx.linear = with_vnni.amx_linear;
-  if (avx512 && vnni && with_amx.linear && with_amx.bf16_dots && may_use_amx())
-    found.push_back(&with_amx);
+#ifdef TSLLM_HAS_AMX
+  if (avx512 && vnni && may_use_amx())
+    found.push_back(&kernels_amx);
+#endif
   if (avx512 && vnni)
     found.push_back(&with_vnni);
   if (avx512)
@@ -65,7 +64,13 @@ static std::vector<const Kernels*> detect() {
   if (avx2)
     found.push_back(&kernels_avx2);
 #elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+  const bool has_dots = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#ifdef TSLLM_HAS_I8MM
+  constexpr unsigned long kI8mm = 1 << 13; // which older headers do not name
+  if (has_dots && (getauxval(AT_HWCAP2) & kI8mm))
+    found.push_back(&kernels_neon_i8mm);
+#endif
+  if (has_dots)
     found.push_back(&kernels_neon);
 #elif defined(__aarch64__) && defined(__APPLE__)
   found.push_back(&kernels_neon);

@@ -43,9 +43,16 @@ public:
     else
       for (size_t i = 0; i < values.size() / 2; i++)
         truncate(wide[i], &values[2 * i]);
+    // Every other four-bit matrix gets levels that are four times as large, since those take other kernels.
+    int8_t levels[16];
+    const int shift = is_4_bit(format_) && packed_.size() % 2 ? 2 : 0;
+    for (int i = 0; i < 16; i++)
+      levels[i] = int8_t(kInt4Levels[i] * (1 << shift));
+    for (Half& scale : scales)
+      scale.bits = uint16_t(scale.bits - (scale.bits & 0x7000 ? shift << 10 : 0));
     // With offsets, those scales serve as both, which is as good for a check.
     tsllm_packed& packed =
-        packed_.emplace_back(runtime_, tsllm_packed_config{format_, count, outputs, inputs, group, nullptr});
+        packed_.emplace_back(runtime_, tsllm_packed_config{format_, count, outputs, inputs, group, levels});
     packed.set_rows(0, rows, values.data(), scales.empty() ? nullptr : scales.data());
     packed.set_bias(vector(rows, 0, 0.1f).data, rows);
     if (count == 1)

@@ -33,13 +33,17 @@ static constexpr size_t cell_bytes(int format, int group) {
   return kPanel * (scale_count(format) * sizeof(Half) + size_t(group) * value_bytes(format));
 }
 
-// Consecutive bytes of one output that stay together: what one vector lane loads.
+// Consecutive bytes of one output that stay together: what one vector lane loads. Arm's i8mm takes twice as many.
 static constexpr int unit_bytes(int format) { return format == TSLLM_F16 ? 2 : 4; }
 
-// What an int4 index stands for: closer together near zero, where most weights are. A block's
-// weight of largest magnitude lands near -127, so scales have a sign. Part of the archive format.
-alignas(16) constexpr int8_t kInt4Levels[16] = {-127, -101, -80, -63, -48, -35, -23, -11,
-                                                0,    12,   24,  37,  51,  67,  86,  110};
+// The levels that tsllm rounds int4 weights to: closer together near zero, where most weights are. A block's weight of
+// largest magnitude lands near the first, so scales have a sign. They are small, so that AVX2 can add a block's
+// products in 16 bits.
+alignas(16) constexpr int8_t kInt4Levels[16] = {-22, -17, -13, -10, -8, -6, -4, -2, 0, 2, 4, 6, 8, 11, 14, 18};
+
+// Levels are small if a zero point that divides this makes them all positive, and none larger than kLargestSmallLevel.
+// kernels/short_tiles.h says why.
+constexpr int kZeroPoints = 16 * 15 * 11, kLargestSmallLevel = 40;
 
 // A block is rotated by negating the values whose bits are set here, and then by a Walsh-Hadamard transform. Without
 // the signs, a block of equal values would become one large value. Part of the archive format.
@@ -48,29 +52,25 @@ constexpr uint32_t kRotationSigns = 0xa3f2c9bf;
 // A matrix is [panel][group] cells, and a group is one block unless its scale spans several. A cell is kPanel
 // scales and kPanel offsets, if it has them, then [unit][kPanel] units.
 // A vector lane is thus one output, nothing is summed across lanes, and a panel is read front to back.
-// An int4 unit has inputs 0 to 3 in its low nibbles and 4 to 7 in its high ones.
+// An int4 unit of four bytes has inputs 0 to 3 in its low nibbles and 4 to 7 in its high ones.
 struct Matrix {
   uint8_t* cells;
   const float* bias; // [panels * kPanel], or null
   const int8_t* levels;
   size_t panel_bytes;
   int format, panels, blocks, group;
+  int zero_point = 0, largest = 0; // if the levels are small, and the largest of them plus that; otherwise 0
 };
 
 // Activations are [tile][block][row in tile] of one of these, where a tile is the rows that a
-// kernel keeps in registers.
+// kernel keeps in registers. Those in int8 are [tile][group] of an Int8Tile: see kernels/activations.h.
 struct FloatBlock {
   float values[kBlock];
 };
 struct Bf16Block {
   uint16_t values[kBlock];
 };
-struct Int8Block {
-  int8_t values[kBlock];
-  float scale;
-  int32_t offset; // cancels the 128 that an unsigned dot product needs added to each weight
-  float sum;      // of the inputs as they are rounded, for weights with offsets
-};
+constexpr int kInt8Extra = 16; // bytes for a row's scale and sums, in each group
 
 enum InputKind { kFloats, kBf16s, kInt8s, kRotatedInt8s, kInputKinds };
 
@@ -81,7 +81,7 @@ static constexpr InputKind input_kind(int format) {
   return is_quantized(format) ? kInt8s : format == TSLLM_BF16_DOT ? kBf16s : kFloats;
 }
 static constexpr size_t block_bytes(InputKind kind) {
-  return is_int8(kind) ? sizeof(Int8Block) : kind == kBf16s ? sizeof(Bf16Block) : sizeof(FloatBlock);
+  return is_int8(kind) ? kBlock + kInt8Extra : kind == kBf16s ? sizeof(Bf16Block) : sizeof(FloatBlock);
 }
 
 struct Activations {
@@ -91,9 +91,13 @@ struct Activations {
 };
 
 // How many neighbouring blocks share a scale. Rotated values are even enough for two, in weights and inputs alike, so
-// that a product adds up 64 of them as integers. Each block of a pair has the scale and the offset of both.
+// that a product adds up 64 of them as integers.
 static constexpr int rotated_group(int blocks) { return blocks % 2 ? 1 : 2; }
 static constexpr int input_group(const Activations& a) { return a.kind == kRotatedInt8s ? rotated_group(a.blocks) : 1; }
+
+static constexpr size_t tiled_row_bytes(const Activations& a) {
+  return a.blocks * (block_bytes(a.kind) - (input_group(a) - 1) * kInt8Extra / 2);
+}
 
 constexpr int kKvBlock = TSLLM_KV_BLOCK;
 

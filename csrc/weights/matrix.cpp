@@ -13,49 +13,64 @@ struct Column {
   uint8_t* units; // kPanel units apart
 };
 
-Column column_of(const Matrix& m, int output, int block) {
+int unit_of(const Kernels& kernels, int format) {
+  return is_quantized(format) ? kernels.int_unit_bytes : unit_bytes(format);
+}
+
+Column column_of(const Matrix& m, int unit, int output, int block) {
   uint8_t* cell = m.cells + output / kPanel * m.panel_bytes + block / m.group * cell_bytes(m.format, m.group);
   const int lane = output % kPanel;
-  return {cell + lane * sizeof(Half), cell + cell_bytes(m.format, block % m.group) + lane * unit_bytes(m.format)};
+  return {cell + lane * sizeof(Half), cell + cell_bytes(m.format, block % m.group) + lane * unit};
 }
 
-// Eight int4 indices in input order, two a byte, become a unit.
-uint32_t to_int4_unit(uint32_t in_order) {
-  const auto spread = [](uint32_t four) {
-    four = (four | four << 8) & 0x00ff00ff;
-    return (four | four << 4) & 0x0f0f0f0f;
+// Indices in input order, two a byte, become a unit: the first half in its low nibbles, and the rest in its high ones.
+template <class Unit> Unit to_int4_unit(Unit in_order) {
+  constexpr int kHalf = 4 * sizeof(Unit);
+  const auto spread = [](uint64_t half) {
+    half = (half | half << 16) & 0x0000ffff0000ffff;
+    half = (half | half << 8) & 0x00ff00ff00ff00ff;
+    return Unit((half | half << 4) & 0x0f0f0f0f0f0f0f0f);
   };
-  return spread(in_order & 0xffff) | spread(in_order >> 16) << 4;
+  return spread(in_order & ((Unit(1) << kHalf) - 1)) | spread(in_order >> kHalf) << 4;
 }
 
-template <class Unit, class Convert> void scatter(uint8_t* units, const uint8_t* values, int bytes, Convert convert) {
-  for (int at = 0; at < bytes; at += sizeof(Unit)) {
+template <class Unit> void scatter(uint8_t* units, const uint8_t* values, int format, uint8_t flip) {
+  for (int at = 0; at < value_bytes(format); at += sizeof(Unit)) {
     Unit unit;
     std::memcpy(&unit, values + at, sizeof unit);
-    unit = convert(unit);
+    unit = is_4_bit(format) ? to_int4_unit(unit) : Unit(unit ^ 0x0101010101010101u * flip);
     std::memcpy(units + at * kPanel, &unit, sizeof unit);
   }
 }
 
-uint32_t int8_flip(const Kernels& kernels, int format) {
-  return is_8_bit(format) && kernels.unsigned_weights ? 0x80808080 : 0;
+template <class Unit> void gather(uint8_t* values, const uint8_t* units, int format) {
+  for (int at = 0; at < value_bytes(format); at += sizeof(Unit))
+    std::memcpy(values + at, units + at * kPanel, sizeof(Unit));
+}
+
+// Calls f with an integer of so many bytes.
+template <class F> void with_unit(int bytes, F f) {
+  bytes == 2 ? f(uint16_t{}) : bytes == 4 ? f(uint32_t{}) : f(uint64_t{});
+}
+
+uint8_t int8_flip(const Kernels& kernels, int format) {
+  return is_8_bit(format) && kernels.unsigned_weights ? 0x80 : 0;
 }
 
 void read_block(const Kernels& kernels, const Matrix& m, int output, int block, float* out) {
-  const Column column = column_of(m, output, block);
-  const int unit = unit_bytes(m.format);
+  const int unit = unit_of(kernels, m.format);
+  const Column column = column_of(m, unit, output, block);
   alignas(float) uint8_t bytes[sizeof(FloatBlock)];
-  for (int at = 0; at < value_bytes(m.format); at += unit)
-    unit == 2 ? std::memcpy(bytes + at, column.units + at * kPanel, 2)
-              : std::memcpy(bytes + at, column.units + at * kPanel, 4);
+  with_unit(unit, [&](auto kind) { gather<decltype(kind)>(bytes, column.units, m.format); });
   if (!is_quantized(m.format))
     return kernels.widen(bytes, m.format == TSLLM_BF16_DOT ? TSLLM_BF16 : m.format, kBlock, out);
-  const uint8_t flip = uint8_t(int8_flip(kernels, m.format));
+  const uint8_t flip = int8_flip(kernels, m.format);
   float scale_and_offset[2] = {};
   for (int i = 0; i < scale_count(m.format); i++)
     kernels.widen(column.scale + i * kPanel * sizeof(Half), TSLLM_F16, 1, scale_and_offset + i);
   for (int i = 0; i < kBlock; i++) {
-    const int level = is_4_bit(m.format) ? m.levels[bytes[i / 8 * 4 + i % 4] >> (i & 4) & 15] : int8_t(bytes[i] ^ flip);
+    const int index = bytes[(i / 2 & -unit) + (i & (unit - 1))] >> (i & unit ? 4 : 0) & 15;
+    const int level = is_4_bit(m.format) ? m.levels[index] : int8_t(bytes[i] ^ flip);
     out[i] = scale_and_offset[0] * level + scale_and_offset[1];
   }
   if (m.format == TSLLM_INT8_ROTATED)
@@ -64,12 +79,22 @@ void read_block(const Kernels& kernels, const Matrix& m, int output, int block, 
 
 } // namespace
 
+void note_small_levels(Matrix& m, const int8_t* levels) {
+  const auto [lowest, highest] = std::minmax_element(levels, levels + 16);
+  for (int zero_point = std::max(1, -*lowest); zero_point + std::max<int>(0, *highest) <= kLargestSmallLevel;
+       zero_point++)
+    if (is_4_bit(m.format) && kZeroPoints % zero_point == 0) {
+      m.zero_point = zero_point, m.largest = zero_point + *highest;
+      return;
+    }
+}
+
 void write_output(const Kernels& kernels, const Matrix& m, int output, int columns, const uint8_t* values,
                   const Half* scales) {
-  const int bytes = value_bytes(m.format);
-  const uint32_t flip = int8_flip(kernels, m.format);
+  const int bytes = value_bytes(m.format), unit = unit_of(kernels, m.format);
+  const uint8_t flip = int8_flip(kernels, m.format);
   for (int block = 0; block < m.blocks; block++) {
-    const Column column = column_of(m, output, block);
+    const Column column = column_of(m, unit, output, block);
     const uint8_t* source = values + size_t(block) * bytes;
     uint8_t padded[sizeof(FloatBlock)];
     if (const size_t left = row_bytes(m.format, columns) - size_t(block) * bytes; left < size_t(bytes)) {
@@ -78,12 +103,7 @@ void write_output(const Kernels& kernels, const Matrix& m, int output, int colum
     }
     for (int i = 0, count = scale_count(m.format); i < count; i++)
       std::memcpy(column.scale + i * kPanel * sizeof(Half), scales + block / m.group * count + i, sizeof(Half));
-    if (m.format == TSLLM_F16)
-      scatter<uint16_t>(column.units, source, bytes, [](uint16_t unit) { return unit; });
-    else if (is_4_bit(m.format))
-      scatter<uint32_t>(column.units, source, bytes, to_int4_unit);
-    else
-      scatter<uint32_t>(column.units, source, bytes, [flip](uint32_t unit) { return unit ^ flip; });
+    with_unit(unit, [&](auto kind) { scatter<decltype(kind)>(column.units, source, m.format, flip); });
   }
 }
 

@@ -7,6 +7,9 @@ namespace tsllm {
 
 inline size_t matrix_bytes(const Matrix& m) { return m.panels * m.panel_bytes; }
 
+// Sets the zero point of a four-bit matrix whose 16 levels are small.
+void note_small_levels(Matrix&, const int8_t* levels);
+
 // Stores one output's weights. `scales` is read only for a quantized matrix.
 void write_output(const Kernels&, const Matrix&, int output, int columns, const uint8_t* values, const Half* scales);
 

@@ -44,8 +44,7 @@ struct Job {
 
 Activations take_activations(Runtime runtime, const PackedWeights& consumer, int rows) {
   Activations a = {nullptr, ceil_div(consumer.inputs, kBlock), consumer.input_kind()};
-  a.data = runtime.scratch.take<uint8_t>(size_t(round_up(rows, tile_rows(runtime.kernels, a))) * a.blocks *
-                                         block_bytes(a.kind));
+  a.data = runtime.scratch.take<uint8_t>(round_up(rows, tile_rows(runtime.kernels, a)) * tiled_row_bytes(a));
   return a;
 }
 
@@ -84,7 +83,8 @@ void Remainders::add_to(const Kernels& kernels, const LinearTask& done) const {
   if (begin == end)
     return;
   const int first = begin / tile * tile;
-  alignas(kLine) float products[(kMostChunkRows + kPanel) * kPanel];
+  static_assert(kMostChunkRows + kPanel <= kMostTaskRows);
+  alignas(kLine) float products[kMostTaskRows * kPanel];
   Matrix unbiased = *done.matrix;
   unbiased.bias = nullptr;
   kernels.linear({&unbiased, done.panel, tiled, first, end - first, products, kPanel, false});

@@ -15,7 +15,7 @@ from tsllm.calibration.rounding import Rounding
 from tsllm.calibration.samples import MOST_TOKENS, OWN_TEXT, read_samples
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.formats.safetensors import Tensor
-from tsllm.checkpoints.quantization import dequantize, quantize
+from tsllm.checkpoints.quantization import ROUNDING_LEVELS, dequantize, quantize
 from tsllm.errors import SettingsError
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import Runtime
@@ -34,14 +34,15 @@ def test_products_with_unseen_inputs_lose_far_less():
     plain = quantize(Runtime(), Tensor("F32", (70, 100), lambda start, stop: matrix.numpy()), 0, 70, "int4")
     fitted = Rounding(seen).round(matrix, Runtime())
     errors = [
-        np.square(unseen.numpy() @ (dequantize(*each, 100) - matrix.numpy()).T).mean() for each in (plain, fitted)
+        np.square(unseen.numpy() @ (dequantize(*each, 100, ROUNDING_LEVELS) - matrix.numpy()).T).mean()
+        for each in (plain, fitted)
     ]
     assert errors[1] < 0.5 * errors[0]
 
 
 def test_inputs_that_are_all_zero_leave_the_nearest_levels():
     matrix = torch.linspace(-1, 1, 64 * 3).view(3, 64)
-    rounded = dequantize(*Rounding(torch.zeros(5, 64)).round(matrix, Runtime()), 64)
+    rounded = dequantize(*Rounding(torch.zeros(5, 64)).round(matrix, Runtime()), 64, ROUNDING_LEVELS)
     np.testing.assert_allclose(rounded, matrix, atol=0.12)
 
 

@@ -10,7 +10,7 @@ import torch
 from support.gpus import HAS_GPU, open_gpu
 from tsllm.checkpoints.formats.safetensors import Tensor, tensor_of
 from tsllm.checkpoints.parameters import Layout, Parameter, Slot
-from tsllm.checkpoints.quantization import INT4_LEVELS, Weight
+from tsllm.checkpoints.quantization import INT4_LEVELS, ROUNDING_LEVELS, Weight
 from tsllm.checkpoints.quantized.coded import FP4_LEVELS, SIGNED_LEVELS
 from tsllm.models.blocks import Matrix
 from tsllm.runners.gpu.kernels.products import Groups, Multiplier
@@ -45,7 +45,9 @@ def loaded(gpu, name, outputs, count=1, **part):
         values = random.integers(0, 256, (rows, inputs // 2 if form == "int4" else inputs), np.uint8)
         values = {"int8": values.view(np.int8), "int4": values, "fp8": np.where(values & 127 == 127, 128, values)}[form]
         kind = {"int8": "I8", "int4": "U8", "fp8": "F8_E4M3"}[form]
-        largest = 448 if form == "fp8" else np.abs(more.get("levels", INT4_LEVELS)).max()
+        largest = (
+            448 if form == "fp8" else np.abs(more.get("levels", ROUNDING_LEVELS if form == "int4" else [127])).max()
+        )
         scales = random.uniform(0.02, 0.1, (rows, inputs // group, *[2] * ("offsets" in name))) / largest
         stored = Tensor(kind, values.shape, lambda start, stop: values[start:stop].copy())
         weight = Weight("w", stored, form, tensor_of(scales, "F32" if form == "fp8" else "F16"), **more)
@@ -138,6 +140,6 @@ def test_the_ptx_widens_every_pair_of_bytes(dtype):
     pairs = np.arange(1 << 16, dtype=np.uint64)
     octets = pairs.astype("<u2").view(np.uint8).reshape(-1, 2)
     assert np.array_equal(run_ptx(int8_code(dtype), {"$1": pairs}, dtype)[0], octets.view(np.int8))
-    for levels in (INT4_LEVELS, FP4_LEVELS, SIGNED_LEVELS):
+    for levels in (ROUNDING_LEVELS, INT4_LEVELS, FP4_LEVELS, SIGNED_LEVELS):
         low, high = run_ptx(int4_code(levels, dtype), {"$2": pairs}, dtype)
         assert np.array_equal([low, high], [np.array(levels)[octets & 15], np.array(levels)[octets >> 4]])

@@ -5,11 +5,16 @@
 #include <numeric>
 #include <string>
 
+#include "check_products.h"
 #include "model/single_ops.h"
 #include "runtime/random.h"
 #include "runtime/self_check.h"
 #include "sampling/sampler.h"
 #include "weights/matrix.h"
+
+namespace tsllm {
+extern const Kernels kernels_amx_model;
+}
 
 using namespace tsllm;
 
@@ -143,18 +148,46 @@ static void check_soft_cap_and_sink(Runtime runtime, int format, double allowed)
   }
 }
 
+// Many rows go to AMX's tiles, and few to its vectors, which check_model() compares. Both must also give VNNI's bits.
+static void check_tiles_against(Runtime tiles, const Kernels& vectors) {
+  for (const TestModel& model : {TestModel{TSLLM_INT8_ROTATED, TSLLM_INT16, 64, 704, 4, 2, 72, 20, 70, 33},
+                                 TestModel{TSLLM_INT4, TSLLM_INT8, 64, 96, 3, 1, 136, 20, 40, 19},
+                                 TestModel{TSLLM_INT4_OFFSET, TSLLM_INT16, 32, 32, 53, 1, 6, 20, 5, 3}})
+    require(test_logits(tiles, model, model.tokens) == test_logits(tiles.with(vectors), model, model.tokens),
+            "tiles and vectors give different bits");
+}
+
+// Those that this processor runs, and the model of AMX wherever the vectors beside it run.
+static std::vector<const Kernels*> all_kernels() {
+  std::vector<const Kernels*> all;
+  for (int i = 0; const Kernels* kernels = supported_kernels(i); i++) {
+#ifdef __x86_64__
+    if (kernels->name == std::string("avx512_vnni"))
+      all.push_back(&kernels_amx_model);
+#endif
+    all.push_back(kernels);
+  }
+  return all;
+}
+
 // With arguments, it checks only the instruction sets that they name, and lists the others. Emulation is slow.
 int main(int count, char** names) {
   try {
     Pool pool(2);
     Scratch scratch;
     Arena arena;
-    for (int i = 0; const Kernels* kernels = supported_kernels(i); i++) {
+    const std::vector<const Kernels*> all = all_kernels();
+    for (const Kernels* kernels : all) {
       if (count > 1 && std::find(names + 1, names + count, std::string(kernels->name)) == names + count) {
         std::printf("%s\n", kernels->name);
         continue;
       }
       const Runtime runtime = {*kernels, pool, scratch, arena};
+      if (std::string(kernels->name).rfind("amx", 0) == 0)
+        check_tiles_against(runtime, **std::next(std::find_if(all.begin(), all.end(), [](const Kernels* each) {
+                              return each->name == std::string("amx_model");
+                            })));
+      check_products(runtime);
       check_models(runtime);
       check_quantizer(runtime);
       check_rounding(runtime);

@@ -33,7 +33,8 @@ def passing(*command):
 
 def test_every_instruction_set_here_under_address_sanitizer():
     program = build("asan")
-    assert passing(program) == [f"{name} ok" for name in instruction_sets()]
+    names = " ".join(instruction_sets()).replace("avx512_vnni", "amx_model avx512_vnni").split()
+    assert passing(program) == [f"{name} ok" for name in names]
 
 
 def test_the_pool_under_thread_sanitizer(tmp_path):
@@ -51,6 +52,8 @@ def test_the_pool_under_thread_sanitizer(tmp_path):
 def test_neon_under_qemu():
     program = build("neon")
     assert passing("qemu-aarch64", "-cpu", "neoverse-n1", program, "neon_dotprod") == ["neon_dotprod ok", "portable"]
+    with_i8mm = passing("qemu-aarch64", "-cpu", "max,sve=off", program, "neon_i8mm")
+    assert with_i8mm == ["neon_i8mm ok", "neon_dotprod", "portable"]
     assert passing("qemu-aarch64", "-cpu", "cortex-a72", program, "neon_dotprod") == ["portable"]
 
 
@@ -60,7 +63,7 @@ def test_what_this_processor_lacks_through_simde():
     lacking = [name for name in ("avx512_vnni", "avx512", "avx_vnni") if name not in instruction_sets()]
     if not lacking:
         pytest.skip("this processor runs them itself")
-    program = build("simde")
+    program, lacking = build("simde"), ["amx_model"] * ("avx512_vnni" in lacking) + lacking
     assert [line for line in passing(program, *lacking) if " " in line] == [f"{name} ok" for name in lacking]
 
 

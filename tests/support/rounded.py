@@ -5,7 +5,7 @@ import copy
 import torch
 from safetensors.numpy import load_file
 
-from tsllm.checkpoints.quantization import dequantize
+from tsllm.checkpoints.quantization import INT4_LEVELS, dequantize
 
 
 def with_archived_weights(model, archive):
@@ -14,6 +14,7 @@ def with_archived_weights(model, archive):
     for name in (name.removesuffix("_scale") for name in stored if name.endswith("_scale")):
         if name in stored:
             parameter = rounded.get_parameter(name)
-            plain = dequantize(stored[name], stored[f"{name}_scale"], parameter.shape[-1])
+            levels = stored.get(f"{name}_levels", INT4_LEVELS)
+            plain = dequantize(stored[name], stored[f"{name}_scale"], parameter.shape[-1], levels)
             parameter.data = torch.tensor(plain).view(parameter.shape)
     return rounded

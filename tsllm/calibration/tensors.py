@@ -10,7 +10,7 @@ import torch
 from tsllm.calibration.rounding import Rounding, group_for
 from tsllm.checkpoints.formats.safetensors import Tensor, TensorType
 from tsllm.checkpoints.parameters import Slot
-from tsllm.checkpoints.quantization import Weight, dequantize, quantized_types
+from tsllm.checkpoints.quantization import Weight, quantized_types
 from tsllm.models.blocks import Matrix
 from tsllm.models.weights import DescribedWeights, select_rows
 from tsllm.native.runtime import Runtime
@@ -40,7 +40,7 @@ class Rounded:
     def floats(self, expert: int) -> np.ndarray:
         weight, rows = self.weight(), (expert * self.layout.outputs, (expert + 1) * self.layout.outputs)
         assert weight.scales
-        return dequantize(weight.tensor.read(*rows), weight.scales.read(*rows), self.layout.inputs)
+        return weight.widen(weight.tensor.read(*rows), weight.scales.read(*rows), self.layout.inputs)
 
     def weight(self) -> Weight:
         values, scales = map(self._tensor, self._types, self._starts, (np.uint8, np.float16))

@@ -81,9 +81,10 @@ class Slot:
 class Weights:
     """A slot for each parameter. Each of `ties` is a list of parameters that share a tensor, and most have one.
 
-    `in_bfloat16` has unquantized matrices and their inputs rounded to that. Published quantized weights are kept as
-    they are where our formats hold them, and all their other matrices become int8. With `keeps_fp8`, for a GPU that
-    multiplies those, FP8 weights are kept too, and beside them the matrices that were never quantized.
+    `in_bfloat16` has unquantized matrices and their inputs rounded to that; if None, only where no matrix needs
+    rounding for it. Published quantized weights are kept as they are where our formats hold them, and all their other
+    matrices become int8. With `keeps_fp8`, for a GPU that multiplies those, FP8 weights are kept too, and beside them
+    the matrices that were never quantized.
     """
 
     vocab_size: int
@@ -97,7 +98,7 @@ class Weights:
         checkpoint: Checkpoint,
         quantization: str | None,
         *,
-        in_bfloat16: bool = False,
+        in_bfloat16: bool | None = False,
         keeps_fp8: bool = False,
     ) -> None:
         self.scheme = checkpoint.scheme
@@ -107,6 +108,10 @@ class Weights:
         has_fp8 = self.stored_quantization == "fp8" or any(map(_is_fp8, tensors.values()))
         if keeps_fp8 and has_fp8 and not quantization:
             self.quantization = "fp8"
+        ties = list(ties)
+        if in_bfloat16 is None:
+            matrices = (each for tie in ties for each in tie if each.layout and each.precision is not Precision.EXACT)
+            in_bfloat16 = all(tensors[each.name].dtype == "BF16" for each in matrices if each.name in tensors)
         self.in_bfloat16 = in_bfloat16 and not self.quantization
         self._tensors = tensors
         self.slots = [slot for tie in ties for slot in self._slots(tie)]

@@ -16,7 +16,8 @@ BLOCK = 32
 ROTATED_GROUP = 2  # blocks of rotated int8 that share a scale, unless a row has an odd number
 FP8_COLUMNS = 128  # that share a float32 scale, in FP8 weights that are kept for a GPU
 SCALE_SUFFIX, LEVELS_SUFFIX = "_scale", "_levels"
-INT4_LEVELS = (-127, -101, -80, -63, -48, -35, -23, -11, 0, 12, 24, 37, 51, 67, 86, 110)  # as in csrc/weights/layout.h
+INT4_LEVELS = (-127, -101, -80, -63, -48, -35, -23, -11, 0, 12, 24, 37, 51, 67, 86, 110)  # where an archive has none
+ROUNDING_LEVELS = (-22, -17, -13, -10, -8, -6, -4, -2, 0, 2, 4, 6, 8, 11, 14, 18)  # as in csrc/weights/layout.h
 _ROTATION_SIGNS = 0xA3F2C9BF  # likewise
 
 
@@ -73,7 +74,7 @@ class Weight:
     quantization: str | None = None  # its target format; if set, the tensor is a matrix with a row for each output
     # If it is already quantized: [rows, groups], plus a last axis of 1 if rotated or 2 with offsets.
     scales: Tensor | None = None
-    levels: tuple[int, ...] = INT4_LEVELS  # what each 4-bit index stands for
+    levels: tuple[int, ...] = ROUNDING_LEVELS  # what each 4-bit index stands for
     rounds_inputs: bool = False  # to bfloat16, which the tensor is too
     wanted_group: int = 1  # if it has no scales yet
     wants_rotation: bool = False  # likewise
@@ -132,12 +133,13 @@ class Weight:
     @property
     def types(self) -> dict[str, TensorType]:
         """The tensors that will hold it."""
+        has_table = self.quantization == "int4" and self.levels != INT4_LEVELS
+        table = {self.name + LEVELS_SUFFIX: TensorType("I8", (16,))} if has_table else {}
         if self.scales:
-            table = {self.name + LEVELS_SUFFIX: TensorType("I8", (16,))} if self.levels != INT4_LEVELS else {}
             return {self.name: self.tensor, self.name + SCALE_SUFFIX: self.scales, **table}
         if self.quantization:
             values, scales = quantized_types(self.tensor.shape, self.format, self.group)
-            return {self.name: values, self.name + SCALE_SUFFIX: scales}
+            return {self.name: values, self.name + SCALE_SUFFIX: scales, **table}
         return {self.name: self.tensor}
 
     def rows(self, runtime: Runtime | None) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
@@ -156,7 +158,7 @@ class Weight:
 def quantize(
     runtime: Runtime, tensor: Tensor, start: int, stop: int, to: str, group: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The values and scales of some rows."""
+    """The values and scales of some rows. In int4, the values are indices into ROUNDING_LEVELS."""
     rows = tensor.read(start, stop)
     value_type, scale_type = quantized_types(rows.shape, to, group)
     values = np.empty(value_type.shape, np.uint8 if to == "int4" else np.int8)

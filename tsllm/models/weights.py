@@ -37,7 +37,7 @@ class DescribedWeights(BaseWeights):
         quantization: str | None,
         adapter: Adapter | None = None,
         *,
-        in_bfloat16: bool = False,
+        in_bfloat16: bool | None = False,
         keeps_fp8: bool = False,
         task: str = "generate",
         description: Description | None = None,

@@ -63,29 +63,10 @@ private:
       Gathered& gathered = all_gathered[thread];
       if (std::exchange(gathered.chunk, index) != index)
         for (int row = 0; row < chunk.rows; row++)
-          gather_row(gathered.rows, row, x, targets[chunk.first + row].row);
+          kernels_.copy_row(gathered.rows, row, x, targets[chunk.first + row].row);
       job.run(task, {gate_.matrix(chunk.matrix), up_.matrix(chunk.matrix), gathered.rows, 0, chunk.rows, inner,
                      chunk.first_tiled});
     });
-  }
-
-  void gather_row(const Activations& to, int to_row, const Activations& from, int from_row) const {
-    switch (from.kind) {
-    case kInt8s:
-    case kRotatedInt8s: return copy_row<Int8Block>(to, to_row, from, from_row);
-    case kBf16s: return copy_row<Bf16Block>(to, to_row, from, from_row);
-    default: return copy_row<FloatBlock>(to, to_row, from, from_row);
-    }
-  }
-
-  template <class T> void copy_row(const Activations& to, int to_row, const Activations& from, int from_row) const {
-    const size_t tile = tile_rows(kernels_, to);
-    const auto start = [&](const Activations& a, int row) {
-      return (T*)a.data + row / tile * a.blocks * tile + row % tile;
-    };
-    T *target = start(to, to_row), *source = start(from, from_row);
-    for (int block = 0; block < to.blocks; block++)
-      target[block * tile] = source[block * tile];
   }
 
   // A task owns some columns of the output and takes the experts in order. So no two threads add to one
