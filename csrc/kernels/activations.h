@@ -27,6 +27,39 @@ template <int W> INLINE Int8Tile<W>* int8_tiles(const Activations& a, int row) {
   return (Int8Tile<W>*)a.data + size_t(unsigned(row) / kInt8TileRows) * (unsigned(a.blocks) / (W / kBlock));
 }
 
+// The same in 16 bits, for TSLLM_INT16.
+template <int W> struct Int16Tile {
+  static constexpr int T = kFloatTileRows;
+  int16_t values[T][W];
+  float scales[T];
+  uint8_t padding[T * (kInt8Extra - sizeof(float))];
+
+  static INLINE Int16Tile* of_row(const Activations& a, int row) {
+    return (Int16Tile*)a.data + size_t(unsigned(row) / T) * (unsigned(a.blocks) / (W / kBlock));
+  }
+
+  INLINE void write(int row, const float* x, float largest) {
+    const Floats inverse = splat(kLargestInt16Input / largest);
+    scales[row] = largest * (1.0f / kLargestInt16Input);
+    UNROLLED (i, W / kLanes)
+      store_narrow(values[row] + i * kLanes, nearest(load(x + i * kLanes) * inverse));
+  }
+
+  static void read_row(const Activations& a, int row, float* out) {
+    const Int16Tile* tile = of_row(a, row);
+    for (int at = 0; at < a.blocks * kBlock; at++)
+      out[at] = tile[at / W].values[row % T][at % W] * tile[at / W].scales[row % T];
+  }
+
+  static void copy_row(const Activations& a, int to_row, const Activations& b, int from_row) {
+    Int16Tile *to = of_row(a, to_row), *from = of_row(b, from_row);
+    for (int group = 0; group < a.blocks * kBlock / W; group++) {
+      __builtin_memcpy(to[group].values[to_row % T], from[group].values[from_row % T], sizeof values[0]);
+      to[group].scales[to_row % T] = from[group].scales[from_row % T];
+    }
+  }
+};
+
 template <class Block> INLINE Block& block_at(const Activations& a, int row, int block) {
   constexpr int T = kFloatTileRows;
   return ((Block*)a.data)[(size_t(unsigned(row) / T) * a.blocks + block) * T + unsigned(row) % T];
@@ -128,8 +161,18 @@ template <int W, bool kRotates> void write_int8_groups(const Activations a, floa
   }
 }
 
+template <int W> void write_int16_groups(const Activations a, float* x, int count, const Places places) {
+  const Floats largest = prepare_groups<W, false>(x, count);
+  for (int g = 0; g < count; g++)
+    Int16Tile<W>::of_row(a, places.row(g))[places.group(g)].write(places.row(g) % unsigned(kFloatTileRows), x + g * W,
+                                                                  largest[g]);
+}
+
 // `x` is overwritten.
 void write_groups(const Activations a, float* x, int count, const Places places) {
+  if (a.kind == kInt16s)
+    return input_group(a) == 2 ? write_int16_groups<2 * kBlock>(a, x, count, places)
+                               : write_int16_groups<kBlock>(a, x, count, places);
   if (a.kind == kInt8s)
     return write_int8_groups<kBlock, false>(a, x, count, places);
   if (a.kind == kRotatedInt8s)
@@ -154,6 +197,8 @@ template <int W> INLINE void read_int8_row(const Activations& a, int row, float*
 
 void read_row(const Activations& tiled, int row, float* out) {
   const Activations a = tiled;
+  if (a.kind == kInt16s)
+    return (input_group(a) == 2 ? Int16Tile<2 * kBlock>::read_row : Int16Tile<kBlock>::read_row)(a, row, out);
   if (is_int8(a.kind))
     input_group(a) == 2 ? read_int8_row<2 * kBlock>(a, row, out) : read_int8_row<kBlock>(a, row, out);
   else
@@ -181,6 +226,9 @@ template <int W> INLINE void copy_int8_row(const Activations& a, int to_row, con
 }
 
 void copy_row(const Activations& to, int to_row, const Activations& from, int from_row) {
+  if (to.kind == kInt16s)
+    return (input_group(to) == 2 ? Int16Tile<2 * kBlock>::copy_row : Int16Tile<kBlock>::copy_row)(to, to_row, from,
+                                                                                                  from_row);
   if (is_int8(to.kind))
     return input_group(to) == 2 ? copy_int8_row<2 * kBlock>(to, to_row, from, from_row)
                                 : copy_int8_row<kBlock>(to, to_row, from, from_row);

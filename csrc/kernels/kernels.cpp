@@ -18,6 +18,7 @@
 #include "kernels/tile.h"
 
 #include "kernels/float_tiles.h"
+#include "kernels/int16_tiles.h"
 #include "kernels/int_tiles.h"
 #include "kernels/short_tiles.h"
 #include "kernels/slices.h"

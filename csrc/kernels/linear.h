@@ -57,6 +57,8 @@ void linear(const LinearTask& task) {
   case TSLLM_F16: return run_whole<FloatTiles<TSLLM_F16>>(task);
   case TSLLM_BF16: return run_whole<FloatTiles<TSLLM_BF16>>(task);
   case TSLLM_BF16_DOT: return bf16_linear(task);
+  case TSLLM_INT16:
+    return input_group(task.input) == 2 ? run_whole<Int16Tiles<2 * kBlock>>(task) : run_whole<Int16Tiles<kBlock>>(task);
   default: return int_linear(task);
   }
 }

@@ -38,7 +38,7 @@ public:
     if (is_quantized(format_))
       quantize_rows(runtime_, wide, TSLLM_F32, rows, inputs, is_4_bit(format_) ? TSLLM_INT4 : format_, 1 + pairs,
                     values.data(), scales.data());
-    else if (format_ == TSLLM_F32)
+    else if (format_ == TSLLM_F32 || format_ == TSLLM_INT16)
       std::memcpy(values.data(), wide, values.size());
     else
       for (size_t i = 0; i < values.size() / 2; i++)

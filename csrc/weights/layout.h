@@ -33,6 +33,10 @@ static constexpr size_t cell_bytes(int format, int group) {
   return kPanel * (scale_count(format) * sizeof(Half) + size_t(group) * value_bytes(format));
 }
 
+// A panel of TSLLM_INT16 ends in a float scale for each output. Two blocks' products then fit 32 bits.
+static constexpr size_t trailer_bytes(int format) { return format == TSLLM_INT16 ? kPanel * sizeof(float) : 0; }
+constexpr int kLargestInt16Weight = 8191, kLargestInt16Input = 4095;
+
 // Consecutive bytes of one output that stay together: what one vector lane loads. Arm's i8mm takes twice as many.
 static constexpr int unit_bytes(int format) { return format == TSLLM_F16 ? 2 : 4; }
 
@@ -72,15 +76,19 @@ struct Bf16Block {
 };
 constexpr int kInt8Extra = 16; // bytes for a row's scale and sums, in each group
 
-enum InputKind { kFloats, kBf16s, kInt8s, kRotatedInt8s, kInputKinds };
+enum InputKind { kFloats, kBf16s, kInt8s, kRotatedInt8s, kInt16s, kInputKinds };
 
 static constexpr bool is_int8(InputKind kind) { return kind == kInt8s || kind == kRotatedInt8s; }
 static constexpr InputKind input_kind(int format) {
   if (format == TSLLM_INT8_ROTATED)
     return kRotatedInt8s;
+  if (format == TSLLM_INT16)
+    return kInt16s;
   return is_quantized(format) ? kInt8s : format == TSLLM_BF16_DOT ? kBf16s : kFloats;
 }
 static constexpr size_t block_bytes(InputKind kind) {
+  if (kind == kInt16s)
+    return kBlock * sizeof(int16_t) + kInt8Extra;
   return is_int8(kind) ? kBlock + kInt8Extra : kind == kBf16s ? sizeof(Bf16Block) : sizeof(FloatBlock);
 }
 
@@ -93,7 +101,9 @@ struct Activations {
 // How many neighbouring blocks share a scale. Rotated values are even enough for two, in weights and inputs alike, so
 // that a product adds up 64 of them as integers.
 static constexpr int rotated_group(int blocks) { return blocks % 2 ? 1 : 2; }
-static constexpr int input_group(const Activations& a) { return a.kind == kRotatedInt8s ? rotated_group(a.blocks) : 1; }
+static constexpr int input_group(const Activations& a) {
+  return a.kind == kRotatedInt8s || a.kind == kInt16s ? rotated_group(a.blocks) : 1;
+}
 
 static constexpr size_t tiled_row_bytes(const Activations& a) {
   return a.blocks * (block_bytes(a.kind) - (input_group(a) - 1) * kInt8Extra / 2);

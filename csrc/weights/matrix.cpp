@@ -57,11 +57,39 @@ uint8_t int8_flip(const Kernels& kernels, int format) {
   return is_8_bit(format) && kernels.unsigned_weights ? 0x80 : 0;
 }
 
+float& int16_scale(const Matrix& m, int output) {
+  return ((float*)(m.cells + (output / kPanel + 1) * m.panel_bytes) - kPanel)[output % kPanel];
+}
+
+// A weight that is not finite makes the scale NaN, and so its output.
+void write_int16_output(const Matrix& m, int output, int columns, const float* weights) {
+  float largest = 1e-30f;
+  bool is_finite = true;
+  for (int i = 0; i < columns; i++)
+    largest = std::max(largest, std::fabs(weights[i])), is_finite &= std::isfinite(weights[i]);
+  int16_scale(m, output) = is_finite ? largest / kLargestInt16Weight : NAN;
+  const float inverse = kLargestInt16Weight / largest;
+  for (int block = 0; block < m.blocks; block++) {
+    int16_t values[kBlock] = {};
+    for (int i = 0; is_finite && i < std::min(kBlock, columns - block * kBlock); i++) {
+      const float scaled = weights[block * kBlock + i] * inverse;
+      values[i] = int16_t(scaled + std::copysign(0.5f, scaled));
+    }
+    scatter<uint32_t>(column_of(m, 4, output, block).units, (const uint8_t*)values, m.format, 0);
+  }
+}
+
 void read_block(const Kernels& kernels, const Matrix& m, int output, int block, float* out) {
   const int unit = unit_of(kernels, m.format);
   const Column column = column_of(m, unit, output, block);
   alignas(float) uint8_t bytes[sizeof(FloatBlock)];
   with_unit(unit, [&](auto kind) { gather<decltype(kind)>(bytes, column.units, m.format); });
+  if (m.format == TSLLM_INT16) {
+    int16_t values[kBlock];
+    std::memcpy(values, bytes, sizeof values);
+    std::transform(values, values + kBlock, out, [&](int16_t value) { return value * int16_scale(m, output); });
+    return;
+  }
   if (!is_quantized(m.format))
     return kernels.widen(bytes, m.format == TSLLM_BF16_DOT ? TSLLM_BF16 : m.format, kBlock, out);
   const uint8_t flip = int8_flip(kernels, m.format);
@@ -91,6 +119,8 @@ void note_small_levels(Matrix& m, const int8_t* levels) {
 
 void write_output(const Kernels& kernels, const Matrix& m, int output, int columns, const uint8_t* values,
                   const Half* scales) {
+  if (m.format == TSLLM_INT16)
+    return write_int16_output(m, output, columns, (const float*)values);
   const int bytes = value_bytes(m.format), unit = unit_of(kernels, m.format);
   const uint8_t flip = int8_flip(kernels, m.format);
   for (int block = 0; block < m.blocks; block++) {

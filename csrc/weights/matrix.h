@@ -25,6 +25,8 @@ void round_block(Runtime, const RoundingTask& whole);
 
 // Bytes in one row as a checkpoint has it, without scales.
 inline size_t row_bytes(int format, int columns) {
+  if (format == TSLLM_INT16)
+    return columns * sizeof(float);
   return size_t(is_quantized(format) ? round_up(columns, kBlock) : columns) * value_bytes(format) / kBlock;
 }
 

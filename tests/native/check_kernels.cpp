@@ -27,7 +27,7 @@ static void check_model(Runtime runtime, const TestModel& model) {
 
 static void check_models(Runtime runtime) {
   constexpr int kKvFormats[] = {TSLLM_INT16, TSLLM_F16, TSLLM_INT8};
-  for (int format = TSLLM_F32; format <= TSLLM_INT8_ROTATED; format++) {
+  for (int format = TSLLM_F32; format <= TSLLM_INT16; format++) {
     check_model(runtime, {format, TSLLM_F32});
     check_model(runtime, {format, kKvFormats[format % 3], 33, 31, 7, 1, 6, 97, 35, 3});
   }
