@@ -45,11 +45,11 @@ def main() -> None:
             os.environ["TSLLM_PIN_THREADS"] = str(pins)
             llm = LLM(args.model, quantization=args.quantization, num_threads=cores, speculation="none")
             engines[pins] = stack.enter_context(llm)
-        for _ in range(args.rounds):
+        for turn in range(args.rounds):
             for count in (0, *args.busy):
                 time.sleep(0 if count else 1.1)  # after which threads that were crowded are pinned again
                 with busy_processes(count, own_sessions=args.own_sessions):
-                    for pins, llm in engines.items():
+                    for pins, llm in list(engines.items())[:: -1 if turn % 2 else 1]:
                         llm.generate("Hello", SamplingParams(max_tokens=24, ignore_eos=True))
                         start, cpu = time.perf_counter(), time.process_time()
                         llm.generate("Hello", params)
