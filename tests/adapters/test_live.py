@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import json
 import shutil
 import sys
@@ -250,9 +251,11 @@ def test_cycles_leave_nothing_behind(cycles, tuned):
     folder, _, loras = tuned
     llm, params = LLM(folder / "base"), SamplingParams(max_tokens=1, temperature=0)
 
+    numbers = itertools.count()
+
     def usage_after(count):
-        for cycle in range(count):
-            llm.model.load_adapter(name := f"a{count}-{cycle}", loras["two"])
+        for number in itertools.islice(numbers, count):
+            llm.model.load_adapter(name := f"a{number}", loras["two"])
             llm.generate(PROMPT, params, lora=name)
             llm.model.unload_adapter(name)
         gc.collect()
@@ -264,6 +267,11 @@ def test_cycles_leave_nothing_behind(cycles, tuned):
     tracemalloc.start()
     try:
         before, after = usage_after(5), usage_after(cycles)
+        # A table of the whole process, such as that of weakref.finalize, may be rebuilt once and so become traced.
+        # A leak shows every time.
+        for _ in range(2):
+            if after[0] - before[0] >= 4000:
+                before, after = after, usage_after(cycles)
     finally:
         tracemalloc.stop()
     assert after[0] - before[0] < 4000
