@@ -17,8 +17,6 @@ from pathlib import Path
 from rich.console import Console
 from servers import FORMATS, build, llama_server, tsllm_server
 
-from tsllm.archive.files import is_archive
-from tsllm.archive.reader import Archive
 from tsllm.bench import report
 from tsllm.bench.client import Timing, run_jobs
 from tsllm.bench.workloads import STANDARD, WORKLOADS, Job, Workload
@@ -26,7 +24,7 @@ from tsllm.errors import TsllmError
 from tsllm.platform.host import usable_threads
 
 # The GGUF type that each of our formats is compared with.
-_COUNTERPARTS = {"int8": "Q8_0", "int4": "Q4_0", "bfloat16": "F16", "unquantized": "F16"}
+_COUNTERPARTS = {"int8": "Q8_0", "int4": "Q4_0", "unquantized": "F16", "bfloat16": "F16", "float32": "F16"}
 _ATTEMPTS = 4  # at a round: ik_llama.cpp fails a request whose reply is not UTF-8
 
 Contestant = Callable[[list[Job], int], list[Timing]]
@@ -34,7 +32,7 @@ Round = dict[str, list[Timing]]  # by contestant
 
 
 def llama_flags(workload: Workload, gguf_type: str) -> list[str]:
-    """A peer gets the best flags that are known for each workload. tsllm runs its defaults for all."""
+    """A peer gets the best flags that are known for each workload. tsllm runs the same settings for all."""
     return ["-np", "16", "-c", "6144"] if workload == WORKLOADS["chat"] else _one_slot(workload)
 
 
@@ -68,6 +66,10 @@ def _is_ours(label: str) -> bool:
     return label.startswith("tsllm ")
 
 
+def _type_of(gguf: Path) -> str:
+    return gguf.stem.rpartition("-")[2]
+
+
 def _gguf_type(label: str) -> str:
     weights = label.split()[-1]
     return _COUNTERPARTS.get(weights, weights)
@@ -86,7 +88,8 @@ def print_leads(rates: dict[tuple[str, str], float]) -> None:
     for (workload, label), rate in rates.items():
         if _is_ours(label):
             like = _gguf_type(label)
-            peers = {peer: each for (name, peer), each in rates.items() if name == workload and peer.endswith(like)}
+            others = {peer: each for (name, peer), each in rates.items() if name == workload and not _is_ours(peer)}
+            peers = {peer: each for peer, each in others.items() if peer.endswith(like)}
             if peers:
                 best = max(peers, key=peers.__getitem__)
                 print(f"{workload}: {label} is {rate:.1f} / {peers[best]:.1f} = {rate / peers[best]:.2f} times {best}")
@@ -100,8 +103,14 @@ def run_openvino(python: Path, gguf: Path, jobs: list[Job], clients: int) -> lis
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a hub id or a folder; or an archive, whose weights --weights must name")
-    parser.add_argument("--weights", nargs="+", default=["int8"], choices=_COUNTERPARTS)
+    parser.add_argument("model", help="a hub id or a folder")
+    parser.add_argument(
+        "--weights",
+        nargs="+",
+        default=["int8"],
+        help=f"{', '.join(_COUNTERPARTS)}, or the type of a --gguf file for tsllm to run; "
+        "FORMAT=FOLDER takes weights that are quantized already, such as an archive's model folder",
+    )
     parser.add_argument("--runner", help="to force one")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of tsllm's")
     parser.add_argument("--llama-server", type=Path, help="llama.cpp's server")
@@ -113,7 +122,13 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", default=STANDARD, choices=WORKLOADS)
     parser.add_argument("--long-words", type=int, help="of the long workload's prompt")
     parser.add_argument("--rounds", type=int, nargs="+", default=[3], help="one number, or one for each workload")
-    parser.add_argument("--peer-requests", type=int, help="only so many for a peer, whose rate must not depend on it")
+    parser.add_argument(
+        "--peer-requests",
+        type=int,
+        nargs="+",
+        default=[None],
+        help="only so many for a peer, whose rate must not depend on it; one number, or one for each workload",
+    )
     parser.add_argument("--stream", action="store_true")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
@@ -126,14 +141,15 @@ def main() -> None:
     results, rates = [], {}
     with tempfile.TemporaryDirectory() as store, contextlib.ExitStack() as stack:
         ours = []
-        for weights in args.weights:
-            if is_archive(args.model):
-                archive = Archive(Path(args.model))
-            else:
-                given = dict(assignment.split("=", 1) for assignment in args.set)
-                archive = build(args.model, Path(store), **FORMATS[weights], runner=args.runner, **given)
+        for weights, _, source in (each.partition("=") for each in args.weights):
+            files = {_type_of(gguf): str(gguf) for gguf in args.gguf}
+            if weights not in FORMATS | files:
+                parser.error(f"--weights has {weights}, which is neither a format nor the type of a --gguf file")
+            given = {"speculation": "none"} | dict(assignment.split("=", 1) for assignment in args.set)
+            settings = FORMATS.get(weights, {}) | given | {"runner": args.runner}
+            archive = build(source or files.get(weights, args.model), Path(store, weights), **settings)
             ours.append(stack.enter_context(tsllm_server(f"tsllm {weights}", archive)))
-        for name, count in zip(args.workloads, itertools.cycle(args.rounds)):
+        for name, count, most in zip(args.workloads, itertools.cycle(args.rounds), itertools.cycle(args.peer_requests)):
             workload, stream = WORKLOADS[name], args.stream or name == "long"
             if name == "long" and args.long_words:
                 workload = replace(workload, prompt_words=(args.long_words, args.long_words))
@@ -144,15 +160,15 @@ def main() -> None:
                 for gguf, (peer, (program, given_flags, best_flags)) in itertools.product(args.gguf, programs.items()):
                     if not program:
                         continue
-                    gguf_type = gguf.stem.rpartition("-")[2]
+                    gguf_type = _type_of(gguf)
                     label = f"{peer} {gguf_type}"
                     flags = given_flags.split() if given_flags else best_flags(workload, gguf_type)
                     server = llama_server(label, program, gguf, ["-t", str(usable_threads()), *flags])
                     contestants[label] = partial(run_jobs, peers.enter_context(server), stream=stream)
                 if args.openvino:
-                    label = f"OpenVINO GenAI {args.gguf[0].stem.rpartition('-')[2]}"
+                    label = f"OpenVINO GenAI {_type_of(args.gguf[0])}"
                     contestants[label] = partial(run_openvino, args.openvino, args.gguf[0])
-                rounds = [run_round(contestants, workload, args.peer_requests) for _ in range(count)]
+                rounds = [run_round(contestants, workload, most) for _ in range(count)]
             for label in contestants:
                 results.append(report.summarize(label, name, [each[label] for each in rounds]))
                 rates[name, label] = results[-1][workload.headline]

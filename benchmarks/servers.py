@@ -24,6 +24,7 @@ from tsllm.torchserve.process import OPENER
 # The settings that give each format of weights.
 FORMATS: dict[str, dict[str, Any]] = {
     "unquantized": {},
+    "float32": {"dtype": "float32"},
     "bfloat16": {"dtype": "bfloat16"},
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
