@@ -6,7 +6,7 @@
 namespace tsllm {
 
 static Matrix shaped(const Kernels& kernels, const tsllm_packed_config& c) {
-  require(c.format >= TSLLM_F32 && c.format <= TSLLM_INT8_ROTATED, "no such weight format");
+  require(c.format >= TSLLM_F32 && c.format <= TSLLM_INT16, "no such weight format");
   require(c.count > 0 && c.count <= 1 << 12, "packed weights have 1 to 4096 matrices");
   require(c.outputs > 0 && c.outputs <= 1 << 24 && c.inputs > 0 && c.inputs <= 1 << 24,
           "a matrix's sizes are 1 to 2^24");
@@ -16,7 +16,7 @@ static Matrix shaped(const Kernels& kernels, const tsllm_packed_config& c) {
   require(c.format != TSLLM_INT8_ROTATED || c.group == rotated_group(blocks),
           "rotated weights have a scale for each pair of blocks, or for each of an odd number");
   const int format = c.format == TSLLM_BF16_DOT && !kernels.bf16_dots ? TSLLM_BF16 : c.format;
-  const size_t panel_bytes = blocks / c.group * cell_bytes(format, c.group);
+  const size_t panel_bytes = blocks / c.group * cell_bytes(format, c.group) + trailer_bytes(format);
   return {nullptr, nullptr, nullptr, panel_bytes, format, ceil_div(c.outputs, kPanel), blocks, c.group};
 }
 
