@@ -11,7 +11,7 @@ from tsllm.runners.base import Footprint
 from tsllm.scheduling.cache_specs import STATE
 
 _STREAMS = 4
-_MOST_TILE_ROWS = 12
+_MOST_TILE_ROWS = 16
 _MOST_CHUNK_ROWS = 288
 _QUERIES_PER_GROUP = 48
 _GROUPS_PER_THREAD = 4
@@ -112,7 +112,7 @@ def _scratch_floats(block: Block, step: StepSize, quantized: bool) -> int:
             return (
                 _rows(tokens, count, 2 * count)
                 + 4 * routes
-                + (tiled // 3 + _shared_pairs(step, count * tokens, size) if quantized else tiled)
+                + (tiled * 3 // 8 + _shared_pairs(step, count * tokens, size) if quantized else tiled)
             )
         case ShortConv():
             return _rows(tokens, *[block.filter.channels] * 4) + step.sequences * _history_floats(block.filter)
