@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.fake_worker import fake_archive, fake_ordinary_archive
+from support.fake_archives import fake_archive, fake_ordinary_archive
 from support.torchserve import free_port
 from tsllm.cli import app
 from tsllm.cli.serve import _invitation

@@ -6,9 +6,11 @@ import os
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
+from support.fake_archives import fake_ordinary_archive
 from support.fake_gateway import ADMIN_KEY, KEY
-from support.fake_worker import FakeBackend, fake_ordinary_archive, on_virtual_clock, reply
+from support.fake_worker import FakeBackend, reply
 from support.front import BOBS_KEY, CHAT, front
+from support.virtual_clock import on_virtual_clock
 from tsllm.errors import SettingsError
 from tsllm.gateway.http.cors import Origins
 from tsllm.gateway.http.keys import Keys

@@ -8,8 +8,9 @@ import sys
 
 import pytest
 
-from support.fake_worker import fake_ordinary_archive, on_virtual_clock
+from support.fake_archives import fake_ordinary_archive
 from support.front import BOBS_KEY, CHAT, LogFile, front, scrape
+from support.virtual_clock import on_virtual_clock
 from tsllm.gateway.access_log import MAX_WAITING_LINES, AccessLog
 from tsllm.gateway.request_record import RequestRecord, TraceParent
 from tsllm.protocols.worker_events import Notice, RequestFinished

@@ -9,8 +9,8 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from support.fake_gateway import KEY
-from support.fake_worker import on_virtual_clock
 from support.front import CHAT, front
+from support.virtual_clock import on_virtual_clock
 from tsllm.errors import SettingsError
 from tsllm.gateway.http import listener
 from tsllm.gateway.http.tls import Certificate

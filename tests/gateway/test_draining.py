@@ -5,8 +5,10 @@ import asyncio
 import aiohttp
 import pytest
 
+from support.fake_archives import fake_archive, fake_ordinary_archive
 from support.fake_gateway import fake_gateway
-from support.fake_worker import FakeBackend, fake_archive, fake_ordinary_archive, on_virtual_clock
+from support.fake_worker import FakeBackend
+from support.virtual_clock import on_virtual_clock
 from tsllm.errors import TsllmError
 from tsllm.gateway.control.worker import WorkerReply
 

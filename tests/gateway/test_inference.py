@@ -8,8 +8,10 @@ import json
 import aiohttp
 import pytest
 
+from support.fake_archives import fake_archive, fake_ordinary_archive
 from support.fake_gateway import KEY, fake_gateway
-from support.fake_worker import FakeBackend, fake_archive, fake_ordinary_archive, on_virtual_clock, reply
+from support.fake_worker import FakeBackend, reply
+from support.virtual_clock import on_virtual_clock
 from tsllm.gateway.control.worker import WorkerReply
 from tsllm.gateway.http import bodies, inference, relay
 from tsllm.gateway.http.keys import Keys

@@ -6,16 +6,10 @@ from urllib.parse import quote
 
 import pytest
 
+from support.fake_archives import GB, fake_adapter, fake_archive, fake_ordinary_archive
 from support.fake_gateway import ADMIN_KEY, KEY, fake_gateway
-from support.fake_worker import (
-    GB,
-    FakeBackend,
-    FakeMachine,
-    fake_adapter,
-    fake_archive,
-    fake_ordinary_archive,
-    on_virtual_clock,
-)
+from support.fake_worker import FakeBackend, FakeMachine
+from support.virtual_clock import on_virtual_clock
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 

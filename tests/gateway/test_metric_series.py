@@ -6,9 +6,10 @@ import subprocess
 
 import pytest
 
+from support.fake_archives import fake_adapter, fake_archive
 from support.fake_gateway import ADMIN_KEY, KEY
-from support.fake_worker import fake_adapter, fake_archive, on_virtual_clock
 from support.front import BOBS_KEY, CHAT, front, scrape
+from support.virtual_clock import on_virtual_clock
 from tsllm.errors import RequestError
 from tsllm.protocols.worker_events import Figures, Sample
 

@@ -7,8 +7,9 @@ import pytest
 from openapi_spec_validator import validate
 
 import tsllm
+from support.fake_archives import fake_archive
 from support.fake_gateway import fake_gateway
-from support.fake_worker import fake_archive, on_virtual_clock
+from support.virtual_clock import on_virtual_clock
 from tsllm.gateway.http.middleware import access_of
 
 

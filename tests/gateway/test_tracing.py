@@ -19,10 +19,11 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
+from support.fake_archives import fake_archive, fake_ordinary_archive
 from support.fake_gateway import KEY
-from support.fake_worker import fake_archive, fake_ordinary_archive, on_virtual_clock
 from support.front import CHAT, front
 from support.torchserve import free_port, wait_for
+from support.virtual_clock import on_virtual_clock
 from tsllm.errors import SettingsError
 from tsllm.gateway.monitoring import Monitoring
 

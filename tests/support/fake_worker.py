@@ -1,4 +1,4 @@
-"""A backend whose workers are objects, archives without weights, and a clock that jumps to the next timer.
+"""A backend whose workers are objects, and a registry that runs on it.
 
 @on_virtual_clock
 async def test_it(tmp_path):
@@ -8,21 +8,13 @@ async def test_it(tmp_path):
 
 import asyncio
 import contextlib
-import functools
 import json
-import selectors
-import zipfile
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import pytest
-import yaml
-from safetensors.numpy import save_file
 
-import tsllm
-from tsllm.archive import layout
-from tsllm.archive.manifest import Manifest
-from tsllm.archive.ordinary import OrdinaryArchive, open_archive
+from support.fake_archives import GB
+from tsllm.archive.ordinary import OrdinaryArchive
 from tsllm.errors import RequestError, TsllmError
 from tsllm.gateway.control.machine import Machine
 from tsllm.gateway.control.options import RegistryOptions
@@ -31,58 +23,6 @@ from tsllm.gateway.control.waiting import QueueTicket
 from tsllm.gateway.control.worker import WorkerLostError, WorkerReply, WorkerRequest
 from tsllm.protocols.http.body import MAX_BODY_BYTES
 from tsllm.protocols.worker_events import Failed, Loaded, Notice, RequestFinished
-from tsllm.settings import Settings
-
-GB = 10**9
-_LONGEST_TEST_SECONDS = 100_000
-
-
-class VirtualLoop(asyncio.SelectorEventLoop):
-    """Its time jumps when no socket is ready. Work for threads runs in place, so that it takes no time."""
-
-    def __init__(self):
-        self._now = 0.0
-        loop = self
-
-        class Selector(selectors.DefaultSelector):
-            def select(self, timeout=None):
-                if ready := super().select(0):
-                    return ready
-                assert timeout is not None and loop._now < _LONGEST_TEST_SECONDS, "the test waits for ever"
-                loop._now += timeout
-                return []
-
-        super().__init__(Selector())
-
-    def time(self):
-        return self._now
-
-    def run_in_executor(self, executor, function, *arguments):
-        future = self.create_future()
-
-        def run():
-            if not future.cancelled():
-                try:
-                    future.set_result(function(*arguments))
-                except Exception as error:
-                    future.set_exception(error)
-
-        self.call_soon(run)
-        return future
-
-
-def on_virtual_clock(test):
-    """Makes a plain test of a coroutine function. An error that the loop would only log fails it."""
-
-    @functools.wraps(test)
-    def run(*arguments, **keywords):
-        unhandled = []
-        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-            runner.get_loop().set_exception_handler(lambda loop, context: unhandled.append(context))
-            runner.run(test(*arguments, **keywords))
-        assert not unhandled, unhandled
-
-    return run
 
 
 @dataclass
@@ -320,65 +260,6 @@ class FakeBackend:
 
     async def metrics(self):
         return self.metrics_text
-
-
-def fake_archive(
-    folder, name, version="1.0", *, file=None, task="generate", weights=GB, token_bytes=1000, loras=(), **settings
-):
-    """Our manifest and YAML, with no model. Its footprint has these weights, and a context of 4,096 tokens."""
-    memory = {"weight_bytes": weights, "working_bytes": 0, "block_bytes": 16 * token_bytes, "block_size": 16}
-    texts = dict.fromkeys(("source", "architecture", "handler", "recipe", "engine"), "fake")
-    manifest = Manifest(
-        **texts,
-        format_version=layout.FORMAT_VERSION,
-        tsllm_version=tsllm.__version__,
-        revision=None,
-        adapter=None,
-        weights="bfloat16",
-        settings=settings,
-        requirements=[],
-        known_prompt={},
-        memory=memory | {"max_positions": 4096},
-        files={},
-        task=task,
-    )
-    files = {
-        layout.MANIFEST: manifest.to_json(),
-        **{f"model/tsllm_loras/{lora}/adapter_config.json": "{}" for lora in loras},
-    }
-    return _write(
-        folder / (file or f"{name}.mar"),
-        name,
-        version,
-        layout.ENTRY,
-        layout.model_yaml(Settings.parse(settings)),
-        files,
-    )
-
-
-def fake_ordinary_archive(folder, name, version="1.0", *, file=None, **model_yaml):
-    return _write(folder / (file or f"{name}.mar"), name, version, "handler.py", model_yaml, {"handler.py": ""})
-
-
-def _write(path, name, version, handler, model_yaml, files):
-    model = {"modelName": name, "modelVersion": version, "handler": handler, "configFile": layout.MODEL_YAML}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(draft := path.with_name(".draft"), "w") as archive:
-        archive.writestr(layout.TORCHSERVE_MANIFEST, json.dumps({"runtime": "python", "model": model}))
-        archive.writestr(layout.MODEL_YAML, yaml.safe_dump(model_yaml))
-        for entry, text in files.items():
-            archive.writestr(entry, text)
-    draft.replace(path)
-    return open_archive(path)
-
-
-def fake_adapter(folder, value=1.0):
-    """A PEFT adapter that changes one matrix."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 1}))
-    tensors = {f"base_model.model.q_proj.lora_{part}.weight": np.full((1, 1), value, np.float32) for part in "AB"}
-    save_file(tensors, folder / "adapter_model.safetensors")
-    return folder
 
 
 @contextlib.asynccontextmanager

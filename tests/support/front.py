@@ -6,8 +6,8 @@ import os
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.fake_archives import fake_archive
 from support.fake_gateway import ADMIN_KEY, KEY, fake_gateway
-from support.fake_worker import fake_archive
 from tsllm.gateway.access_log import AccessLog
 from tsllm.gateway.http.cors import Origins
 from tsllm.gateway.http.keys import Keys

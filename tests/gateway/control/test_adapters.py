@@ -5,16 +5,9 @@ import shutil
 
 import pytest
 
-from support.fake_worker import (
-    ask,
-    fake_adapter,
-    fake_archive,
-    fake_ordinary_archive,
-    on_virtual_clock,
-    refusal_of,
-    running,
-    status_of,
-)
+from support.fake_archives import fake_adapter, fake_archive, fake_ordinary_archive
+from support.fake_worker import ask, refusal_of, running, status_of
+from support.virtual_clock import on_virtual_clock
 
 
 @pytest.fixture

@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
-from support.fake_worker import FakeBackend, ask, fake_archive, on_virtual_clock, running, status_of
+from support.fake_archives import fake_archive
+from support.fake_worker import FakeBackend, ask, running, status_of
+from support.virtual_clock import on_virtual_clock
 from tsllm.errors import TsllmError
 from tsllm.gateway.control.events import Stopped
 from tsllm.protocols.worker_events import Leaving, RequestFinished

@@ -4,18 +4,9 @@ import asyncio
 
 import pytest
 
-from support.fake_worker import (
-    GB,
-    FakeBackend,
-    FakeMachine,
-    ask,
-    fake_archive,
-    fake_ordinary_archive,
-    on_virtual_clock,
-    refusal_of,
-    running,
-    status_of,
-)
+from support.fake_archives import GB, fake_archive, fake_ordinary_archive
+from support.fake_worker import FakeBackend, FakeMachine, ask, refusal_of, running, status_of
+from support.virtual_clock import on_virtual_clock
 from tsllm.gateway.control.tasks import now
 
 EACH = 1_700_000_000  # what a worker of a default fake archive needs, with a little to spare

@@ -5,7 +5,9 @@ import contextlib
 
 import pytest
 
-from support.fake_worker import ask, fake_archive, on_virtual_clock, running, status_of
+from support.fake_archives import fake_archive
+from support.fake_worker import ask, running, status_of
+from support.virtual_clock import on_virtual_clock
 from tsllm.gateway.control.waiting import QueueTicket
 
 

@@ -6,7 +6,9 @@ import random
 
 import pytest
 
-from support.fake_worker import FakeBackend, ask, fake_adapter, fake_archive, on_virtual_clock, running
+from support.fake_archives import fake_adapter, fake_archive
+from support.fake_worker import FakeBackend, ask, running
+from support.virtual_clock import on_virtual_clock
 from tsllm.archive.ordinary import open_archive
 from tsllm.errors import RequestError
 from tsllm.gateway.control.tasks import now

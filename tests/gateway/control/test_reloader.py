@@ -2,7 +2,9 @@
 
 import asyncio
 
-from support.fake_worker import GB, FakeMachine, ask, fake_archive, on_virtual_clock, running
+from support.fake_archives import GB, fake_archive
+from support.fake_worker import FakeMachine, ask, running
+from support.virtual_clock import on_virtual_clock
 from tsllm.gateway.control.events import Reloaded
 from tsllm.platform.devices import Gpu
 

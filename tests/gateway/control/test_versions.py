@@ -4,16 +4,9 @@ import asyncio
 
 import pytest
 
-from support.fake_worker import (
-    GB,
-    FakeMachine,
-    ask,
-    fake_archive,
-    fake_ordinary_archive,
-    on_virtual_clock,
-    running,
-    status_of,
-)
+from support.fake_archives import GB, fake_archive, fake_ordinary_archive
+from support.fake_worker import FakeMachine, ask, running, status_of
+from support.virtual_clock import on_virtual_clock
 from tsllm.errors import RequestError
 from tsllm.gateway.control.waiting import QueueTicket
 
