@@ -16,7 +16,6 @@ from tsllm.engine.generation import Generation
 from tsllm.errors import RequestError
 from tsllm.runners.base import QueuingRunner
 from tsllm.sampling.base import PendingTokens, QueuingSampler
-from tsllm.sampling.masks import prepare_masks
 from tsllm.scheduling.scheduler import Scheduler
 
 
@@ -56,7 +55,7 @@ class OverlappedEngine(Engine):
         pending = self._pending
         ending = pending.ending if pending else ()
         for index, sample in enumerate(pending.rows.samples if pending else ()):
-            generation = cast(Generation, sample.generation)
+            generation: Generation = sample.generation  # type: ignore[assignment]
             if generation.finish_reason is None and generation not in ending:
                 generation.expect(index)
         spans = self.scheduler.schedule()
@@ -67,8 +66,6 @@ class OverlappedEngine(Engine):
         updated = self._settle(pending.rows, *pending.choice.collect()) if pending else []
         self._pending = None
         if spans:
-            sampled = cast(list[Generation], [span.sequence for span in spans if span.num_logits])
-            prepare_masks(sampled, self.runner.vocab_size)
             rows = self._rows(spans)
             choice = self._sampler.start(logits, rows.samples, rows.scores)
             last = [

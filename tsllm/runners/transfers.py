@@ -17,12 +17,13 @@ def upload(values: Any, device: torch.device, dtype: type = np.float32) -> torch
     return staged(np.asarray(values, dtype), device).to(device, non_blocking=True)
 
 
-def upload_joined(parts: Sequence[np.ndarray], device: torch.device) -> torch.Tensor:
-    """Arrays of bytes end to end. They are joined where a GPU can fetch them, so the host copies them once."""
-    size = sum(map(len, parts))
-    host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda" and size > 0)
-    if parts:
-        np.concatenate(parts, out=host.numpy())
+def upload_joined(parts: Sequence[np.ndarray], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """Arrays end to end. They are joined where a GPU can fetch them, so the host copies them once."""
+    if not parts:
+        return torch.empty(0, dtype=dtype, device=device)
+    shape = sum(map(len, parts)), *parts[0].shape[1:]
+    host = torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda" and shape[0] > 0)
+    np.concatenate(parts, out=host.numpy())
     return host.to(device, non_blocking=True)
 
 

@@ -22,11 +22,6 @@ class SampleRow(NamedTuple):
     history: "array[int]"  # the tokens before it: the generation's, and then any draft tokens
     bias: Bias | None = None  # to add to the row first
 
-    @property
-    def is_scored(self) -> bool:
-        params = self.generation.params
-        return params.logprobs is not None or bool(params.logprob_token_ids)
-
 
 class PromptRow(NamedTuple):
     """A row of logits that predicts a prompt token, whose log-probability is wanted."""

@@ -1,6 +1,7 @@
 """What is added to a row of logits before sampling, in a form that is cheap to build and to send to a GPU.
 
 A mask has a bit for each token, the lowest bit of each byte first. Its bits beyond the vocabulary are 0.
+Entries are rows of two int32: a token's id, and the bits of the float32 that is added to its logit.
 """
 
 from collections.abc import Iterable, Sequence
@@ -8,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-ENTRY = np.dtype([("id", np.int32), ("amount", np.float32)])
-_NO_ENTRIES = np.empty(0, ENTRY)
+_NO_ENTRIES = np.empty((0, 2), np.int32)
 # For each byte of a mask, what it adds to its eight logits.
 _ADDED = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.float32(0), np.float32(-np.inf))
 
@@ -20,21 +20,21 @@ class Bias(NamedTuple):
     """Rows may share its arrays, so nobody may change them."""
 
     allowed: np.ndarray | None = None  # a mask; None allows every token
-    entries: np.ndarray = _NO_ENTRIES  # of ENTRY, with no id twice
+    entries: np.ndarray = _NO_ENTRIES  # with no id twice
     banned: Sequence[int] = ()
 
     def add_to(self, logits: np.ndarray) -> None:
         if self.allowed is not None:
             logits += _ADDED.take(self.allowed, 0).ravel()[: len(logits)]
         if len(self.entries):
-            logits[self.entries["id"]] += self.entries["amount"]
+            logits[self.entries[:, 0]] += amounts_of(self.entries)
         if self.banned:
             logits[list(self.banned)] = -np.inf
 
     def narrowed(self, width: int) -> "Bias":
         """For the logits of only the first so many tokens."""
         allowed = None if self.allowed is None else fitted(self.allowed.copy(), width)
-        return Bias(allowed, self.entries[self.entries["id"] < width], [i for i in self.banned if i < width])
+        return Bias(allowed, self.entries[self.entries[:, 0] < width], [i for i in self.banned if i < width])
 
 
 NO_BIAS = Bias()
@@ -44,15 +44,18 @@ class StandingBias:
     """The biases and bans that are the same for every token of a reply."""
 
     def __init__(self, vocab_size: int, allowed: np.ndarray | None, entries: np.ndarray) -> None:
-        is_ban = entries["amount"] == -np.inf
-        bans = entries["id"][is_ban]
+        is_ban = amounts_of(entries) == -np.inf
+        bans = entries[is_ban, 0]
         self._vocab_size, self._left, self._num_left = vocab_size, allowed, vocab_size
         if len(bans):
             self._left = without(full_mask(vocab_size) if allowed is None else allowed, bans)
         if self._left is not None:
             self._num_left = int(np.count_nonzero(np.unpackbits(self._left)))
-        is_mask_smaller = allowed is not None or len(bans) * ENTRY.itemsize > mask_bytes(vocab_size)
-        self.bias = Bias(self._left, entries[~is_ban]) if is_mask_smaller else Bias(None, entries)
+        is_mask_smaller = allowed is not None or 2 * bans.nbytes > mask_bytes(vocab_size)
+        if is_mask_smaller:
+            self.bias = Bias(self._left, _NO_ENTRIES if is_ban.all() else entries[~is_ban])
+        else:
+            self.bias = Bias(None, entries) if len(entries) else NO_BIAS
 
     @classmethod
     def of(cls, vocab_size: int, allowed_ids: np.ndarray | None, amounts: Iterable[Amounts]) -> "StandingBias":
@@ -72,21 +75,31 @@ class StandingBias:
         left = both(mask, self._left)
         if left is None:
             left = full_mask(self._vocab_size)
-        elif np.count_nonzero(left) > len(banned):
+        if (count := np.count_nonzero(left)) > len(banned):  # of bytes, of which a ban clears at most one
             return True
+        octets = left.data
+        if not any(octets[token >> 3] for token in banned):
+            return bool(count)
         return bool(without(left, banned).any())
 
 
 def summed(entries: np.ndarray, amounts: Iterable[Amounts]) -> np.ndarray:
     """The entries with these added in turn, in float32."""
-    ids, values = zip((entries["id"], entries["amount"]), *amounts, strict=True)
+    ids, values = zip((entries[:, 0], amounts_of(entries)), *amounts, strict=True)
     if len(ids) == 1:
         return entries
     distinct, places = np.unique(np.concatenate(ids), return_inverse=True)
-    sums = np.zeros(len(distinct), ENTRY)
-    sums["id"] = distinct
-    np.add.at(sums["amount"], places, np.concatenate(values, dtype=np.float32))
-    return sums
+    sums = np.zeros(len(distinct), np.float32)
+    np.add.at(sums, places, np.concatenate(values, dtype=np.float32))
+    return entries_of(distinct, sums)
+
+
+def entries_of(ids: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+    return np.column_stack([ids.astype(np.int32), amounts.astype(np.float32).view(np.int32)])
+
+
+def amounts_of(entries: np.ndarray) -> np.ndarray:
+    return entries.view(np.float32)[:, 1]
 
 
 def mask_bytes(vocab_size: int) -> int:

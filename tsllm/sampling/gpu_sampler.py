@@ -20,22 +20,21 @@ class GpuSampler(TorchSampler):
         tokens = torch.empty(len(sample_rows), dtype=torch.int32, device=logits.device)
         rows = np.array([row.row for row in sample_rows])
         requests = np.column_stack([rows, np.arange(len(rows)), draw_options(sample_rows)])
-        changed = [
-            at for at, row in enumerate(sample_rows) if row.bias is not None or row.generation.params.has_penalties
-        ]
+        changed = [at for at, row in enumerate(sample_rows) if row.bias is not None or row.generation.has_penalties]
         if len(changed) < len(rows):
-            sample(logits, upload(np.delete(requests, changed, 0), logits.device, np.float64), tokens)
+            plain = np.delete(requests, changed, 0) if changed else requests
+            sample(logits, upload(plain, logits.device, np.float64), tokens)
         slots = self.counts.update(sample_rows, logits) if changed else {}
         for first in range(0, len(changed), ROWS_AT_ONCE):
             some = changed[first : first + ROWS_AT_ONCE]
-            requests[some, 0] = np.arange(len(some))
+            own = requests[some]
+            own[:, 0] = np.arange(len(some))
             copies = self.adjusted(logits, [sample_rows[at] for at in some], slots)
-            sample(copies, upload(requests[some], logits.device, np.float64), tokens)
+            sample(copies, upload(own, logits.device, np.float64), tokens)
         return tokens
 
     def _adjust(self, logits: torch.Tensor, adjustments: Adjustments) -> torch.Tensor:
         (requests, masks, entries, tokens), device = adjustments, logits.device
-        lists = upload(entries.view(np.int32), device, np.int32), upload(tokens, device, np.int32)
-        return adjust(
-            logits, upload(requests, device, np.float64), upload_joined(masks, device), *lists, self.counts.table
-        )
+        joined = upload_joined(masks, device, torch.uint8), upload_joined(entries, device, torch.int32)
+        listed = upload(tokens, device, np.int32)
+        return adjust(logits, upload(requests, device, np.float64), *joined, listed, self.counts.table)

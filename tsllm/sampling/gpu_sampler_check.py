@@ -14,7 +14,7 @@ from tsllm.errors import UnsuitedError
 from tsllm.runners.gpu.kernels.sampling import sample
 from tsllm.runners.transfers import upload
 from tsllm.sampling.base import SampleRow
-from tsllm.sampling.bias import ENTRY, Bias, mask_of
+from tsllm.sampling.bias import Bias, entries_of, mask_of
 from tsllm.sampling.gpu_sampler import GpuSampler
 from tsllm.sampling.params import SamplingParams
 from tsllm.sampling.sequence import SampledSequence
@@ -63,8 +63,8 @@ def _confirm_adjustments(like: torch.Tensor) -> None:
     pool = np.append(random.permutation(vocab - 1)[: 3 * _LISTED], vocab - 1)
 
     def bias() -> Bias:
-        entries = np.zeros(min(_LISTED, len(pool)), ENTRY)
-        entries["id"], entries["amount"] = random.permutation(pool)[: len(entries)], random.normal(0, 9, len(entries))
+        ids = random.permutation(pool)[:_LISTED]
+        entries = entries_of(ids, random.normal(0, 9, len(ids)))
         allowed = mask_of(np.flatnonzero(random.random(vocab) < 0.8), vocab)
         return Bias(allowed, entries, random.choice(pool, min(_LISTED, vocab // 3)).tolist())
 

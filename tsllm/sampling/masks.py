@@ -12,7 +12,7 @@ def prepare_masks(generations: Iterable[SampledSequence], vocab_size: int) -> No
     """Call it before making these generations' sample rows, each of which would otherwise compute its own mask."""
     batches: defaultdict[Masker, list[SampledSequence]] = defaultdict(list)
     for generation in generations:
-        if generation.constraint:
+        if generation.constraint and generation.next_mask is None:
             batches[generation.constraint.masker].append(generation)
     for masker, batch in batches.items():
         for generation, mask in zip(batch, masker.masks([each.constraint for each in batch], vocab_size), strict=True):

@@ -26,7 +26,7 @@ class NativeSampler:
             row: report(log_softmax(logits[row]), token, generation.params.prompt_logprobs or 0)
             for row, generation, token in scores
         }
-        raw = {sample.row: log_softmax(logits[sample.row]) for sample in sample_rows if sample.is_scored}
+        raw = {sample.row: log_softmax(logits[sample.row]) for sample in sample_rows if sample.generation.is_scored}
         for sample in sample_rows:
             if sample.bias is not None:
                 sample.bias.add_to(logits[sample.row])

@@ -101,12 +101,12 @@ class SamplingParams:
 
     @functools.cached_property
     def has_penalties(self) -> bool:
-        return self.penalties != (1, 0, 0)
+        return self.penalties.tolist() != [1, 0, 0]
 
     @functools.cached_property
-    def penalties(self) -> tuple[float, float, float]:
+    def penalties(self) -> "array[float]":
         """repetition, presence and frequency, with no effect where they are unset."""
-        return self.repetition_penalty or 1.0, self.presence_penalty or 0.0, self.frequency_penalty or 0.0
+        return array("d", (self.repetition_penalty or 1, self.presence_penalty or 0, self.frequency_penalty or 0))
 
     @functools.cached_property
     def filters(self) -> "array[float]":

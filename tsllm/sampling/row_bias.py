@@ -51,8 +51,9 @@ def row_bias(generation: SampledSequence, history: "array[int]", vocab_size: int
             )
         if (avoided := rules.avoided(history, num_prompt_tokens)) and whole.leaves_any(mask, banned + avoided):
             banned += avoided
-    allowed = both(mask, whole.bias.allowed)
-    return Bias(allowed, entries, banned) if banned or allowed is not None or len(entries) else NO_BIAS
+    if banned or mask is not None or entries is not whole.bias.entries:
+        return Bias(both(mask, whole.bias.allowed), entries, banned)
+    return whole.bias
 
 
 def _standing_biases(generation: SampledSequence, vocab_size: int) -> tuple[StandingBias, StandingBias]:

@@ -32,7 +32,8 @@ class Phrases:
 
     def completions(self, history: "array[int]", first: int = 0) -> list[tuple[np.ndarray, np.ndarray]]:
         """The ids and biases of the tokens that would complete a longer phrase, begun at `first` or later."""
-        lengths = self._lengths.get(history[-1], ())
+        if not (lengths := self._lengths.get(history[-1])):
+            return []
         starts = (tuple(history[-length:]) for length in lengths if length <= len(history) - first)
         return [self._by_start[start] for start in starts if start in self._by_start]
 
@@ -64,7 +65,7 @@ class TokenRules:
         ids: list[int] = []
         if len(history) == num_prompt_tokens + (num_prompt_tokens == 1 and self.forced_bos_token_id is not None):
             ids += self.begin_suppress_tokens
-        if len(history) < max(self.min_length, num_prompt_tokens + self.min_new_tokens):
+        if len(history) < self.min_length or len(history) < num_prompt_tokens + self.min_new_tokens:
             ids += self.eos_token_ids
         if self.no_repeat_ngram_size:
             ids += _repeats(history, len(history), self.no_repeat_ngram_size)

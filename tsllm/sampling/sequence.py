@@ -64,6 +64,8 @@ class SampledSequence(Sequence):
         self.number = next(_NUMBERS)  # by which a sampler remembers it without keeping it alive
         # The penalties and filters that are the sampler's to apply. Warpers leave it none.
         self.draw_params = params if warpers is None else _GREEDY if params.is_greedy else _UNFILTERED
+        self.has_penalties = self.draw_params.has_penalties
+        self.is_scored = params.logprobs is not None or bool(params.logprob_token_ids)
         self.item: str | None = None  # its place in the request's list, for its errors
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
 

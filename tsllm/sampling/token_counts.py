@@ -41,21 +41,22 @@ class TokenCounts:
 
     def update(self, sample_rows: list[SampleRow], like: torch.Tensor) -> dict[int, int]:
         """Count the new tokens of a step's rows that have penalties. Returns their slots, by sequence number."""
-        rows = {row.generation.number: row for row in sample_rows if row.generation.draw_params.has_penalties}
+        rows = {row.generation.number: row for row in sample_rows if row.generation.has_penalties}
         vocab, slots = like.shape[1], self._slots
         self.reserve(max(1, len(rows)), vocab, like.device)
-        for number in rows.keys() & slots.keys():  # first, so that no newcomer takes their slots
+        for number in filter(slots.__contains__, rows):  # first, so that no newcomer takes their slots
             slots.move_to_end(number)
-        places, found = array("q"), {}
+        places, found = [], {}
         for number, (_, generation, history, _) in rows.items():
-            end, slot = min(len(history), len(generation.tokens)), slots.get(number)
-            if slot is None:
+            end = len(history) if history is generation.tokens else min(len(history), len(generation.tokens))
+            if (slot := slots.get(number)) is None:
                 index = len(slots) if len(slots) < len(self.table) else slots.popitem(last=False)[1].index
                 slot = slots[number] = _Slot(index, end)
                 self._count_all(index, history[:end], generation.num_prompt_tokens)
-            for token in history[slot.num_tokens : end]:
-                places.append(slot.index * vocab + token)
-            slot.num_tokens, found[number] = end, slot.index
+            while slot.num_tokens < end:
+                places.append(slot.index * vocab + history[slot.num_tokens])
+                slot.num_tokens += 1
+            found[number] = slot.index
         if places:
             _add_generated(self.table.view(-1), upload(places, like.device, np.int64))
         return found

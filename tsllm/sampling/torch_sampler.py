@@ -36,7 +36,7 @@ class TorchSampler:
         if not sample_rows and not scores:
             return PendingTokens(None, lambda: ([], {}))
         requests: list[SampleRow | PromptRow] = [*sample_rows, *scores]
-        wanted = [i for i, row in enumerate(sample_rows) if row.is_scored]
+        wanted = [i for i, row in enumerate(sample_rows) if row.generation.is_scored]
         listed = [list(sample_rows[i].generation.params.logprob_token_ids) for i in wanted] + [[]] * len(scores)
         wanted += range(len(sample_rows), len(requests))
         best, width = min(MAX_LOGPROBS, logits.shape[1]), max(map(len, listed), default=0)

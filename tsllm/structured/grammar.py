@@ -35,10 +35,9 @@ class Grammar:
     def __init__(self, matcher: llguidance.LLMatcher, masker: GrammarMasker) -> None:
         self.origin = self._shared = matcher
         self.masker = masker
-        self._own: llguidance.LLMatcher | None = None
 
     def copy(self) -> "Grammar":
-        other = Grammar(self._own.deep_copy() if self._own else self._shared, self.masker)
+        other = Grammar(self.matcher.deep_copy() if "matcher" in vars(self) else self._shared, self.masker)
         other.origin = self.origin
         return other
 
@@ -46,12 +45,10 @@ class Grammar:
     def grammars(self) -> tuple["Grammar"]:
         return (self,)
 
-    @property
+    @functools.cached_property
     def matcher(self) -> llguidance.LLMatcher:
         """Copied at its first use, since a request may have a thousand sequences waiting."""
-        if self._own is None:
-            self._own = self._shared.deep_copy()
-        return self._own
+        return self._shared.deep_copy()
 
     @property
     def is_accepting(self) -> bool:
@@ -71,8 +68,7 @@ class Grammar:
         return count == len(token_ids)
 
     def advance(self, token_id: int) -> bool:
-        (matcher := self.matcher).consume_token(token_id)
-        if matcher.is_error():
+        if not (matcher := self.matcher).consume_token(token_id):
             raise self.failure()
         return matcher.is_stopped()
 

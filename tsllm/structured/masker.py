@@ -1,5 +1,6 @@
 """Computes the masks of a whole step's grammars in one call to llguidance, which lets go of the GIL once."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -43,9 +44,8 @@ class GrammarMasker:
 
     def __init__(self, size: int, end_ids: Sequence[int]) -> None:
         self._row_bytes, self._end_ids = 4 * -(-size // 32), end_ids
-        self._serial = self._parallel = llguidance.LLExecutor(1)
-        if (threads := min(usable_threads(), _MOST_THREADS)) > 1:
-            self._parallel = llguidance.LLExecutor(threads)
+        self._most_threads = min(usable_threads(), _MOST_THREADS)
+        self._executor = functools.cache(llguidance.LLExecutor)  # by its number of threads
 
     def masks(self, constraints: Sequence[Branching], vocab_size: int) -> list[np.ndarray | RequestError | None]:
         branches = [constraint.grammars for constraint in constraints]
@@ -78,6 +78,7 @@ class GrammarMasker:
         bits = np.empty((len(matchers), self._row_bytes), np.uint8)
         if matchers:
             jobs = [(matchers[row], row) for row in sorted(range(len(origins)), key=origins.__getitem__)]
-            executor = self._parallel if 2 * max(Counter(origins).values()) <= len(jobs) else self._serial
+            threads = min(len(jobs) // max(Counter(origins).values()), self._most_threads)
+            executor = self._executor(1 << threads.bit_length() - 1)  # a power of two, so that there are few pools
             executor.unsafe_compute_mask_ptr(jobs, bits.ctypes.data, self._row_bytes, len(bits))
         return bits

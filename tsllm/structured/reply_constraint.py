@@ -51,6 +51,7 @@ class ReplyConstraint:
         self._compiler, self.masker = compiler, compiler.masker
         self._text = Detokenizer(tokenizer, skip_special_tokens=False)
         self._branches: list[_Branch] = []
+        self._only: Grammar | None = None  # once one branch is left, and the reply ends with it
         self._thought: int | None = None  # tokens so far, while it thinks
         self._prose = Prose()
         self._follows_mention = False  # of a call's outer marker, which its inner one then belongs to
@@ -69,7 +70,7 @@ class ReplyConstraint:
 
     @property
     def grammars(self) -> list[Grammar]:
-        return [branch.grammar for branch in self._branches]
+        return [self._only] if self._only else [branch.grammar for branch in self._branches]
 
     @property
     def may_end(self) -> bool:
@@ -78,6 +79,8 @@ class ReplyConstraint:
         return any(branch.then is None and branch.grammar.is_accepting for branch in self._branches)
 
     def advance(self, token_id: int) -> bool:
+        if self._only:  # as for nearly every token of a format
+            return self._only.advance(token_id)
         if self._branches:
             return self._follow([token_id])
         before, marker, rest = self._scanner.push(self._text.push(token_id))
@@ -93,10 +96,6 @@ class ReplyConstraint:
 
     def _follow(self, token_ids: list[int]) -> bool:
         followed = [branch for branch in self._branches if branch.grammar.try_advance(token_ids)]
-        if len(followed) == 1 and followed[0].then is None:  # as for nearly every token
-            is_complete = followed[0].grammar.is_complete
-            self._branches = [] if is_complete else followed
-            return is_complete
         if not followed:
             raise RequestError("The model's text left the format as its thinking ended.", status=500)
         self._branches = [branch for branch in followed if not branch.grammar.is_complete]
@@ -105,6 +104,8 @@ class ReplyConstraint:
                 return True
             if branch.then and branch.grammar.is_accepting:
                 branch.then()
+        if len(followed) == 1 and followed[0].then is None:
+            self._only = followed[0].grammar
         return False
 
     def _watch(self, markers: dict[str, Callable[[str, str], bool]]) -> None:
