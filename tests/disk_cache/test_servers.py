@@ -1,7 +1,10 @@
 """prefix_cache_dir under `tsllm serve` and stock TorchServe."""
 
+import contextlib
+import fcntl
 import os
 import signal
+import threading
 
 import pytest
 
@@ -25,6 +28,15 @@ def build(model, store, **settings):
     return Build(Recipe(str(model), "tiny", store=store, settings=Settings.parse(settings))).write()
 
 
+@contextlib.contextmanager
+def writes_held_up(cache):
+    """Until a while after the block, so that a stop which follows at once finds them in the queue."""
+    folder = os.open(cache / SUBFOLDER, os.O_RDONLY)
+    fcntl.flock(folder, fcntl.LOCK_EX)
+    yield
+    threading.Timer(2, os.close, [folder]).start()
+
+
 def test_a_client_finds_its_own_prefix_after_an_unload_and_a_restart(tiny_text, tmp_path):
     def serve(name):
         (folder := tmp_path / name).mkdir()
@@ -37,12 +49,15 @@ def test_a_client_finds_its_own_prefix_after_an_unload_and_a_restart(tiny_text, 
     archive = build(tiny_text, tmp_path / "store", prefix_cache_dir=tmp_path / "theirs", prefix_cache_dir_bytes=1)
     (tmp_path / "keys").write_text(f"{KEY}\nbob:the-key-that-bob-has\n")
     with serve("first") as gateway:
-        hit, logprobs = ask()
+        with writes_held_up(tmp_path / "cache"):
+            hit, logprobs = ask()
         gateway.http.delete("/models/tiny", headers=ADMIN).raise_for_status()
         gateway.http.post(
             "/models", params={"url": archive.name, "initial_workers": 1}, headers=ADMIN
         ).raise_for_status()
-        assert [(hit, logprobs), ask(), ask(BOB)] == [(0, logprobs), (192, logprobs), (0, logprobs)]
+        assert (hit, ask()) == (0, (192, logprobs))
+        with writes_held_up(tmp_path / "cache"):
+            assert ask(BOB) == (0, logprobs)
     with serve("second") as gateway:
         assert [ask(cache_salt="mine")[0], ask(BOB), ask(BOB)] == [0, (192, logprobs), (192, logprobs)]
         wait_for(lambda: gateway.metric("prefix_cache_hits_total") == 2 * 192)

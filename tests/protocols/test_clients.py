@@ -123,6 +123,14 @@ def test_a_handlers_own_calls_are_its_clients_also_from_a_thread_that_lost_the_c
             engine.close()
 
 
+def test_threads_without_a_context_share_nothing_across_processes_that_have_each_served_one_client(monkeypatch):
+    def name_in_a_new_process(client):
+        monkeypatch.setattr(clients, "_seen", set())
+        return Work(client).run(lambda: contextvars.Context().run(clients.current_client))
+
+    assert name_in_a_new_process("a") == name_in_a_new_process("a") != name_in_a_new_process("b")
+
+
 def test_an_image_is_encoded_once_for_each_client(tmp_path):
     save_vision_model(tmp_path, "qwen2_vl")
     with LLM(tmp_path) as llm:

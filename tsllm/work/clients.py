@@ -21,11 +21,14 @@ def leave_client(token: Token[str | None]) -> None:
 def current_client() -> str:
     """A thread that a handler started has no request's context, and might be working for any client.
 
-    Once the process has served several, each call from such a thread gets a new name, and so shares nothing.
+    Once the process has served several, each call from such a thread gets a new name, and so shares nothing. Until
+    then it is named after the one client, since prefixes on disk are shared with processes that have served another.
     """
     if (name := _client.get()) is not None:
         return name
-    return f"unknown {secrets.token_hex(16)}" if len(_seen) > 1 else ""
+    if len(_seen) > 1:
+        return f"unknown {secrets.token_hex(16)}"
+    return f"a thread of {min(_seen)}" if _seen else ""
 
 
 def fair_priority(asked: int) -> int:
