@@ -52,7 +52,8 @@ def main() -> None:
     def report(name: str, runs: list[Run]) -> None:
         if any(each.output.logprobs != first.output.logprobs for each in runs):
             raise SystemExit(f"{name}: the log-probabilities differ from those of the first read.")
-        seconds, load = (statistics.median(each[field] for each in runs) for field in (1, 0))
+        seconds = statistics.median(each.seconds for each in runs)
+        load = statistics.median(each.load_seconds for each in runs)
         cached = min(each.output.num_cached_tokens for each in runs)
         print(f"| {name} | {cached:,} | {seconds:.2f} s | {first.seconds / seconds:.1f} | {load:.1f} s |", flush=True)
 

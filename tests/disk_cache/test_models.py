@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from support.families import NATIVE, in_ci_unless, save_family
 from support.loras import save_lora
 from support.models import edit_json, random_ids, save_tiny
+from support.prediction_heads import Mtp
 from support.torchserve import wait_for
 from support.vision_models import asking, noise, save_vision_model
 from tsllm import LLM, SamplingParams
@@ -43,6 +44,14 @@ def test_a_conversation_goes_on_after_a_restart_with_the_same_bits(family, tmp_p
     again = run(model, tmp_path, turn, limit_mm_per_prompt=0, num_threads=2, max_num_batched_tokens=7)
     assert first.num_cached_tokens == 0 and again.num_cached_tokens > len(PROMPT)
     assert again.logprobs == run(model, None, turn, limit_mm_per_prompt=0).logprobs
+
+
+def test_a_prediction_head_changes_no_bit_and_has_files_of_its_own(tmp_path):
+    Mtp(model := tmp_path / "model", save_family(model, "qwen3_5_text"))
+    hot = replace(SCORED, max_tokens=60, temperature=30, seed=5)  # so that some draft tokens are accepted
+    turn = PROMPT + run(model, tmp_path, params=hot).token_ids + PROMPT[:9]
+    again, plain = (run(model, tmp_path, turn, hot, speculation=name) for name in ("auto", "none"))
+    assert again.num_cached_tokens > len(PROMPT) and (plain.num_cached_tokens, plain.logprobs) == (0, again.logprobs)
 
 
 def test_each_format_and_instruction_set_has_files_of_its_own(tiny, tmp_path):

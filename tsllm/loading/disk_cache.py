@@ -35,8 +35,8 @@ def open_folder(settings: Settings, task: str, gpu: Gpu | None, why_not_native: 
     if gpu:
         raise SettingsError(f"{needs}, and this model would run on the {gpu.name}. {advice}")
     if why_not_native or settings.runner == "reference":
-        reason = why_not_native if settings.runner == "auto" else f"runner is {settings.runner}"
-        raise SettingsError(f"{needs}, which this model does not get: {str(reason).rstrip('.')}. {advice}")
+        reason = str(why_not_native) if settings.runner == "auto" else f"runner is {settings.runner}"
+        raise SettingsError(f"{needs}, which this model does not get: {reason.rstrip('.')}. {advice}")
     return Folder(settings.prefix_cache_dir)
 
 
@@ -53,7 +53,7 @@ def attach_disk_cache(engine: Engine, backend: Backend, folder: Folder) -> Trans
         "instruction_set": runner.runtime.instruction_set,
         "block_bytes": {group: [each.shape[1] for each in arrays] for group, arrays in memory.items()},
     }
-    model, adapters = model_identity(backend.weights, facts, runner.runtime.threads), runner.adapters.loaded
+    model, adapters = model_identity(backend.weights, facts), runner.adapters.loaded
 
     def identity_of(number: int) -> Callable[[], bytes]:
         adapter = adapters[number] if number else None  # now, since a later adapter may get the same number
