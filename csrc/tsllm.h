@@ -26,7 +26,7 @@ enum tsllm_format {
   TSLLM_BF16_DOT,     // bfloat16 weights whose inputs may be rounded to bfloat16 too, where that is faster
   TSLLM_INT8_ROTATED, // as TSLLM_INT8 without -128, of weights whose blocks are rotated; so are their inputs before
                       // they are rounded
-  TSLLM_INT16         // for a KV cache only
+  TSLLM_INT16         // for a KV cache; or weights that are given as float32, and rounded as their inputs are
 };
 
 // `count` matrices of [outputs][inputs], whose rows are numbered through.
