@@ -182,6 +182,7 @@ class Settings:
     limit_mm_per_prompt: int = _setting(8, f"a number of images from 0 to {MAX_IMAGES}", _image_limit)
     allowed_media_domains: list[str] | None = _setting(None, "a list of hosts, each with or without a port", _hosts)
     mm_processor_kwargs: dict[str, Any] | None = _setting(None, "a mapping of the processor's options", _json_mapping)
+    mm_encoder_dtype: str = _choice("auto", "auto", "float32", "bfloat16", "int16", "int8")
     image_cache_bytes: int | None = _size()
     allow_fallbacks: bool = _flag(True)
 

@@ -29,6 +29,10 @@ logger = logging.getLogger(__name__)
 
 
 class CpuBackend(DescribedBackend):
+    @property
+    def native_decoder(self) -> DescribedWeights | None:
+        return None if self.settings.runner == "reference" else self.weights
+
     def load(self, tokenizer: Tokenizer | None, additions: Additions) -> Components:
         weights, settings, draft = self.weights, self.settings, self.open_draft(tokenizer)
         is_reference = settings.runner == "reference"
