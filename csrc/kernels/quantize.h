@@ -110,9 +110,10 @@ INLINE Floats round_in_turn(const RoundingTask& t, const Floats* weights, const 
   return cost;
 }
 
-// Each trial puts the largest weight at another level, on the longer side of the table or on the shorter.
+// Each trial puts the largest weight at another level, on the longer side of the table or on the shorter. The last
+// trials stay close to the best scale so far.
 void round_block(const RoundingTask& t) {
-  constexpr int kTrials = 28, kOnLongerSide = 20;
+  constexpr int kWide = 28, kOnLongerSide = 20, kClose = 16;
   const int size = t.size;
   for (int first = 0; first < t.outputs; first += kLanes) {
     const int count = min(kLanes, t.outputs - first);
@@ -124,14 +125,17 @@ void round_block(const RoundingTask& t) {
       extreme = abs(weights[i] + shifts[i]) > abs(extreme) ? weights[i] + shifts[i] : extreme;
     }
     Floats best = {}, least = splat(kInfinity);
-    for (int trial = 0; trial < kTrials; trial++) {
-      const float level = trial < kOnLongerSide ? kInt4Levels[0] * (1.213f - 0.0236f * trial)
-                                                : kInt4Levels[15] * (0.891f + 0.0364f * (trial - kOnLongerSide));
-      const Floats scale = round_to_half(extreme / level);
-      const Floats cost = round_in_turn(t, weights, shifts, scale, codes, misses);
+    const auto try_scale = [&](Floats wanted) {
+      const Floats scale = round_to_half(wanted), cost = round_in_turn(t, weights, shifts, scale, codes, misses);
       best = cost < least ? scale : best;
       least = min(cost, least);
-    }
+    };
+    for (int trial = 0; trial < kWide; trial++)
+      try_scale(extreme / (trial < kOnLongerSide ? kInt4Levels[0] * (1.213f - 0.0236f * trial)
+                                                 : kInt4Levels[15] * (0.891f + 0.0364f * (trial - kOnLongerSide))));
+    const Floats middle = best;
+    for (int trial = 0; trial < kClose; trial++)
+      try_scale(middle * (1 + 0.004f * (trial - (kClose - 1) / 2.0f)));
     round_in_turn(t, weights, shifts, best, codes, misses);
     Half halves[kLanes];
     store(halves, best);
