@@ -46,6 +46,13 @@ def smol():
         yield llm
 
 
+@pytest.fixture(scope="session")
+def exact_smol():
+    """In float32 on every processor, for comparisons with transformers."""
+    with LLM(smol_folder(), dtype="float32") as llm:
+        yield llm
+
+
 class Folder(pytest.Package):
     """A package with no __init__.py, so that its servers stop after its last test and not at the end of the run."""
 

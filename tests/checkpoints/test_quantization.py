@@ -55,11 +55,11 @@ def test_so_do_calibrated_weights(tiny_text, tmp_path):
     assert relative_error(all_logits(LLM(archive), ids := random_ids(30)), reference_logits(model, ids)) < 0.04
 
 
-def test_int8_is_closer_to_the_real_model_than_q8_0_is(smol):
+def test_int8_is_closer_to_the_real_model_than_q8_0_is(exact_smol):
     """Q8_0's divergence on this text is 0.0037. benchmarks/accuracy.py measures both, on any model and text."""
-    ids = smol.encode(PROSE.read_text("utf-8"))[:1024]
+    ids = exact_smol.encode(PROSE.read_text("utf-8"))[:1024]
     with LLM(smol_folder(), quantization="int8", max_model_len=1024) as llm:
-        assert compare(all_logits(smol, ids), all_logits(llm, ids), ids).kl_divergence < 0.0025
+        assert compare(all_logits(exact_smol, ids), all_logits(llm, ids), ids).kl_divergence < 0.0025
 
 
 def rotated_weight(matrix):

@@ -54,7 +54,7 @@ def test_logits_equal_transformers(case, tmp_path):
     ids = random_ids(300)
     expected = reference_logits(save_tiny(tmp_path, **CASES[case]), ids)
     for name in instruction_sets():
-        with LLM(tmp_path, instruction_set=name) as llm:
+        with LLM(tmp_path, instruction_set=name, dtype="float32") as llm:
             np.testing.assert_allclose(all_logits(llm, ids), expected, atol=5e-4, err_msg=name)
 
 
@@ -75,10 +75,11 @@ def test_odd_checkpoints_run_as_in_transformers(oddity, tmp_path):
         (tmp_path / "new").replace(tmp_path / "model.safetensors")
     else:
         edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    dtype = "auto" if oddity == "mixed formats" else "float32"  # auto never rounds a matrix
     expected = reference_logits(
         AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), ids := random_ids(20)
     )
-    np.testing.assert_allclose(all_logits(LLM(tmp_path), ids), expected, atol=5e-4)
+    np.testing.assert_allclose(all_logits(LLM(tmp_path, dtype=dtype), ids), expected, atol=5e-4)
 
 
 @pytest.mark.parametrize(
@@ -96,9 +97,9 @@ def reference():
     return AutoModelForCausalLM.from_pretrained(smol_folder(), dtype=torch.float32)
 
 
-def test_greedy_output_of_real_weights_equals_transformers(smol, reference):
+def test_greedy_output_of_real_weights_equals_transformers(exact_smol, reference):
     prompts = ["The capital of France is", "def fibonacci(n):", "Il était une fois"]
-    for output in smol.generate(prompts, SamplingParams(max_tokens=24, temperature=0)):
+    for output in exact_smol.generate(prompts, SamplingParams(max_tokens=24, temperature=0)):
         ids = output.prompt_token_ids
         assert (
             ids + output.token_ids
@@ -116,7 +117,7 @@ def prose(smol, reference):
 @pytest.mark.parametrize(("quantization", "most"), [(None, 1e-4), ("int8", 0.005), ("int4", 0.2)])
 def test_divergence_from_float32_on_prose(prose, quantization, most):
     ids, expected = prose
-    with LLM(smol_folder(), quantization=quantization) as llm:
+    with LLM(smol_folder(), quantization=quantization, dtype="auto" if quantization else "float32") as llm:
         assert compare(expected, all_logits(llm, ids), ids).kl_divergence <= most
 
 
@@ -126,7 +127,7 @@ def test_divergence_from_float32_on_prose(prose, quantization, most):
 )
 def test_divergence_with_rounded_inputs_or_caches(prose, settings, most):
     ids, expected = (each[:300] for each in prose)
-    with LLM(smol_folder(), **settings) as llm:
+    with LLM(smol_folder(), **{"dtype": "float32"} | settings) as llm:
         assert compare(expected, all_logits(llm, ids), ids).kl_divergence <= most
 
 
