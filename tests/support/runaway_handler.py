@@ -22,7 +22,7 @@ class Runaway(GenerationHandler):
         tower = self.model.image_encoder._tower
 
         def embed(inputs, once=tower.embed):
-            while inputs["pixel_values"].numel() > ENDLESS_PIXEL_VALUES:
+            while inputs["pixel_values"].size > ENDLESS_PIXEL_VALUES:
                 once(inputs)
             return once(inputs)
 

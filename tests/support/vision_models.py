@@ -123,12 +123,12 @@ def _tokenizer(template):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **_NAMED)
 
 
-def save_vision_model(folder, family):
+def save_vision_model(folder, family, **changes):
     """Returns the model and its processor."""
     config, (image_class, image_options, options), image_text = VISION_MODELS[family]
     model_type = family.split()[0]
     token = {"image_token_index" if model_type in ("llava", "gemma3") else "image_token_id": 3}
-    model = save_family(folder, model_type, **config | token)
+    model = save_family(folder, model_type, **config | token | changes)
     tokenizer, images = (
         _tokenizer(TEMPLATE.replace("IMAGE", image_text)),
         getattr(transformers, f"{image_class}Pil")(**image_options),

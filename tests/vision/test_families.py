@@ -16,9 +16,11 @@ from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.errors import RequestError, SettingsError
 from tsllm.models.multimodal import VISION_CONFIGS
+from tsllm.models.towers import registry
 from tsllm.runners.gpu import check
 from tsllm.scheduling.cache_specs import FULL
 from tsllm.settings import Settings
+from tsllm.vision.native.tower import NativeTower
 
 IMAGES = [noise(70, 40), noise(33, 60, 1), noise(50, 50, 2)]
 CHAT = [
@@ -80,6 +82,8 @@ def test_logits_equal_those_of_transformers(family, saved):
     for runner in runners:
         llm = LLM(folder, runner=runner, max_num_batched_tokens=29)
         assert llm.model.image_encoder, llm.model.why_text_only
+        is_native = runner == "native" and not family.startswith("gemma4")
+        assert isinstance(llm.model.image_encoder._tower, NativeTower) == is_native
         chats = [CHAT, CHAT[2:], [asking("No image.")]]
         for chat, output in zip(chats[:2], llm.chat(chats, scored(model)), strict=False):
             assert errors_against(output, model, processor, chat).max() < 3e-4, runner
@@ -106,7 +110,11 @@ def test_a_quantized_archive_keeps_its_tower(family, saved, tmp_path, monkeypatc
         # Rounding sends tokens to other experts, so that Q8_0 too misses 0.1, on four seeds of ten. With the
         # same weights on both sides, and activations that are not rounded, a float32 tower must match exactly.
         model, settings = with_archived_weights(model, archive), {"runner": "reference", "kv_cache_dtype": "float32"}
-    for capabilities in ({}, {"amx_bf16": True}):  # the tower in float32, and in bfloat16
+    else:
+        assert isinstance((llm := LLM(archive)).model.image_encoder._tower, NativeTower)
+        assert errors_against(llm.chat(CHAT, scored(model))[0], model, processor, CHAT).median() < 0.1
+        monkeypatch.setattr(registry, "TOWERS", {})  # the same archive must serve transformers' tower, as on a GPU
+    for capabilities in ({}, {"amx_bf16": True}):  # that tower in float32, and in bfloat16
         monkeypatch.setattr(torch.cpu, "get_capabilities", capabilities.copy)
         (output,) = LLM(archive, **settings).chat(CHAT, scored(model))
         errors.append(errors_against(output, model, processor, CHAT))
@@ -148,7 +156,7 @@ def test_smolvlm_reads_an_image_as_in_transformers(edge):
     image = Image.new("RGB", (700, 300), "white")
     ImageDraw.Draw(image).ellipse((250, 50, 450, 250), "red")
     chat, size = [asking(image, "What colour is the circle?")], {"longest_edge": edge}
-    llm = LLM(SMOLVLM, mm_processor_kwargs={"size": size})
+    llm = LLM(SMOLVLM, dtype="float32", mm_processor_kwargs={"size": size})
     (output,) = llm.chat(chat, SCORED)
     assert llm.model.runner_name == "native" and "red" in output.text.lower()
     model, processor = (

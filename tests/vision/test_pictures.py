@@ -22,6 +22,7 @@ from support.torchserve import wait_for
 from support.vision_models import asking, data_url, encoded, noise, save_vision_model
 from tsllm import LLM, SamplingParams
 from tsllm.errors import RequestError
+from tsllm.native.objects import NativeModel
 from tsllm.protocols.hooks import Hooks
 from tsllm.protocols.http.body import Call
 from tsllm.protocols.served import Served
@@ -29,6 +30,7 @@ from tsllm.protocols.service import TextService
 from tsllm.text.templates.images import ImagePart
 from tsllm.vision import decoder, encoder, urls
 from tsllm.vision.decoder import ImageDecoder
+from tsllm.vision.native import layers
 from tsllm.vision.pictures import Picture
 from tsllm.work.cancellation import RequestCancelled, Work
 
@@ -312,14 +314,23 @@ def test_a_postponed_tower_gives_the_same_embeddings(llm, held_bytes, monkeypatc
         np.testing.assert_array_equal(late.embeddings[3 : late.end - late.start], at_once.embeddings[3:])
 
 
-def test_a_cancelled_request_stops_the_tower_and_leaves_its_queue(llm):
-    images, started, may_go = llm.model.image_encoder, threading.Event(), threading.Event()
-    first = images._tower._model.base_model.visual.patch_embed
+@pytest.mark.parametrize("runner", ["native", "reference"])
+def test_a_cancelled_request_stops_the_tower_and_leaves_its_queue(runner, folder, monkeypatch):
+    llm, started, may_go = LLM(folder, runner=runner), threading.Event(), threading.Event()
+    images = llm.model.image_encoder
+
+    def pause(*_):
+        started.set()
+        may_go.wait(60)
+
+    if runner == "native":
+        run = NativeModel.run_blocks
+        monkeypatch.setattr(NativeModel, "run_blocks", lambda *given: (pause(), run(*given)))
+        monkeypatch.setattr(layers, "STEP_ROWS", 16)
+    else:
+        images._tower._model.base_model.visual.patch_embed.register_forward_hook(pause)
     works, before = [Work() for _ in range(3)], images.num_encoded
-    with (
-        first.register_forward_hook(lambda *_: (started.set(), may_go.wait(60), None)[2]),
-        ThreadPoolExecutor(3) as pool,
-    ):
+    with ThreadPoolExecutor(3) as pool:
         runs = []
         for seed, work in enumerate(works):
             runs.append(pool.submit(work.run, functools.partial(llm.encode_chat, [asking(noise(31, 31, seed))])))

@@ -34,7 +34,7 @@ class Additions:
     def added_to(self, size: Footprint, weights: Weights, settings: Settings) -> Footprint:
         weight_bytes, working_bytes = sum(adapter_bytes(each, weights) for each in self.changes), 0
         if self.vision:
-            weight_bytes += 4 * self.vision.tower.num_parameters
+            weight_bytes += self.vision.tower.weight_bytes
             working_bytes = _TOWER_WORKING_BYTES + image_cache_bytes(settings)
         return replace(
             size, weight_bytes=size.weight_bytes + weight_bytes, working_bytes=size.working_bytes + working_bytes

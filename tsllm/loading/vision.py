@@ -1,20 +1,22 @@
 """Whether a model will take images, and with what."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import SettingsError, UnsuitedError, shown
 from tsllm.loading.ledger import Claim
 from tsllm.models.multimodal import VISION_CONFIGS, VisionConfig
+from tsllm.models.weights import DescribedWeights
 from tsllm.settings import Settings
 from tsllm.text.tokenizer.tokenizer import Tokenizer
+from tsllm.vision.native.tower import NativeTower
+from tsllm.vision.processor import ImageProcessor
+from tsllm.vision.tower import Tower
 
-if TYPE_CHECKING:
-    from tsllm.vision.processor import ImageProcessor
-    from tsllm.vision.tower import Tower
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,8 @@ class Vision:
     """What a vision-language model needs for its images. The tower's weights are not read yet."""
 
     vision_config: VisionConfig
-    processor: "ImageProcessor"
-    tower: "Tower"
+    processor: ImageProcessor
+    tower: Tower
 
 
 def has_tower(checkpoint: Checkpoint) -> bool:
@@ -42,8 +44,12 @@ def open_vision(
     tokenizer: Tokenizer | None,
     settings: Settings,
     check_runner: Callable[[VisionConfig], None],
+    native_decoder: DescribedWeights | None,
 ) -> Vision:
-    """Raises UnsuitedError with the reason why the model takes text only, as `check_runner` does."""
+    """Raises UnsuitedError with the reason why the model takes text only, as `check_runner` does.
+
+    `native_decoder` has the decoder's weights if the C++ core runs them. It then runs a described tower too.
+    """
     model_type = str(checkpoint.config.get("model_type"))
     if not has_tower(checkpoint) or task != "generate":
         raise UnsuitedError("it has no vision tower")
@@ -59,11 +65,8 @@ def open_vision(
     try:
         from PIL import Image
 
-        from tsllm.vision.processor import ImageProcessor  # torch and transformers take seconds to import
-        from tsllm.vision.tower import Tower
-
-        processor = ImageProcessor(checkpoint, tokenizer, settings.mm_processor_kwargs or {})
-        tower = Tower(checkpoint, _reserved)
+        tower = _open_tower(checkpoint, settings, native_decoder)
+        processor = _open_processor(checkpoint, tokenizer, settings, tower)
         text, token = processor(Image.new("RGB", (64, 64))).text, tokenizer.backend.id_to_token(tower.token_id)
     except (SettingsError, UnsuitedError):
         raise
@@ -74,3 +77,28 @@ def open_vision(
     if not token or token not in text:
         raise UnsuitedError("its processor and its config.json name different tokens for images")
     return Vision(vision_config, processor, tower)
+
+
+def _open_tower(checkpoint: Checkpoint, settings: Settings, native_decoder: DescribedWeights | None) -> Tower:
+    if native_decoder:
+        try:
+            return NativeTower(checkpoint, _reserved, native_decoder, settings)
+        except UnsuitedError as error:
+            logger.info("The vision tower runs on transformers' modules: %s", error)
+    from tsllm.vision.hf_tower import HfTower  # torch and transformers take seconds to import
+
+    return HfTower(checkpoint, _reserved)
+
+
+def _open_processor(checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings, tower: Tower) -> ImageProcessor:
+    options = settings.mm_processor_kwargs or {}
+    if isinstance(tower, NativeTower):
+        from tsllm.vision.native.processors import open_processor
+
+        try:
+            return open_processor(checkpoint, tokenizer, options)
+        except UnsuitedError as error:
+            logger.info("The image processor is transformers' own: %s", error)
+    from tsllm.vision.hf_processor import HfImageProcessor
+
+    return HfImageProcessor(checkpoint, tokenizer, options)

@@ -20,13 +20,13 @@ from tsllm.scheduling.sequence import MultimodalEmbedding
 from tsllm.settings import Settings
 from tsllm.text.templates.images import ImagePart
 from tsllm.utils.sizes import MIB
+from tsllm.vision.processor import ImageProcessor
+from tsllm.vision.tower import Tower
 from tsllm.work.cancellation import Stage, StageName, check_cancelled, postpone
 from tsllm.work.lanes import Lane
 
 if TYPE_CHECKING:
     from tsllm.vision.pictures import Picture
-    from tsllm.vision.processor import ImageProcessor
-    from tsllm.vision.tower import Tower
 
 T = TypeVar("T")
 
@@ -81,8 +81,8 @@ class ImageEncoder:
 
     def __init__(
         self,
-        processor: "ImageProcessor",
-        tower: "Tower",
+        processor: ImageProcessor,
+        tower: Tower,
         vision_config: VisionConfig,
         longest_run: int,
         inputs: InputProcessor,

@@ -1,120 +1,71 @@
-"""A model's vision tower and its projector, as transformers' modules."""
+"""What loading and the image encoder ask of a vision tower, and which tensors are a tower's."""
 
-import inspect
-import math
 import re
-import sys
-import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
-import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tsllm.checkpoints.bridge import to_torch
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.formats.safetensors import TensorType, check_tensor
-from tsllm.checkpoints.parameters import CONVERTED
+from tsllm.checkpoints.formats.safetensors import Tensor
 from tsllm.checkpoints.quantization import Weight
 from tsllm.errors import UnsuitedError
-from tsllm.runners.hf.modeling.architecture import explained, weightless
-from tsllm.runners.hf.modeling.names import model_named
-from tsllm.work.cancellation import check_cancelled
 
-_OF_THE_TOWER = re.compile(r"(^|\.)(vision_model|vision_tower|visual|connector|multi_modal_projector|embed_vision)\.")
+OF_THE_TOWER = re.compile(r"(^|\.)(vision_model|vision_tower|visual|connector|multi_modal_projector|embed_vision)\.")
+
+# Holds so many bytes of the host's memory beyond the plan, and says whether they were free.
+Reserve = Callable[[int], AbstractContextManager[bool]]
 
 
-class Tower:
-    """Making one reads the files' headers, and `load` the weights. It takes one call at a time.
+class Tower(ABC):
+    """A vision tower with its projector. Making one reads the files' headers. It takes one call at a time.
 
-    `reserved` holds so many bytes of the host's memory beyond the plan, and says whether they were free.
+    Its inputs are those that transformers' processor makes of one image, as tensors or as arrays.
     """
 
-    def __init__(self, checkpoint: Checkpoint, reserved: Callable[[int], AbstractContextManager[bool]]) -> None:
-        self.reserved = reserved
-        stored = {name: tensor for name, tensor in checkpoint.tensors.items() if _OF_THE_TOWER.search(name)}
-        if not stored:
-            raise UnsuitedError("its weights have no vision tower")
-        with explained(), weightless():
-            config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            self._model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
-        tensors = model_named(self._model, stored, converted=bool(checkpoint.config.get(CONVERTED)))
-        self.weights: list[Weight] = []  # under the modules' own names
-        for name, blank in self._model.state_dict().items():
-            if _OF_THE_TOWER.search(name) and ((tensor := tensors.get(name)) or blank.is_meta):
-                check_tensor(name, tensor, TensorType(tensor.dtype if tensor else "", tuple(blank.shape)))
-                self.weights.append(Weight(name, tensors[name]))
-        self.token_id: int = config.image_token_id
-        self.padding_id: int = config.get_text_config().pad_token_id or 0
-        self._merged = getattr(config.vision_config, "spatial_merge_size", 1)
-        self._sizes = config.vision_config.to_dict()
-        self._device, self._dtype, self._threads = torch.device("cpu"), torch.float32, 1
-        self._thread_limit = sys.maxsize
+    reserved: Reserve
+    weights: list[Weight]  # as they are stored, under the names of transformers' modules
+    token_id: int  # which stands for each of an image's embeddings
+    padding_id = 0
+    merge = 1  # patches on a side of a token
 
     @property
-    def num_parameters(self) -> int:
-        return sum(math.prod(weight.tensor.shape) for weight in self.weights)
+    @abstractmethod
+    def weight_bytes(self) -> int:
+        """Once they are loaded on a CPU."""
+
+    @abstractmethod
+    def load_on_cpu(self, threads: int, *, may_round: bool) -> None:
+        """`may_round` says that the decoder's products are coarser than float32's."""
 
     def load(self, device: str, dtype: str, threads: int) -> None:
-        self._device, self._dtype, self._threads = torch.device(device), getattr(torch, dtype), threads
-        values = {weight.name: to_torch(weight.tensor) for weight in self.weights}
-        for name, value in values.items():
-            values[name] = value.to(self._dtype) if value.is_floating_point() else value
-        self._model.load_state_dict(values, strict=False, assign=True)
-        owner = self._model.base_model
-        for name, module in list(owner.named_children()):
-            setattr(owner, name, module.to(self._device) if _OF_THE_TOWER.search(f"{name}.") else None)
-        before_module = weakref.WeakMethod(self._before_module)  # a cycle would keep a closed model's weights
-        for module in owner.modules():
-            module.register_forward_pre_hook(lambda *_: (hook := before_module()) and hook())
+        """Beside a decoder that runs on torch. Only transformers' modules can."""
+        raise NotImplementedError
 
-    def load_on_cpu(self, threads: int, *, may_round: bool) -> None:
-        """bfloat16 is twice as fast with AMX. With AVX-512 BF16 alone, torch's can be slower than its float32."""
-        rounds = may_round and torch.cpu.get_capabilities().get("amx_bf16")
-        self.load("cpu", "bfloat16" if rounds else "float32", threads)
-
+    @abstractmethod
     def limit_threads(self, count: int) -> None:
-        """Any thread may call it. An image that is being encoded follows from its next module on."""
-        self._thread_limit = count
+        """Any thread may call it, also while an image is being encoded."""
 
-    def _before_module(self) -> None:
-        check_cancelled()
-        if torch.get_num_threads() != (threads := min(self._threads, self._thread_limit)):
-            torch.set_num_threads(threads)
-
-    def columns(self, inputs: Mapping[str, Any]) -> int:
-        """The width in tokens of an image whose tokens have positions on a grid, or 0."""
-        return int(inputs["image_grid_thw"][0, 2]) // self._merged if "image_grid_thw" in inputs else 0
-
+    @abstractmethod
     def host_bytes(self, inputs: Mapping[str, Any]) -> int:
-        """About the most of the host's memory that `embed` takes: a layer's activations for every patch."""
-        sizes, values = self._sizes, inputs["pixel_values"].numel()
-        patches = values // (3 * sizes["patch_size"] ** 2 * sizes.get("temporal_patch_size", 1))
-        hidden = sizes.get("embed_dim") or sizes["hidden_size"]
-        inner = sizes.get("intermediate_size") or sizes.get("mlp_ratio", 4) * hidden
-        activations = patches * (2 * inner + 8 * hidden) * self._dtype.itemsize
-        return int(4 * values + activations * (self._device.type == "cpu"))
+        """About the most of the host's memory that `embed` takes."""
 
+    @abstractmethod
     def embed(self, inputs: Mapping[str, Any]) -> np.ndarray:
         """[tokens, parts, hidden]: each token's embedding, then what is added after each of the first layers.
 
-        For a request that is cancelled, it stops before its next module.
+        For a request that is cancelled, it stops within a layer.
         """
-        method = self._model.base_model.get_image_features
-        wanted = {
-            name: value.to(self._device, self._dtype if value.is_floating_point() else None)
-            for name, value in inputs.items()
-            if name in inspect.signature(method).parameters
-        }
-        torch.set_num_threads(min(self._threads, self._thread_limit))
-        with torch.inference_mode():
-            output = method(**wanted, return_dict=True)
-            parts = [_as_rows(part) for part in (output.pooler_output, *(output.get("deepstack_features") or ()))]
-            return np.ascontiguousarray(torch.stack(parts, 1).float().cpu().numpy())
+
+    def columns(self, inputs: Mapping[str, Any]) -> int:
+        """The width in tokens of an image whose tokens have positions on a grid, or 0."""
+        return int(inputs["image_grid_thw"][0, 2]) // self.merge if "image_grid_thw" in inputs else 0
 
 
-def _as_rows(features: Any) -> torch.Tensor:
-    whole = features if torch.is_tensor(features) else torch.cat(list(features))
-    return whole.flatten(0, -2)
+def tower_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    stored = {name: tensor for name, tensor in checkpoint.tensors.items() if OF_THE_TOWER.search(name)}
+    if not stored:
+        raise UnsuitedError("its weights have no vision tower")
+    return stored

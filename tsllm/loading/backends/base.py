@@ -71,6 +71,11 @@ class Backend(ABC):
     def check_vision(self, config: VisionConfig) -> None:
         """Raises UnsuitedError if it cannot take this kind of model's images."""
 
+    @property
+    def native_decoder(self) -> DescribedWeights | None:
+        """The weights, if the C++ core runs them."""
+        return None
+
     def step_limits(self, threads: int | None) -> StepLimits:
         """`threads` is None on a GPU."""
         limits = StepLimits.of(self.settings, threads, has_experts=self.has_experts)
@@ -117,8 +122,13 @@ class Backend(ABC):
         return open_pooling_config(self.checkpoint, self.weights.task, width, tokenizer, self.settings, adapters)
 
     def _open_vision(self, tokenizer: Tokenizer | None) -> tuple[Vision | None, str, list[Finding]]:
+        checkpoint, task = self.checkpoint, self.weights.task
         try:
-            return open_vision(self.checkpoint, self.weights.task, tokenizer, self.settings, self.check_vision), "", []
+            return (
+                open_vision(checkpoint, task, tokenizer, self.settings, self.check_vision, self.native_decoder),
+                "",
+                [],
+            )
         except UnsuitedError as error:
             reason = str(error) if self.weights.task == "generate" else "it embeds or reranks only text"
         if not (has_tower(self.checkpoint) and self.settings.limit_mm_per_prompt):
