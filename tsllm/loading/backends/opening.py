@@ -1,6 +1,7 @@
 """Chooses the backend for a checkpoint, and opens its weights. torch is imported only for a backend that needs it."""
 
 import logging
+from typing import Any
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.lora import Adapter
@@ -10,6 +11,7 @@ from tsllm.checkpoints.tasks import task_of
 from tsllm.errors import shown
 from tsllm.loading.backends.base import Backend
 from tsllm.loading.backends.cpu import CpuBackend
+from tsllm.loading.cpu_dtype import multiplies_in_bfloat16
 from tsllm.loading.prediction_head import with_prediction_head
 from tsllm.loading.selection import as_built, checked_task, hf_architecture, why_not_native
 from tsllm.models.description import Description
@@ -30,7 +32,7 @@ def open_for_serving(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None
         if settings.runner == "auto":
             fall_back(logger, f"Not the native runner: {why_not}", logging.INFO)
         return _hf_backend(checkpoint, settings, gpu, dtype)
-    in_bfloat16, keeps_fp8 = settings.dtype == "bfloat16" and not gpu, bool(gpu and gpu.fp8)
+    in_bfloat16, keeps_fp8 = not gpu and multiplies_in_bfloat16(settings), bool(gpu and gpu.fp8)
     weights = _described_weights(checkpoint, settings, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8, on_gpu=bool(gpu))
     if unknown := weights.description.unknown_keys:
         logger.warning("runner is %s, which ignores these keys of config.json: %s", settings.runner, shown(unknown))
@@ -66,14 +68,14 @@ def _described_weights(
     settings: Settings,
     adapter: Adapter | None = None,
     *,
-    in_bfloat16: bool = False,
+    in_bfloat16: bool | None = False,
     keeps_fp8: bool = False,
     on_gpu: bool = False,
 ) -> DescribedWeights:
     task = checked_task(checkpoint, settings)
 
     def opened(description: Description | None = None) -> DescribedWeights:
-        formats = {"in_bfloat16": in_bfloat16, "keeps_fp8": keeps_fp8}
+        formats: dict[str, Any] = {"in_bfloat16": in_bfloat16, "keeps_fp8": keeps_fp8}
         return DescribedWeights(
             checkpoint, settings.quantization, adapter, **formats, task=task, description=description
         )
