@@ -25,6 +25,7 @@ from tsllm.archive.reader import Archive
 from tsllm.checkpoints.hub.sources import find_checkpoint
 from tsllm.errors import ModelError
 from tsllm.loading import draft as draft_loading
+from tsllm.loading.backends import opening
 from tsllm.models.registry import describe
 from tsllm.models.weights import DescribedWeights
 from tsllm.settings import Settings
@@ -185,6 +186,14 @@ def test_a_prefix_from_disk_has_the_heads_keys(saved, tmp_path, passes):
             cached.append(llm.generate(prompt, HOT)[0].num_cached_tokens)
     assert cached[:2] == [0, 0] and cached[2] > 100
     assert_logits_are_those_of(head, passes)
+
+
+def test_a_head_in_another_format_does_not_change_how_the_model_computes(saved, tmp_path, monkeypatch):
+    folder = shutil.copytree(saved("qwen3_5_text")[0], tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    save_file({k: v if "mtp" in k else v.bfloat16() for k, v in tensors.items()}, folder / "model.safetensors")
+    monkeypatch.setattr(opening, "multiplies_in_bfloat16", lambda settings: None)  # as where the processor can
+    assert_same_tokens(folder, {}, [lambda llm: llm.generate(PROMPTS, HOT)])
 
 
 def test_with_an_adapter(saved, tmp_path):

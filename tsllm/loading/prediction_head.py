@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.parameters import Parameter
-from tsllm.errors import ModelError
-from tsllm.models.description import Description
+from tsllm.errors import ModelError, SettingsError
 from tsllm.models.registry import describe
 from tsllm.models.weights import DescribedWeights
 from tsllm.settings import Settings
@@ -17,25 +16,26 @@ logger = logging.getLogger(__name__)
 
 
 def with_prediction_head(
-    checkpoint: Checkpoint, settings: Settings, open_weights: Callable[[Description], DescribedWeights]
-) -> DescribedWeights | None:
-    """A generating model's weights and its head's, if the settings have a use for one and the files have a whole one.
+    alone: DescribedWeights, checkpoint: Checkpoint, settings: Settings, open_weights: Callable[..., DescribedWeights]
+) -> DescribedWeights:
+    """The weights with their head's, if the settings have a use for one and the files have a whole one.
 
     Many tuned and quantized checkpoints keep the head's key in config.json, and none or only some of its tensors.
     """
     if settings.speculation != "auto" or settings.runner == "reference":
-        return None
+        return alone
     description = describe(checkpoint.config, with_prediction_head=True)
     if not (head := description.prediction_head):
-        return None
+        return alone
     ending = head.projection.weight.name.removeprefix(description.prefix)
     if not any(name.endswith(ending) for name in checkpoint.tensors):
-        return None
+        return alone
     try:
-        return open_weights(description)
-    except ModelError as error:  # if the fault is in the model itself, it is raised when that is opened alone
+        # The head's own format must not decide how the model computes.
+        return open_weights(description=description, in_bfloat16=alone.in_bfloat16)
+    except (ModelError, SettingsError) as error:
         logger.info("The prediction head is left out. %s", error)
-        return None
+        return alone
 
 
 def without_prediction_head(weights: DescribedWeights) -> DescribedWeights:

@@ -1,7 +1,7 @@
 """Chooses the backend for a checkpoint, and opens its weights. torch is imported only for a backend that needs it."""
 
 import logging
-from typing import Any
+from functools import partial
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.lora import Adapter
@@ -14,7 +14,6 @@ from tsllm.loading.backends.cpu import CpuBackend
 from tsllm.loading.cpu_dtype import multiplies_in_bfloat16
 from tsllm.loading.prediction_head import with_prediction_head
 from tsllm.loading.selection import as_built, checked_task, hf_architecture, why_not_native
-from tsllm.models.description import Description
 from tsllm.models.weights import DescribedWeights
 from tsllm.platform.devices import Gpu, find_gpu
 from tsllm.settings import Settings
@@ -73,15 +72,10 @@ def _described_weights(
     on_gpu: bool = False,
 ) -> DescribedWeights:
     task = checked_task(checkpoint, settings)
-
-    def opened(description: Description | None = None) -> DescribedWeights:
-        formats: dict[str, Any] = {"in_bfloat16": in_bfloat16, "keeps_fp8": keeps_fp8}
-        return DescribedWeights(
-            checkpoint, settings.quantization, adapter, **formats, task=task, description=description
-        )
-
-    may_draft = task == "generate" and not on_gpu
-    weights = (with_prediction_head(checkpoint, settings, opened) if may_draft else None) or opened()
+    opened = partial(DescribedWeights, checkpoint, settings.quantization, adapter, keeps_fp8=keeps_fp8, task=task)
+    weights = opened(in_bfloat16=in_bfloat16)
+    if task == "generate" and not on_gpu:
+        weights = with_prediction_head(weights, checkpoint, settings, opened)
     _set_task(weights, checkpoint, settings)
     return weights
 
