@@ -21,6 +21,9 @@ constexpr int float_tile_vectors(int rows) { return rows <= 2 ? 4 : 2; }
 constexpr int int8_tile_vectors(int rows) { return rows == 1 ? 4 : 2; }
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+// As in vector.h, where the compiler would often compare and blend.
+INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Floats load(const Half* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
 INLINE void store(Half* p, Floats x) { write(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 

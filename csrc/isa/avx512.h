@@ -24,6 +24,10 @@ constexpr int int8_tile_vectors(int) { return 2; }
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
 
+// As in vector.h, where the compiler would often compare and blend.
+INLINE Floats max(Floats a, Floats b) { return (Floats)_mm512_max_ps((__m512)a, (__m512)b); }
+INLINE Floats min(Floats a, Floats b) { return (Floats)_mm512_min_ps((__m512)a, (__m512)b); }
+
 #ifdef TSLLM_SIMDE // which has these conversions at half the width only
 INLINE Floats load(const Half* p) {
   const __m256 halves[] = {_mm256_cvtph_ps(read<__m128i>(p)), _mm256_cvtph_ps(read<__m128i>(p + 8))};

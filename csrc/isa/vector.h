@@ -67,7 +67,6 @@ INLINE void store_some(float* p, int n, Floats x) {
 template <class T> INLINE T max(T a, T b) { return a > b ? a : b; }
 template <class T> INLINE T min(T a, T b) { return a < b ? a : b; }
 INLINE Floats abs(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
-INLINE Floats clamp(Floats x, float limit) { return min(splat(limit), max(splat(-limit), x)); }
 
 // Adding this leaves a small number's nearest integer in the low bits.
 constexpr float kRounder = 0x1.8p23f;

@@ -96,11 +96,14 @@ INLINE Words by_short_lane(Ints x) {
   return (Words)x << shifts;
 }
 
+// Rotates the groups in place, and gives each one's largest magnitude. Magnitudes compare as their bits do.
 template <int W, bool kRotates> INLINE Floats prepare_groups(float* x, int count) {
-  Floats tops[kLanes];
+  Ints tops[kLanes];
   UNROLLED (g, kLanes)
-    tops[g] = splat(1e-30f);
-  for (int g = 0; g < count; g++)
+    tops[g] = (Ints)splat(1e-30f);
+  NO_UNROLL
+  for (int g = 0; g < count; g++) {
+    Ints top = tops[g];
     UNROLLED (block, W / kBlock) {
       float* at = x + g * W + block * kBlock;
       Floats v[kBlockVectors];
@@ -109,12 +112,14 @@ template <int W, bool kRotates> INLINE Floats prepare_groups(float* x, int count
       if (kRotates)
         rotate_block(v);
       UNROLLED (i, kBlockVectors) {
-        tops[g] = max(tops[g], abs(v[i]));
+        top = max(top, (Ints)abs(v[i]));
         if (kRotates)
           store(at + i * kLanes, v[i]);
       }
     }
-  return fold_each(tops, [](Floats p, Floats q) { return max(p, q); });
+    tops[g] = top;
+  }
+  return (Floats)fold_each(tops, [](Ints p, Ints q) { return max(p, q); });
 }
 
 template <int W, bool kRotates> void write_int8_groups(const Activations a, float* x, int count, const Places places) {
@@ -123,7 +128,10 @@ template <int W, bool kRotates> void write_int8_groups(const Activations a, floa
   const Floats largest = prepare_groups<W, kRotates>(x, count);
   const Floats inverses = 127.0f / largest, scales = largest * (1.0f / 127);
   Int8Tile<W>* tiles[kLanes];
-  Words totals[kLanes] = {}, positives[kLanes] = {};
+  Words totals[kLanes], positives[kLanes];
+  UNROLLED (g, kLanes)
+    totals[g] = positives[g] = Words{};
+  NO_UNROLL
   for (int g = 0; g < count; g++) {
     const int row = places.row(g) % unsigned(kInt8TileRows);
     tiles[g] = int8_tiles<W>(a, places.row(g)) + places.group(g);
@@ -150,6 +158,7 @@ template <int W, bool kRotates> void write_int8_groups(const Activations a, floa
       is_heavy = (Ints)(max((Shorts)positive, (Shorts)negative) > int16_t(INT16_MAX / kLargestSmallLevel)) != 0;
     }
     const Floats sums = scales * to_floats((Ints)total), short_scales = scales * (1.0f / kZeroPoints);
+    NO_UNROLL
     for (int g = 0; g < count; g++) {
       const int row = places.row(g) % unsigned(kInt8TileRows);
       tiles[g]->sums[row] = sums[g];

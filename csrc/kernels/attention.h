@@ -58,23 +58,28 @@ INLINE void score_keys(const Pieces<T>& pieces, int key, const float* const (&qu
       store(scores[r] + key + c * kLanes, sums[r][c]);
 }
 
-// Masks the scores in [from, to) that are outside [begin, end), and returns the largest in every lane.
-INLINE Floats mask_scores(float* scores, int from, int to, int begin, int end) {
+// Masks the scores in [from, to) that are outside [begin, end).
+INLINE void mask_scores(float* scores, int from, int to, int begin, int end) {
   for (int key = from; key < min(begin, to); key++)
     scores[key] = -kInfinity;
   for (int key = max(end, from); key < to; key++)
     scores[key] = -kInfinity;
-  Floats top = splat(-3e38f), other = top; // finite, for a query that sees nothing of this segment
-  for (int key = from; key < to; key += 2 * kLanes) {
-    top = max(top, load(scores + key));
-    other = max(other, load(scores + min(key + kLanes, to - kLanes)));
-  }
-  return max_lanes(max(top, other));
 }
 
-// Turns the scores of keys [begin, end) into weights, and zeroes the others in [from, to).
-INLINE void soften(float* scores, int from, int to, int begin, int end, float* statistics) {
-  const Floats top = mask_scores(scores, from, to, begin, end);
+// Each query's largest score, in every lane. It is finite, for a query that sees nothing of this segment.
+template <int R>
+INLINE void find_tops(const float (*scores)[kSegment + kKeysAtOnce], int from, int to, Floats (&tops)[R]) {
+  UNROLLED (r, R)
+    tops[r] = splat(-3e38f);
+  for (int key = from; key < to; key += kLanes)
+    UNROLLED (r, R)
+      tops[r] = max(tops[r], load(scores[r] + key));
+  UNROLLED (r, R)
+    tops[r] = max_lanes(tops[r]);
+}
+
+// Turns the scores in [from, to) into weights.
+INLINE void soften(float* scores, int from, int to, Floats top, float* statistics) {
   Floats sum = {};
   for (int key = from; key < to; key += kLanes) {
     const Floats weight = exp(load(scores + key) - top);
@@ -155,7 +160,11 @@ template <class T, int R> __attribute__((noinline)) void attend_tile(const Atten
   for (int r = 0; r < R && task.softcap > 0; r++)
     soft_cap(scores[r] + from, to - from, task.softcap);
   for (int r = 0; r < R; r++)
-    soften(scores[r], from, to, begins[r], ends[r], partials + r * stride + width);
+    mask_scores(scores[r], from, to, begins[r], ends[r]);
+  Floats tops[R];
+  find_tops(scores, from, to, tops);
+  for (int r = 0; r < R; r++)
+    soften(scores[r], from, to, tops[r], partials + r * stride + width);
   int dimension = 0;
   for (; dimension + kKeysAtOnce <= width; dimension += kKeysAtOnce)
     sum_values<T, R, kAttentionVectors>(pieces, begin, end, width, dimension, scores, partials);

@@ -3,6 +3,8 @@
 namespace tsllm {
 namespace {
 
+INLINE Floats clamp(Floats x, float limit) { return min(splat(limit), max(splat(-limit), x)); }
+
 // e^x within a few units in the last place. Below -60 it is exactly zero, which masks a key
 // completely and keeps slow subnormal numbers out of the products that follow.
 INLINE Floats exp(Floats x) {

@@ -135,7 +135,24 @@ INLINE Floats rough_exp2(Floats x) {
   return x < -80.0f ? Floats{} : (Floats)((Words)p + ((Words)shifted << 23));
 }
 
-// Turns each query's scores into integer weights that include the values' scales. The queries go side by side,
+// Turns one query's scores into weights times the values' scales. Returns the sum of the weights, and the unit in which
+// the products are to be rounded.
+INLINE float soften_row(float* scores, const float* value_scales, int from, int to, Floats top, float slope,
+                        float& unit) {
+  Floats sum = {}, total = {}, heaviest = {};
+  for (long key = from; key < to; key += kLanes) {
+    const Floats weight = rough_exp2((load(scores + key) - top) * slope), scaled = weight * load(value_scales + key);
+    store(scores + key, scaled);
+    sum += weight;
+    total += scaled;
+    heaviest = max(heaviest, scaled);
+  }
+  const float least = max(max_lanes(heaviest)[0] * (1 / kLargestWeight), 1e-36f);
+  unit = max(sum_lanes(total)[0] * (1 / kMostWeight), least);
+  return sum_lanes(sum)[0];
+}
+
+// Turns each query's scores into integer weights that include the values' scales. Each pass takes all the queries,
 // so that none waits for its own sums across lanes.
 template <int R>
 INLINE void soften_to_ints(const Queries<R>& tile, const AttentionTask& task, int from, int to,
@@ -143,39 +160,31 @@ INLINE void soften_to_ints(const Queries<R>& tile, const AttentionTask& task, in
                            int16_t (*weights)[kSegment], float (&weight_scales)[R]) {
   constexpr float kLog2E = 1.44269504f;
   const int width = task.kv.width;
-  float slopes[R], tops[R];
+  float scales[R];
   for (int r = 0; r < R; r++) {
-    float scale = tile.query[r][task.head_dim - 1];
+    scales[r] = tile.query[r][task.head_dim - 1];
     if (task.softcap > 0) {
       for (int key = from; key < to; key += kLanes)
-        store(scores[r] + key, load(scores[r] + key) * scale);
+        store(scores[r] + key, load(scores[r] + key) * scales[r]);
       soft_cap(scores[r] + from, to - from, task.softcap);
-      scale = 1;
+      scales[r] = 1;
     }
-    tops[r] = mask_scores(scores[r], from, to, tile.begins[r], tile.ends[r])[0];
-    slopes[r] = scale * kLog2E;
-    tile.partials[r * (width + kPartialExtra) + width + kPartialMax] = tops[r] * scale;
+    mask_scores(scores[r], from, to, tile.begins[r], tile.ends[r]);
   }
-  Floats sums[R] = {}, totals[R] = {}, heaviest[R] = {};
-  for (int key = from; key < to; key += kLanes)
-    UNROLLED (r, R) {
-      const Floats weight = rough_exp2((load(scores[r] + key) - tops[r]) * slopes[r]);
-      const Floats scaled = weight * load(value_scales + key);
-      store(scores[r] + key, scaled);
-      sums[r] += weight;
-      totals[r] += scaled;
-      heaviest[r] = max(heaviest[r], scaled);
-    }
-  float inverses[R];
-  UNROLLED (r, R) {
-    tile.partials[r * (width + kPartialExtra) + width + kPartialSum] = sum_lanes(sums[r])[0];
-    const float least = max(max_lanes(heaviest[r])[0] * (1 / kLargestWeight), 1e-36f);
-    weight_scales[r] = max(sum_lanes(totals[r])[0] * (1 / kMostWeight), least);
-    inverses[r] = 1 / weight_scales[r];
+  Floats tops[R], inverses[R];
+  find_tops(scores, from, to, tops);
+  NO_UNROLL
+  for (int r = 0; r < R; r++) {
+    float* statistics = tile.partials + r * (width + kPartialExtra) + width;
+    statistics[kPartialMax] = tops[r][0] * scales[r];
+    statistics[kPartialSum] =
+        soften_row(scores[r], value_scales, from, to, tops[r], scales[r] * kLog2E, weight_scales[r]);
   }
-  for (int key = from; key < to; key += kLanes)
+  UNROLLED (r, R)
+    inverses[r] = splat(1 / weight_scales[r]);
+  for (long key = from; key < to; key += kLanes)
     UNROLLED (r, R) // the low half of such a sum is the nearest integer
-      store_narrow(weights[r] + key, (Ints)fma(load(scores[r] + key), splat(inverses[r]), splat(kRounder)));
+      store_narrow(weights[r] + key, (Ints)fma(load(scores[r] + key), inverses[r], splat(kRounder)));
 }
 
 template <class T, int R, int C>

@@ -5,12 +5,16 @@ namespace tsllm {
 namespace {
 
 INLINE float inverse_rms(const float* x, int size, float eps) {
-  Floats squares = {};
-  for (int i = 0; i < size; i += kLanes) {
+  Floats squares[4] = {}; // so that no sum waits for the one before
+  int i = 0;
+  for (; i + 4 * kLanes <= size; i += 4 * kLanes)
+    UNROLLED (j, 4)
+      squares[j] = fma(load(x + i + j * kLanes), load(x + i + j * kLanes), squares[j]);
+  for (; i < size; i += kLanes) {
     const Floats v = load_some(x + i, size - i);
-    squares = fma(v, v, squares);
+    squares[0] = fma(v, v, squares[0]);
   }
-  return 1 / __builtin_sqrtf(sum_lanes(squares)[0] / size + eps);
+  return 1 / __builtin_sqrtf(sum_lanes((squares[0] + squares[1]) + (squares[2] + squares[3]))[0] / size + eps);
 }
 
 void write_row(const Activations& a, int row, const float* x, const float* norm, int size, float eps) {
@@ -19,10 +23,15 @@ void write_row(const Activations& a, int row, const float* x, const float* norm,
   for (int first = 0; first < groups; first += kLanes) {
     const int count = min(kLanes, groups - first), begin = first * width, end = begin + count * width;
     SomeGroups v;
-    for (int at = begin; at < end; at += kLanes) {
-      const Floats value = at + kLanes <= size ? load(x + at) : at < size ? load_some(x + at, size - at) : Floats{};
+    const auto put = [&](int at, Floats value) {
       store(v + at - begin, norm ? value * scale * load(norm + at) : value);
-    }
+    };
+    int at = begin;
+    for (; at + kBlock <= min(end, size); at += kBlock)
+      UNROLLED (i, kBlockVectors)
+        put(at + i * kLanes, load(x + at + i * kLanes));
+    for (; at < end; at += kLanes)
+      put(at, at < size ? load_some(x + at, size - at) : Floats{});
     write_groups(a, v, count, {row, first, false});
   }
 }
