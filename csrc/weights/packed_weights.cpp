@@ -24,6 +24,7 @@ PackedWeights::PackedWeights(Runtime runtime, const tsllm_packed_config& c)
     : runtime(runtime), count(c.count), outputs(c.outputs), inputs(c.inputs), shape_(shaped(runtime.kernels, c)),
       cells_(take_panels(runtime.arena, runtime.pool.spanning(), count, shape_.panels, shape_.panel_bytes)) {
   std::copy_n(c.levels ? c.levels : kInt4Levels, std::size(levels_), levels_);
+  note_small_levels(shape_, levels_);
 }
 
 Matrix PackedWeights::matrix(int index) const {

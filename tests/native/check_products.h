@@ -24,6 +24,8 @@ inline void check_product(Runtime runtime, int format, const int8_t* levels, int
     scale.bits = uint16_t(0x2000 | (random.bits() & 0x87ff));
   PackedWeights packed(runtime, {format, 1, kOutputs, inputs, group, levels});
   packed.set_rows(0, kOutputs, values.data(), scales.data());
+  require(bool(packed.matrix().zero_point) == (is_4_bit(format) && (!levels || levels[0] > -128)),
+          "small levels, and no others, must get the kernels for them");
 
   std::vector<float> x(kRows * inputs), weights(inputs), out(kRows * kPadded), some(out.size());
   for (size_t i = 0; i < x.size(); i++) {
