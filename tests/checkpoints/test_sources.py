@@ -40,7 +40,7 @@ def test_pytorch_model_bin(family, shards, zipped, tmp_path):
     archive = build(tmp_path)
     assert not list(archive.rglob("*.bin"))
     expected = type(model).from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="eager")
-    assert_serves_as(LLM(archive), expected)
+    assert_serves_as(LLM(archive, dtype="float32"), expected)
 
 
 def test_a_pickle_that_would_run_code_is_refused(tiny, tmp_path):
