@@ -107,7 +107,7 @@ class Description:
 
     def parts(self, kind: type[Part]) -> list[Part]:
         """Every distinct part of this kind, in the order that a step comes to them."""
-        return list(dict.fromkeys(_find(self, kind)))
+        return list(dict.fromkeys(find_parts(self, kind)))
 
     def with_attention(self, change: Callable[[Attention], Attention]) -> "Description":
         def branch(old: Branch) -> Branch:
@@ -131,12 +131,12 @@ class Description:
         return [[embedding, head], *alone] if self.tied else [[embedding], *alone, [head]]
 
 
-def _find(part: object, kind: type[Part]) -> Iterator[Part]:
+def find_parts(part: object, kind: type[Part]) -> Iterator[Part]:
     if isinstance(part, kind):
         yield part
     elif isinstance(part, tuple):
         for item in part:
-            yield from _find(item, kind)
+            yield from find_parts(item, kind)
     elif is_dataclass(part) and not isinstance(part, Rope):
         for field in fields(part):
-            yield from _find(getattr(part, field.name), kind)
+            yield from find_parts(getattr(part, field.name), kind)

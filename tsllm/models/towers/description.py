@@ -1,12 +1,10 @@
 """The description of a vision tower: a transformer over an image's patches, and the projectors into the decoder."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Literal, TypeVar
+from dataclasses import dataclass
+from typing import Literal
 
 from tsllm.models.blocks import GELU, Activation, Attention, LayerNorm, Matrix, Mlp, Norm, Vector
-
-Part = TypeVar("Part")
+from tsllm.models.description import Part, find_parts
 
 
 @dataclass(frozen=True)
@@ -69,15 +67,4 @@ class TowerDescription:
 
     def parts(self, kind: type[Part]) -> list[Part]:
         """Every distinct part of this kind, in the order that a tile comes to them."""
-        return list(dict.fromkeys(_find(self, kind)))
-
-
-def _find(part: object, kind: type[Part]) -> Iterator[Part]:
-    if isinstance(part, kind):
-        yield part
-    elif isinstance(part, tuple):
-        for item in part:
-            yield from _find(item, kind)
-    elif is_dataclass(part):
-        for field in fields(part):
-            yield from _find(getattr(part, field.name), kind)
+        return list(dict.fromkeys(find_parts(self, kind)))

@@ -2,10 +2,8 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from tsllm.models.blocks import (
     Attention,
@@ -19,13 +17,13 @@ from tsllm.models.blocks import (
     Norm,
     Residual,
     ShortConv,
-    Vector,
 )
 from tsllm.models.rope import Rope
 from tsllm.models.weights import DescribedWeights
 from tsllm.native import structs as native
 from tsllm.native.objects import KvCache, KvCacheView, NativeModel, PackedWeights
 from tsllm.native.runtime import Runtime
+from tsllm.runners.cpu.structures import Structures, native_rope
 
 # The streams: the residual, a residual's branches and one branch before their norms, and the tokens' embeddings.
 RESIDUAL, _SUM, _BRANCH, EMBEDDING = range(4)
@@ -54,15 +52,14 @@ class BlockList:
         ropes: list[Rope],
     ) -> None:
         self.weights, self.runtime, self.packed_weights, self.places = weights, runtime, packed_weights, places
-        self._ropes = ropes
+        self.structures, self._ropes = Structures(packed_weights, weights.floats), ropes
 
     def _start(self, sizes: dict[str, int], *, has_given_positions: bool = False) -> None:
         """`sizes` are those of NativeModel. With `has_given_positions`, ropes take those in the tokens' details."""
-        ropes = []
-        for rope in self._ropes:
-            axes = np.array(rope.axes or (0,) * len(rope.frequencies) * has_given_positions)
-            frequencies = native_vector(np.array(rope.frequencies))
-            ropes.append(native.Rope(frequencies, rope.distance, rope.scale, native_vector(axes)))
+        ropes = [
+            native_rope(replace(rope, axes=rope.axes or (0,) * len(rope.frequencies) * has_given_positions))
+            for rope in self._ropes
+        ]
         self.model = NativeModel(self.runtime, ropes, **sizes)
 
     def _add_layers(self, layers: Sequence[Layer], kept_streams: int | None, image_layers: int = 0) -> None:
@@ -88,7 +85,7 @@ class BlockList:
 
     def _add_layer_norm(self, norm: LayerNorm | None) -> None:
         if norm:
-            self.model.add(self._structure(norm, {"stream": RESIDUAL}))
+            self.model.add(self.structures.of(norm, stream=RESIDUAL))
 
     def _add_last_cached(self, residual: Residual, keep_wanted: ctypes.Structure) -> None:
         """Attention is cut in two: all tokens' keys and values, and then only the wanted tokens' queries."""
@@ -123,7 +120,7 @@ class BlockList:
     def _wiring(
         self, norm: Norm | None, source: int, output: int, *, accumulate: bool = False, scale: float = 1.0
     ) -> Any:
-        return native.Wiring(self._convert(norm) or native.Norm(), source, output, accumulate, scale)
+        return native.Wiring(self.structures.of(norm) or native.Norm(), source, output, accumulate, scale)
 
     def _block(self, block: Block, wiring: ctypes.Structure) -> Any:
         placed: dict[str, Any] = {"wiring": wiring}
@@ -133,28 +130,8 @@ class BlockList:
             placed |= {"cache": cache.handle, "layer": layer, "group": group, "rope": rope}
         elif isinstance(block, LayerInput):
             placed["source"] = EMBEDDING
-        return self._structure(block, placed)
-
-    def _structure(self, part: Any, placed: dict[str, Any]) -> Any:
-        """The native structure with the part's name. Each field comes from `placed`, or from the part's own."""
-        kind = getattr(native, type(part).__name__)
-        values = {name: self._convert(getattr(part, name)) for name, _ in kind._fields_ if name not in placed}
-        return kind(**placed, **{name: value for name, value in values.items() if value is not None})
-
-    def _convert(self, part: Any) -> Any:
-        if isinstance(part, Matrix):
-            return self.packed_weights[part].handle
-        if isinstance(part, Vector):
-            return native_vector(self.weights.floats(part))
-        return self._structure(part, {}) if is_dataclass(part) else part
+        return self.structures.of(block, **placed)
 
 
 def _has_cache(block: Block) -> bool:
     return isinstance(block, ShortConv | DeltaRule) or (isinstance(block, Attention) and block.key is not None)
-
-
-def native_vector(values: np.ndarray) -> Any:
-    if not len(values):
-        return native.Vector()
-    copy = (ctypes.c_float * len(values)).from_buffer_copy(values.astype(np.float32).data)
-    return native.Vector(copy, len(values))  # which keeps the copy alive

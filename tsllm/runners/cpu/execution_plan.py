@@ -7,9 +7,10 @@ from tsllm.native.objects import KvCache
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import CacheSizes
 from tsllm.runners.cpu.adapters import CpuAdapters
-from tsllm.runners.cpu.block_list import EMBEDDING, HIDDEN, RESIDUAL, BlockList, Place, native_vector
+from tsllm.runners.cpu.block_list import EMBEDDING, HIDDEN, RESIDUAL, BlockList, Place
 from tsllm.runners.cpu.footprint import kv_layers
 from tsllm.runners.cpu.packed_weights import load_packed_weights
+from tsllm.runners.cpu.structures import native_vector
 from tsllm.scheduling.cache_specs import STATE
 
 
@@ -46,12 +47,12 @@ class ExecutionPlan(BlockList):
 
     def _add_embedding(self) -> None:
         description = self.weights.description
-        embed = native.Embed(self._convert(description.embedding), RESIDUAL, description.embedding_scale)
+        embed = native.Embed(self.structures.of(description.embedding), RESIDUAL, description.embedding_scale)
         if description.positions:
             skipped = description.first_position * description.hidden
             embed.positions = native_vector(self.weights.floats(description.positions)[skipped:])
         if description.segments:
-            embed.segments = self._convert(description.segments)
+            embed.segments = self.structures.of(description.segments)
         self.model.add(embed)
         self._add_layer_norm(description.embedding_norm)
 
@@ -67,5 +68,5 @@ class ExecutionPlan(BlockList):
             add(self._wiring(description.final_norm, RESIDUAL, HIDDEN))
         if keeps_all:
             add(native.KeepWanted(1 << RESIDUAL))
-        head, norm = self._convert(description.head), self._convert(description.final_norm) or native.Norm()
+        head, norm = self.structures.of(description.head), self.structures.of(description.final_norm) or native.Norm()
         add(native.Head(head, norm, RESIDUAL, description.logit_scale, description.logit_softcap))

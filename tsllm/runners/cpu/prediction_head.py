@@ -104,7 +104,7 @@ class _HeadPlan(BlockList):
         self.model.add(native.Embed(self._no_table.handle, RESIDUAL, 1.0))
         self._add_layers(head.layers, kept_streams=1 << RESIDUAL)
         self.model.add(self._wiring(head.final_norm, RESIDUAL, HIDDEN))
-        lm_head = None if head.clusters else self._convert(description.head)
+        lm_head = None if head.clusters else self.structures.of(description.head)
         self.model.add(native.Head(lm_head, native.Norm(), HIDDEN, description.logit_scale, description.logit_softcap))
 
 

@@ -1,20 +1,20 @@
 """Runs a tower's layers as native blocks, on a limited number of patches at a time."""
 
-import ctypes
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tsllm.models.blocks import Attention, LayerNorm, Matrix, Mlp, Norm, Vector
+from tsllm.models.blocks import Attention, LayerNorm, Mlp, Norm
 from tsllm.models.towers.description import TowerDescription, TowerLayer
 from tsllm.native import structs as native
 from tsllm.native.abi import KV_BLOCK, StepFields, kv_block_bytes
 from tsllm.native.objects import KvCache, NativeModel
 from tsllm.native.runtime import Runtime
 from tsllm.runners.cpu.footprint import attention_bytes
+from tsllm.runners.cpu.structures import Structures, native_rope
 from tsllm.runners.details import DETAIL
 from tsllm.vision.native.weights import LoadedWeights
 from tsllm.work.cancellation import check_cancelled
@@ -111,18 +111,19 @@ class Layers:
         places: np.ndarray,
         windows: Sequence[int],
     ) -> None:
-        self._tower, self._weights, self._places = tower, weights, places
+        self._tower, self._places = tower, places
+        self._structures = Structures(weights.matrices, weights.vectors.__getitem__)
         self._most_rows, self._count = _step_rows(tower, len(places)), 0
         ropes = []
         for attention in tower.parts(Attention)[:1]:
             shape = attention.heads, attention.kv_heads, attention.head_dim
             self._cache = KvCache(runtime, 1, shape, kv_format, _cache_blocks(tower, len(places)))
             if rope := attention.rope:
-                ropes.append(native.Rope(_vector(rope.frequencies), rope.distance, rope.scale, _vector(rope.axes)))
+                ropes.append(native_rope(rope))
         sizes = {"hidden": tower.hidden, "outputs": tower.hidden, "vocab": 1, "max_rows": self._most_rows}
         self._model = NativeModel(runtime, ropes, **sizes, refines_ends=bool(tower.class_embedding))
         norm = tower.embedding_norm
-        self._embedding_norm = self._add([self._structure(norm, stream=_RESIDUAL)] if norm else [])
+        self._embedding_norm = self._add([self._structures.of(norm, stream=_RESIDUAL)] if norm else [])
         self._layers = [self._add_layer(layer) for layer in tower.layers]
         self._full, self._windowed = self._plan([len(places)]), self._plan(windows)
 
@@ -173,12 +174,12 @@ class Layers:
     def _residual(self, norm: Norm | LayerNorm, block: Attention | Mlp, **placed: Any) -> list[Any]:
         """An RMS norm is part of a block, and a layer norm works on a copy of the residual stream."""
         if isinstance(norm, Norm):
-            wiring = native.Wiring(self._structure(norm), _RESIDUAL, _RESIDUAL, accumulate=True, scale=1)
-            return [self._structure(block, wiring=wiring, **placed)]
+            wiring = native.Wiring(self._structures.of(norm), _RESIDUAL, _RESIDUAL, accumulate=True, scale=1)
+            return [self._structures.of(block, wiring=wiring, **placed)]
         return [
             native.Wiring(input=_RESIDUAL, output=_NORMED, scale=1),
-            self._structure(norm, stream=_NORMED),
-            self._structure(
+            self._structures.of(norm, stream=_NORMED),
+            self._structures.of(
                 block, wiring=native.Wiring(input=_NORMED, output=_RESIDUAL, accumulate=True, scale=1), **placed
             ),
         ]
@@ -188,21 +189,3 @@ class Layers:
             self._model.add(block)
         self._count += len(blocks)
         return range(self._count - len(blocks), self._count)
-
-    def _structure(self, part: Any, **placed: Any) -> Any:
-        """The native structure with the part's name. Each field comes from `placed`, or from the part's own."""
-        kind = getattr(native, type(part).__name__)
-        values = {name: self._convert(getattr(part, name)) for name, _ in kind._fields_ if name not in placed}
-        return kind(**{name: value for name, value in (values | placed).items() if value is not None})
-
-    def _convert(self, part: Any) -> Any:
-        if isinstance(part, Matrix):
-            return self._weights.matrices[part].handle
-        if isinstance(part, Vector):
-            return _vector(self._weights.vectors[part])
-        return self._structure(part) if is_dataclass(part) else part
-
-
-def _vector(values: Any) -> Any:
-    copy = (ctypes.c_float * len(values)).from_buffer_copy(np.array(values, np.float32).data)
-    return native.Vector(copy, len(values))  # which keeps the copy alive
