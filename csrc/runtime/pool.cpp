@@ -8,6 +8,10 @@ namespace tsllm {
 // Longer than the gaps within a step, and far shorter than a scheduler's time slice. A thread that
 // sleeps frees its core for whichever thread it is waiting for.
 constexpr std::chrono::microseconds kSpin{100};
+// Beside a busy process, a yield gives away a whole time slice, so a thread sits out the usual gaps between jobs first.
+constexpr std::chrono::microseconds kBeforeYielding{20};
+// A helper that has had its core for this long offers it between jobs, or it would lose it while it holds a task.
+constexpr std::chrono::microseconds kTurn{1000};
 constexpr int kFewRuns = 4;    // looking at each of so many costs less than keeping their bits
 constexpr int kMostAtOnce = 8; // tasks that a thread takes from its own run
 
@@ -21,17 +25,27 @@ static void relax() {
 #endif
 }
 
+using Clock = std::chrono::steady_clock;
+static thread_local Clock::time_point turn_began;
+
+// Returns at once unless another thread wants this core.
+static void offer_core() {
+  std::this_thread::yield();
+  turn_began = Clock::now();
+}
+
 // False if it is time to sleep.
 template <class Ready> static bool spin_until(Ready ready) {
   if (ready())
     return true;
-  const auto deadline = std::chrono::steady_clock::now() + kSpin;
-  do {
+  const Clock::time_point start = Clock::now();
+  for (Clock::duration waited{}; waited < kSpin; waited = Clock::now() - start) {
+    if (waited >= kBeforeYielding)
+      offer_core();
     for (int i = 0; i < 64; i++, relax())
       if (ready())
         return true;
-    std::this_thread::yield(); // returns at once unless another thread wants this core
-  } while (std::chrono::steady_clock::now() < deadline);
+  }
   return false;
 }
 
@@ -217,9 +231,12 @@ void Pool::serve(int thread) {
       seen = worked = run.job_number;
       report(take_from(thread, thread)); // at once, since the caller may be waiting for nothing else
       report(steal(thread));
+      if (Clock::now() - turn_began > kTurn)
+        offer_core();
     } else { // it stays awake during jobs that are too small to have a run for it
       started_.sleep_until([&] { return jobs_ != seen || stopping_; });
       seen = jobs_;
+      turn_began = Clock::now();
     }
   }
 }
