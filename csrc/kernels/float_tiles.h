@@ -55,9 +55,9 @@ template <int Format> struct FloatTiles {
       return (const FloatBlock*)t.input;
   }
 
-  template <int R, int C> __attribute__((noinline)) static void run(const Tile& t) {
+  template <int R, int C, class Ahead> __attribute__((noinline)) static void run(const Tile& t) {
     Floats sums[R][C] = {};
-    Prefetcher ahead = t.ahead;
+    Ahead ahead = {t.ahead};
     const uint8_t* w = t.cells.next + t.column * kUnit;
     auto x = inputs_of(t);
     for (int step = 0; step < t.steps; step++, x += kRows) {

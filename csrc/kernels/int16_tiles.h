@@ -11,9 +11,9 @@ template <int W> struct Int16Tiles {
   static constexpr int prefetches(int) { return W / 16; } // enough for many rows, which is what this is for
   static_assert(int64_t(W) * kLargestInt16Input * kLargestInt16Weight <= INT32_MAX);
 
-  template <int R, int C> __attribute__((noinline)) static void run(const Tile& t) {
+  template <int R, int C, class Ahead> __attribute__((noinline)) static void run(const Tile& t) {
     Floats sums[R][C] = {};
-    Prefetcher ahead = t.ahead;
+    Ahead ahead = {t.ahead};
     const uint8_t* w = t.cells.next + t.column * 4;
     for (const Int16Tile<W>*x = (const Int16Tile<W>*)t.input, *end = x + t.steps; x < end; x++) {
       UNROLLED (line, prefetches(C))

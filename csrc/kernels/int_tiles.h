@@ -52,16 +52,16 @@ template <bool kNibbles, int W, int kMostRows = kInt8TileRows> struct IntTiles {
     return W / kIntUnit / (1 + kNibbles) * lines(vectors) + (kNibbles ? 2 : 1); // and the cell's header
   }
 
-  template <int C> static INLINE void prefetch_unit(Prefetcher& ahead, int unit) {
+  template <int C, class Ahead> static INLINE void prefetch_unit(Ahead& ahead, int unit) {
     UNROLLED (line, lines(C))
       if (!kNibbles || (unit + line) % 2)
         ahead.advance();
   }
 
 #ifdef TSLLM_I8MM
-  template <int R, int C>
-  static INLINE void multiply(const uint8_t* units, const Int8Tile<W>& x, Ints table, Prefetcher& ahead,
-                              Ints (&dots)[R][C]) {
+  template <int R, int C, class Ahead>
+  static
+      INLINE void multiply(const uint8_t* units, const Int8Tile<W>& x, Ints table, Ahead& ahead, Ints (&dots)[R][C]) {
     constexpr int kPairs = ceil_div(R, 2);
     Ints squares[kPairs][2 * C] = {};
     UNROLLED (unit, W / kIntUnit) {
@@ -103,8 +103,8 @@ template <bool kNibbles, int W, int kMostRows = kInt8TileRows> struct IntTiles {
     }
   }
 
-  template <int R, int C>
-  static INLINE void multiply(const uint8_t* units, const Int8Tile<W>& x, Ints table, Prefetcher& ahead,
+  template <int R, int C, class Ahead>
+  static INLINE void multiply(const uint8_t* units, const Int8Tile<W>& x, Ints table, Ahead& ahead,
                               Ints (&dots)[R][C]) {
     UNROLLED (r, R)
       UNROLLED (c, C)
@@ -115,11 +115,11 @@ template <bool kNibbles, int W, int kMostRows = kInt8TileRows> struct IntTiles {
   }
 #endif
 
-  template <int R, int C> __attribute__((noinline)) static void run(const Tile& t) {
+  template <int R, int C, class Ahead> __attribute__((noinline)) static void run(const Tile& t) {
     const Ints table = kNibbles ? stored_levels(*t.task->matrix) : Ints{};
     Floats sums[R][C];
     start(t, sums);
-    Prefetcher ahead = t.ahead;
+    Ahead ahead = {t.ahead};
     Cells cells = t.cells;
     const int column = t.column;
     for (const Int8Tile<W>*x = (const Int8Tile<W>*)t.input, *end = x + t.steps; x < end; x++) {

@@ -142,4 +142,7 @@ struct Kernels {
 const Kernels* supported_kernels(int index);
 const Kernels& portable_kernels();
 
+// How many bytes of weights so many threads should read through the third-level cache. Any further ones stream.
+size_t cached_weight_bytes(int threads);
+
 } // namespace tsllm

@@ -9,11 +9,11 @@ INLINE bool is_in_pairs(const Matrix& m) { return m.format == TSLLM_INT8_ROTATED
 
 template <int kMostRows> INLINE void run_int_tiles(const LinearTask& task) {
   if (is_4_bit(task.matrix->format))
-    run_whole<IntTiles<true, kBlock, kMostRows>>(task);
+    run_whole<IntTiles<true, kBlock, kMostRows>, kUnsignedDots>(task);
   else if (is_in_pairs(*task.matrix))
-    run_whole<IntTiles<false, 2 * kBlock, kMostRows>>(task);
+    run_whole<IntTiles<false, 2 * kBlock, kMostRows>, kUnsignedDots>(task);
   else
-    run_whole<IntTiles<false, kBlock, kMostRows>>(task);
+    run_whole<IntTiles<false, kBlock, kMostRows>, kUnsignedDots>(task);
 }
 
 #ifdef TSLLM_AMX

@@ -20,9 +20,8 @@ template <bool kNibbles, class Sums = Shorts> struct ShortTiles {
   // Unpacked weights get at least four passes, each of which has little to prefetch.
   static constexpr int prefetches(int vectors) { return kNibbles ? IntTiles<true, kBlock>::prefetches(vectors) : 3; }
 
-  template <int R, int C>
-  static INLINE void multiply(const uint8_t* units, const int8_t* x, Ints table, Prefetcher& ahead,
-                              Sums (&dots)[R][C]) {
+  template <int R, int C, class Ahead>
+  static INLINE void multiply(const uint8_t* units, const int8_t* x, Ints table, Ahead& ahead, Sums (&dots)[R][C]) {
     UNROLLED (unit, kUnits) {
       if (kNibbles)
         IntTiles<true, kBlock>::prefetch_unit<C>(ahead, unit);
@@ -47,7 +46,7 @@ template <bool kNibbles, class Sums = Shorts> struct ShortTiles {
     return dots;
   }
 
-  template <int R, int C> __attribute__((noinline)) static void run(const Tile& t) {
+  template <int R, int C, class Ahead> __attribute__((noinline)) static void run(const Tile& t) {
     static_assert(R <= 8);
     const Matrix& m = *t.task->matrix;
     const Ints table = kNibbles ? shifted_levels(m, m.zero_point) : Ints{};
@@ -56,7 +55,7 @@ template <bool kNibbles, class Sums = Shorts> struct ShortTiles {
     const float factor = -float(m.zero_point), inverse = 1 / factor;
     Floats sums[R][C];
     start(t, sums);
-    Prefetcher ahead = t.ahead;
+    Ahead ahead = {t.ahead};
     Cells cells = t.cells;
     const int column = t.column;
     for (const Int8Tile<kBlock>*x = (const Int8Tile<kBlock>*)t.input, *end = x + t.steps; x < end; x++) {

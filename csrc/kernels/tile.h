@@ -3,22 +3,39 @@
 // neighbours.
 //
 // A method is a class of tiles, which run_tiles() takes as a parameter. It has:
-//   kRows          the most rows in a tile
-//   kWidth         the inputs in a step of its loop
-//   vectors(rows)  how many vectors of outputs a tile of so many rows takes
-//   prefetches(C)  how often a step of a tile with C vectors advances the prefetcher
-//   run<R, C>(t)   the tile itself
+//   kRows                the most rows in a tile
+//   kWidth               the inputs in a step of its loop
+//   vectors(rows)        how many vectors of outputs a tile of so many rows takes
+//   prefetches(C)        how often a step of a tile with C vectors advances the prefetcher
+//   run<R, C, Ahead>(t)  the tile itself, with a prefetcher of that type
 #pragma once
 
 namespace tsllm {
 namespace {
 
+#if defined(__AVX2__) && !defined(TSLLM_AMX)
+constexpr bool kMayStream = true;
+#else
+constexpr bool kMayStream = false;
+#endif
+
 // Asks for the weights that come next, a line with each part of the work.
 struct Prefetcher {
   const uint8_t* next;
   int step;
+  // Bytes ahead that cover memory's latency when a panel is read only once. Further measured no faster.
+  static constexpr int distance(int format) { return is_quantized(format) ? 2048 : 1024; }
   INLINE void advance() {
     prefetch(next);
+    next += step;
+  }
+};
+
+// The same for a matrix that streams. The hint keeps its lines out of the third-level cache.
+struct StreamingPrefetcher : Prefetcher {
+  static constexpr int distance(int) { return 3072; }
+  INLINE void advance() {
+    __builtin_prefetch(next, 0, 0);
     next += step;
   }
 };
@@ -90,21 +107,19 @@ template <class Method> INLINE int passes_of(int rows) {
 
 // Runs the task's rows over the weights of `tile`. Meanwhile the passes prefetch `bytes` from tile.ahead.next on, each
 // its share, so that memory stays busy throughout.
-template <class Method> INLINE void run_tiles(Tile tile, int bytes) {
+template <class Method, class Ahead = Prefetcher, int kMostRows = Method::kRows>
+INLINE void run_tiles(Tile tile, int bytes) {
   constexpr int kRows = Method::kRows;
   const int rows = tile.task->rows, share = bytes / passes_of<Method>(rows);
   const size_t tile_bytes = kRows * tiled_row_bytes(tile.task->input);
   tile.ahead.step = ceil_div(share, tile.steps * Method::prefetches(Method::vectors(min(rows, kRows))));
   for (tile.row = 0; tile.row < rows; tile.row += kRows, tile.input += tile_bytes)
-    with_count<kRows>(rows - tile.row, [&](auto count) {
+    with_count<kMostRows>(rows - tile.row, [&](auto count) {
       constexpr int R = decltype(count)::value, C = Method::vectors(R);
       for (tile.column = 0; tile.column < kPanel; tile.column += C * kLanes, tile.ahead.next += share)
-        Method::template run<R, C>(tile);
+        Method::template run<R, C, Ahead>(tile);
     });
 }
-
-// Bytes ahead that cover memory's latency when a panel is read only once. Further measured slower.
-constexpr int prefetch_distance(int format) { return is_quantized(format) ? 2048 : 1024; }
 
 INLINE const uint8_t* panel_of(const LinearTask& task) {
   return task.matrix->cells + task.panel * task.matrix->panel_bytes;
@@ -122,20 +137,27 @@ INLINE Tile first_tile(const LinearTask& task, int width) {
           {}};
 }
 
-INLINE const uint8_t* first_prefetched(const LinearTask& task, int passes) {
-  const int distance = prefetch_distance(task.matrix->format);
+template <class Ahead = Prefetcher> INLINE const uint8_t* first_prefetched(const LinearTask& task, int passes) {
+  const int distance = Ahead::distance(task.matrix->format);
   if (passes > 1)
     return next_panel(task);
-  for (int at = 0; task.next && at < distance; at += kLine)
-    prefetch(task.next + at);
+  for (Ahead ahead = {Prefetcher{task.next, kLine}}; task.next && ahead.next < task.next + distance;)
+    ahead.advance();
   return panel_of(task) + distance;
 }
 
-// Each tile goes through the whole panel.
-template <class Method> void run_whole(const LinearTask& task) {
+template <class Method, class Ahead, int kMostRows> INLINE void run_whole_with(const LinearTask& task) {
   Tile tile = first_tile(task, Method::kWidth);
-  tile.ahead.next = first_prefetched(task, passes_of<Method>(task.rows));
-  run_tiles<Method>(tile, int(task.matrix->panel_bytes));
+  tile.ahead.next = first_prefetched<Ahead>(task, passes_of<Method>(task.rows));
+  run_tiles<Method, Ahead, kMostRows>(tile, int(task.matrix->panel_bytes));
+}
+
+// Each tile goes through the whole panel. One row always waits for memory, and more do only if the method `kIsFast`.
+template <class Method, bool kIsFast = false> void run_whole(const LinearTask& task) {
+  if constexpr (kMayStream)
+    if (task.matrix->streams && (kIsFast || task.rows == 1))
+      return run_whole_with<Method, StreamingPrefetcher, kIsFast ? Method::kRows : 1>(task);
+  run_whole_with<Method, Prefetcher, Method::kRows>(task);
 }
 
 } // namespace

@@ -84,6 +84,19 @@ const Kernels* supported_kernels(int index) {
   return index >= 0 && size_t(index) < found.size() ? found[index] : nullptr;
 }
 
+// On Zen, weights that bypass that cache come a tenth faster, and the rest then stay in it from step to step. Eight
+// cores share 32 MiB. On Intel's processors the same hint would bypass the second level too.
+size_t cached_weight_bytes([[maybe_unused]] int threads) {
+#if defined(__x86_64__)
+  constexpr unsigned kZen3 = 0x19;
+  unsigned a, b, c, d;
+  static const bool is_zen = __builtin_cpu_is("amd") && __get_cpuid(1, &a, &b, &c, &d) && 15 + (a >> 20 & 255) >= kZen3;
+  if (is_zen)
+    return size_t(ceil_div(threads, 8)) << 25;
+#endif
+  return SIZE_MAX;
+}
+
 const Kernels& portable_kernels() { return kernels_portable; }
 
 } // namespace tsllm

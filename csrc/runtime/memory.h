@@ -23,6 +23,8 @@ public:
     return {pages, pages->take<uint8_t>(bytes)};
   }
 
+  size_t weight_bytes = 0; // of all the matrices that have been made
+
 private:
   static constexpr size_t kMapping = 256 << 20;
   std::weak_ptr<Pages> current_[2]; // of small pages, and of huge ones

@@ -64,6 +64,7 @@ struct Matrix {
   size_t panel_bytes;
   int format, panels, blocks, group;
   int zero_point = 0, largest = 0; // if the levels are small, and the largest of them plus that; otherwise 0
+  bool streams = false;            // whether its weights are read past the third-level cache: see cached_weight_bytes()
 };
 
 // Activations are [tile][block][row in tile] of one of these, where a tile is the rows that a

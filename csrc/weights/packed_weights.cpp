@@ -25,6 +25,8 @@ PackedWeights::PackedWeights(Runtime runtime, const tsllm_packed_config& c)
       cells_(take_panels(runtime.arena, runtime.pool.spanning(), count, shape_.panels, shape_.panel_bytes)) {
   std::copy_n(c.levels ? c.levels : kInt4Levels, std::size(levels_), levels_);
   note_small_levels(shape_, levels_);
+  runtime.arena.weight_bytes += count * matrix_bytes(shape_);
+  shape_.streams = runtime.arena.weight_bytes > cached_weight_bytes(runtime.pool.threads());
 }
 
 Matrix PackedWeights::matrix(int index) const {

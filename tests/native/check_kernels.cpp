@@ -187,7 +187,9 @@ int main(int count, char** names) {
         check_tiles_against(runtime, **std::next(std::find_if(all.begin(), all.end(), [](const Kernels* each) {
                               return each->name == std::string("amx_model");
                             })));
+      arena.weight_bytes = 0;
       check_products(runtime);
+      arena.weight_bytes = SIZE_MAX / 2; // from here on the weights stream, on processors where any do
       check_models(runtime);
       check_quantizer(runtime);
       check_rounding(runtime);

@@ -23,7 +23,7 @@ template <int W> struct AmxTiles {
 
   // A step's sums are stored one step after they are begun, and scaled one step later still, so that the tile unit
   // and the vector units work at once. A tile's rows past R are multiplied too, and then ignored.
-  template <int R, int C> __attribute__((noinline)) static void run(const Tile& t) {
+  template <int R, int C, class> __attribute__((noinline)) static void run(const Tile& t) {
     constexpr unsigned kRing = 4;
     Ints dots[kRing][kTileRows][C];
     const Half* scales[kRing];
