@@ -80,9 +80,8 @@ template <bool kNibbles, int W, int kMostRows = kInt8TileRows> struct IntTiles {
         dots[r][c] = row_of_squares(squares[r / 2][2 * c], squares[r / 2][2 * c + 1], r % 2);
   }
 #else
-  template <int R, int C>
-  static
-      INLINE void add_block(const uint8_t* units, const int8_t* x, Ints table, Prefetcher& ahead, Ints (&dots)[R][C]) {
+  template <int R, int C, class Ahead>
+  static INLINE void add_block(const uint8_t* units, const int8_t* x, Ints table, Ahead& ahead, Ints (&dots)[R][C]) {
     UNROLLED (unit, kUnits) {
       prefetch_unit<C>(ahead, unit);
       if constexpr (W > kBlock && R == 1 && !kUnsignedDots) {
