@@ -84,6 +84,8 @@ template <bool kNibbles, int W, int kMostRows = kInt8TileRows> struct IntTiles {
   static INLINE void add_block(const uint8_t* units, const int8_t* x, Ints table, Ahead& ahead, Ints (&dots)[R][C]) {
     UNROLLED (unit, kUnits) {
       prefetch_unit<C>(ahead, unit);
+      if constexpr (R == 1) // or the compiler gathers the prefetches in bursts, and memory delivers a sixth less
+        asm volatile("" : "+r"(ahead.next), "+r"(units) : : "memory");
       if constexpr (W > kBlock && R == 1 && !kUnsignedDots) {
         // Rotated weights stay within 127 as inputs do, so the two may change places, and only the input is prepared.
         const Weights input = prepare(splat(read<int32_t>(x + 4 * unit)));

@@ -33,7 +33,7 @@ struct Prefetcher {
 
 // The same for a matrix that streams. The hint keeps its lines out of the third-level cache.
 struct StreamingPrefetcher : Prefetcher {
-  static constexpr int distance(int) { return 6144; }
+  static constexpr int distance(int) { return 8192; }
   INLINE void advance() {
     __builtin_prefetch(next, 0, 0);
     next += step;
