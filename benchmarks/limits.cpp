@@ -49,4 +49,6 @@ int main() {
     const __m256i pairs = _mm256_maddubs_epi16(x, _mm256_sign_epi8(x, x));
     return _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
   });
+  measure<__m256i>("four bits in AVX2", 32,
+                   [](__m256i sum, __m256i x) { return _mm256_add_epi16(sum, _mm256_maddubs_epi16(x, x)); });
 }
