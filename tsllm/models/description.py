@@ -7,7 +7,6 @@ from typing import TypeVar
 from tsllm.checkpoints.parameters import Parameter
 from tsllm.models.blocks import (
     Attention,
-    Block,
     Branch,
     Dense,
     Experts,
@@ -18,6 +17,7 @@ from tsllm.models.blocks import (
     Residual,
     Vector,
 )
+from tsllm.models.layered import Layered
 from tsllm.models.prediction_head import PredictionHead
 from tsllm.models.rope import Rope
 from tsllm.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec, RecurrentSpec, SlidingWindowSpec
@@ -26,7 +26,7 @@ Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
-class Description:
+class Description(Layered):
     """logits = softcap(logit_scale * head(final_norm(layers(embedding_scale * embedding[token]))))"""
 
     embedding: Matrix
@@ -68,14 +68,6 @@ class Description:
     @property
     def outputs(self) -> int:
         return self.vocab if self.head else self.hidden
-
-    @property
-    def blocks(self) -> list[Block]:
-        return [branch.block for layer in self.layers for residual in layer.residuals for branch in residual.branches]
-
-    @property
-    def attentions(self) -> list[Attention]:
-        return [block for block in self.blocks if isinstance(block, Attention)]
 
     @property
     def has_experts(self) -> bool:

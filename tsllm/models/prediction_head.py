@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tsllm.models.blocks import Attention, Block, Layer, Matrix, Norm, Vector
+from tsllm.models.blocks import Layer, Matrix, Norm, Vector
+from tsllm.models.layered import Layered
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Clusters:
 
 
 @dataclass(frozen=True)
-class PredictionHead:
+class PredictionHead(Layered):
     """y = final_norm(layers(projection([embedding_norm(embedding[next token]), hidden_norm(hidden state)])))
 
     The embedding is the model's, and so is the hidden state, after the model's final norm. The LM head of the
@@ -29,14 +30,6 @@ class PredictionHead:
     hidden_norm: Norm | None = None
     back_projection: Matrix | None = None  # from y to a hidden state, in a head that is narrower than its model
     clusters: Clusters | None = None
-
-    @property
-    def blocks(self) -> list[Block]:
-        return [branch.block for layer in self.layers for residual in layer.residuals for branch in residual.branches]
-
-    @property
-    def attentions(self) -> list[Attention]:
-        return [block for block in self.blocks if isinstance(block, Attention)]
 
     @property
     def has_cache(self) -> bool:
