@@ -1,22 +1,17 @@
 import shutil
-import tarfile
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 
-from support.gguf_samples import RECORDED, file_name
+from support.gguf_samples import RECORDED, unpacked
 
 
 @pytest.fixture(scope="session")
 def sample(tmp_path_factory):
     """The GGUF file that llama.cpp's converter made of a tiny model."""
-    folder = tmp_path_factory.mktemp("gguf")
-    with tarfile.open(RECORDED) as archive:
-        for entry in archive:
-            (folder / entry.name).write_bytes(archive.extractfile(entry).read())
-    return lambda name, **options: folder / file_name(name, **options)
+    return unpacked(RECORDED, tmp_path_factory.mktemp("gguf"))
 
 
 @pytest.fixture

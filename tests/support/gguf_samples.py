@@ -4,6 +4,8 @@ gguf_samples.tar.xz holds the files, in float16. Each row of weights is a run of
 small. To make it again, with a checkout of llama.cpp:
 
     PYTHONPATH=tests:LLAMA_CPP:LLAMA_CPP/gguf-py python -m support.gguf_samples
+
+Another module can keep samples of its own with `record` and `unpacked`.
 """
 
 import re
@@ -65,9 +67,12 @@ FUSED = ("gemma4_text moe", "llama", "qwen3_5_moe_text")
 _NEVER_QUANTIZED = re.compile(r"router|\.gate\.weight|shared_expert_gate|conv1d|conv\.conv|bias|visual")
 
 
-def sample_model(folder, name):
-    """Its weights come from numpy's legacy generator, whose numbers never change."""
-    model = save_family(folder, name, **SAMPLES[name])
+def sample_model(folder, name, samples=SAMPLES):
+    return with_fixed_weights(save_family(folder, name, **samples[name]))
+
+
+def with_fixed_weights(model):
+    """They come from numpy's legacy generator, whose numbers never change."""
     sequence = np.random.RandomState(0).normal(0, 0.15, 4096).astype(np.float16).astype(np.float32)
     for key, tensor in model.state_dict().items():
         rows = _by_rows(model, key, tensor)
@@ -142,27 +147,50 @@ def _by_rows(model, key, tensor):
     return tensor.mT if model.config.model_type == "gpt_oss" and key.endswith("_proj") else tensor
 
 
-def _record(scratch):
+def unpacked(recorded, folder):
+    """A function from a sample's name to its file."""
+    with tarfile.open(recorded) as archive:
+        for entry in archive:
+            (folder / entry.name).write_bytes(archive.extractfile(entry).read())
+    return lambda name, fused=False: folder / file_name(name, fused=fused)
+
+
+def convert(folder, path, *, mmproj=False, **options):
+    """Run llama.cpp's converter on a saved model with `sample_tokenizer`."""
     from conversion import get_model_class
     from conversion.base import ModelBase, ModelType, TextModel, get_model_architecture
 
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "qwen2"  # it knows tokenizers by a hash of their ids
-    with tarfile.open(RECORDED, "w:xz", preset=9) as archive:
-        for name in SAMPLES:
-            sample_model(folder := scratch / name, name).save_pretrained(folder)
+    kind = ModelType.MMPROJ if mmproj else ModelType.TEXT
+    converter = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), kind), mmproj=mmproj)
+    converter.set_vocab, converter.no_mtp = TextModel._set_vocab_gpt2, True
+    converter(
+        folder, gguf.LlamaFileType.MOSTLY_F16, path, **({"eager": True, "model_name": "sample"} | options)
+    ).write()
+    return path
+
+
+def pack(recorded, paths):
+    with tarfile.open(recorded, "w:xz", preset=9) as archive:
+        for path in paths:
+            entry = tarfile.TarInfo(path.name)
+            entry.size = path.stat().st_size
+            with path.open("rb") as file:
+                archive.addfile(entry, file)
+
+
+def record(recorded, samples, fused=()):
+    """`samples` is like SAMPLES, and `fused` like FUSED."""
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch, paths = Path(temporary), []
+        for name in samples:
+            sample_model(folder := scratch / name, name, samples).save_pretrained(folder)
             sample_tokenizer().save_pretrained(folder)
-            converter = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT))
-            converter.set_vocab, converter.no_mtp = TextModel._set_vocab_gpt2, True
-            for fused in {False, name in FUSED}:
-                path = scratch / file_name(name, fused=fused)
-                options = {"eager": True, "model_name": "sample", "fuse_qkv": fused, "fuse_gate_up_exps": fused}
-                converter(folder, gguf.LlamaFileType.MOSTLY_F16, path, **options).write()
-                entry = tarfile.TarInfo(path.name)
-                entry.size = path.stat().st_size
-                with path.open("rb") as file:
-                    archive.addfile(entry, file)
+            for each in {False, name in fused}:
+                path = scratch / file_name(name, fused=each)
+                paths.append(convert(folder, path, fuse_qkv=each, fuse_gate_up_exps=each))
+        pack(recorded, paths)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        _record(Path(temporary))
+    record(RECORDED, SAMPLES, FUSED)

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.checkpoints.formats.gguf.configs import Source, config_of
+from tsllm.checkpoints.formats.gguf.architecture import find_architecture
+from tsllm.checkpoints.formats.gguf.configs import config_of
 from tsllm.checkpoints.formats.gguf.ggml_types import read_tensor
 from tsllm.checkpoints.formats.gguf.header import read_header
 from tsllm.checkpoints.formats.gguf.keys import MetadataKeys
 from tsllm.checkpoints.formats.gguf.names import renamed
 from tsllm.checkpoints.formats.gguf.pooling import write_pooling
 from tsllm.checkpoints.formats.gguf.sampling import generation_config
+from tsllm.checkpoints.formats.gguf.source import Source
 from tsllm.checkpoints.formats.gguf.vocabulary import write_tokenizer
 from tsllm.checkpoints.formats.safetensors import FLOAT_FORMATS
 from tsllm.errors import ModelError, shown
@@ -31,11 +33,11 @@ class GgufCheckpoint(Checkpoint):
         self._is_quantized = any(tensor.kind.name not in FLOAT_FORMATS for tensor in stored)
         _check(path, metadata, len(stored))
         try:
-            architecture = metadata["general.architecture"]
+            architecture = find_architecture(name := metadata["general.architecture"])
             tensors = {tensor.name: read_tensor(tensor) for tensor in stored}
-            write_pooling(keys := MetadataKeys(metadata, f"{architecture}."), folder)
+            write_pooling(keys := MetadataKeys(metadata, f"{name}."), folder)
             config = config_of(architecture, Source(keys, tensors))
-            self.tensors = renamed(tensors, config, keys["block_count"])
+            self.tensors = renamed(architecture, tensors, config, keys["block_count"])
             config |= {"eos_token_id": write_tokenizer(metadata, folder), "pad_token_id": None}
             sampling = generation_config(metadata)
         except ModelError:

@@ -28,6 +28,10 @@ class MetadataKeys(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._values)
 
+    def is_unread(self, key: str) -> bool:
+        """Whether the file has the key, and nothing has asked for it."""
+        return key in self._unread
+
     def require(self, key: str, *values: Any) -> None:
         """If the file has the key, it must have one of these values."""
         if key in self and self[key] not in values:
