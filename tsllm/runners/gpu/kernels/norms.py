@@ -56,14 +56,16 @@ def add_norm_kernel(
 @triton.jit(do_not_specialize=["count"])
 def norm_kernel(
     source, gate, out, count, stride, gate_stride, weight, eps,
-    RUNS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    RUNS: tl.constexpr, SIGMOID: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     runs, columns = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.arange(0, COLUMNS)[None, :]
     real, within = (runs < count) & (columns < WIDTH), runs % RUNS * WIDTH + columns
     x = _rms(tl.load(source + runs // RUNS * stride + within, real, 0.0).to(tl.float32), weight, eps, columns, WIDTH)
     if gate is not None:
         g = tl.load(gate + runs // RUNS * gate_stride + within, real, 0.0).to(tl.float32)
-        x *= g * tl.sigmoid(g)
+        x *= tl.sigmoid(g)
+        if not SIGMOID:
+            x *= g
     tl.store(out + runs * WIDTH + columns, x.to(out.dtype.element_ty), real)
 
 
@@ -96,12 +98,15 @@ def add_norm(
     return total, normed
 
 
-def rms_norm(x: torch.Tensor, norm: LoadedNorm, gate: torch.Tensor | None = None) -> torch.Tensor:
-    """Each run of the weight's size by itself. The gate's SiLU multiplies the result."""
+def rms_norm(
+    x: torch.Tensor, norm: LoadedNorm, gate: torch.Tensor | None = None, *, sigmoid: bool = False
+) -> torch.Tensor:
+    """Each run of the weight's size by itself. The gate's SiLU, or its sigmoid, multiplies the result."""
     if norm.weight is None:
         return x
     out, tile, runs = x.new_empty(x.shape), _tile(len(norm.weight)), x.shape[1] // len(norm.weight)
     norm_kernel[(triton.cdiv(len(x) * runs, tile["ROWS"]),)](
-        x, gate, out, len(x) * runs, x.stride(0), 0 if gate is None else gate.stride(0), *norm[:2], runs, **tile
+        *(x, gate, out, len(x) * runs, x.stride(0), 0 if gate is None else gate.stride(0), *norm[:2], runs, sigmoid),
+        **tile,
     )
     return out
