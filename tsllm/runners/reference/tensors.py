@@ -40,9 +40,9 @@ class Tensors(ABC):
     def linear(self, matrix: Matrix, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
         return F.linear(x, self.matrix(matrix, expert), self._biases[matrix][expert] if matrix.bias else None)
 
-    def norm(self, norm: Norm | None, x: torch.Tensor) -> torch.Tensor:
-        if norm is None:
-            return x
+    def norm(self, norm: Norm | LayerNorm | None, x: torch.Tensor) -> torch.Tensor:
+        if not isinstance(norm, Norm):
+            return self.layer_norm(norm, x)
         runs = x.unflatten(-1, (x.shape[-1] // norm.weight.size, norm.weight.size))
         normed = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + norm.eps)
         return (normed * self.vector(norm.weight)).flatten(-2)

@@ -28,11 +28,21 @@ def _rms(x, weight, eps, columns, WIDTH: tl.constexpr):
     return x
 
 
+@triton.jit
+def _norm(x, weight, eps, bias, columns, WIDTH: tl.constexpr):
+    if bias is not None:
+        x = tl.where(columns < WIDTH, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
+    x = _rms(x, weight, eps, columns, WIDTH)
+    if bias is not None:
+        x += tl.load(bias + columns, columns < WIDTH, 0.0)
+    return x
+
+
 @triton.jit(do_not_specialize=["count"])
 def add_norm_kernel(
     stream, first, second, total, normed, count, first_stride, second_stride, scale, total_scale,
     first_weight, first_eps, second_weight, second_eps, post_weight, post_eps, sum_weight, sum_eps, sum_bias,
-    next_weight, next_eps, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    next_weight, next_eps, next_bias, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     rows, columns = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.arange(0, COLUMNS)[None, :]
     real = (rows < count) & (columns < WIDTH)
@@ -43,24 +53,23 @@ def add_norm_kernel(
         x += _rms(other, second_weight, second_eps, columns, WIDTH)
     x = scale * _rms(x, post_weight, post_eps, columns, WIDTH)
     x += tl.load(stream + rows * WIDTH + columns, real, 0.0).to(tl.float32)
-    if sum_weight is not None:
-        x = tl.where(real, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
-        x = _rms(x, sum_weight, sum_eps, columns, WIDTH) + tl.load(sum_bias + columns, columns < WIDTH, 0.0)
+    x = _norm(x, sum_weight, sum_eps, sum_bias, columns, WIDTH)
     x *= total_scale
     tl.store(total + rows * WIDTH + columns, x.to(total.dtype.element_ty), real)
     if next_weight is not None:
-        x = _rms(x, next_weight, next_eps, columns, WIDTH)
+        x = _norm(x, next_weight, next_eps, next_bias, columns, WIDTH)
         tl.store(normed + rows * WIDTH + columns, x.to(normed.dtype.element_ty), real)
 
 
 @triton.jit(do_not_specialize=["count"])
 def norm_kernel(
-    source, gate, out, count, stride, gate_stride, weight, eps,
+    source, gate, out, count, stride, gate_stride, weight, eps, bias,
     RUNS: tl.constexpr, SIGMOID: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     runs, columns = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.arange(0, COLUMNS)[None, :]
     real, within = (runs < count) & (columns < WIDTH), runs % RUNS * WIDTH + columns
-    x = _rms(tl.load(source + runs // RUNS * stride + within, real, 0.0).to(tl.float32), weight, eps, columns, WIDTH)
+    x = tl.load(source + runs // RUNS * stride + within, real, 0.0).to(tl.float32)
+    x = _norm(x, weight, eps, bias, columns, WIDTH)
     if gate is not None:
         g = tl.load(gate + runs // RUNS * gate_stride + within, real, 0.0).to(tl.float32)
         x *= tl.sigmoid(g)
@@ -92,7 +101,7 @@ def add_norm(
     add_norm_kernel[(triton.cdiv(len(stream), tile["ROWS"]),)](
         *(stream, first, second, total, normed, len(stream)),
         *(first.stride(0), 0 if second is None else second.stride(0), float(scale), float(total_scale)),
-        *(*first_norm[:2], *second_norm[:2], *post_norm[:2], *sum_norm, *next_norm[:2]),
+        *(*first_norm[:2], *second_norm[:2], *post_norm[:2], *sum_norm, *next_norm),
         **tile,
     )
     return total, normed
@@ -106,7 +115,7 @@ def rms_norm(
         return x
     out, tile, runs = x.new_empty(x.shape), _tile(len(norm.weight)), x.shape[1] // len(norm.weight)
     norm_kernel[(triton.cdiv(len(x) * runs, tile["ROWS"]),)](
-        *(x, gate, out, len(x) * runs, x.stride(0), 0 if gate is None else gate.stride(0), *norm[:2], runs, sigmoid),
+        *(x, gate, out, len(x) * runs, x.stride(0), 0 if gate is None else gate.stride(0), *norm, runs, sigmoid),
         **tile,
     )
     return out
