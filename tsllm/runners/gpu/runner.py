@@ -17,7 +17,8 @@ class GpuRunner(GraphRunner):
     def __init__(self, model: GpuModel, bounds: Bounds, sizes: CacheSizes) -> None:
         super().__init__(model.gpu, Packer(model.needs, bounds), model.memories, sizes, model.given_shape)
         self.model, self.vocab_size = model, model.description.vocab
-        self.output = model.gpu.empty(bounds.logits, model.description.hidden)
+        description = model.description
+        self.output = model.gpu.empty(bounds.logits, description.hidden if description.head else description.outputs)
 
     @property
     def buffer_bytes(self) -> int:

@@ -49,7 +49,9 @@ class CheckSteps:
         """`counts` has the tokens that each sequence adds in each step."""
         description, needs = model.description, model.needs
         lengths = [min(sum(own), max_length) for own in zip(*counts, strict=True)]
-        vocab = min([description.vocab, *(block.table.outputs for block in description.parts(LayerInput))])
+        vocab = min(
+            [description.vocab, *(block.table.outputs for block in description.parts(LayerInput) if block.table)]
+        )
         batch = DummyBatch(lengths, vocab, adapters=needs.adapters, has_states=needs.has_states)
         first = batch.sequences[0]
         first.tokens[0] = first.tokens[-1] = vocab - 1  # the table's last row, in a prompt and as a sampled token
