@@ -34,18 +34,17 @@ def test_family(family, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("family", ["gemma4 moe", "gemma4_text", "gpt_oss", "mixtral", "qwen3_5"])
-def test_a_described_family_with_an_unknown_key_runs_here(family, tmp_path, caplog):
+def test_a_described_family_with_a_value_that_is_not_implemented_runs_here(family, tmp_path, caplog):
     caplog.set_level(logging.INFO, "tsllm")
     model = save_family(tmp_path, family)
     config = json.loads((tmp_path / "config.json").read_text())
-    config.get("text_config", config)["novel_option"] = 2
+    options = config.get("text_config", config)["rope_parameters"]
+    options.get("full_attention", options)["novel_option"] = 2
     (tmp_path / "config.json").write_text(json.dumps(config))
     with LLM(tmp_path, **SMALL) as llm:
         assert llm.model.runner_name == ("sequential" if family == "qwen3_5" else "packed")
         assert_serves_as(llm, model)
-    assert "Not the native runner: config.json has 'novel_option'" in caplog.text
-    with LLM(tmp_path, runner="native", **SMALL):
-        assert "ignores these keys of config.json: ('novel_option',)" in caplog.text
+    assert "Not the native runner: its RoPE parameters have 'novel_option'" in caplog.text
 
 
 def test_the_docs_list_exactly_these_families():

@@ -10,7 +10,7 @@ from tsllm.checkpoints.hub.sources import find_checkpoint
 from tsllm.checkpoints.quantized.schemes import published_scheme
 from tsllm.checkpoints.tasks import count_labels, head_of
 from tsllm.errors import OTHER_MODELS, ModelError, SettingsError, UnsuitedError, shown
-from tsllm.models.registry import describe
+from tsllm.models.registry import describe, unimplemented_option
 from tsllm.native.abi import NativeError, library
 from tsllm.settings import DESCRIBED_RUNNERS, Settings
 
@@ -64,12 +64,23 @@ def fetch_checkpoint(
 
     def vet(checkpoint: Checkpoint) -> None:
         published_scheme(checkpoint.config)
+        option = unimplemented_option(checkpoint.config)
+        if option and settings.runner == "auto" and not _runs_own_code(checkpoint, settings):
+            raise ModelError(
+                f"config.json has {option}, which changes the model in its publisher's code or in vLLM. Neither tsllm "
+                "nor transformers implements it. To ignore it, as transformers does, set runner=native."
+            )
         if not Path(model).expanduser().exists() and why_not_native(checkpoint, as_built(settings)):
             hf_architecture(checkpoint, settings, "float32")
 
     return find_checkpoint(
         model, vet, revision=revision, code=settings.trust_remote_code, download_weights=download_weights
     )
+
+
+def _runs_own_code(checkpoint: Checkpoint, settings: Settings) -> bool:
+    code = checkpoint.config.get("auto_map")
+    return settings.trust_remote_code and isinstance(code, dict) and "AutoModelForCausalLM" in code
 
 
 def checked_task(checkpoint: Checkpoint, settings: Settings) -> str:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tsllm.checkpoints.folder import MAX_LAYERS
@@ -45,6 +45,8 @@ class Family:
     architecture: str | None  # its class in transformers; None for a decoder that is only ever part of a larger model
     describe: Callable[["Builder"], Description]
     defaults: Mapping[str, Any]  # what transformers assumes where config.json is silent
+    # Keys that transformers never reads and the publisher's code or vLLM does, with the values at which all agree.
+    assumes: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
 
 
 class Builder:

@@ -1,7 +1,8 @@
 """Reads config.json, and tracks which keys have been read.
 
-Families differ in small ways that raise no error when they are missed. So each key must be read, or be known to be
-harmless. Any other key sends the model to transformers' implementation.
+Families differ in small ways that raise no error when they are missed. So a family must use or refuse every key that
+transformers' classes read, which tests/models/test_keys.py checks against transformers itself. Any other key is
+harmless. Where no such test stands behind a reader, as for a vision tower, it asks for its `unknown_keys`.
 """
 
 import math
@@ -39,10 +40,10 @@ class Config:
     def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
         self.given = given
         self.defaults = defaults
-        self._read: set[str] = set()
+        self.read: set[str] = set()
 
     def get(self, key: str, default: Any = None) -> Any:
-        self._read.add(key)
+        self.read.add(key)
         return self.given.get(key, self.defaults.get(key, default))
 
     def flag(self, key: str) -> bool:
@@ -75,11 +76,11 @@ class Config:
             raise UnsuitedError(f"its {key} is {shown(value)}")
 
     def ignore(self, *keys: str) -> None:
-        """Accept keys that checkpoints of this family carry and that do not change what it computes."""
-        self._read.update(keys)
+        """Accept keys that do not change the result. A family needs this only for those that transformers reads."""
+        self.read.update(keys)
 
     def unknown_keys(self) -> tuple[str, ...]:
-        unread = (key for key, value in self.given.items() if key not in self._read and value is not None)
+        unread = (key for key, value in self.given.items() if key not in self.read and value is not None)
         return tuple(key for key in unread if not _HARMLESS.fullmatch(key))
 
 

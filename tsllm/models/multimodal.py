@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from tsllm.errors import UnsuitedError
 from tsllm.models.blocks import Attention
-from tsllm.models.config import checked_size
+from tsllm.models.config import Config, checked_size
 from tsllm.models.description import Description
 
 # A nested configuration may leave out whatever equals its class's default, as LLaVA's does.
@@ -74,6 +74,8 @@ class Wrapper:
     tied: bool = False  # the head, where config.json is silent
     tied_by_text: bool = False  # text_config can tie it too
     flat: bool = False  # the decoder's keys may stand at the top
+    tie_alias: str = "tie_word_embeddings"  # an older spelling, which wins
+    scales_logits: bool = False  # by the decoder's logits_scaling, as Granite Vision needs
 
     def text_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         given = config.get("text_config") or (config if self.flat else None)
@@ -91,12 +93,14 @@ class Wrapper:
 
     def around(self, decoder: Description, config: Mapping[str, Any]) -> Description:
         """The decoder's description, as it is within this wrapper."""
-        if decoder.logit_scale != 1 or (decoder.logit_softcap and not self.text_type.startswith("gemma4")):
+        text = self.text_config(config)
+        scale = 1 / Config(text, {}).number("logits_scaling", 1) if self.scales_logits else 1
+        if decoder.logit_scale != scale or (decoder.logit_softcap and not self.text_type.startswith("gemma4")):
             raise UnsuitedError("its decoder scales or caps its logits, which the model around it does not")
-        tied = bool(config.get("tie_word_embeddings", self.tied))
+        tied = bool(config.get(self.tie_alias, config.get("tie_word_embeddings", self.tied)))
         tied = tied or (self.tied_by_text and decoder.tied)
         vision_config = VISION_CONFIGS.get(config["model_type"], VisionConfig())
-        return vision_config.added_to(replace(decoder, tied=tied), config, self.text_config(config))
+        return vision_config.added_to(replace(decoder, tied=tied), config, text)
 
 
 WRAPPERS = {
@@ -105,9 +109,11 @@ WRAPPERS = {
     "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text", tied=True),
     "glm4v_moe": Wrapper("Glm4vMoeForConditionalGeneration", "glm4v_moe_text", tied_by_text=True),
     "idefics3": Wrapper("Idefics3ForConditionalGeneration", "llama", any_decoder=True, prefix="model.text_model."),
-    "lfm2_vl": Wrapper("Lfm2VlForConditionalGeneration", "lfm2", any_decoder=True, tied=True),
+    "lfm2_vl": Wrapper(
+        "Lfm2VlForConditionalGeneration", "lfm2", any_decoder=True, tied=True, tie_alias="tie_embedding"
+    ),
     "llava": Wrapper("LlavaForConditionalGeneration", "llama", any_decoder=True, tied_by_text=True),
-    "llava_next": Wrapper("LlavaNextForConditionalGeneration", "llama", any_decoder=True),
+    "llava_next": Wrapper("LlavaNextForConditionalGeneration", "llama", any_decoder=True, scales_logits=True),
     "llava_onevision": Wrapper("LlavaOnevisionForConditionalGeneration", "qwen2", any_decoder=True, tied_by_text=True),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral", any_decoder=True, tied=True),
     "qwen2_5_vl": Wrapper("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text", tied_by_text=True, flat=True),

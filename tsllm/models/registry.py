@@ -11,11 +11,14 @@ from tsllm.checkpoints.parameters import Parameter
 from tsllm.errors import ModelError, UnsuitedError, shown
 from tsllm.models import families
 from tsllm.models.blocks import Dense, Vector
-from tsllm.models.builder import Builder, Family
+from tsllm.models.builder import FULL, SLIDING, Builder, Family
 from tsllm.models.config import Config
 from tsllm.models.description import Description
 from tsllm.models.encoders import ENCODERS, describe_encoder
-from tsllm.models.multimodal import WRAPPERS
+from tsllm.models.multimodal import WRAPPERS, Wrapper
+
+# transformers picks a class by model_type. Trainers leave other names in `architectures`, such as FSDPLlamaForCausalLM.
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "ForMultimodalLM")
 
 
 @functools.cache
@@ -63,14 +66,31 @@ def _describe_pooling(config: Mapping[str, Any], trust_remote_code: bool, *, sco
     )
 
 
+def unimplemented_option(config: Mapping[str, Any]) -> str | None:
+    """A key whose value changes the model for its publisher or in vLLM, and which every runner here would ignore."""
+    try:
+        _, text, family = _find_family(config)
+    except UnsuitedError:
+        return None
+    for key, values in family.assumes.items() if family else ():
+        if text.get(key) is not None and text[key] not in values:
+            return f"{key}: {shown(text[key])}"
+    return None
+
+
+def _find_family(config: Mapping[str, Any]) -> tuple[Wrapper | None, Mapping[str, Any], Family | None]:
+    """The wrapper if there is one, the decoder's keys, and its family."""
+    wrapper = WRAPPERS.get(str(config.get("model_type")))
+    text = wrapper.text_config(config) if wrapper else config
+    return wrapper, text, all_families().get(str(text.get("model_type")))
+
+
 def _describe(config: Mapping[str, Any], trust_remote_code: bool, prefix: str = "model.") -> Description:
     model_type = config.get("model_type")
-    wrapper = WRAPPERS.get(model_type) if isinstance(model_type, str) else None
-    text = wrapper.text_config(config) if wrapper else config
-    family = all_families().get(str(text.get("model_type")))
+    wrapper, text, family = _find_family(config)
     classes = config.get("architectures") or []
     architecture = wrapper.architecture if wrapper else family.architecture if family else None
-    if not family or not architecture or any(name != architecture for name in classes):
+    if not family or not architecture or not all(str(name).endswith(_GENERATORS) for name in classes):
         raise UnsuitedError(f"{shown(classes[0] if classes else model_type)} is not among the described families")
     # Many models still carry the code that they needed before transformers had a class of the same name.
     code = (config.get("auto_map") or {}).get("AutoModelForCausalLM")
@@ -83,6 +103,23 @@ def _describe(config: Mapping[str, Any], trust_remote_code: bool, prefix: str = 
     for key in ("is_encoder_decoder", "add_cross_attention"):
         reader.require(key, False)
     description = family.describe(Builder(reader, wrapper.prefix if wrapper else prefix))
+    _check_cache_keys(reader, description)
     if wrapper:
         description = wrapper.around(description, config)
-    return replace(description, name=architecture, unknown_keys=reader.unknown_keys())
+    return replace(description, name=architecture)
+
+
+def _check_cache_keys(c: Config, description: Description) -> None:
+    """transformers' KV cache reads these for any model, also where the family's own classes do not."""
+    if "layer_types" not in c.read:
+        kinds = c.get("layer_types") or []
+        if any(kind != (SLIDING if description.window else FULL) for kind in kinds):
+            raise UnsuitedError(f"its layer_types are {shown(kinds)}")
+        if "sliding_window" not in c.read:
+            window = c.size("sliding_window", 0, least=0, most=1 << 62)
+            if 0 < window < description.max_positions and not kinds and c.get("use_sliding_window", True):
+                raise UnsuitedError(f"it has a sliding_window of {window}, which its family does not")
+    for key in ("attention_chunk_size", "kv_sharing_modes", "per_layer_config"):
+        if key not in c.read:
+            c.require(key, {}, [])
+    c.ignore("number_of_conv_states")  # of the cache's own bookkeeping

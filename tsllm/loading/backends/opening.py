@@ -14,6 +14,7 @@ from tsllm.loading.backends.cpu import CpuBackend
 from tsllm.loading.cpu_dtype import multiplies_in_bfloat16
 from tsllm.loading.prediction_head import with_prediction_head
 from tsllm.loading.selection import as_built, checked_task, hf_architecture, why_not_native
+from tsllm.models.registry import unimplemented_option
 from tsllm.models.weights import DescribedWeights
 from tsllm.platform.devices import Gpu, find_gpu
 from tsllm.settings import Settings
@@ -26,6 +27,8 @@ def open_for_serving(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None
     """`why_not` is the reason not to take the native runner."""
     if not gpu and (settings.dtype == "float16" or (settings.dtype == "bfloat16" and why_not)):
         logger.warning("dtype is %s, which this runner has only on a GPU: it computes in float32", settings.dtype)
+    if not settings.trust_remote_code and (option := unimplemented_option(checkpoint.config)):
+        logger.warning("config.json has %s, which is ignored, so the output may differ from the publisher's", option)
     dtype = _dtype(checkpoint, settings, gpu)
     if why_not:
         if settings.runner == "auto":

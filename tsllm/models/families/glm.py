@@ -7,7 +7,6 @@ from tsllm.models.description import Description
 
 def glm4_moe(b: Builder) -> Description:
     c = b.config
-    c.ignore("intermediate_size")
     rope, bias, norms = b.rope(partial=True), c.flag("attention_bias"), c.flag("use_qk_norm")
     dense = c.size("first_k_dense_replace", least=0)
     layers = []

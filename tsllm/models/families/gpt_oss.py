@@ -8,7 +8,6 @@ from tsllm.models.description import Description
 
 def gpt_oss(b: Builder) -> Description:
     c = b.config
-    c.ignore("hidden_act", "experts_per_token", "initial_context_length")
     rope, bias, size = b.rope(), c.flag("attention_bias"), c.size("intermediate_size")
     activation = Activation(c.number("swiglu_alpha", 1.702), limit=c.number("swiglu_limit", 7), up_offset=1)
     count_key = c.either("num_local_experts", "num_experts")

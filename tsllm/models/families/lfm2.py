@@ -12,11 +12,6 @@ _CONV = "conv"
 
 def lfm2(b: Builder) -> Description:
     c = b.config
-    c.ignore("block_dim", "block_norm_eps", "block_use_xavier_init", "conv_dim", "conv_dim_out", "conv_use_xavier_init")
-    c.ignore("num_heads")
-    c.require("block_use_swiglu", True)
-    c.require("use_pos_enc", True)
-    c.require("theta", 1e6)
     b.eps = c.number("norm_eps", 1e-5)
     attending = c.get("full_attn_idxs")
     kinds = b.layer_types(lambda i: FULL if attending is None or i in attending else _CONV, (FULL, _CONV))
@@ -62,4 +57,6 @@ def _conv(b: Builder, name: str) -> ShortConv:
 
 
 _DEFAULTS = {"max_position_embeddings": 128000, "num_key_value_heads": 8, "intermediate_size": 12288, "conv_L_cache": 3}
-FAMILIES = {"lfm2": Family("Lfm2ForCausalLM", lfm2, _DEFAULTS | {"rope_theta": 1e6, "tie_word_embeddings": True})}
+_DEFAULTS |= {"rope_theta": 1e6, "tie_word_embeddings": True}
+_ASSUMES = {"block_use_swiglu": (True,), "use_pos_enc": (True,), "theta": (1e6,)}
+FAMILIES = {"lfm2": Family("Lfm2ForCausalLM", lfm2, _DEFAULTS, _ASSUMES)}

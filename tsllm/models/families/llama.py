@@ -6,8 +6,6 @@ from tsllm.models.description import Description
 
 def llama(b: Builder) -> Description:
     c = b.config
-    for key in ("rope_interleaved", "qk_layer_norms"):  # left by the programs that trained SmolLM and Idefics
-        c.require(key, False)
     rope, bias, mlp_bias = b.rope(), c.flag("attention_bias"), c.flag("mlp_bias")
     return b.description(
         b.layer(i, b.attention(i, rope, bias=bias, out_bias=bias), b.mlp(f"layers.{i}.mlp", bias=mlp_bias))
@@ -17,7 +15,6 @@ def llama(b: Builder) -> Description:
 
 def smollm3(b: Builder) -> Description:
     c = b.config
-    c.ignore("max_window_layers")
     interval = c.size("no_rope_layer_interval", 4)
     rotates = c.get("no_rope_layers") or [(i + 1) % interval for i in range(b.num_layers)]  # despite its name
     if len(rotates) < b.num_layers:
@@ -36,7 +33,7 @@ def smollm3(b: Builder) -> Description:
 
 
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", llama, {"max_position_embeddings": 2048}),
+    "llama": Family("LlamaForCausalLM", llama, {"max_position_embeddings": 2048}, {"logit_scale": (1,)}),
     "smollm3": Family(
         "SmolLM3ForCausalLM",
         smollm3,

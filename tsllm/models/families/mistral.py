@@ -6,8 +6,6 @@ from tsllm.models.rope import read_rope, rope_options
 
 
 def mistral(b: Builder) -> Description:
-    b.config.require("attention_bias", False)
-    b.config.require("mlp_bias", False)
     rope, windows = b.rope(), b.windows(b.window(), lambda i: True)
     return b.description(
         b.layer(i, b.attention(i, rope, window=window), b.mlp(f"layers.{i}.mlp")) for i, window in enumerate(windows)

@@ -8,10 +8,6 @@ from tsllm.models.rope import read_rope, rope_options
 
 def phi3(b: Builder) -> Description:
     c = b.config
-    for name in ("attention_bias", "mlp_bias", "lm_head_bias"):
-        c.require(name, False)
-    for name in ("full_attn_mod", "interpolate_factor"):
-        c.require(name, 1)
     options = rope_options(c)
     options["original_max_position_embeddings"] = c.size("original_max_position_embeddings", most=1 << 30)
     if options["rope_type"] in ("su", "yarn"):  # earlier names
@@ -29,4 +25,4 @@ def phi3(b: Builder) -> Description:
 
 
 _DEFAULTS = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
-FAMILIES = {"phi3": Family("Phi3ForCausalLM", phi3, _DEFAULTS)}
+FAMILIES = {"phi3": Family("Phi3ForCausalLM", phi3, _DEFAULTS, {"full_attn_mod": (1,), "interpolate_factor": (1,)})}

@@ -13,7 +13,6 @@ def _windows(b: Builder) -> list[int]:
 
 
 def qwen2(b: Builder) -> Description:
-    b.config.require("use_mrope", False)
     rope = b.rope()
     return b.description(
         b.layer(i, b.attention(i, rope, bias=True, window=window), b.mlp(f"layers.{i}.mlp"))
@@ -33,19 +32,17 @@ def qwen3(b: Builder, *, slides: bool = True) -> Description:
 
 def qwen3_moe(b: Builder, *, vision: bool = False) -> Description:
     c = b.config
-    c.ignore("max_window_layers", "intermediate_size", "sliding_window")
-    window = b.window() if not vision and c.flag("use_sliding_window") else 0
+    window = 0 if vision else b.window() * c.flag("use_sliding_window")
     rope, bias = b.rope(), c.flag("attention_bias")
     count_key = c.either("num_experts", "num_local_experts")
     dense, step = c.get("mlp_only_layers") or (), c.size("decoder_sparse_step", 1)
     normalize = c.flag("norm_topk_prob") or vision
-    size, top_key = c.size("moe_intermediate_size"), "num_experts_per_tok"
-    c.ignore(top_key)
+    size = c.size("moe_intermediate_size")
 
     def feed_forward(i: int) -> Block:
         if i in dense or (i + 1) % step or not c.size(count_key, least=0):
             return b.mlp(f"layers.{i}.mlp")
-        router = b.router(f"layers.{i}.mlp.gate", count_key, top_key, normalize=normalize)
+        router = b.router(f"layers.{i}.mlp.gate", count_key, normalize=normalize)
         return b.experts(f"layers.{i}.mlp.experts", router, size)
 
     return b.description(

@@ -15,9 +15,7 @@ _LINEAR = "linear_attention"
 
 def qwen3_5(b: Builder, *, routed: bool) -> Description:
     c = b.config
-    c.ignore("mamba_ssm_dtype", "mtp_num_hidden_layers")
     c.require("attn_output_gate", True)
-    c.require("mlp_only_layers", [])
     c.require("hidden_act", "silu", "swish")  # it is the filter's activation too
     b.norm_offset = 1
     interval = c.size("full_attention_interval", 4)
@@ -25,32 +23,31 @@ def qwen3_5(b: Builder, *, routed: bool) -> Description:
     rope = b.rope(partial=True)
     layers = []
     for i, kind in enumerate(kinds):
-        # Both are made, so that their keys count as read in a model that has only one kind.
-        attention, delta_rule = _attention(b, i, rope), _delta_rule(b, f"layers.{i}.linear_attn")
-        layers.append(_layer(b, i, attention if kind == FULL else delta_rule, routed))
+        mixer = gated_attention(b, i, rope) if kind == FULL else delta_rule(b, f"layers.{i}.linear_attn")
+        layers.append(_layer(b, i, mixer, routed))
     head = None if c.flag("mtp_use_dedicated_embeddings") else _prediction_head(b.under("mtp."), rope, routed)
     return b.description(layers, prediction_head=head, spare_tensors=("mtp.",))
 
 
 def _layer(b: Builder, index: int, mixer: Block, routed: bool) -> Layer:
     name = f"layers.{index}.mlp"
-    return b.layer(index, mixer, *(_experts(b, name) if routed else [b.mlp(name)]))
+    return b.layer(index, mixer, *(routed_and_shared(b, name) if routed else [b.mlp(name)]))
 
 
 def _prediction_head(b: Builder, rope: Rope, routed: bool) -> PredictionHead:
-    layer = _layer(b, 0, replace(_attention(b, 0, rope), cache=b.num_layers), routed)
+    layer = _layer(b, 0, replace(gated_attention(b, 0, rope), cache=b.num_layers), routed)
     norms = {"embedding_norm": "pre_fc_norm_embedding", "hidden_norm": "pre_fc_norm_hidden"}
     return b.prediction_head(layer, projection="fc", final_norm="norm", **norms)
 
 
-def _attention(b: Builder, index: int, rope: Rope) -> Attention:
+def gated_attention(b: Builder, index: int, rope: Rope) -> Attention:
     bias = b.config.flag("attention_bias")
     fused = b.linear(f"layers.{index}.self_attn.q_proj", 2 * b.heads * b.head_dim, b.hidden, bias=bias)
     query, gate = fused.split(b.head_dim, b.head_dim)
     return b.attention(index, rope, bias=bias, out_bias=bias, head_norms=True, query=query, gate=gate)
 
 
-def _delta_rule(b: Builder, name: str) -> DeltaRule:
+def delta_rule(b: Builder, name: str) -> DeltaRule:
     keys = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
     key_heads, value_heads, key_dim, value_dim = (b.config.size(key, most=2048) for key in keys)
     if value_heads % key_heads:
@@ -74,8 +71,7 @@ def _delta_rule(b: Builder, name: str) -> DeltaRule:
     )
 
 
-def _experts(b: Builder, name: str) -> list[Block]:
-    b.config.ignore("intermediate_size")
+def routed_and_shared(b: Builder, name: str) -> list[Block]:
     router = b.router(f"{name}.gate", "num_experts")
     shared = b.mlp(f"{name}.shared_expert", b.config.size("shared_expert_intermediate_size"))
     gate = b.linear(f"{name}.shared_expert_gate", 1, b.hidden, precision=Precision.INT8)
@@ -88,8 +84,9 @@ _DENSE |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_con
 _DENSE |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _ROUTED = _DENSE | {"num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8}
 _ROUTED |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+_ASSUMES = {"output_gate_type": ("silu", "swish")}
 
 FAMILIES = {
-    "qwen3_5_text": Family("Qwen3_5ForCausalLM", partial(qwen3_5, routed=False), _DENSE),
-    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", partial(qwen3_5, routed=True), _ROUTED),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", partial(qwen3_5, routed=False), _DENSE, _ASSUMES),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", partial(qwen3_5, routed=True), _ROUTED, _ASSUMES),
 }
