@@ -22,8 +22,6 @@ _ROPES = {
 def gemma4(b: Builder, *, unified: bool) -> Description:
     c = b.config
     c.require("use_bidirectional_attention", "vision", False)
-    c.ignore("num_experts", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size")
-    c.ignore("vocab_size_per_layer_input")
     if unified:
         c.require("enable_moe_block", False)
         c.require("hidden_size_per_layer_input", 0)
@@ -91,7 +89,8 @@ def _head_shapes(b: Builder, kinds: list[str]) -> list[tuple[int, int]]:
 
 def _attention(b: Builder, index: int, kind: str, shape: tuple[int, int]) -> Attention:
     c, head_dim = b.config, shape[1]
-    rope = read_rope((c.get("rope_parameters") or _ROPES)[kind], head_dim, b.max_positions)
+    shared = {key: c.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    rope = read_rope(shared | (c.get("rope_parameters") or _ROPES)[kind], head_dim, b.max_positions)
     bias, window = c.flag("attention_bias"), b.window()
     attention = b.attention(index, rope, bias=bias, out_bias=bias, head_norms=True, shape=shape, scale=1.0)
     attention = replace(attention, value_norm=Norm(Vector(head_dim, offset=1), b.eps))
