@@ -187,6 +187,17 @@ def test_a_broken_reply_can_be_tried_again_and_is_kept(page, end):
     assert (bodies[0]["messages"], page.input_value("#prompt")) == ([{"role": "user", "content": "Hi"}], "Draft")
 
 
+def test_a_button_keeps_the_focus_when_the_list_of_models_arrives(page):
+    reply_with(page, "First")
+    talk(page, "Hi")
+    retry = page.get_by_role("button", name="Retry")
+    retry.focus()
+    page.route(MODELS, lambda route: route.fulfill(json={"data": [card("long"), card("new")]}))
+    page.evaluate("dispatchEvent(new Event('online'))")
+    expect(page.locator("#model option")).to_have_text(["long", "new"])
+    expect(retry).to_be_focused()
+
+
 def test_the_list_of_models_follows_the_server(page):
     cards, bodies = [card("new")], reply_with(page, "Yes")
     page.route(MODELS, lambda route: route.fulfill(json={"data": cards}))

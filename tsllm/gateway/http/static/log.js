@@ -25,6 +25,18 @@ export function holdTheEnd() {
   log.addEventListener("load", ({ target }) => following(target.height)(), true);
 }
 
+const messageOf = new WeakMap(); // by view
+
+// A view that has not changed stays, since it may hold the focus, a selection, or a button that is being pressed.
+function update(log, views) {
+  for (const old of [...log.children].slice(views.length)) old.remove();
+  views.forEach((view, index) => {
+    const old = log.children[index];
+    if (!old) log.append(view);
+    else if (messageOf.get(old) !== messageOf.get(view) || !old.isEqualNode(view)) old.replaceWith(view);
+  });
+}
+
 export function drawLog() {
   const log = $("log"), leftOut = leftOutFor(chat, chosen()?.id), hadFocus = log.contains(document.activeElement);
   const stateOf = (picture) => ({ isReading: isReading(picture), isLeftOut: leftOut.pictures.includes(picture.id) });
@@ -32,12 +44,13 @@ export function drawLog() {
     const last = index === chat.messages.length - 1 ? { isWriting: Boolean(running), retry } : {};
     const view = message.role === "user" ? questionView(message, stateOf) : replyView(message, last);
     view.classList.toggle("left-out", index < leftOut.messages);
+    messageOf.set(view, message);
     return view;
   });
   if (leftOut.messages) views.splice(leftOut.messages, 0, element("div", "caption", "The messages above are not sent to this model."));
-  log.replaceChildren(...views);
+  update(log, views);
   log.setAttribute("aria-busy", Boolean(running));
-  if (hadFocus) log.focus({ preventScroll: true });
+  if (hadFocus && !log.contains(document.activeElement)) log.focus({ preventScroll: true });
 
   const pictures = picturesIn([...chat.messages, chat.draft]).filter(({ id }) => leftOut.pictures.includes(id)).length;
   const first = leftOut.messages && `the first ${counted(leftOut.messages, "message")}`;
