@@ -41,7 +41,8 @@ def wait_for_both(gateway):
         (model,) = gateway.http.get("/models/My_Model.v2", headers={"Authorization": f"Bearer {ADMIN_KEY}"}).json()
         return [worker["status"] for worker in model["workers"]]
 
-    wait_for(lambda: statuses() == ["READY", "READY"])
+    # Each call is a line in the log, whose size a test bounds.
+    wait_for(lambda: statuses() == ["READY", "READY"], interval=1)
 
 
 def test_replicas_outlive_a_killed_worker_and_a_killed_jvm(pair):

@@ -25,11 +25,11 @@ _UNUSED_PORTS = itertools.count(20_000 + _PROCESS % 6 * 2000)
 ACTIVATED = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for torchrun
 
 
-def wait_for(condition, seconds=90):
+def wait_for(condition, seconds=90, interval=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        time.sleep(interval)
     return result
 
 
