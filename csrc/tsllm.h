@@ -26,7 +26,12 @@ enum tsllm_format {
   TSLLM_BF16_DOT,     // bfloat16 weights whose inputs may be rounded to bfloat16 too, where that is faster
   TSLLM_INT8_ROTATED, // as TSLLM_INT8 without -128, of weights whose blocks are rotated; so are their inputs before
                       // they are rounded
-  TSLLM_INT16         // for a KV cache; or weights that are given as float32, and rounded as their inputs are
+  TSLLM_INT16,        // for a KV cache; or weights that are given as float32, and rounded as their inputs are
+  // A block of these has its codes' low four bits as TSLLM_INT4 has its indices, and then the higher bits in words of
+  // four bytes. Byte j of a word has those of inputs j, j + 4 and so on, lowest first.
+  TSLLM_INT5,        // scale * (code - 16)
+  TSLLM_INT5_OFFSET, // scale * code + offset
+  TSLLM_INT6         // scale * (code - 32), with a scale for each half of a block
 };
 
 // `count` matrices of [outputs][inputs], whose rows are numbered through.

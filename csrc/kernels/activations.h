@@ -14,7 +14,10 @@ template <int W> struct Int8Tile {
     int32_t offsets[T];    // with kUnsignedDots: they cancel the 128 that is added to each weight
     float short_scales[T]; // with kShortDots: the scales over kZeroPoints
   };
-  uint8_t is_heavy[4 * T]; // with kShortDots: whether small levels could take a sum past 16 bits; the rest is padding
+  union {
+    int32_t half_offsets[T]; // with kUnsignedDots, if not rotated: the first 16 inputs' part of the offsets
+    uint8_t is_heavy[4 * T]; // with kShortDots: whether small levels could take a sum past 16 bits; the rest is padding
+  };
 
   // Where a row's input lies. With units of eight bytes, two rows take turns.
   static constexpr int at(int row, int input) {
@@ -124,6 +127,7 @@ template <int W, bool kRotates> INLINE Floats prepare_groups(float* x, int count
 
 template <int W, bool kRotates> void write_int8_groups(const Activations a, float* x, int count, const Places places) {
   constexpr bool kForShorts = kShortDots && !kRotates, kNeedsSums = kUnsignedDots || !kRotates;
+  constexpr bool kSumsHalf = kUnsignedDots && !kRotates; // in the upper 16 bits of the total
   const auto add = [](Words p, Words q) { return p + q; };
   const Floats largest = prepare_groups<W, kRotates>(x, count);
   const Floats inverses = 127.0f / largest, scales = largest * (1.0f / 127);
@@ -142,6 +146,8 @@ template <int W, bool kRotates> void write_int8_groups(const Activations a, floa
       UNROLLED (i, kBlockVectors) {
         q[i] = nearest(load(x + g * W + block * kBlock + i * kLanes) * inverses[g]);
         total = (Ints)add((Words)total, (Words)q[i]);
+        if (kSumsHalf && 2 * (i + 1) == kBlockVectors)
+          total = (Ints)add((Words)total, (Words)total << 16);
         positive += max(q[i], Ints{});
       }
       store_block(*tiles[g], row, block * kBlock, q);
@@ -157,6 +163,11 @@ template <int W, bool kRotates> void write_int8_groups(const Activations a, floa
       total = (positive & 0xffff) + (positive >> 16) - (negative & 0xffff) - (negative >> 16);
       is_heavy = (Ints)(max((Shorts)positive, (Shorts)negative) > int16_t(INT16_MAX / kLargestSmallLevel)) != 0;
     }
+    Words half = {};
+    if constexpr (kSumsHalf) {
+      const Words whole = (Words)((Ints)(total << 16) >> 16);
+      half = (Words)((Ints)(total - whole) >> 16), total = whole;
+    }
     const Floats sums = scales * to_floats((Ints)total), short_scales = scales * (1.0f / kZeroPoints);
     NO_UNROLL
     for (int g = 0; g < count; g++) {
@@ -166,6 +177,8 @@ template <int W, bool kRotates> void write_int8_groups(const Activations a, floa
         tiles[g]->short_scales[row] = short_scales[g], tiles[g]->is_heavy[row] = uint8_t(is_heavy[g]);
       else
         tiles[g]->offsets[row] = int32_t(0 - 128 * total[g]);
+      if (kSumsHalf)
+        tiles[g]->half_offsets[row] = int32_t(0 - 128 * half[g]);
     }
   }
 }
@@ -230,7 +243,10 @@ template <int W> INLINE void copy_int8_row(const Activations& a, int to_row, con
       __builtin_memcpy(to->values + to->at(i, run * kRun), from->values + from->at(j, run * kRun), kRun);
     to->scales[i] = from->scales[j], to->sums[i] = from->sums[j];
     write(to->offsets + i, read<int32_t>(from->offsets + j));
-    to->is_heavy[i] = from->is_heavy[j];
+    if (kShortDots)
+      to->is_heavy[i] = from->is_heavy[j];
+    else if (W == kBlock)
+      to->half_offsets[i] = from->half_offsets[j];
   }
 }
 

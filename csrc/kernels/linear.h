@@ -7,13 +7,19 @@ namespace {
 
 INLINE bool is_in_pairs(const Matrix& m) { return m.format == TSLLM_INT8_ROTATED && m.group == 2; }
 
+// Up to so many rows wait for memory. For more, five and six bits are unpacked first.
+constexpr int kFewRows = kInt8TileRows < 4 ? kInt8TileRows : 4;
+
 template <int kMostRows> INLINE void run_int_tiles(const LinearTask& task) {
-  if (is_4_bit(task.matrix->format))
-    run_whole<IntTiles<true, kBlock, kMostRows>, kUnsignedDots>(task);
-  else if (is_in_pairs(*task.matrix))
-    run_whole<IntTiles<false, 2 * kBlock, kMostRows>, kUnsignedDots>(task);
+  switch (bits_of(task.matrix->format)) {
+  case 4: return run_whole<IntTiles<4, kBlock, kMostRows>, kUnsignedDots>(task);
+  case 5: return run_whole<IntTiles<5, kBlock, kFewRows>>(task);
+  case 6: return run_whole<IntTiles<6, kBlock, kFewRows>>(task);
+  }
+  if (is_in_pairs(*task.matrix))
+    run_whole<IntTiles<8, 2 * kBlock, kMostRows>, kUnsignedDots>(task);
   else
-    run_whole<IntTiles<false, kBlock, kMostRows>, kUnsignedDots>(task);
+    run_whole<IntTiles<8, kBlock, kMostRows>, kUnsignedDots>(task);
 }
 
 #ifdef TSLLM_AMX
@@ -21,9 +27,10 @@ template <int kMostRows> INLINE void run_int_tiles(const LinearTask& task) {
 void bf16_linear(const LinearTask& task) { amx_bf16_linear(task); }
 
 void int_linear(const LinearTask& task) {
-  constexpr int kMostVectorRows = 4; // so few wait for memory, and would leave most of a tile empty
-  if (task.rows <= kMostVectorRows)
-    run_int_tiles<kMostVectorRows>(task);
+  if (task.rows <= kFewRows) // they would leave most of a tile empty
+    run_int_tiles<kFewRows>(task);
+  else if (task.matrix->format == TSLLM_INT6)
+    amx_int_linear<kBlock, 2>(task);
   else if (is_in_pairs(*task.matrix))
     amx_int_linear<2 * kBlock>(task);
   else
@@ -36,15 +43,18 @@ void bf16_linear(const LinearTask& task) { run_whole<FloatTiles<kBf16Dots ? TSLL
 
 template <bool kShort = kShortDots> void int_linear(const LinearTask& task) {
   const Matrix& m = *task.matrix;
+  const int bits = bits_of(m.format);
   if constexpr (kShort) {
-    constexpr int kLeastUnpacked = (kLanes == 8 ? 1 : 3) * kInt8TileRows + 1; // rows that make four passes
-    if (m.zero_point && task.rows >= kLeastUnpacked)
-      return run_slices<ShortTiles<!kShort>>(task, shifted_levels(m, m.zero_point));
+    constexpr int kMostPacked = (kLanes == 8 ? 1 : 3) * kInt8TileRows; // more rows make four passes
+    if (m.zero_point && task.rows > (bits == 4 ? kMostPacked : kFewRows))
+      return run_slices<ShortTiles<kShort * 8>>(task, shifted_levels(m, m.zero_point));
     if (m.zero_point)
-      return run_whole<ShortTiles<kShort>>(task);
+      return bits == 4 ? run_whole<ShortTiles<kShort * 4>>(task) : run_whole<ShortTiles<kShort * 5, kFewRows>>(task);
   }
-  if (is_4_bit(m.format) && task.rows > 2 * kInt8TileRows)
-    run_slices<IntTiles<false, kBlock>>(task, stored_levels(m));
+  if (bits == 6 && task.rows > kFewRows)
+    run_slices<IntTiles<8, kBlock, kInt8TileRows, 2>>(task, stored_levels(m));
+  else if (bits < 8 && task.rows > (bits == 4 ? 2 * kInt8TileRows : kFewRows))
+    run_slices<IntTiles<8, kBlock>>(task, stored_levels(m));
   else
     run_int_tiles<kInt8TileRows>(task);
 }

@@ -1,6 +1,6 @@
-// Products with four-bit weights whose levels are small, on x86 without VNNI. Such a level plus the matrix's zero point
-// is an unsigned byte that needs no trick with signs, and a block's products add up in 16 bits. That takes half the
-// instructions of int8.
+// Products with weights of four or five bits whose levels are small, on x86 without VNNI. Such a level plus the
+// matrix's zero point is an unsigned byte that needs no trick with signs, and a block's products add up in 16 bits.
+// That takes half the instructions of int8.
 //
 // A lane adds 16 products, which always fit with levels up to 16, as Q4_0, Q4_K, GPTQ and AWQ have. With larger ones,
 // the few blocks of inputs that could overflow are marked as heavy, and are added in 32 bits. The sums are the same.
@@ -14,20 +14,22 @@ namespace tsllm {
 namespace {
 
 // The vector type is a parameter so that dot_shorts() need exist only where this is used.
-template <bool kNibbles, class Sums = Shorts> struct ShortTiles {
-  static constexpr int kRows = kInt8TileRows, kWidth = kBlock, kUnits = kBlock / 4;
+template <int kBits, int kMostRows = kInt8TileRows, class Sums = Shorts> struct ShortTiles {
+  using Wide = IntTiles<kBits, kBlock>; // whose prefetches suit this too
+  static constexpr bool kNibbles = kBits < 8;
+  static constexpr int kRows = kMostRows, kWidth = kBlock, kUnits = kBlock / 4;
   static constexpr int vectors(int rows) { return int8_tile_vectors(rows); }
   // Unpacked weights get at least four passes, each of which has little to prefetch.
-  static constexpr int prefetches(int vectors) { return kNibbles ? IntTiles<true, kBlock>::prefetches(vectors) : 3; }
+  static constexpr int prefetches(int vectors) { return kNibbles ? Wide::prefetches(vectors) : 3; }
 
   template <int R, int C, class Ahead>
-  static INLINE void multiply(const uint8_t* units, const int8_t* x, Ints table, Ahead& ahead, Sums (&dots)[R][C]) {
+  static INLINE void multiply(Units<kBits> units, const int8_t* x, Ints table, Ahead& ahead, Sums (&dots)[R][C]) {
     UNROLLED (unit, kUnits) {
       if (kNibbles)
-        IntTiles<true, kBlock>::prefetch_unit<C>(ahead, unit);
+        Wide::template prefetch_unit<C>(ahead, unit);
       Ints weights[C];
       UNROLLED (c, C)
-        weights[c] = weight_bytes<kNibbles>(units + c * sizeof(Ints), unit, table);
+        weights[c] = units.bytes(c, unit, table);
       UNROLLED (r, R) {
         const Ints input = splat(read<int32_t>(x + r * kBlock + 4 * unit));
         UNROLLED (c, C)
@@ -36,11 +38,11 @@ template <bool kNibbles, class Sums = Shorts> struct ShortTiles {
     }
   }
 
-  static INLINE Ints multiply_heavy(const uint8_t* units, const int8_t* x, Ints table, Ints factors) {
+  static INLINE Ints multiply_heavy(Units<kBits> units, int vector, const int8_t* x, Ints table, Ints factors) {
     Ints dots = {};
     NO_UNROLL
     for (int unit = 0; unit < kUnits; unit++) {
-      const Ints weights = weight_bytes<kNibbles>(units, unit, table), input = splat(read<int32_t>(x + 4 * unit));
+      const Ints weights = units.bytes(vector, unit, table), input = splat(read<int32_t>(x + 4 * unit));
       dots = dot_pairs(dots, (Ints)dot_shorts(Sums{}, weights, input), factors);
     }
     return dots;
@@ -59,7 +61,7 @@ template <bool kNibbles, class Sums = Shorts> struct ShortTiles {
     Cells cells = t.cells;
     const int column = t.column;
     for (const Int8Tile<kBlock>*x = (const Int8Tile<kBlock>*)t.input, *end = x + t.steps; x < end; x++) {
-      const uint8_t* units = cells.take(kPanel * kBlock / (1 + kNibbles)) + column * 4;
+      const Units<kBits> units(cells.take(Units<kBits>::kBlockBytes), column);
       const auto add = [&](auto widened) {
         UNROLLED (c, C) {
           const Floats scale = load(cells.scales + column + c * kLanes);
@@ -69,12 +71,10 @@ template <bool kNibbles, class Sums = Shorts> struct ShortTiles {
           }
         }
       };
-      UNROLLED (line, kNibbles ? 2 : prefetches(C))
+      UNROLLED (line, kNibbles ? Wide::kOtherLines : prefetches(C))
         ahead.advance();
       if (__builtin_expect(read<uint64_t>(x->is_heavy) & heavy_rows, 0)) {
-        add([&](int r, int c) {
-          return multiply_heavy(units + c * sizeof(Ints), x->values + r * kBlock, table, factors);
-        });
+        add([&](int r, int c) { return multiply_heavy(units, c, x->values + r * kBlock, table, factors); });
       } else {
         Sums dots[R][C];
         multiply(units, x->values, table, ahead, dots);

@@ -1,5 +1,5 @@
 // A product of many rows, a slice of its inputs at a time. The slice's weights stay in the first-level cache while all
-// rows pass, and if they have four bits, they are unpacked to bytes once.
+// rows pass, and if they have fewer than eight bits, they are unpacked to bytes once.
 #pragma once
 
 namespace tsllm {
@@ -8,16 +8,15 @@ namespace {
 constexpr int kSliceBlocks = 20;
 
 // Each block gets a cell of its own.
-__attribute__((noinline)) void unpack(Cells& packed, int blocks, Ints table, uint8_t* out) {
+template <int kBits> __attribute__((noinline)) void unpack(Cells& packed, int blocks, Ints table, uint8_t* out) {
   Cells cells = packed;
   for (int block = 0; block < blocks; block++, out += cells.header_bytes + kPanel * kBlock) {
-    const uint8_t* units = cells.take(kPanel * kBlock / 2);
+    const Units<kBits> units(cells.take(Units<kBits>::kBlockBytes), 0);
     for (int at = 0; at < cells.header_bytes; at += kLine)
       __builtin_memcpy(out + at, (const uint8_t*)cells.scales + at, kLine);
     UNROLLED (pair, kBlock / kIntUnit / 2)
       UNROLLED (i, kUnitRowBytes / int(sizeof(Ints))) {
-        const Ints low = weight_bytes<true>(units + i * sizeof(Ints), 2 * pair, table);
-        const Ints high = weight_bytes<true>(units + i * sizeof(Ints), 2 * pair + 1, table);
+        const Ints low = units.bytes(i, 2 * pair, table), high = units.bytes(i, 2 * pair + 1, table);
         uint8_t* to = out + cells.header_bytes + 2 * pair * kUnitRowBytes + i * sizeof(Ints);
         write(to, low);
         write(to + kUnitRowBytes, high);
@@ -26,7 +25,7 @@ __attribute__((noinline)) void unpack(Cells& packed, int blocks, Ints table, uin
   packed = cells;
 }
 
-// `table` has the bytes that the method wants for each four-bit index.
+// `table` gives the bytes that the method wants: see shifted_levels().
 template <class Method> void run_slices(const LinearTask& task, Ints table = {}) {
   constexpr int kBlocks = Method::kWidth / kBlock;
   alignas(kLine) uint8_t unpacked[kSliceBlocks * (2 * kLine + kPanel * kBlock)];
@@ -37,8 +36,8 @@ template <class Method> void run_slices(const LinearTask& task, Ints table = {})
   for (int first = 0; first < steps; first += each, tile.input += each * sizeof(Int8Tile<Method::kWidth>)) {
     const uint8_t* begin = cells.next;
     tile.steps = min(each, steps - first);
-    if (is_4_bit(task.matrix->format)) {
-      unpack(cells, tile.steps, table, unpacked);
+    if (const int bits = bits_of(task.matrix->format); bits < 8) {
+      (bits == 4 ? unpack<4> : bits == 5 ? unpack<5> : unpack<6>)(cells, tile.steps, table, unpacked);
       tile.cells = {unpacked, nullptr, 0, 1, cells.header_bytes};
     } else {
       tile.cells = cells;

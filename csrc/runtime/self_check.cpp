@@ -31,18 +31,20 @@ public:
   const tsllm_packed* matrix(int outputs, int inputs, int count = 1) {
     const int rows = count * outputs;
     const float* wide = vector(size_t(rows) * inputs, 0, 1.5f / std::sqrt(float(inputs))).data;
-    const int blocks = ceil_div(inputs, kBlock), pairs = is_quantized(format_) && blocks % 2 == 0;
+    const int blocks = ceil_div(inputs, kBlock), bits = bits_of(format_), pairs = bits && bits != 6 && blocks % 2 == 0;
     const int group = format_ == TSLLM_INT4_OFFSET ? blocks : 1 + pairs;
     std::vector<uint8_t> values(rows * row_bytes(format_, inputs));
     std::vector<Half> scales(rows * blocks * scale_count(format_));
-    if (is_quantized(format_))
+    if (bits == 5 || bits == 6)
+      make_codes(values, scales, 3 / std::sqrt(float(inputs)) / float(1 << bits));
+    else if (is_quantized(format_))
       quantize_rows(runtime_, wide, TSLLM_F32, rows, inputs, is_4_bit(format_) ? TSLLM_INT4 : format_, 1 + pairs,
                     values.data(), scales.data());
     else if (format_ == TSLLM_F32 || format_ == TSLLM_INT16)
       std::memcpy(values.data(), wide, values.size());
     else
       for (size_t i = 0; i < values.size() / 2; i++)
-        truncate(wide[i], &values[2 * i]);
+        truncate(wide[i], format_, &values[2 * i]);
     // Every other four-bit matrix gets levels that are four times as large, since those take other kernels.
     int8_t levels[16];
     const int shift = is_4_bit(format_) && packed_.size() % 2 ? 2 : 0;
@@ -67,18 +69,27 @@ private:
     const auto weights = [&](int size) { // narrowed in place; as int8, any bytes will do
       const tsllm_vector made = vector(size_t(kRank) * round_up(size, kBlock), 0, 0.1f);
       for (int i = 0; (format == TSLLM_F16 || format == TSLLM_BF16) && i < made.size; i++)
-        truncate(made.data[i], (uint8_t*)made.data + 2 * i);
+        truncate(made.data[i], format, (uint8_t*)made.data + 2 * i);
       return made.data;
     };
     const float scale = format == TSLLM_INT8 ? 3e-7f : 0.5f;
     return {weights(inputs), weights(outputs), vector(kRank, scale, scale / 2).data, format, kRank};
   }
 
-  void truncate(float value, uint8_t* to) const {
+  // For the formats that tsllm reads, and never rounds to.
+  void make_codes(std::vector<uint8_t>& values, std::vector<Half>& scales, float step) {
+    for (uint8_t& value : values)
+      value = uint8_t(random_.bits());
+    for (size_t i = 0; i < scales.size(); i++)
+      truncate(step * (has_offsets(format_) && i % 2 ? -16 : float(0.75 + random_.uniform() / 2)), TSLLM_F16,
+               &scales[i]);
+  }
+
+  static void truncate(float value, int format, void* to) {
     uint32_t bits;
-    value *= format_ == TSLLM_F16 ? 0x1p-112f : 1; // to float16's exponent bias
+    value *= format == TSLLM_F16 ? 0x1p-112f : 1; // to float16's exponent bias
     std::memcpy(&bits, &value, sizeof bits);
-    const uint16_t half = format_ == TSLLM_F16 ? (bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff) : bits >> 16;
+    const uint16_t half = format == TSLLM_F16 ? (bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff) : bits >> 16;
     std::memcpy(to, &half, sizeof half);
   }
 

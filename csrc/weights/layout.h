@@ -21,14 +21,25 @@ static constexpr int ceil_div(int n, int d) { return (n + d - 1) / d; }
 static constexpr int round_up(int n, int d) { return ceil_div(n, d) * d; }
 static constexpr bool is_4_bit(int format) { return format == TSLLM_INT4 || format == TSLLM_INT4_OFFSET; }
 static constexpr bool is_8_bit(int format) { return format == TSLLM_INT8 || format == TSLLM_INT8_ROTATED; }
-static constexpr bool is_quantized(int format) { return is_8_bit(format) || is_4_bit(format); }
+// Of each weight; 0 for a format that is not quantized.
+static constexpr int bits_of(int format) {
+  if (format == TSLLM_INT5 || format == TSLLM_INT5_OFFSET)
+    return 5;
+  return is_8_bit(format) ? 8 : is_4_bit(format) ? 4 : format == TSLLM_INT6 ? 6 : 0;
+}
+static constexpr bool is_quantized(int format) { return bits_of(format); }
+static constexpr bool has_offsets(int format) { return format == TSLLM_INT4_OFFSET || format == TSLLM_INT5_OFFSET; }
+// Five and six bits have no table of levels: a code stands for itself plus this.
+static constexpr int lowest_level(int format) { return format == TSLLM_INT5 ? -16 : format == TSLLM_INT6 ? -32 : 0; }
 
 // Bytes that one output's weights take for one block of inputs, without the scale.
 static constexpr int value_bytes(int format) {
-  return format == TSLLM_F32 ? 128 : is_8_bit(format) ? 32 : is_4_bit(format) ? 16 : 64;
+  return is_quantized(format) ? bits_of(format) * kBlock / 8 : format == TSLLM_F32 ? 128 : 64;
 }
-// A group's scale, and its offset if it has one.
-static constexpr int scale_count(int format) { return format == TSLLM_INT4_OFFSET ? 2 : is_quantized(format); }
+// A group's scale, and its offset or its second half's scale if it has one.
+static constexpr int scale_count(int format) {
+  return has_offsets(format) || format == TSLLM_INT6 ? 2 : is_quantized(format);
+}
 static constexpr size_t cell_bytes(int format, int group) {
   return kPanel * (scale_count(format) * sizeof(Half) + size_t(group) * value_bytes(format));
 }
@@ -56,7 +67,8 @@ constexpr uint32_t kRotationSigns = 0xa3f2c9bf;
 // A matrix is [panel][group] cells, and a group is one block unless its scale spans several. A cell is kPanel
 // scales and kPanel offsets, if it has them, then [unit][kPanel] units.
 // A vector lane is thus one output, nothing is summed across lanes, and a panel is read front to back.
-// An int4 unit of four bytes has inputs 0 to 3 in its low nibbles and 4 to 7 in its high ones.
+// An int4 unit of four bytes has inputs 0 to 3 in its low nibbles and 4 to 7 in its high ones. A block of five or
+// six bits has such units, and then [word][kPanel] words of higher bits.
 struct Matrix {
   uint8_t* cells;
   const float* bias; // [panels * kPanel], or null

@@ -11,7 +11,13 @@ namespace {
 struct Column {
   uint8_t* scale; // and any offset, kPanel halves on
   uint8_t* units; // kPanel units apart
+  uint8_t* words; // of the bits above the fourth, if the format has any; kPanel words apart
 };
+
+constexpr int kNibbleBytes = kBlock / 2, kWordBytes = 4;
+
+bool has_nibbles(int format) { return is_quantized(format) && !is_8_bit(format); }
+int bytes_in_units(int format) { return has_nibbles(format) ? kNibbleBytes : value_bytes(format); }
 
 int unit_of(const Kernels& kernels, int format) {
   return is_quantized(format) ? kernels.int_unit_bytes : unit_bytes(format);
@@ -20,7 +26,8 @@ int unit_of(const Kernels& kernels, int format) {
 Column column_of(const Matrix& m, int unit, int output, int block) {
   uint8_t* cell = m.cells + output / kPanel * m.panel_bytes + block / m.group * cell_bytes(m.format, m.group);
   const int lane = output % kPanel;
-  return {cell + lane * sizeof(Half), cell + cell_bytes(m.format, block % m.group) + lane * unit};
+  uint8_t* values = cell + cell_bytes(m.format, block % m.group);
+  return {cell + lane * sizeof(Half), values + lane * unit, values + kPanel * kNibbleBytes + lane * kWordBytes};
 }
 
 // Indices in input order, two a byte, become a unit: the first half in its low nibbles, and the rest in its high ones.
@@ -34,18 +41,33 @@ template <class Unit> Unit to_int4_unit(Unit in_order) {
   return spread(in_order & ((Unit(1) << kHalf) - 1)) | spread(in_order >> kHalf) << 4;
 }
 
-template <class Unit> void scatter(uint8_t* units, const uint8_t* values, int format, uint8_t flip) {
-  for (int at = 0; at < value_bytes(format); at += sizeof(Unit)) {
+template <class Unit> void scatter(const Column& column, const uint8_t* values, int format, uint8_t flip) {
+  const int in_units = bytes_in_units(format);
+  for (int at = 0; at < in_units; at += sizeof(Unit)) {
     Unit unit;
     std::memcpy(&unit, values + at, sizeof unit);
-    unit = is_4_bit(format) ? to_int4_unit(unit) : Unit(unit ^ 0x0101010101010101u * flip);
-    std::memcpy(units + at * kPanel, &unit, sizeof unit);
+    unit = has_nibbles(format) ? to_int4_unit(unit) : Unit(unit ^ 0x0101010101010101u * flip);
+    std::memcpy(column.units + at * kPanel, &unit, sizeof unit);
   }
+  for (int at = 0; in_units + at < value_bytes(format); at += kWordBytes)
+    std::memcpy(column.words + at * kPanel, values + in_units + at, kWordBytes);
 }
 
-template <class Unit> void gather(uint8_t* values, const uint8_t* units, int format) {
-  for (int at = 0; at < value_bytes(format); at += sizeof(Unit))
-    std::memcpy(values + at, units + at * kPanel, sizeof(Unit));
+template <class Unit> void gather(uint8_t* values, const Column& column, int format) {
+  const int in_units = bytes_in_units(format);
+  for (int at = 0; at < in_units; at += sizeof(Unit))
+    std::memcpy(values + at, column.units + at * kPanel, sizeof(Unit));
+  for (int at = 0; in_units + at < value_bytes(format); at += kWordBytes)
+    std::memcpy(values + in_units + at, column.words + at * kPanel, kWordBytes);
+}
+
+// The level of input i, from a block's gathered bytes.
+int level_of(const Matrix& m, const uint8_t* bytes, int unit, int i) {
+  const int low = bytes[(i / 2 & -unit) + (i & (unit - 1))] >> (i & unit ? 4 : 0) & 15, more = bits_of(m.format) - 4;
+  if (!more)
+    return m.levels[low];
+  const int bit = i / 4 * more, high = bytes[kNibbleBytes + bit / 8 * kWordBytes + i % 4] >> bit % 8;
+  return lowest_level(m.format) + (low | (high & ((1 << more) - 1)) << 4);
 }
 
 // Calls f with an integer of so many bytes.
@@ -75,7 +97,7 @@ void write_int16_output(const Matrix& m, int output, int columns, const float* w
       const float scaled = weights[block * kBlock + i] * inverse;
       values[i] = int16_t(scaled + std::copysign(0.5f, scaled));
     }
-    scatter<uint32_t>(column_of(m, 4, output, block).units, (const uint8_t*)values, m.format, 0);
+    scatter<uint32_t>(column_of(m, 4, output, block), (const uint8_t*)values, m.format, 0);
   }
 }
 
@@ -83,7 +105,7 @@ void read_block(const Kernels& kernels, const Matrix& m, int output, int block, 
   const int unit = unit_of(kernels, m.format);
   const Column column = column_of(m, unit, output, block);
   alignas(float) uint8_t bytes[sizeof(FloatBlock)];
-  with_unit(unit, [&](auto kind) { gather<decltype(kind)>(bytes, column.units, m.format); });
+  with_unit(unit, [&](auto kind) { gather<decltype(kind)>(bytes, column, m.format); });
   if (m.format == TSLLM_INT16) {
     int16_t values[kBlock];
     std::memcpy(values, bytes, sizeof values);
@@ -93,13 +115,12 @@ void read_block(const Kernels& kernels, const Matrix& m, int output, int block, 
   if (!is_quantized(m.format))
     return kernels.widen(bytes, m.format == TSLLM_BF16_DOT ? TSLLM_BF16 : m.format, kBlock, out);
   const uint8_t flip = int8_flip(kernels, m.format);
-  float scale_and_offset[2] = {};
+  float factors[2] = {};
   for (int i = 0; i < scale_count(m.format); i++)
-    kernels.widen(column.scale + i * kPanel * sizeof(Half), TSLLM_F16, 1, scale_and_offset + i);
+    kernels.widen(column.scale + i * kPanel * sizeof(Half), TSLLM_F16, 1, factors + i);
   for (int i = 0; i < kBlock; i++) {
-    const int index = bytes[(i / 2 & -unit) + (i & (unit - 1))] >> (i & unit ? 4 : 0) & 15;
-    const int level = is_4_bit(m.format) ? m.levels[index] : int8_t(bytes[i] ^ flip);
-    out[i] = scale_and_offset[0] * level + scale_and_offset[1];
+    const int level = has_nibbles(m.format) ? level_of(m, bytes, unit, i) : int8_t(bytes[i] ^ flip);
+    out[i] = m.format == TSLLM_INT6 ? factors[2 * i / kBlock] * level : factors[0] * level + factors[1];
   }
   if (m.format == TSLLM_INT8_ROTATED)
     kernels.rotate_blocks(out, 1, true);
@@ -108,11 +129,14 @@ void read_block(const Kernels& kernels, const Matrix& m, int output, int block, 
 } // namespace
 
 void note_small_levels(Matrix& m, const int8_t* levels) {
-  const auto [lowest, highest] = std::minmax_element(levels, levels + 16);
-  for (int zero_point = std::max(1, -*lowest); zero_point + std::max<int>(0, *highest) <= kLargestSmallLevel;
-       zero_point++)
-    if (is_4_bit(m.format) && kZeroPoints % zero_point == 0) {
-      m.zero_point = zero_point, m.largest = zero_point + *highest;
+  if (!has_nibbles(m.format))
+    return;
+  const int bits = bits_of(m.format);
+  const int lowest = bits == 4 ? *std::min_element(levels, levels + 16) : lowest_level(m.format);
+  const int highest = bits == 4 ? *std::max_element(levels, levels + 16) : lowest + (1 << bits) - 1;
+  for (int zero_point = std::max(1, -lowest); zero_point + std::max(0, highest) <= kLargestSmallLevel; zero_point++)
+    if (kZeroPoints % zero_point == 0) {
+      m.zero_point = zero_point, m.largest = zero_point + highest;
       return;
     }
 }
@@ -133,7 +157,7 @@ void write_output(const Kernels& kernels, const Matrix& m, int output, int colum
     }
     for (int i = 0, count = scale_count(m.format); i < count; i++)
       std::memcpy(column.scale + i * kPanel * sizeof(Half), scales + block / m.group * count + i, sizeof(Half));
-    with_unit(unit, [&](auto kind) { scatter<decltype(kind)>(column.units, source, m.format, flip); });
+    with_unit(unit, [&](auto kind) { scatter<decltype(kind)>(column, source, m.format, flip); });
   }
 }
 

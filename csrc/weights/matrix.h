@@ -7,7 +7,7 @@ namespace tsllm {
 
 inline size_t matrix_bytes(const Matrix& m) { return m.panels * m.panel_bytes; }
 
-// Sets the zero point of a four-bit matrix whose 16 levels are small.
+// Sets the zero point of a matrix whose levels are small. Only four bits have a table of `levels`.
 void note_small_levels(Matrix&, const int8_t* levels);
 
 // Stores one output's weights. `scales` is read only for a quantized matrix.

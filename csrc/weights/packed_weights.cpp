@@ -6,13 +6,14 @@
 namespace tsllm {
 
 static Matrix shaped(const Kernels& kernels, const tsllm_packed_config& c) {
-  require(c.format >= TSLLM_F32 && c.format <= TSLLM_INT16, "no such weight format");
+  require(c.format >= TSLLM_F32 && c.format <= TSLLM_INT6, "no such weight format");
   require(c.count > 0 && c.count <= 1 << 12, "packed weights have 1 to 4096 matrices");
   require(c.outputs > 0 && c.outputs <= 1 << 24 && c.inputs > 0 && c.inputs <= 1 << 24,
           "a matrix's sizes are 1 to 2^24");
   const int blocks = ceil_div(c.inputs, kBlock);
   require(c.group == 1 || (is_quantized(c.format) && c.group > 1 && blocks % c.group == 0),
           "a row is not whole groups");
+  require(c.format != TSLLM_INT6 || c.group == 1, "six-bit weights have two scales for each block");
   require(c.format != TSLLM_INT8_ROTATED || c.group == rotated_group(blocks),
           "rotated weights have a scale for each pair of blocks, or for each of an odd number");
   const int format = c.format == TSLLM_BF16_DOT && !kernels.bf16_dots ? TSLLM_BF16 : c.format;

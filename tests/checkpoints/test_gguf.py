@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import sentencepiece
+import torch
 from gguf import GGMLQuantizationType as Type
 
 from support.gguf_samples import (
@@ -26,14 +27,17 @@ from tsllm.checkpoints.formats.gguf.ggml_types import read_tensor
 from tsllm.checkpoints.formats.gguf.header import read_header
 from tsllm.checkpoints.formats.gguf.vocabulary import write_tokenizer
 from tsllm.checkpoints.hub.sources import find_checkpoint, revision_of
+from tsllm.checkpoints.parameters import Layout
 from tsllm.checkpoints.quantized.report import conversion_report
 from tsllm.errors import ModelError, SettingsError
 from tsllm.models.weights import DescribedWeights
-from tsllm.native.runtime import instruction_sets
+from tsllm.native.runtime import Runtime, instruction_sets
+from tsllm.runners.hf.modeling.packed_weights import NativePackedWeights
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 KEPT = {"Q4_0": 4.5, "Q4_1": 5, "Q4_K": 5, "IQ4_NL": 4.5, "IQ4_XS": 4.5, "MXFP4": 4.5, "Q8_0": 8.5}  # bits a weight
-WIDENED = ("Q2_K", "Q3_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "IQ2_XS", "IQ3_S", "TQ2_0")
+KEPT |= {"Q5_0": 5.5, "Q5_1": 6, "Q5_K": 6, "Q6_K": 7}
+WIDENED = ("Q2_K", "Q3_K", "IQ2_XS", "IQ3_S", "TQ2_0")
 TEXTS = ("Hello the  world, it's 2200!\n\n café", "<|im_start|>user\n  all's well<|im_end|>", " ", "")
 
 
@@ -86,7 +90,7 @@ def test_an_archive_gives_the_same_logits(name, kind, sample, tmp_path):
         assert_as_close_as_int8(archive, model, tmp_path, runner="packed")
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "MXFP4", "Q8_0"])
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "Q5_0", "MXFP4", "Q8_0"])
 def test_each_instruction_set(kind, sample, tmp_path):
     path = rewrite(sample("qwen3_moe"), tmp_path / "model.gguf", Type[kind])
     round_model(model := sample_model(tmp_path / "original", "qwen3_moe"), Type[kind])
@@ -107,13 +111,17 @@ def random_blocks(kind, rows, columns):
     return blocks.reshape(rows, -1)
 
 
+def with_down_projection(sample, path, blocks, kind):
+    name, wider = "blk.0.ffn_down.weight", np.full((512, 64), 0.01, np.float32)
+    tensors = {f"blk.{i}.ffn_{side}.weight": (wider, None) for i in range(2) for side in ("gate", "up")}
+    tensors |= {name: (blocks, kind), "blk.1.ffn_down.weight": (wider.T.copy(), None)}
+    return rewrite(sample("qwen3"), path, keys={"qwen3.feed_forward_length": 512}, tensors=tensors)
+
+
 @pytest.mark.parametrize("kind", [*KEPT, *WIDENED])
 def test_each_type_of_block(kind, sample, tmp_path):
     name, kind = "blk.0.ffn_down.weight", Type[kind]
-    blocks, wider = random_blocks(kind, 64, 512), np.full((512, 64), 0.01, np.float32)
-    tensors = {f"blk.{i}.ffn_{side}.weight": (wider, None) for i in range(2) for side in ("gate", "up")}
-    tensors |= {name: (blocks, kind), "blk.1.ffn_down.weight": (wider.T.copy(), None)}
-    path = rewrite(sample("qwen3"), tmp_path / "model.gguf", keys={"qwen3.feed_forward_length": 512}, tensors=tensors)
+    path = with_down_projection(sample, tmp_path / "model.gguf", blocks := random_blocks(kind, 64, 512), kind)
     expected = gguf.dequantize(blocks, kind)
     tensor = read_tensor(next(each for each in read_header(path)[1] if each.name == name))
     np.testing.assert_allclose(tensor.read(3, 9), expected[3:9], rtol=1e-6, atol=1e-7)
@@ -121,13 +129,34 @@ def test_each_type_of_block(kind, sample, tmp_path):
     weights = weights_of(path)
     slot = next(slot for slot in weights.slots if slot.names == ("model.layers.0.mlp.down_proj.weight",))
     assert bits_per_weight(slot) == KEPT.get(kind.name, 8.5)
-    # Two types have scales that are products, which float16 rounds.
-    tolerance = 1 / 120 if kind.name in WIDENED else 1e-3 if kind.name in ("Q4_K", "IQ4_XS") else 1e-6
+    # Some types have scales that are products, which float16 rounds.
+    tolerance = 1 / 120 if kind.name in WIDENED else 1e-3 if kind.name in ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS") else 1e-6
     np.testing.assert_allclose(stored_floats(slot.weight), expected, atol=tolerance * np.abs(expected).max(), rtol=0)
     note = (
         f"Widened 1 of the 16 matrices to int8: 1 from {kind.name}. Rounded 15 that were not quantized to int8 as well."
     )
     assert conversion_report(weights) == (note if kind.name in WIDENED else None)
+
+
+@pytest.mark.parametrize("kind", [Type.Q5_0, Type.Q5_1, Type.Q5_K, Type.Q6_K])
+def test_five_and_six_bits_in_the_kernels_in_an_archive_and_as_int8(kind, sample, tmp_path):
+    path = with_down_projection(sample, tmp_path / "model.gguf", blocks := random_blocks(kind, 64, 512), kind)
+    name, expected = ("model.layers.0.mlp.down_proj.weight",), gguf.dequantize(blocks, kind)
+
+    def weight_in(weights):
+        return next(slot.weight for slot in weights.slots if slot.names == name)
+
+    weight = weight_in(weights := weights_of(path))
+    assert weights.layer_format == f"int{kind.name[1]}"
+    for instruction_set in instruction_sets():
+        packed = NativePackedWeights(weight, Layout(1, 64, 512), Runtime(instruction_set, 1))
+        np.testing.assert_allclose(packed.rows(torch.arange(64)), stored_floats(weight), rtol=1e-6, atol=1e-7)
+    np.testing.assert_array_equal(logits(build(path, tmp_path).write()), logits(path))
+
+    weights.unrotate()  # as for a GPU
+    for widened in (weight_in(weights), weight_in(DescribedWeights(find_checkpoint(path), "int8"))):
+        assert widened.format == "int8"
+        np.testing.assert_allclose(stored_floats(widened), expected, atol=np.abs(expected).max() / 120)
 
 
 def test_integers_that_cannot_be_kept_are_widened_and_not_rounded_to_four_bits_again(sample, tmp_path):

@@ -27,7 +27,7 @@ static void check_model(Runtime runtime, const TestModel& model) {
 
 static void check_models(Runtime runtime) {
   constexpr int kKvFormats[] = {TSLLM_INT16, TSLLM_F16, TSLLM_INT8};
-  for (int format = TSLLM_F32; format <= TSLLM_INT16; format++) {
+  for (int format = TSLLM_F32; format <= TSLLM_INT6; format++) {
     check_model(runtime, {format, TSLLM_F32});
     check_model(runtime, {format, kKvFormats[format % 3], 33, 31, 7, 1, 6, 97, 35, 3});
   }
@@ -152,6 +152,7 @@ static void check_soft_cap_and_sink(Runtime runtime, int format, double allowed)
 static void check_tiles_against(Runtime tiles, const Kernels& vectors) {
   for (const TestModel& model : {TestModel{TSLLM_INT8_ROTATED, TSLLM_INT16, 64, 704, 4, 2, 72, 20, 70, 33},
                                  TestModel{TSLLM_INT4, TSLLM_INT8, 64, 96, 3, 1, 136, 20, 40, 19},
+                                 TestModel{TSLLM_INT6, TSLLM_INT16, 64, 96, 3, 1, 16, 20, 20, 19},
                                  TestModel{TSLLM_INT4_OFFSET, TSLLM_INT16, 32, 32, 53, 1, 6, 20, 5, 3}})
     require(test_logits(tiles, model, model.tokens) == test_logits(tiles.with(vectors), model, model.tokens),
             "tiles and vectors give different bits");

@@ -24,7 +24,8 @@ inline void check_product(Runtime runtime, int format, const int8_t* levels, int
     scale.bits = uint16_t(0x2000 | (random.bits() & 0x87ff));
   PackedWeights packed(runtime, {format, 1, kOutputs, inputs, group, levels});
   packed.set_rows(0, kOutputs, values.data(), scales.data());
-  require(bool(packed.matrix().zero_point) == (is_4_bit(format) && (!levels || levels[0] > -128)),
+  require(bool(packed.matrix().zero_point) ==
+              (bits_of(format) == 5 || (is_4_bit(format) && (!levels || levels[0] > -128))),
           "small levels, and no others, must get the kernels for them");
 
   std::vector<float> x(kRows * inputs), weights(inputs), out(kRows * kPadded), some(out.size());
@@ -60,6 +61,9 @@ inline void check_products(Runtime runtime) {
   for (const bool is_extreme : {false, true}) {
     check_product(runtime, TSLLM_INT4, kLevels[0], 3, 1, is_extreme);
     check_product(runtime, TSLLM_INT4, nullptr, 22, 2, is_extreme);
+    check_product(runtime, TSLLM_INT5, nullptr, 3, 1, is_extreme);
+    check_product(runtime, TSLLM_INT5_OFFSET, nullptr, 22, 2, is_extreme);
+    check_product(runtime, TSLLM_INT6, nullptr, 21, 1, is_extreme);
   }
   // More blocks than a slice has, in groups that slices cut through.
   check_product(runtime, TSLLM_INT4_OFFSET, kLevels[1], 21, 3, true);

@@ -15,6 +15,7 @@ import numpy as np
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.formats.safetensors import FLOAT_FORMATS, Tensor, TensorType, as_bfloat16, check_tensor
 from tsllm.checkpoints.quantization import (
+    BITS,
     FP8_COLUMNS,
     INT4_LEVELS,
     LEVELS_SUFFIX,
@@ -83,8 +84,8 @@ class Weights:
 
     `in_bfloat16` has unquantized matrices and their inputs rounded to that; if None, only where no matrix needs
     rounding for it. Published quantized weights are kept as they are where our formats hold them, and all their other
-    matrices become int8. With `keeps_fp8`, for a GPU that multiplies those, FP8 weights are kept too, and beside them
-    the matrices that were never quantized.
+    matrices become int8, as five and six bits do if int8 is asked for. With `keeps_fp8`, for a GPU that multiplies
+    those, FP8 weights are kept too, and beside them the matrices that were never quantized.
     """
 
     vocab_size: int
@@ -113,11 +114,11 @@ class Weights:
             matrices = (each for tie in ties for each in tie if each.layout and each.precision is not Precision.EXACT)
             in_bfloat16 = all(tensors[each.name].dtype == "BF16" for each in matrices if each.name in tensors)
         self.in_bfloat16 = in_bfloat16 and not self.quantization
-        self._tensors = tensors
+        self._tensors, self._wants_int8 = tensors, quantization == "int8"
         self.slots = [slot for tie in ties for slot in self._slots(tie)]
         if is_foreign:
-            if any(slot.weight.quantization == "int4" for slot in self.slots):
-                self.quantization = "int4"
+            if (fewest := min(slot.weight.bits for slot in self.slots)) < 8:
+                self.quantization = f"int{fewest}"
             if quantization not in (None, self.quantization):
                 raise SettingsError(
                     f"These weights are already quantized with {self.scheme or 'FP8'}, and run as {self.quantization}. "
@@ -189,12 +190,14 @@ class Weights:
         name, layout = parameter.name, parameter.layout
         tensor = self._tensors[name]
         if layout and self.stored_quantization and tensor.dtype in ("I8", "U8"):
-            stored, scales = "int8" if tensor.dtype == "I8" else "int4", self._tensors.get(name + SCALE_SUFFIX)
-            shape = layout.count * layout.outputs, layout.inputs
+            shape, scales = (layout.count * layout.outputs, layout.inputs), self._tensors.get(name + SCALE_SUFFIX)
+            fitting = (form for form in BITS if quantized_types(shape, form)[0].shape == tensor.shape)
+            stored = "int8" if tensor.dtype == "I8" else next(fitting, "int4")
             value_type, scale_type = quantized_types(shape, stored)
             check_tensor(name, tensor, value_type)
-            if scales and scales.shape[1:2] > (0,) and scale_type.shape[1] % scales.shape[1] == 0:
-                scale_type = TensorType("F16", (scale_type.shape[0], scales.shape[1], *[2] * (len(scales.shape) > 2)))
+            if scales and stored != "int6" and scales.shape[1:2] > (0,) and scale_type.shape[1] % scales.shape[1] == 0:
+                groups = scale_type.shape[1] if stored == "int5" else scales.shape[1]
+                scale_type = TensorType("F16", (scale_type.shape[0], groups, *[2] * (len(scales.shape) > 2)))
             if scales and stored == "int8" and len(scales.shape) > 2:
                 scale_type = quantized_types(shape, "int8_rotated", largest_group(layout.inputs, ROTATED_GROUP))[1]
             check_tensor(name + SCALE_SUFFIX, scales, scale_type)
@@ -210,8 +213,7 @@ class Weights:
         is_final = self.stored_quantization not in (None, "fp8")
         if not layout or not self.quantization or is_final or parameter.precision is Precision.EXACT:
             return Weight(name, tensor)
-        is_held = self.quantization == "fp8" or not _is_fp8(tensor)
-        if isinstance(tensor, Coded) and tensor.flipped == layout.flipped and is_held:
+        if isinstance(tensor, Coded) and tensor.flipped == layout.flipped and self._keeps(tensor.codes):
             return replace(tensor.codes, name=name)
         was_plain = self.stored_quantization or tensor.origin in FLOAT_FORMATS.values()
         if self.quantization == "fp8" and was_plain:
@@ -222,6 +224,11 @@ class Weights:
         if self.quantization != "int8":
             return Weight(name, rows, "int8" if parameter.precision is Precision.INT8 else self.quantization)
         return Weight(name, rows, "int8", wanted_group=largest_group(layout.inputs, ROTATED_GROUP), wants_rotation=True)
+
+    def _keeps(self, codes: Weight) -> bool:
+        if codes.quantization == "fp8":
+            return self.quantization == "fp8"
+        return not (self._wants_int8 and codes.bits in (5, 6))
 
 
 def _is_fp8(tensor: Tensor) -> bool:

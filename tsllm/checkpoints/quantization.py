@@ -15,6 +15,7 @@ from tsllm.native.runtime import Runtime
 BLOCK = 32
 ROTATED_GROUP = 2  # blocks of rotated int8 that share a scale, unless a row has an odd number
 FP8_COLUMNS = 128  # that share a float32 scale, in FP8 weights that are kept for a GPU
+BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8}  # tsllm reads five and six bits, and never rounds to them
 SCALE_SUFFIX, LEVELS_SUFFIX = "_scale", "_levels"
 INT4_LEVELS = (-127, -101, -80, -63, -48, -35, -23, -11, 0, 12, 24, 37, 51, 67, 86, 110)  # where an archive has none
 ROUNDING_LEVELS = (-22, -17, -13, -10, -8, -6, -4, -2, 0, 2, 4, 6, 8, 11, 14, 18)  # as in csrc/weights/layout.h
@@ -36,7 +37,7 @@ def quantization_section(config: Mapping[str, Any]) -> Any:
 def stored_quantization(config: Mapping[str, Any]) -> str | None:
     """The format of weights that tsllm has quantized; None for all others."""
     marked = quantization_section(config)
-    return str(marked["format"]) if marked in map(quantization_config, ("int8", "int4", "fp8")) else None
+    return str(marked["format"]) if marked in map(quantization_config, (*BITS, "fp8")) else None
 
 
 def wanted_quantization(stored: str | None, asked: str | None) -> str | None:
@@ -59,10 +60,10 @@ def rotation() -> np.ndarray:
 
 
 def quantized_types(shape: tuple[int, ...], form: str, group: int = 1) -> tuple[TensorType, TensorType]:
-    """The types of a matrix's values and of its scales, in int4, int8 or int8_rotated."""
-    rows, blocks = shape[0], -(-shape[1] // BLOCK)
-    values = ("U8", (rows, blocks * BLOCK // 2)) if form == "int4" else ("I8", (rows, blocks * BLOCK))
-    return TensorType(*values), TensorType("F16", (rows, blocks // group, *[1] * (form == "int8_rotated")))
+    """The types of a matrix's values and of its scales, in one of BITS or in int8_rotated."""
+    rows, blocks, bits = shape[0], -(-shape[1] // BLOCK), BITS.get(form, 8)
+    values = TensorType("I8" if bits == 8 else "U8", (rows, blocks * BLOCK * bits // 8))
+    return values, TensorType("F16", (rows, blocks // group, *{"int8_rotated": [1], "int6": [2]}.get(form, [])))
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Weight:
     name: str
     tensor: Tensor
     quantization: str | None = None  # its target format; if set, the tensor is a matrix with a row for each output
-    # If it is already quantized: [rows, groups], plus a last axis of 1 if rotated or 2 with offsets.
+    # If it is already quantized: [rows, groups], plus a last axis of 1 if rotated or 2 with offsets or in int6.
     scales: Tensor | None = None
     levels: tuple[int, ...] = ROUNDING_LEVELS  # what each 4-bit index stands for
     rounds_inputs: bool = False  # to bfloat16, which the tensor is too
@@ -96,17 +97,27 @@ class Weight:
             return "bfloat16_dot"
         if self.is_rotated:
             return "int8_rotated"
-        has_offsets = self.scales is not None and self.scales.shape[2:] == (2,)
-        return "int4_offset" if has_offsets else self.quantization or FLOAT_FORMATS[self.tensor.dtype]
+        if self.scales and self.scales.shape[2:] == (2,) and self.quantization != "int6":
+            return f"{self.quantization}_offset"
+        return self.quantization or FLOAT_FORMATS[self.tensor.dtype]
+
+    @property
+    def bits(self) -> int:
+        """Of each value, if it is quantized."""
+        return BITS.get(self.quantization or "", 8)
 
     @property
     def is_rotated(self) -> bool:
         return self.wants_rotation if self.scales is None else self.scales.shape[2:] == (1,)
 
     def unrotated(self, columns: int) -> "Weight":
-        """As plain int8, with a scale for each block. Stored weights are rounded a second time for that."""
-        if not self.is_rotated:
-            return self
+        """Rotated, five and six bits, which only the CPU's kernels read, become plain int8 with a scale for each block.
+
+        Stored weights are rounded a second time for that.
+        """
+        return self.as_int8(columns) if self.is_rotated or self.bits in (5, 6) else self
+
+    def as_int8(self, columns: int) -> "Weight":
         if not (scales := self.scales):
             return Weight(self.name, self.tensor, "int8")
 
@@ -120,7 +131,7 @@ class Weight:
         """How many blocks share a scale."""
         if self.scales is None:
             return self.wanted_group
-        return self.tensor.shape[1] * (2 if self.quantization == "int4" else 1) // BLOCK // self.scales.shape[1]
+        return self.tensor.shape[1] * 8 // self.bits // BLOCK // self.scales.shape[1]
 
     def in_groups_of(self, group: int) -> "Weight":
         """With a scale for each so many blocks, which must divide its own group."""
@@ -171,7 +182,11 @@ def quantize(
 
 def dequantize(values: np.ndarray, scales: np.ndarray, columns: int, levels: Sequence[int] = INT4_LEVELS) -> np.ndarray:
     """The float32 weights that the values and scales stand for."""
-    if values.dtype == np.uint8:
+    bits = 8 * values.shape[1] // scales.shape[1] // BLOCK  # five and six bits have scales for every block
+    if values.dtype == np.uint8 and bits in (5, 6):
+        scales = scales.reshape(len(scales), -1) if bits == 6 else scales
+        values = unpack_codes(values, bits).astype(np.int8) - (0 if scales.ndim == 3 else 1 << bits - 1)
+    elif values.dtype == np.uint8:
         values = np.array(levels, np.int8)[unpack_nibbles(values)]
     factors = scales.astype(np.float32).reshape(*scales.shape[:2], -1)
     groups = values.reshape(*scales.shape[:2], -1) * factors[..., :1]
@@ -198,3 +213,20 @@ def unpack_nibbles(packed: np.ndarray) -> np.ndarray:
 
 def pack_nibbles(indices: np.ndarray) -> np.ndarray:
     return np.asarray(indices[..., ::2] | indices[..., 1::2] << 4, np.uint8)
+
+
+def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Rows of unsigned codes of five or six bits, as csrc/tsllm.h lays them out."""
+    blocks, shifts = codes.reshape(-1, BLOCK), _high_shifts(bits)
+    high = np.bitwise_or.reduce((blocks >> 4).reshape(len(blocks), -1, len(shifts), 4) << shifts, axis=2)
+    return np.concatenate([pack_nibbles(blocks & 15), high.reshape(len(blocks), -1)], axis=1).reshape(len(codes), -1)
+
+
+def unpack_codes(packed: np.ndarray, bits: int) -> np.ndarray:
+    blocks = packed.reshape(-1, BLOCK * bits // 8)
+    high = blocks[:, BLOCK // 2 :].reshape(len(blocks), -1, 1, 4) >> _high_shifts(bits) & (1 << bits - 4) - 1
+    return np.asarray(unpack_nibbles(blocks[:, : BLOCK // 2]) | high.reshape(-1, BLOCK) << 4).reshape(len(packed), -1)
+
+
+def _high_shifts(bits: int) -> np.ndarray:
+    return np.arange(0, 8, bits - 4, dtype=np.uint8)[:, None]

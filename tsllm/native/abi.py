@@ -20,6 +20,7 @@ LIBRARY = "native/libtsllm.so"  # within the package
 
 FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
 FORMATS |= {"int4_offset": 5, "bfloat16_dot": 6, "int8_rotated": 7, "int16": 8}
+FORMATS |= {"int5": 9, "int5_offset": 10, "int6": 11}
 _KV_ITEM_BYTES = {"float32": 4, "float16": 2, "int16": 2, "int8": 1}
 
 # tsllm_sample_row. Packing bytes is several times faster than filling a ctypes structure.

@@ -34,19 +34,24 @@ def coded(
     levels: tuple[int, ...] | None,
     group_size: int = BLOCK,
     has_offsets: bool = False,
+    bits: int | None = None,
     origin: str | None = None,
 ) -> Coded:
-    """`values` are int8 if there are no levels, and else packed indices. `scales` may be floats of any width."""
+    """`values` are int8, or packed indices if there are `levels`, or what pack_codes gives for five or six `bits`.
+
+    `scales` may be floats of any width.
+    """
     rows, columns = shape
+    bits = bits or (4 if levels else 8)
 
     def halves(start: int, stop: int) -> np.ndarray:
         if not (np.abs(wide := scales(start, stop)) <= np.finfo(np.float16).max).all():
             raise ModelError("A scale of the quantized weights is NaN, or too large for float16.")
         return wide.astype(np.float16)
 
-    stored = Tensor("U8", (rows, columns // 2), values) if levels else Tensor("I8", shape, values)
-    factors = Tensor("F16", (rows, columns // group_size, *[2] * has_offsets), halves)
-    codes = Weight("", stored, "int4" if levels else "int8", factors, levels or INT4_LEVELS)
+    stored = Tensor("I8" if bits == 8 else "U8", (rows, columns * bits // 8), values)
+    factors = Tensor("F16", (rows, columns // group_size, *[2] * (has_offsets or bits == 6)), halves)
+    codes = Weight("", stored, f"int{bits}", factors, levels or INT4_LEVELS)
 
     def floats(start: int, stop: int) -> np.ndarray:
         return dequantize(values(start, stop), scales(start, stop), columns, codes.levels)
@@ -106,10 +111,11 @@ def with_columns(matrix: Tensor, order: np.ndarray) -> Tensor:
     if not (isinstance(matrix, Coded) and matrix.codes.scales):
         return floats
     codes, size = matrix.codes, BLOCK * matrix.codes.group
-    groups, each = order[::size] // size, len(order) // codes.tensor.shape[1]
+    groups, each = order[::size] // size, size * codes.bits // 8
     if not np.array_equal(order, (groups[:, None] * size + np.arange(size)).ravel()):
         return floats
-    values, scales = moved(codes.tensor, order[::each] // each), moved(matrix.codes.scales, groups)
+    values = moved(codes.tensor, (groups[:, None] * each + np.arange(each)).ravel())
+    scales = moved(matrix.codes.scales, groups)
     return _with_codes(floats, replace(codes, tensor=values, scales=scales))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from tsllm.archive.ordinary import OrdinaryArchive
 from tsllm.archive.reader import Archive
+from tsllm.checkpoints.quantization import BITS
 from tsllm.loading.estimate import PROCESS_BYTES
 from tsllm.loading.memory import GPU_OTHER_BYTES, model_length
 from tsllm.platform.devices import Gpu
@@ -78,6 +79,6 @@ def _cache_growth(archive: Archive, settings: Settings) -> float:
     built = Settings.parse({key: archive.manifest.settings.get(key) for key in ("kv_cache_dtype", "dtype")})
     if (settings.kv_cache_dtype, settings.dtype) == (built.kv_cache_dtype, built.dtype):
         return 1
-    is_float32 = archive.manifest.weights not in ("int8", "int4")  # or may be, where a processor lacks bfloat16
+    is_float32 = archive.manifest.weights not in BITS  # or may be, where a processor lacks bfloat16
     before = _KV_WIDTHS.get(built.kv_cache_dtype, 4 if archive.manifest.weights == "float32" else 2)
     return _KV_WIDTHS.get(settings.kv_cache_dtype, 4 if is_float32 else 2) / before * _WITH_SCALES

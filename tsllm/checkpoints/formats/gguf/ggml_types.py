@@ -10,7 +10,7 @@ import numpy as np
 
 from tsllm.checkpoints.formats.gguf.header import StoredTensor
 from tsllm.checkpoints.formats.safetensors import FLOAT_FORMATS, Tensor, tensor_in_file
-from tsllm.checkpoints.quantization import pack_nibbles
+from tsllm.checkpoints.quantization import pack_codes, pack_nibbles
 from tsllm.checkpoints.quantized.coded import FP4_LEVELS, SIGNED_LEVELS, coded, power_of_two_scales
 from tsllm.errors import ModelError
 
@@ -25,20 +25,41 @@ class _Kept(NamedTuple):
     scales: Reader
     levels: tuple[int, ...] | None
     has_offsets: bool = False
+    bits: int | None = None
 
 
 def _halves(blocks: np.ndarray, count: int = 1) -> np.ndarray:
     return np.ascontiguousarray(blocks[:, : 2 * count]).view(np.float16).astype(np.float32)
 
 
+def _fields(data: np.ndarray, bits: int, run: int) -> np.ndarray:
+    """Each run of bytes holds that many inputs in its lowest bits, the next so many in the next bits, and so on."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    return np.asarray(data.reshape(len(data), -1, 1, run) >> shifts & (1 << bits) - 1).reshape(len(data), -1)
+
+
 def _nibbles(start: int, run: int = 16) -> Reader:
-    """Each run of bytes holds that many inputs in its low halves, and the next so many in its high ones."""
+    return lambda blocks: pack_nibbles(_fields(blocks[:, start:], 4, run))
+
+
+def _five_bits(start: int, low_run: int = 16, high_run: int = 1) -> Reader:
+    """A block's fifth bits come first, and take a fifth of its codes' bytes."""
 
     def read(blocks: np.ndarray) -> np.ndarray:
-        runs = blocks[:, start:].reshape(-1, run)
-        return pack_nibbles(np.concatenate([runs & 15, runs >> 4], axis=1))
+        middle = start + (blocks.shape[1] - start) // 5
+        return pack_codes(
+            _fields(blocks[:, middle:], 4, low_run) | _fields(blocks[:, start:middle], 1, high_run) << 4, 5
+        )
 
     return read
+
+
+def _q6_k_codes(blocks: np.ndarray) -> np.ndarray:
+    return pack_codes(_fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4, 6)
+
+
+def _q6_k_scales(blocks: np.ndarray) -> np.ndarray:
+    return np.asarray(_halves(blocks[:, 208:]) * blocks[:, 192:208].astype(np.int8))
 
 
 def _q4_k_scales(blocks: np.ndarray) -> np.ndarray:
@@ -57,6 +78,10 @@ _KEPT = {
     "Q4_0": _Kept(_nibbles(2), _halves, SIGNED_LEVELS),
     "Q4_1": _Kept(_nibbles(4), lambda blocks: _halves(blocks, 2), _UNSIGNED_LEVELS, has_offsets=True),
     "Q4_K": _Kept(_nibbles(16, 32), _q4_k_scales, _UNSIGNED_LEVELS, has_offsets=True),
+    "Q5_0": _Kept(_five_bits(2), _halves, None, bits=5),
+    "Q5_1": _Kept(_five_bits(4), lambda blocks: _halves(blocks, 2), None, has_offsets=True, bits=5),
+    "Q5_K": _Kept(_five_bits(16, 32, 32), _q4_k_scales, None, has_offsets=True, bits=5),
+    "Q6_K": _Kept(_q6_k_codes, _q6_k_scales, None, bits=6),
     "IQ4_NL": _Kept(_nibbles(2), _halves, _IQ4_LEVELS),
     "IQ4_XS": _Kept(_nibbles(8), _iq4_xs_scales, _IQ4_LEVELS),
     "MXFP4": _Kept(_nibbles(1), lambda blocks: power_of_two_scales(blocks[:, :1]), FP4_LEVELS),
@@ -81,8 +106,10 @@ def read_tensor(stored: StoredTensor) -> Tensor:
 
             return source
 
-        values, scales = by_rows(kept.values), by_rows(kept.scales, *[2] * kept.has_offsets)
-        return coded(shape, values, scales, levels=kept.levels, has_offsets=kept.has_offsets, origin=kind.name)
+        values, scales = by_rows(kept.values), by_rows(kept.scales, *[2] * (kept.has_offsets or kept.bits == 6))
+        return coded(
+            shape, values, scales, levels=kept.levels, has_offsets=kept.has_offsets, bits=kept.bits, origin=kind.name
+        )
     try:
         gguf.dequantize(rows.read(0, 1), kind)
     except NotImplementedError:

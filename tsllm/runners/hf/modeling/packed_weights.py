@@ -99,6 +99,8 @@ class TorchPackedWeights:
         self, weight: Weight, layout: Layout, runtime: Runtime | None, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.layout, self.device, self.dtype = layout, device, dtype
+        if weight.bits in (5, 6):
+            weight = weight.as_int8(layout.inputs)
         _, values, scales = zip(*weight.rows(runtime), strict=True)
         self._values = torch.cat([torch.from_numpy(part) for part in values]).to(device)
         self._scales = torch.cat([torch.from_numpy(part) for part in scales]).to(device)
