@@ -65,11 +65,11 @@ typedef struct {
   int32_t stream, part;
 } tsllm_add_given;
 
-// In place.
+// From `source` into `stream`, which may be the same.
 typedef struct {
   tsllm_vector weight, bias;
   float eps;
-  int32_t stream;
+  int32_t stream, source;
 } tsllm_layer_norm;
 
 // Without `key`, it reads what another block has cached. Without `query`, it only caches.
@@ -90,6 +90,9 @@ typedef struct {
   float growth;
   int32_t growth_period;
   int32_t looks_ahead; // a query sees up to its horizon, rather than up to itself
+  int32_t radius;      // in place of a window: the positions that a query sees on each side; 0 for all
+  // Optional, and added to the scores: [heads][2 * n + 1], for a key's position less the query's from -n to n.
+  tsllm_vector position_bias;
 } tsllm_attention;
 
 typedef struct {
@@ -145,7 +148,7 @@ typedef struct {
 // mix_scale * (context_norm(context_scale * context(source)) + table_scale * table[token]).
 typedef struct {
   tsllm_wiring wiring;
-  const tsllm_packed *gate, *out, *context, *table;
+  const tsllm_packed *gate, *out, *context, *table; // the table is optional
   tsllm_norm context_norm;
   tsllm_activation activation;
   int32_t source;       // a stream

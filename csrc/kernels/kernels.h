@@ -59,6 +59,10 @@ struct AttentionTask {
   int segment;
   float* partials;     // out: [tokens * group] rows
   const int* horizons; // the last position that each token sees, or null for its own
+  // Optional, and added to the scores: that of the first head for a key at the query's own position. Those of the
+  // other keys lie on each side of it, with room to read whole vectors.
+  const float* bias = nullptr;
+  size_t bias_stride = 0; // from one head to the next
 };
 
 // One token's update of a slice of a head's state: [key_dim][kPanel] floats. `key_dim` is a multiple of 16.

@@ -129,10 +129,12 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestMo
                                          layer * 5.0f,
                                          0.1f,
                                          8,
-                                         layer});
+                                         layer,
+                                         0,
+                                         {}});
   add(TSLLM_MLP, tsllm_mlp{wiring(), w.matrix(inner, h), w.matrix(inner, h), w.matrix(h, inner), w.matrix(1, h), silu});
   add(TSLLM_MLP, tsllm_mlp{wiring(), w.matrix(inner, h), nullptr, w.matrix(h, inner), nullptr, gelu});
-  add(TSLLM_LAYER_NORM, tsllm_layer_norm{w.vector(h, 1, 0.3f), w.vector(h, 0, 0.1f), 1e-5f, 0});
+  add(TSLLM_LAYER_NORM, tsllm_layer_norm{w.vector(h, 1, 0.3f), w.vector(h, 0, 0.1f), 1e-5f, 0, 0});
   // Every expert is chosen, because rounding could settle a near tie either way.
   const tsllm_router router = {w.matrix(2, h), {}, {}, w.vector(2, 1, 0.2f), 2, false, true, 1, 1};
   add(TSLLM_EXPERTS,

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from tsllm.checkpoints.parameters import Layout, Parameter
 from tsllm.models.rope import Rope
 from tsllm.scheduling.cache_specs import FULL, WINDOW
@@ -86,6 +88,19 @@ GELU_TANH = Activation(2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 
 
 
 @dataclass(frozen=True)
+class PositionBias:
+    """Is added to attention's scores. It depends on the head, and on a key's position less the query's."""
+
+    table: Vector  # [buckets, heads]
+    heads: int
+    buckets: tuple[int, ...]  # for each of those differences from -n to n, which are all that a text can have
+
+    def by_offset(self, table: np.ndarray) -> np.ndarray:
+        """[heads, 2 * n + 1], from the values of `table`."""
+        return np.ascontiguousarray(table.reshape(-1, self.heads)[list(self.buckets)].T)
+
+
+@dataclass(frozen=True)
 class Attention:
     """Grouped-query attention. It is causal, unless `looks_ahead` is set."""
 
@@ -109,6 +124,8 @@ class Attention:
     growth: float = 0.0  # queries grow by 1 + growth * log(1 + position // growth_period)
     growth_period: int = 1
     looks_ahead: bool = False  # attention is bidirectional within an image, or within an encoder's text
+    radius: int = 0  # an encoder's window: a query sees this many positions on each side; 0 for all
+    position_bias: PositionBias | None = None
 
     @property
     def cache_group(self) -> str:
@@ -208,7 +225,7 @@ class LayerInput:
     context: Matrix
     context_scale: float
     context_norm: Norm
-    table: Matrix
+    table: Matrix | None
     first_column: int
     table_scale: float
     mix_scale: float
@@ -222,7 +239,7 @@ class Branch:
     """post_norm(block(norm(x)))"""
 
     block: Block
-    norm: Norm | None = None
+    norm: Norm | LayerNorm | None = None
     post_norm: Norm | None = None
 
 
@@ -246,8 +263,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Dense:
-    """A small linear layer that is applied to a text's pooled vector, outside the runner."""
+    """norm(activation(weight * x + bias)), which is applied to a text's pooled vector, outside the runner."""
 
     weight: Vector  # [outputs, inputs]
     bias: Vector | None = None
     tanh: bool = False
+    activation: str = "Identity"  # the name of its class in torch.nn
+    norm: LayerNorm | None = None

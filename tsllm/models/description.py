@@ -40,7 +40,7 @@ class Description(Layered):
     logit_softcap: float = 0.0
     prediction_head: PredictionHead | None = None  # `blocks` and what follows from them leave it out; `parts` do not
 
-    # Encoders add a row of two more tables to a token's embedding, and then normalise it.
+    # Encoders may add a row of two more tables to a token's embedding, and then normalise it.
     positions: Vector | None = None
     first_position: int = 0  # the row of the first token
     segments: Vector | None = None
@@ -48,12 +48,16 @@ class Description(Layered):
     is_encoder: bool = False  # attention is bidirectional, so each text must be computed in one step
     longest_run: int = 0  # the most tokens in one span of bidirectional attention
     scorer: tuple[Dense, ...] = ()  # from a pair's first hidden state, or a decoder's last, to its relevance
+    scorer_pooling: str = "cls"  # how an encoder's hidden states become the scorer's input
+    unnumbered_token: int | None = None  # transformers gives this token no position, so a text must not have it
+    projection: Matrix | None = None  # in a model with no head, it follows the final norm
     image_layers: int = 0  # how many of the first layers get extra image features added after them (DeepStack)
 
     # How checkpoints name things. The parameters have the names that transformers' modules give them.
     name: str = ""  # of the architecture
     prefix: str = "model."  # of every parameter but the head
     renames: tuple[tuple[str, str], ...] = ()  # a piece of a published name, and what replaces it
+    splits: tuple[tuple[str, tuple[str, ...]], ...] = ()  # a fused module, and those that take equal runs of its rows
     spare_tensors: tuple[str, ...] = ()  # prefixes of tensors that may be present and are not run
     unknown_keys: tuple[str, ...] = ()  # of config.json: neither used nor known to be harmless
 
@@ -67,7 +71,7 @@ class Description(Layered):
 
     @property
     def outputs(self) -> int:
-        return self.vocab if self.head else self.hidden
+        return self.vocab if self.head else self.projection.outputs if self.projection else self.hidden
 
     @property
     def has_experts(self) -> bool:

@@ -29,7 +29,7 @@ Embed = _structure(
     "Embed", (c_void_p, "table"), (c_int32, "output"), (c_float, "scale"), (Vector, "positions segments")
 )
 AddGiven = _structure("AddGiven", (c_int32, "stream part"))
-LayerNorm = _structure("LayerNorm", (Vector, "weight bias"), (c_float, "eps"), (c_int32, "stream"))
+LayerNorm = _structure("LayerNorm", (Vector, "weight bias"), (c_float, "eps"), (c_int32, "stream source"))
 Attention = _structure(
     "Attention",
     (Wiring, "wiring"),
@@ -39,7 +39,8 @@ Attention = _structure(
     (c_void_p, "cache"),
     (c_int32, "layer group window rope"),
     (c_float, "scale softcap growth"),
-    (c_int32, "growth_period looks_ahead"),
+    (c_int32, "growth_period looks_ahead radius"),
+    (Vector, "position_bias"),
 )
 Mlp = _structure("Mlp", (Wiring, "wiring"), (c_void_p, "gate up down output_gate"), (Activation, "activation"))
 Experts = _structure(

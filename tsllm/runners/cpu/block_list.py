@@ -23,7 +23,7 @@ from tsllm.models.weights import DescribedWeights
 from tsllm.native import structs as native
 from tsllm.native.objects import KvCache, KvCacheView, NativeModel, PackedWeights
 from tsllm.native.runtime import Runtime
-from tsllm.runners.cpu.structures import Structures, native_rope
+from tsllm.runners.cpu.structures import Structures, native_rope, native_vector
 
 # The streams: the residual, a residual's branches and one branch before their norms, and the tokens' embeddings.
 RESIDUAL, _SUM, _BRANCH, EMBEDDING = range(4)
@@ -85,7 +85,7 @@ class BlockList:
 
     def _add_layer_norm(self, norm: LayerNorm | None) -> None:
         if norm:
-            self.model.add(self.structures.of(norm, stream=RESIDUAL))
+            self.model.add(self.structures.of(norm, stream=RESIDUAL, source=RESIDUAL))
 
     def _add_last_cached(self, residual: Residual, keep_wanted: ctypes.Structure) -> None:
         """Attention is cut in two: all tokens' keys and values, and then only the wanted tokens' queries."""
@@ -94,7 +94,7 @@ class BlockList:
             self._add_residual(residual)
             self.model.add(keep_wanted)
             return
-        caching = self._block(branch.block, self._wiring(branch.norm, RESIDUAL, RESIDUAL))
+        caching = self._block(branch.block, self._branch_wiring(branch, RESIDUAL))
         caching.query = caching.gate = caching.out = None
         self.model.add(caching)
         self.model.add(keep_wanted)
@@ -111,11 +111,18 @@ class BlockList:
 
     def _add_branch(self, branch: Branch, output: int, *, accumulate: bool, scale: float = 1.0) -> None:
         if branch.post_norm:
-            self.model.add(self._block(branch.block, self._wiring(branch.norm, RESIDUAL, _BRANCH)))
+            self.model.add(self._block(branch.block, self._branch_wiring(branch, _BRANCH)))
             self.model.add(self._wiring(branch.post_norm, _BRANCH, output, accumulate=accumulate, scale=scale))
         else:
-            wiring = self._wiring(branch.norm, RESIDUAL, output, accumulate=accumulate, scale=scale)
+            wiring = self._branch_wiring(branch, output, accumulate=accumulate, scale=scale)
             self.model.add(self._block(branch.block, wiring))
+
+    def _branch_wiring(self, branch: Branch, output: int, *, accumulate: bool = False, scale: float = 1.0) -> Any:
+        """A block applies an RMS norm itself. A layer norm is a block of its own, which this adds."""
+        if not isinstance(branch.norm, LayerNorm):
+            return self._wiring(branch.norm, RESIDUAL, output, accumulate=accumulate, scale=scale)
+        self.model.add(self.structures.of(branch.norm, stream=_BRANCH, source=RESIDUAL))
+        return self._wiring(None, _BRANCH, output, accumulate=accumulate, scale=scale)
 
     def _wiring(
         self, norm: Norm | None, source: int, output: int, *, accumulate: bool = False, scale: float = 1.0
@@ -128,6 +135,8 @@ class BlockList:
             cache, layer, group = self.places[block.cache]
             rope = self._ropes.index(block.rope) if block.rope else -1
             placed |= {"cache": cache.handle, "layer": layer, "group": group, "rope": rope}
+            if bias := block.position_bias:
+                placed["position_bias"] = native_vector(bias.by_offset(self.weights.floats(bias.table)).ravel())
         elif isinstance(block, LayerInput):
             placed["source"] = EMBEDDING
         return self.structures.of(block, **placed)

@@ -68,5 +68,6 @@ class ExecutionPlan(BlockList):
             add(self._wiring(description.final_norm, RESIDUAL, HIDDEN))
         if keeps_all:
             add(native.KeepWanted(1 << RESIDUAL))
-        head, norm = self.structures.of(description.head), self.structures.of(description.final_norm) or native.Norm()
+        head = self.structures.of(description.head or description.projection)
+        norm = self.structures.of(description.final_norm) or native.Norm()
         add(native.Head(head, norm, RESIDUAL, description.logit_scale, description.logit_softcap))

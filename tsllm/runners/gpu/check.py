@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from tsllm.checkpoints.parameters import Parameter
 from tsllm.errors import UnsuitedError
-from tsllm.models.blocks import Attention, Block, Experts, LayerInput, Matrix, Norm, Vector
+from tsllm.models.blocks import Attention, Block, Experts, LayerInput, LayerNorm, Matrix, Norm, Vector
 from tsllm.models.rope import Rope
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.gpu.attention import AttentionBlock
@@ -124,7 +124,7 @@ class KernelCheck:
         scales = torch.where(torch.arange(len(self._whole.tokens)) % 7 == 3, 2.0**-10, 1.0)[:, None]
         stream, *outs = (self._rounding.rounded(self._noise() * scales) for _ in range(1 + len(residual.blocks)))
         following = [each.described.branches[0].norm for each in model.residuals[index + 1 :]]
-        norm: Norm | None = [*following, model.description.final_norm][0]
+        norm: Norm | LayerNorm | None = [*following, model.description.final_norm][0]
 
         def expect(tensors: ReferenceTensors) -> torch.Tensor:
             plain = _Given(tensors)

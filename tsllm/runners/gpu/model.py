@@ -85,6 +85,7 @@ class GpuModel:
             self.residuals.append(LoadedResidual(layer.residuals[-1], parts, scale, image_part))
         self.next_norms = [*(residual.norms[0] for residual in self.residuals[1:]), parts.norm(description.final_norm)]
         self._head = parts.projection(description.head) if description.head and parts.share.rank == 0 else None
+        self._projection = description.projection and parts.projection(description.projection)
 
         blocks = [block for residual in self.residuals for block in residual.blocks]
         attentions = [block for block in blocks if isinstance(block, AttentionBlock)]
@@ -120,9 +121,10 @@ class GpuModel:
         if step.given is not None:
             x = torch.where(numbers["is_given"][:, None] > 0, step.given[:, 0], x)
         step.embeddings = x
-        if self._positions is not None and self._segments is not None:
-            positions = self._positions.view(-1, description.hidden)[description.first_position :]
+        if self._segments is not None:
             x = x + self._segments.view(-1, description.hidden).index_select(0, numbers["segments"])
+        if self._positions is not None:
+            positions = self._positions.view(-1, description.hidden)[description.first_position :]
             x = x + positions.index_select(0, numbers["positions"])
         if (norm := self._embedding_norm).weight is not None:
             x = F.layer_norm(x.float(), x.shape[1:], norm.weight, norm.bias, norm.eps)
@@ -134,7 +136,7 @@ class GpuModel:
         normed = rms_norm(stream, self.residuals[0].norms[0])
         for residual, next_norm in zip(self.residuals, self.next_norms, strict=True):
             stream, normed = residual(stream, normed, step, next_norm)
-        return normed
+        return self._projection(normed, step.adapted)[0] if self._projection else normed
 
     def logits(self, hidden: torch.Tensor, adapted: torch.Tensor | None) -> torch.Tensor:
         assert self._head

@@ -135,13 +135,15 @@ class LayerInputBlock:
         self._block, self._gpu, self.share = block, parts.gpu, WHOLE
         self.memories: Memories = {}
         self._gate, self._context, self._out = map(parts.projection, (block.gate, block.context, block.out))
-        self._table, self._context_norm = parts.packed([Cut(block.table)]), parts.norm(block.context_norm)
+        self._table = block.table and parts.packed([Cut(block.table)])
+        self._context_norm = parts.norm(block.context_norm)
 
     def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
         block, tokens = self._block, step.numbers["tokens"]
-        table = step.once(block.table, lambda: look_up(self._gpu, self._table, tokens, step.sampled, 1))
-        context = rms_norm(self._context(step.embeddings, step.adapted)[0] * block.context_scale, self._context_norm)
-        own = context.add_(table.narrow(1, block.first_column, block.gate.outputs), alpha=block.table_scale)
+        own = rms_norm(self._context(step.embeddings, step.adapted)[0] * block.context_scale, self._context_norm)
+        if packed := self._table:
+            table = step.once(block.table, lambda: look_up(self._gpu, packed, tokens, step.sampled, 1))
+            own.add_(table.narrow(1, block.first_column, block.gate.outputs), alpha=block.table_scale)
         inner = activate(block.activation, self._gate(x, step.adapted)[0], own.mul_(block.mix_scale))
         return self._out(inner, step.adapted)[0]
 

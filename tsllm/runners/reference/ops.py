@@ -137,7 +137,11 @@ class Blocks:
             keys, values = cached.repeat_interleave(block.heads // block.kv_heads, 2).unbind(1)
             ages = positions[rows, None] - torch.tensor(seen)
             hidden = (horizons[rows, None] < torch.tensor(seen)) | (ages >= (block.window or torch.inf))
-            weights = self._attention_weights(block, torch.einsum("qhd,khd->hqk", own, keys), hidden)
+            scores = torch.einsum("qhd,khd->hqk", own, keys)
+            if bias := block.position_bias:
+                table = self._tensors.vector(bias.table).view(-1, block.heads)
+                scores += table[torch.tensor(bias.buckets)[len(bias.buckets) // 2 - ages]].permute(2, 0, 1)
+            weights = self._attention_weights(block, scores, hidden | (ages.abs() > (block.radius or torch.inf)))
             attended.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
         out = torch.cat(attended)
         return self._linear(block.out, out * self._linear(block.gate, x).sigmoid() if block.gate else out)
@@ -210,9 +214,11 @@ class Blocks:
 
     def _layer_input(self, block: LayerInput, x: torch.Tensor, step: ReferenceStep) -> torch.Tensor:
         context = self._linear(block.context, step.embeddings) * block.context_scale
-        looked_up = self._tensors.look_up(block.table, step.tokens).narrow(1, block.first_column, block.gate.outputs)
-        own = (self._tensors.norm(block.context_norm, context) + looked_up * block.table_scale) * block.mix_scale
-        return self._linear(block.out, _activated(block.activation, self._linear(block.gate, x), own))
+        own = self._tensors.norm(block.context_norm, context)
+        if block.table:
+            looked_up = self._tensors.look_up(block.table, step.tokens)
+            own = own + looked_up.narrow(1, block.first_column, block.gate.outputs) * block.table_scale
+        return self._linear(block.out, _activated(block.activation, self._linear(block.gate, x), own * block.mix_scale))
 
 
 def _heads(block: Attention, rows: torch.Tensor) -> torch.Tensor:

@@ -35,8 +35,9 @@ class ReferenceRunner:
         for rows, embeddings in given:
             x[rows] = embeddings[:, 0]
         step = ReferenceStep(spans, tokens, x)
-        if model.segments and model.positions:
+        if model.segments:
             x = x + tensors.vector(model.segments).view(-1, model.hidden)[token_details(spans)["segment"].tolist()]
+        if model.positions:
             x = x + tensors.vector(model.positions).view(-1, model.hidden)[model.first_position + step.positions]
         x = tensors.layer_norm(model.embedding_norm, x)
         for number, layer in enumerate(model.layers, 1):
@@ -50,6 +51,7 @@ class ReferenceRunner:
         wanted = torch.cat([own[len(own) - span.num_logits :] for span, own in step.split(torch.arange(len(x)))])
         x, tensors.row_adapters = tensors.norm(model.final_norm, x[wanted]), tensors.row_adapters[wanted]
         if not model.head:
+            x = tensors.linear(model.projection, x) if model.projection else x
             return RunnerOutput(hidden_states=np.array(x.numpy()))
         logits = tensors.linear(model.head, x) * model.logit_scale
         if cap := model.logit_softcap:
