@@ -142,6 +142,7 @@ typedef struct {
   tsllm_vector log_rate, decay_bias; // a head's state shrinks by exp(-exp(log_rate) * softplus(decay + decay_bias))
   tsllm_norm out_norm;               // of each head
   int32_t key_heads, value_heads, key_dim, value_dim;
+  int32_t sigmoid_gate; // the gate's sigmoid multiplies the heads' output, rather than its SiLU
 } tsllm_delta_rule;
 
 // An MLP whose up projection is replaced by an input of this layer's own:

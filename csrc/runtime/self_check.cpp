@@ -155,7 +155,8 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestMo
                                          1,
                                          2,
                                          20,
-                                         t.head_dim});
+                                         t.head_dim,
+                                         false});
   add(TSLLM_KEEP_WANTED, tsllm_keep_wanted{0b11});
   add(TSLLM_LAYER_INPUT, tsllm_layer_input{wiring(), w.matrix(9, h), w.matrix(h, 9), w.matrix(9, h), table, w.norm(9),
                                            silu, 1, 5, 0.5f, 3, 0.7f});

@@ -210,6 +210,7 @@ class DeltaRule:
     gate: Matrix  # its SiLU multiplies the heads' normalised output
     out_norm: Norm
     out: Matrix
+    sigmoid_gate: bool = False  # the gate's sigmoid replaces its SiLU
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ DeltaRule = _structure(
     (Filter, "filter"),
     (Vector, "log_rate decay_bias"),
     (Norm, "out_norm"),
-    (c_int32, "key_heads value_heads key_dim value_dim"),
+    (c_int32, "key_heads value_heads key_dim value_dim sigmoid_gate"),
 )
 LayerInput = _structure(
     "LayerInput",

@@ -120,6 +120,7 @@ class DeltaRuleBlock:
         )
         self._rates = parts.floats(np.exp(parts.weights.floats(block.log_rate))[heads])
         self._decay_bias, self._out_norm = parts.vector(block.decay_bias, heads), parts.norm(block.out_norm)
+        self._sigmoid_gate = block.sigmoid_gate
         state = Memory(STATE, (len(heads), block.value_dim, block.key_dim), torch.float32)
         self.memories = self._filter.memories | {self: state}
 
@@ -127,7 +128,7 @@ class DeltaRuleBlock:
         qkv, gate, decay, strength = self._inputs(x, step.adapted)
         mixed = self._filter(qkv, step)
         out = delta_rule(mixed, decay, strength, self._rates, self._decay_bias, step.caches[self], step.recurrence)
-        return self._out(rms_norm(out, self._out_norm, gate), step.adapted)[0]
+        return self._out(rms_norm(out, self._out_norm, gate, sigmoid=self._sigmoid_gate), step.adapted)[0]
 
 
 class LayerInputBlock:

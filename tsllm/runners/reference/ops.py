@@ -209,8 +209,8 @@ class Blocks:
                 state = state + torch.einsum("hk,hv->hkv", keys[row], change)
                 out[row] = torch.einsum("hk,hkv->hv", queries[row], state)
                 self._states |= {(block, slot): state for count, slot in span.stores if count == done}
-        gated = self._tensors.norm(block.out_norm, out.flatten(1)) * F.silu(self._linear(block.gate, x))
-        return self._linear(block.out, gated)
+        gate = (torch.sigmoid if block.sigmoid_gate else F.silu)(self._linear(block.gate, x))
+        return self._linear(block.out, self._tensors.norm(block.out_norm, out.flatten(1)) * gate)
 
     def _layer_input(self, block: LayerInput, x: torch.Tensor, step: ReferenceStep) -> torch.Tensor:
         context = self._linear(block.context, step.embeddings) * block.context_scale
