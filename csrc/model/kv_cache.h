@@ -29,6 +29,7 @@ public:
   void prepare_queries(float* heads, int count) const;
   // The `queries` and `out` have one row a token, heads side by side.
   void attend(const Batch&, const Scoring&, Buffer queries, Buffer out);
+  KvHead head(int layer, int kv_head) const;
   const tsllm_region& region() const { return region_; }
 
   const Runtime runtime;
@@ -49,7 +50,6 @@ private:
     Buffer queries, out;
   };
 
-  KvHead head(int layer, int kv_head) const;
   void plan(const Batch&, const Scoring&);
   void attend_by_groups(const Call&);
   void attend_by_segments(const Call&);
