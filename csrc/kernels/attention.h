@@ -118,14 +118,23 @@ INLINE void sum_values(const Pieces<T>& pieces, int begin, int end, int width, i
     }
 }
 
+// Query `index`'s scores in [from, to) become scale * score + bias.
+INLINE void add_position_bias(const AttentionTask& task, int index, float* scores, int from, int to, float scale) {
+  const int offset = task.segment * kSegment - task.position - index / task.group;
+  const float* bias = task.bias + index % task.group * task.bias_stride + offset;
+  for (int key = from; key < to; key += kLanes)
+    store(scores + key, fma(load(scores + key), splat(scale), load(bias + key)));
+}
+
 // A tile's queries, and the keys that each sees, counted from the segment's start.
 template <int R> struct Queries {
   const float* query[R];
   int begins[R], ends[R];
   float* partials;
+  int first;
 
   INLINE Queries(const AttentionTask& task, int first)
-      : partials(task.partials + first * (task.kv.width + kPartialExtra)) {
+      : partials(task.partials + first * (task.kv.width + kPartialExtra)), first(first) {
     int token = first / task.group, head = first % task.group;
     for (int r = 0; r < R; r++) {
       const int position = task.position + token, start = task.segment * kSegment;
@@ -150,13 +159,15 @@ template <class T, int R> __attribute__((noinline)) void attend_tile(const Atten
   const Queries<R> tile(task, first_query);
   if (tile.see_nothing(width))
     return;
-  const auto& [queries, begins, ends, partials] = tile;
+  const auto& [queries, begins, ends, partials, first] = tile;
   const int begin = begins[0], end = ends[R - 1];
   const Pieces<T> pieces(task, begin, end);
   alignas(kLine) float scores[R][kSegment + kKeysAtOnce];
   const int from = begin / kKvBlock * kKvBlock, to = round_up(end, kLanes);
   for (int key = from; key < end; key += kKeysAtOnce)
     score_keys<T, R>(pieces, key, queries, task.head_dim, scores);
+  for (int r = 0; r < R && task.bias; r++)
+    add_position_bias(task, first + r, scores[r], from, to, 1);
   for (int r = 0; r < R && task.softcap > 0; r++)
     soft_cap(scores[r] + from, to - from, task.softcap);
   for (int r = 0; r < R; r++)

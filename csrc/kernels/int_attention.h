@@ -163,6 +163,10 @@ INLINE void soften_to_ints(const Queries<R>& tile, const AttentionTask& task, in
   float scales[R];
   for (int r = 0; r < R; r++) {
     scales[r] = tile.query[r][task.head_dim - 1];
+    if (task.bias) {
+      add_position_bias(task, tile.first + r, scores[r], from, to, scales[r]);
+      scales[r] = 1;
+    }
     if (task.softcap > 0) {
       for (int key = from; key < to; key += kLanes)
         store(scores[r] + key, load(scores[r] + key) * scales[r]);

@@ -75,12 +75,13 @@ void KvCache::attend(const Batch& batch, const Scoring& scoring, Buffer queries,
 void KvCache::plan(const Batch& batch, const Scoring& s) {
   groups_.clear();
   partial_floats_ = most_segments_ = 0;
+  const int* all_horizons = s.horizons ? s.horizons : batch.horizons.data();
   for (int kv_head = 0; kv_head < config.kv_heads; kv_head++)
     for (const Span& span : batch.spans)
       for (int token = 0; token < span.count; token += tokens_per_group_) {
         const int count = std::min(tokens_per_group_, span.count - token), position = span.position + token;
         const int first = first_seen(position, s.window) / kSegment;
-        const int* horizons = s.looks_ahead ? &batch.horizons[span.first + token] : nullptr;
+        const int* horizons = s.looks_ahead ? all_horizons + span.first + token : nullptr;
         const int segments = (horizons ? horizons[count - 1] : position + count - 1) / kSegment + 1 - first;
         groups_.push_back({span.first + token, count, position, span.table(s.group), horizons, kv_head, first, segments,
                            partial_floats_});
@@ -131,7 +132,8 @@ void KvCache::attend_segment(const Call& call, const QueryGroup& g, int index, f
   runtime.kernels.attend({head(s.layer, g.kv_head), g.table,
                           call.queries[g.first_row] + g.kv_head * heads_per_kv_ * config.head_dim, call.queries.stride,
                           config.head_dim, heads_per_kv_, g.tokens, g.position, s.window, s.softcap,
-                          g.first_segment + index, partials, g.horizons});
+                          g.first_segment + index, partials, g.horizons,
+                          s.bias ? s.bias + g.kv_head * heads_per_kv_ * s.bias_stride : nullptr, s.bias_stride});
 }
 
 void KvCache::merge(const QueryGroup& g, int index, float* totals, const float* partials) const {

@@ -11,8 +11,11 @@ struct Scoring {
   int layer, group;
   int window = 0;
   float softcap = 0;
-  const float* sinks = nullptr; // for each head, the score of a key whose value is zero
-  bool looks_ahead = false;     // as far as each row's horizon
+  const float* sinks = nullptr;  // for each head, the score of a key whose value is zero
+  bool looks_ahead = false;      // as far as each row's horizon
+  const int* horizons = nullptr; // optional: nearer ones than the batch's
+  const float* bias = nullptr;   // optional; see AttentionTask
+  size_t bias_stride = 0;
 };
 
 // A paged KV cache, and the division of attention over it into tasks.

@@ -57,7 +57,10 @@ class AttentionBlock:
         self._turns = block.rope and Turns(block.rope, size, parts)
         sinks = parts.vector(block.sinks, self.share.of(block.heads))
         table = parts.weights.description.paged_groups.index(block.cache_group)
-        self.scoring = Scoring(block.scale, block.window, block.softcap, sinks, table)
+        window, biases = block.radius + 1 if block.radius else block.window, None
+        if bias := block.position_bias:
+            biases = parts.floats(bias.by_offset(parts.weights.floats(bias.table))[self.share.of(block.heads)])
+        self.scoring = Scoring(block.scale, window, block.softcap, sinks, table, biases)
         self.heads, self.kv_heads = len(queries) // size, len(keys) // size
         self.chunk_tokens = chunk_tokens(parts.gpu, size, self.heads // self.kv_heads)
         shape = self.kv_heads, 2, KV_BLOCK, size
@@ -95,6 +98,9 @@ class AttentionBlock:
         self, queries: torch.Tensor, cache: torch.Tensor, gate: torch.Tensor | None, step: GpuStep
     ) -> torch.Tensor:
         horizons = step.numbers["horizons"] if self._block.looks_ahead else None
+        if horizons is not None and (radius := self._block.radius):
+            numbers = step.numbers
+            horizons = step.once(("radius", radius), lambda: numbers["horizons"].minimum(numbers["positions"] + radius))
         queries = queries.unflatten(1, (self.heads, -1))
         return attend(self._gpu, queries, cache, step.tiles, self.scoring, gate, horizons).flatten(1)
 

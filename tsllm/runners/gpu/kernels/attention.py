@@ -36,6 +36,7 @@ class Scoring:
     softcap: float
     sinks: torch.Tensor | None  # float32
     table: int = 0  # the number of its cache group among the paged ones
+    bias: torch.Tensor | None = None  # float32 [heads, 2 * n + 1], for a key's position less the query's from -n to n
 
 
 @triton.jit
@@ -48,6 +49,7 @@ def _finish(x, gate, gate_stride, out, row, column, real, WIDTH: tl.constexpr):
 @triton.jit
 def attend_kernel(
     queries, cache, tiles, tables, horizons, sinks, gate, out, sums, statistics, gate_stride, scale, window,
+    bias, BIAS_REACH: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, TABLE: tl.constexpr,
     SLIDES: tl.constexpr, SOFTCAP: tl.constexpr, PAGE: tl.constexpr, DIMS: tl.constexpr, VALUE_DIMS: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -98,6 +100,10 @@ def attend_kernel(
                     scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
                 else:
                     scores *= scale * _LOG2_E
+                if bias is not None:
+                    offset = tl.maximum(seen[None, :] - (position + token)[:, None], -BIAS_REACH)
+                    own = bias + (head * (2 * BIAS_REACH + 1) + BIAS_REACH)[:, None]
+                    scores += tl.load(own + tl.minimum(offset, BIAS_REACH)) * _LOG2_E
                 visible = seen[None, :] <= last_seen[:, None]  # a split ends where a run of KEYS does
                 if SLIDES:
                     visible &= seen[None, :] > (position + token - window)[:, None]
@@ -214,7 +220,9 @@ def attend(
         attend_kernel[programs * kv_heads, triton.cdiv(tokens * group, rows)](
             *(queries, cache, listed, tiles.tables, None if splits else horizons, scoring.sinks, gate, out),
             *((sums, statistics) if splits else (None, None)),
-            *(gate_stride, float(scoring.scale), scoring.window, kv_heads, group, size, value_size, scoring.table),
+            *(gate_stride, float(scoring.scale), scoring.window),
+            *(scoring.bias, 0 if scoring.bias is None else scoring.bias.shape[1] // 2),
+            *(kv_heads, group, size, value_size, scoring.table),
             *(int(scoring.window > 0), float(scoring.softcap), KV_BLOCK, padded(size), padded(value_size)),
             **_tile(gpu, larger, rows),
         )
