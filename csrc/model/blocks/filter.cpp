@@ -21,6 +21,13 @@ void States::check() const {
   }
 }
 
+Decay::Decay(const tsllm_vector& log_rate, const tsllm_vector& step_bias, int heads) : bias_(step_bias, heads) {
+  require(log_rate.data && step_bias.data, "a recurrent block lacks its rates");
+  const Vector logs(log_rate, heads);
+  for (int head = 0; head < heads; head++)
+    rates_.push_back(std::exp(logs[head]));
+}
+
 static int checked_width(const tsllm_filter& f, int channels, int most) {
   require(f.width > 0 && f.width <= most, "a filter has 1 to 64 taps");
   require(f.taps.data && f.taps.size == int64_t(channels) * f.width, "a filter has the wrong number of taps");

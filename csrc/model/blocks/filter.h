@@ -14,11 +14,50 @@ public:
   // Slot -1 is all zeros.
   float* operator[](int slot) const { return data_ + (slot + 1) * floats_; }
 
+  // Takes a part of the state through a span's tokens, and stores it where the span asks. Calls f(row, count, from, to)
+  // for runs of up to `most_tokens`, where `to` may be `from`. `work` has room for the part.
+  template <class F>
+  void advance(const Span& span, size_t offset, size_t floats, float* work, int most_tokens, const F& f) const {
+    const float* from = (*this)[span.state] + offset;
+    const tsllm_store *store = span.stores, *last = span.stores + span.num_stores;
+    for (int done = 0; done < span.count;) {
+      const int count = std::min(most_tokens, (store < last ? store->tokens : span.count) - done);
+      const bool is_stored = store < last && store->tokens == done + count;
+      float* to = is_stored ? (*this)[store++->slot] + offset : work;
+      f(span.first + done, count, from, to);
+      done += count;
+      for (; store < last && store->tokens == done; store++)
+        std::copy_n(to, floats, (*this)[store->slot] + offset);
+      from = to;
+    }
+  }
+
 private:
   const Context& context_;
   size_t floats_;
   Pages pages_;
   float* data_;
+};
+
+// How fast each head forgets: in a time step, its state shrinks by exp(-exp(log_rate) * step).
+class Decay {
+public:
+  Decay(const tsllm_vector& log_rate, const tsllm_vector& step_bias, int heads);
+
+  // The softplus of a projection's output and the bias.
+  float step(int head, float projected) const {
+    const float x = projected + bias_[head];
+    return x > 20 ? x : std::log1p(std::exp(x));
+  }
+  // A factor that is next to nothing would only fill the state with slow subnormal numbers.
+  float over(int head, float step) const {
+    const float rate = rates_[head] * step;
+    return rate > 40 ? 0 : std::exp(-rate);
+  }
+
+private:
+  std::vector<float> rates_;
+  Vector bias_;
 };
 
 // A causal filter on each channel. Its state is the last width - 1 inputs.

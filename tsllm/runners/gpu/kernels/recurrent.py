@@ -68,6 +68,12 @@ def filter_kernel(
 
 
 @triton.jit
+def precise_softplus(x):
+    small = tl.exp(-tl.abs(x))  # below: log(1 + small), without the rounding of that sum
+    return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small * (1 - small / 2), tl.log(1 + small))
+
+
+@triton.jit
 def _unit(source, real):
     x = tl.load(source, real, 0.0).to(tl.float32)
     return x * tl.rsqrt(tl.sum(x * x, 1)[:, None] + 1e-6)
@@ -104,8 +110,7 @@ def delta_kernel(
             q, k = _unit(own + query_columns, is_key), _unit(own + KEY_HEADS * KEY_SIZE + query_columns, is_key)
             v = tl.load(own + 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + values, is_value, 0.0).to(tl.float32)
             a = tl.load(decay + row * decay_stride + head).to(tl.float32) + shift
-            small = tl.exp(-tl.abs(a))  # below: log(1 + small), without the rounding of that sum
-            softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-3, small * (1 - small / 2), tl.log(1 + small))
+            softplus = precise_softplus(a)
             state *= tl.exp(-rate * softplus)
             written = tl.sigmoid(tl.load(strength + row * strength_stride + head).to(tl.float32))
             state += (v - tl.sum(state * k, 1)[:, None]) * written * k
