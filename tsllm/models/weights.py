@@ -23,7 +23,8 @@ from tsllm.native.abi import NativeError, library
 logger = logging.getLogger(__name__)
 
 # Where checkpoints have put a decoder.
-_DECODER = re.compile(r"(model\.|bert\.|roberta\.)?((language|text)_model\.)?(model\.)?(?P<rest>.*)", re.DOTALL)
+_ROOTS = "model|bert|roberta|distilbert|mpnet|nomic_bert|gte|new"
+_DECODER = re.compile(rf"(({_ROOTS})\.)?((language|text)_model\.)?(model\.)?(?P<rest>.*)", re.DOTALL)
 # For each fused parameter of all experts, the matrices of one expert that go into it.
 _PER_EXPERT = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
@@ -54,7 +55,7 @@ class DescribedWeights(BaseWeights):
         }
 
         tensors = {self._own_name(name) or name: tensor for name, tensor in checkpoint.tensors.items()}
-        tensors = with_ties_filled(tensors, ties)
+        tensors = with_ties_filled(_split(tensors, dict(description.splits)), ties)
         if adapter:
             tensors = adapter.merged_into(tensors, self.adapted_name)
         for parameter in parameters:
@@ -102,10 +103,10 @@ class DescribedWeights(BaseWeights):
         match = _DECODER.fullmatch(published)
         assert match
         name = match["rest"]
-        if (prefix := self._prefixes.get(name.partition(".")[0])) is None:
-            return None
         for old, new in self.description.renames:
             name = name.replace(old, new)
+        if (prefix := self._prefixes.get(name.partition(".")[0])) is None:
+            return None
         return prefix + name
 
     def _check_leftovers(self) -> None:
@@ -131,6 +132,21 @@ def select_rows(rows: Rows | None, start: int, chunk: np.ndarray) -> tuple[int, 
     before = periods * rows.run + min(max(within - rows.first, 0), rows.run)
     offsets = np.arange(start, start + len(chunk)) % rows.period - rows.first
     return before, chunk[(offsets >= 0) & (offsets < rows.run)]
+
+
+def _split(tensors: dict[str, Tensor], splits: dict[str, tuple[str, ...]]) -> dict[str, Tensor]:
+    """Divide the weights and biases of modules that are published fused, and that transformers holds apart."""
+    result = {}
+    for name, tensor in tensors.items():
+        *path, module, ending = name.split(".") if splits and "." in name else ("", "")
+        if module not in splits or not tensor.shape or not tensor.is_readable:
+            result[name] = tensor
+            continue
+        for part, rows in zip(
+            splits[module], np.array_split(np.arange(tensor.shape[0]), len(splits[module])), strict=True
+        ):
+            result[".".join([*path, part, ending])] = joined([tensor], rows)
+    return result
 
 
 def _fuse_experts(parameter: Parameter, tensors: dict[str, Tensor]) -> None:
