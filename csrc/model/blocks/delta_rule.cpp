@@ -27,7 +27,8 @@ public:
         strength_(required_weights(d.strength, value_heads_, c.hidden)),
         out_(required_weights(d.out, c.hidden, values_)), filter_(c, d.filter, qkv_.outputs),
         log_rate_(d.log_rate, value_heads_), decay_bias_(d.decay_bias, value_heads_), out_norm_(d.out_norm, value_dim_),
-        ones_(padded_key_, 1), states_(c, size_t(value_heads_) * slices_ * slice_floats_) {}
+        gating_(d.sigmoid_gate ? Gating::kSigmoid : Gating::kSilu), ones_(padded_key_, 1),
+        states_(c, size_t(value_heads_) * slices_ * slice_floats_) {}
 
   bool remembers() const override { return true; }
   void check() const override { states_.check(); }
@@ -151,7 +152,7 @@ private:
   void finish(const Inputs& in, int row, int head, const float* out) const {
     float* mixed = in.mixed[row] + head * value_dim_;
     out_norm_.apply(kernels_, mixed, out);
-    kernels_.apply_gate(mixed, in.gate[row] + head * value_dim_, value_dim_, Gating::kSilu);
+    kernels_.apply_gate(mixed, in.gate[row] + head * value_dim_, value_dim_, gating_);
   }
 
   Wiring wiring_;
@@ -160,6 +161,7 @@ private:
   Filter filter_;
   Vector log_rate_, decay_bias_;
   Norm out_norm_;
+  Gating gating_;
   std::vector<float> ones_;
   States states_;
 };
