@@ -41,14 +41,27 @@ class TextGenerator(ABC):
         """Give its updates as they come, and abort it if the iterator is closed."""
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, lora: Loras = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        lora: Loras = None,
+        suffix: str | Sequence[str | None] | None = None,
     ) -> list[Output]:
         """Continue each prompt, a string or a list of token ids, in one batch. Outputs keep the prompts' order.
 
-        `sampling_params` is one for all, or one for each, and so is `lora`, the name of an adapter. Without a
-        max_tokens, a prompt gets up to 256.
+        `sampling_params` is one for all, or one for each. So is `lora`, the name of an adapter, and `suffix`, the text
+        after the gap that a code model is to fill. Without a max_tokens, a prompt gets up to 256.
         """
-        return self._generate(_as_batch(prompts), sampling_params, lora, "prompts")
+        batch = list(_as_batch(prompts))
+        suffixes = [suffix] * len(batch) if suffix is None or isinstance(suffix, str) else suffix
+        if len(suffixes) != len(batch):
+            raise RequestError(f"There are {len(batch)} prompts but {len(suffixes)} suffixes.")
+        for index, own in enumerate(suffixes):
+            if own:
+                with naming_item(item_name("prompts", index, len(batch))):
+                    batch[index] = self.model.input_processor.fim_encoder(own)(batch[index])
+        return self._generate(batch, sampling_params, lora, "prompts")
 
     def chat(
         self,
@@ -78,10 +91,15 @@ class TextGenerator(ABC):
         sampling_params: SamplingParams | None = None,
         *,
         lora: str | None = None,
+        suffix: str | None = None,
     ) -> Iterator[str]:
         """The text that follows one prompt, or answers one conversation, in pieces as it is written."""
         is_chat = len(prompt) > 0 and isinstance(prompt[0], dict)
+        if is_chat and suffix:
+            raise RequestError("suffix goes with a prompt, not with a conversation.", "suffix")
         ids = self.encode_chat(cast(Sequence[Message], prompt)) if is_chat else cast(Prompt, prompt)
+        if suffix:
+            ids = self.model.input_processor.fim_encoder(suffix)(ids)
         generation = self._prepare(ids, sampling_params or SamplingParams())
         generation.adapter = self.model.input_processor.adapter_number(lora)
         if is_chat:

@@ -1,7 +1,8 @@
 """Turns a prompt and its options into a generation that is sure to be servable, or says why not."""
 
+import functools
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from tsllm.sampling.params import SamplingParams
 from tsllm.sampling.rules import Phrases, TokenRules
 from tsllm.sampling.sequence import Constraint
 from tsllm.scheduling.sequence import MultimodalEmbedding
+from tsllm.text.templates.fim import FimFormat
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -34,6 +36,12 @@ class ImagePrompt(list[int]):
 
     mm_embeddings: tuple[MultimodalEmbedding, ...] = ()
     whole_runs: tuple[range, ...] = ()
+
+
+class FimPrompt(list[int]):
+    """Token ids that ask for the middle of a text, which `end_ids` end as end-of-sequence tokens do."""
+
+    end_ids: frozenset[int] = frozenset()
 
 
 class _Lists(NamedTuple):
@@ -55,6 +63,7 @@ class InputProcessor:
     max_model_len: int
     task: str = "generate"
     adapters: AdapterTable = field(default_factory=AdapterTable)
+    fim_template: str | None = None
     _recent_lists: deque[_Lists] = field(default_factory=lambda: deque(maxlen=8), init=False, compare=False)
 
     @property
@@ -85,14 +94,18 @@ class InputProcessor:
         if max_tokens is None:
             max_tokens = min(room, max(min(default_max_tokens or room, defaults.most_tokens(len(ids)) or room), least))
         params = defaults.fill(params)
+        ends, rules = defaults.eos_token_ids, self._rules(params)
+        if isinstance(prompt, FimPrompt):
+            ends |= prompt.end_ids
+            rules = rules and replace(rules, eos_token_ids=sorted(ends))
         generation = Generation(
             ids,
             params,
             max_tokens,
-            frozenset(params.stop_token_ids).union(() if params.ignore_eos else defaults.eos_token_ids),
+            frozenset(params.stop_token_ids).union(() if params.ignore_eos else ends),
             self.tokenizer,
             constraint,
-            rules=self._rules(params),
+            rules=rules,
             warpers=defaults.warpers_for(params),
             stop_strings=() if params.ignore_eos else defaults.stop_strings,
         )
@@ -129,9 +142,10 @@ class InputProcessor:
         """A word has other tokens after a space than at the start of a line."""
         if not words:
             return None
-        bare = [word.lstrip(" ") or word for word in words]
+        bare = [word.lstrip() or word for word in words]
         spellings = self.require_tokenizer().encode_all([*bare, *(f" {word}" for word in bare)])
-        return Phrases.banned(filter(None, spellings))
+        # A tokenizer may have tokens that the model lacks, and so cannot write.
+        return Phrases.banned(ids for ids in spellings if ids and max(ids) < self.vocab_size)
 
     def require_task(self, task: str) -> None:
         if task != self.task:
@@ -144,11 +158,36 @@ class InputProcessor:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         tokenizer = self.require_tokenizer()
-        if len(text) > _SHORT_TEXT_CHARACTERS:
-            self._check_long_text(text, tokenizer)
+        self._check_text(text, tokenizer)
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def _check_long_text(self, text: str, tokenizer: Tokenizer) -> None:
+    def fim_encoder(self, suffix: str, *, add_special_tokens: bool = True) -> Callable[[Prompt], FimPrompt]:
+        """Gives the prompt for the text between a prefix and this suffix."""
+        tokenizer = self.require_tokenizer()
+        if (fim := self._fim) is None:
+            message = "suffix needs a model with fill-in-the-middle tokens, such as <|fim_prefix|>, and this has none."
+            raise RequestError(message, "suffix", code="unsupported_parameter")
+        self._check_text(suffix, tokenizer)
+        suffix_ids = fim.encode(suffix)
+        end_ids = frozenset(token for token in fim.end_ids if token < self.vocab_size)
+
+        def encode(prefix: Prompt) -> FimPrompt:
+            if not isinstance(prefix, str):
+                raise RequestError("With suffix, a prompt must be a text, not token ids.", "prompt")
+            self._check_text(prefix, tokenizer)
+            prompt = FimPrompt(fim.prompt(prefix, suffix_ids, add_special_tokens=add_special_tokens))
+            prompt.end_ids = end_ids
+            return prompt
+
+        return encode
+
+    @functools.cached_property
+    def _fim(self) -> FimFormat | None:
+        return FimFormat.find(self.require_tokenizer(), self.fim_template)
+
+    def _check_text(self, text: str, tokenizer: Tokenizer) -> None:
+        if len(text) <= _SHORT_TEXT_CHARACTERS:
+            return
         most_bytes = max(_TEXT_BYTES, _TEXT_BYTES_PER_POSITION * self.max_model_len)
         if (size := len(text.encode(errors="replace"))) > most_bytes:
             estimate = max(size // 4, self.max_model_len + 1)

@@ -114,6 +114,7 @@ class TextService(Service):
         return complete(self.served, body, DEFAULT_MAX_TOKENS)
 
     def predict_tokens(self, prompt: str, options: Json, *, stream: bool, details: bool) -> Reply:
+        _refuse_prompt_fields(options)
         return tgi.generate(self.served, prompt, self._greedy_unless_asked(options), stream=stream, details=details)
 
     def job(self, item: Any, options: Json) -> BatchItem:
@@ -123,6 +124,7 @@ class TextService(Service):
                 raise RequestError(
                     f"{name} is not supported where a prediction is one text; use OpenAI's routes.", name
                 )
+        _refuse_prompt_fields(body)
         if body.get("n") not in (None, 1):
             raise _one_choice()
         if body.get("messages") is not None:
@@ -138,6 +140,12 @@ class TextService(Service):
         sampling = ("temperature", "do_sample", "top_p", "top_k", "min_p", "typical_p", "seed")
         asks = any(options.get(name) is not None for name in sampling)
         return options if asks or self.served.input_processor.defaults.samples else options | {"temperature": 0}
+
+
+def _refuse_prompt_fields(options: Json) -> None:
+    if options.get("prompt_logprobs") is not None or options.get("return_token_ids"):
+        name = "return_token_ids" if options.get("return_token_ids") else "prompt_logprobs"
+        raise unsupported(name, "This format's reply has no place for it; use OpenAI's routes.")
 
 
 def _one_choice() -> RequestError:

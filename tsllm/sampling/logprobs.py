@@ -1,5 +1,6 @@
 """Log-probabilities, for the requests that ask."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,11 @@ class Logprob(NamedTuple):
     token_id: int
     logprob: float
     top: dict[int, float]  # the alternatives that were asked for
+    rank: int | None = None  # of a prompt's token: how many tokens are at least as likely
+
+    def with_top(self, count: int) -> "Logprob":
+        """With only its first so many alternatives."""
+        return self if len(self.top) <= count else self._replace(top=dict(itertools.islice(self.top.items(), count)))
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -19,6 +25,11 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
         shifted = logits - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
     return np.asarray(np.fmax(shifted, FLOOR, out=shifted))
+
+
+def prompt_report(logits: np.ndarray, token_id: int, count: int) -> Logprob:
+    rank = int(np.count_nonzero(logits >= logits[token_id]))
+    return report(log_softmax(logits), token_id, count)._replace(rank=rank)
 
 
 def report(logprobs: np.ndarray, token_id: int, count: int, listed: Sequence[int] = ()) -> Logprob:

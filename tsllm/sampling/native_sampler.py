@@ -9,7 +9,7 @@ from tsllm.native.abi import SAMPLE_ROW, check, library
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import Logits
 from tsllm.sampling.base import PromptRow, SampleRow, warp
-from tsllm.sampling.logprobs import Logprob, log_softmax, report
+from tsllm.sampling.logprobs import Logprob, log_softmax, prompt_report, report
 
 _INTS_PER_ROW = SAMPLE_ROW.size // 4  # the last is the token
 
@@ -23,7 +23,7 @@ class NativeSampler:
     ) -> tuple[Sequence[int], dict[int, Logprob]]:
         logits = np.asarray(logits, np.float32)
         reports = {
-            row: report(log_softmax(logits[row]), token, generation.params.prompt_logprobs or 0)
+            row: prompt_report(logits[row], token, generation.params.prompt_logprobs or 0)
             for row, generation, token in scores
         }
         raw = {sample.row: log_softmax(logits[sample.row]) for sample in sample_rows if sample.generation.is_scored}

@@ -51,6 +51,8 @@ class TorchSampler:
                     own = tokens[_upload(some, logits, np.int64), None].clamp(min=0)
                     others = _upload([each + [0] * (width - len(each)) for each in lists], logits, np.int64)
                     parts.append(_logprobs(logits, rows, torch.cat([own, others], 1), best).flatten())
+                for at in range(0, len(scores), ROWS_AT_ONCE):
+                    parts.append(_ranks(logits, scores[at : at + ROWS_AT_ONCE]))
                 results = torch.cat(parts)
             wait = download(results)
 
@@ -58,7 +60,9 @@ class TorchSampler:
             numbers = wait()
             chosen, reports = numbers[: len(requests)].astype(int).tolist(), {}
             if wanted:
-                rows = numbers[len(requests) :].reshape(-1, 1 + width + 2 * best)
+                end = len(numbers) - len(scores)
+                rows = numbers[len(requests) : end].reshape(-1, 1 + width + 2 * best)
+                ranks = [None] * len(sample_rows) + numbers[end:].astype(int).tolist()
                 counts = [sample_rows[i].generation.params.logprobs or 0 for i in wanted if i < len(sample_rows)]
                 counts += [score.generation.params.prompt_logprobs or 0 for score in scores]
                 ranked = zip(*_ranked(rows[:, -best:], rows[:, -2 * best : -best], max(counts)), strict=True)
@@ -66,7 +70,7 @@ class TorchSampler:
                     wanted, listed, counts, rows[:, : 1 + width].tolist(), ranked, strict=True
                 ):
                     top = dict(zip(ids, own[1:], strict=False) if ids else zip(best_ids[:count], values, strict=False))
-                    reports[requests[i].row] = Logprob(chosen[i], own[0], top)
+                    reports[requests[i].row] = Logprob(chosen[i], own[0], top, ranks[i])
             return chosen[: len(sample_rows)], reports
 
         return PendingTokens(drawn, collect)
@@ -102,6 +106,11 @@ def _logprobs(logits: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor, best:
     logprobs = logits[rows].float().log_softmax(-1).nan_to_num(FLOOR).clamp(min=FLOOR)
     top = logprobs.topk(best)
     return torch.cat([logprobs.gather(1, ids).double(), top.values.double(), top.indices.double()], 1)
+
+
+def _ranks(logits: torch.Tensor, scores: list[PromptRow]) -> torch.Tensor:
+    rows, tokens = _upload([(score.row, score.token) for score in scores], logits, np.int64).T
+    return (logits[rows] >= logits[rows, tokens][:, None]).sum(1).double()
 
 
 def _ranked(ids: np.ndarray, logprobs: np.ndarray, count: int) -> tuple[list[list[int]], list[list[float]]]:

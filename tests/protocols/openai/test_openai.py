@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.replies import script
 from tsllm import LLM
 from tsllm.errors import RequestError
-from tsllm.protocols.openai.completions import _offsets_in
+from tsllm.protocols.openai.prompt_report import _offsets_in
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 

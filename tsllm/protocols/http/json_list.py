@@ -9,8 +9,9 @@ from tsllm.protocols.http.reply import to_json
 
 
 class JsonList:
-    def __init__(self) -> None:
+    def __init__(self, items: list[Any] | None = None) -> None:
         self._pieces: list[bytearray] = []  # each is items with commas between them; all but the last may be shared
+        self.extend(items or [])
 
     @property
     def nbytes(self) -> int:

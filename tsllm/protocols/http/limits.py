@@ -10,6 +10,8 @@ MAX_PROMPT_TOKENS = 1 << 23  # of all its sequences, at four bytes each
 MAX_OUTPUT_TOKENS = 1 << 19  # likewise, at about 200 bytes each until the reply has ended
 MAX_WHOLE_REPLY_BYTES = 96 << 20  # which the JVM holds while the client reads
 LOGPROB_BYTES = 32  # about what one takes in a completion's JSON
+RANKED_LOGPROB_BYTES = 80  # and one of prompt_logprobs
+TOKEN_ID_BYTES = 7
 
 
 def check_count(sequences: int, param: str) -> None:

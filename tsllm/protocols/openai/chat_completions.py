@@ -4,9 +4,12 @@ from tsllm.engine.outputs import Update
 from tsllm.protocols.chat.plan import start_turns
 from tsllm.protocols.chat.turn import Turn
 from tsllm.protocols.http.fields import Json, parse
+from tsllm.protocols.http.limits import check_reply_bytes
 from tsllm.protocols.http.reply import Reply
+from tsllm.protocols.openai.logprobs import token_text
+from tsllm.protocols.openai.prompt_report import PromptReport
 from tsllm.protocols.openai.schemas import ChatRequest
-from tsllm.protocols.openai.writer import openai_reply, token_text
+from tsllm.protocols.openai.writer import openai_reply
 from tsllm.protocols.served import Served
 from tsllm.sampling.logprobs import Logprob
 from tsllm.text.tokenizer.tokenizer import Tokenizer
@@ -27,16 +30,28 @@ def chat(served: Served, body: Json, default_max_tokens: int | None = None) -> R
 
 
 def chat_writers(served: Served, request: ChatRequest, default_max_tokens: int | None) -> list["ChatWriter"]:
-    return [ChatWriter(turn, served.tokenizer) for turn in start_turns(served, request, default_max_tokens)]
+    turns, report = start_turns(served, request, default_max_tokens), None
+    if request.return_token_ids or request.prompt_logprobs is not None:
+        report = PromptReport(
+            turns[0].choice.generation,
+            served.tokenizer,
+            token_ids=request.return_token_ids,
+            prompt_logprobs=request.prompt_logprobs,
+        )
+        check_reply_bytes(report.estimated_bytes * (request.n if request.stream else 1))
+    return [ChatWriter(turn, served.tokenizer, report, request.return_token_ids) for turn in turns]
 
 
 class ChatWriter:
     """Encodes a turn's events as the deltas of one choice."""
 
-    def __init__(self, turn: Turn, tokenizer: Tokenizer) -> None:
+    def __init__(self, turn: Turn, tokenizer: Tokenizer, report: PromptReport | None, has_token_ids: bool) -> None:
         self.turn = turn
         self.choice = turn.choice
-        self._tokenizer = tokenizer
+        self.report = report
+        if report:
+            self.choice.is_ready = report.catch_up
+        self._tokenizer, self._has_token_ids = tokenizer, has_token_ids
         self._num_calls = 0
         self._started = False
         self._is_first = turn.choice.generation.starts_text
@@ -61,7 +76,7 @@ class ChatWriter:
         if not self._started:
             self._started = True
             deltas.append({"delta": {"role": "assistant", "content": ""}, "finish_reason": None})
-        if delta or update.logprob or reason:
+        if delta or update.logprob or reason or self._has_token_ids:
             deltas.append({"delta": delta, "finish_reason": reason})
         return deltas
 

@@ -1,26 +1,30 @@
 """OpenAI's v1/completions."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from tsllm.engine.generation import Generation
-from tsllm.engine.input_processor import Prompt
+from tsllm.engine.input_processor import FimPrompt, Prompt
 from tsllm.engine.outputs import Update
 from tsllm.errors import RequestError, item_name, naming_item, shown
 from tsllm.protocols.chat.output_format import output_format
 from tsllm.protocols.http.fields import Json, parse
 from tsllm.protocols.http.json_list import JsonList
-from tsllm.protocols.http.limits import LOGPROB_BYTES, check_count, check_prompt_tokens, check_reply_bytes
+from tsllm.protocols.http.limits import check_count, check_prompt_tokens, check_reply_bytes
 from tsllm.protocols.http.reply import Choice, Reply
+from tsllm.protocols.openai.logprobs import LOGPROB_LISTS, logprob_row
+from tsllm.protocols.openai.prompt_report import PromptReport
 from tsllm.protocols.openai.schemas import CompletionRequest
-from tsllm.protocols.openai.writer import openai_reply, token_text
+from tsllm.protocols.openai.writer import openai_reply
 from tsllm.protocols.served import Served
-from tsllm.sampling.logprobs import Logprob
+from tsllm.sampling.sequence import Constraint
+from tsllm.structured.further_ends import GrammarWithEnds
+from tsllm.structured.grammar import Grammar
 from tsllm.text.tokenizer.detokenizer import Detokenizer
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 
 OPENAI_MAX_TOKENS = 16
-_LOGPROB_LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 def complete(served: Served, body: Json, default_max_tokens: int = OPENAI_MAX_TOKENS) -> Reply:
@@ -32,33 +36,73 @@ def complete(served: Served, body: Json, default_max_tokens: int = OPENAI_MAX_TO
 def completion_writers(served: Served, request: CompletionRequest, default_max_tokens: int) -> list["CompletionWriter"]:
     prompts = _prompts(request.prompt)
     check_count(len(prompts) * request.n, "prompt")
-    scoring = {"logprobs": request.logprobs, "prompt_logprobs": request.logprobs if request.echo else None}
-    params = served.sampling_params(request, **scoring)
+    encode = _encoder(served, request)
+    params = served.sampling_params(request, logprobs=request.logprobs)
+    request = _with_echo_as_ids(request)
+    echo_logprobs = request.logprobs if request.echo else None
+    counts = [count for count in (request.prompt_logprobs, echo_logprobs) if count is not None]
+    if counts:
+        params = replace(params, prompt_logprobs=max(counts))
     grammar = output_format(served.grammars, request)
     writers: list[CompletionWriter] = []
-    prompt_tokens = echoed_bytes = 0
+    prompt_tokens = reported_bytes = 0
     served.check_options(params, ends_by_format=grammar is not None)
     max_tokens = default_max_tokens if params.max_tokens is None else params.max_tokens
     for index, prompt in enumerate(prompts):
         with naming_item(item := item_name("prompt", index, len(prompts))):
-            whole = served.encode_prompt(prompt, add_special_tokens=request.add_special_tokens)
+            whole = encode(prompt)
             ids = served.truncated(whole, request, max_tokens)
         prompt_tokens += len(ids) * request.n
         check_prompt_tokens(prompt_tokens, "prompt")
         with naming_item(item):
-            constraint = grammar.copy if grammar else None
+            constraint = _constraint(grammar, ids) if grammar else None
             choices = served.choices(ids, params, request, default_max_tokens=default_max_tokens, constraint=constraint)
         for choice in choices:
             choice.generation.item = item
-        echo = None
+        report, echo = None, ""
         if request.echo:
             is_as_sent = isinstance(prompt, str) and len(ids) == len(whole)
-            text = str(prompt) if is_as_sent else served.tokenizer.decode(ids)
-            echo = Echo(text, choices[0].generation, served.tokenizer)
-            echoed_bytes += request.n * echo.estimated_bytes
-            check_reply_bytes(echoed_bytes)
-        writers += [CompletionWriter(choice, served.tokenizer, echo) for choice in choices]
+            echo = str(prompt) if is_as_sent else served.tokenizer.decode(ids)
+        if echo or counts or request.return_token_ids:
+            report = PromptReport(
+                choices[0].generation,
+                served.tokenizer,
+                token_ids=request.return_token_ids,
+                prompt_logprobs=request.prompt_logprobs,
+                echo=echo,
+                echo_logprobs=echo_logprobs,
+            )
+            reported_bytes += request.n * report.estimated_bytes
+            check_reply_bytes(reported_bytes)
+        writers += [CompletionWriter(each, served.tokenizer, report, request.return_token_ids) for each in choices]
     return writers
+
+
+def _encoder(served: Served, request: CompletionRequest) -> Callable[[Any], list[int]]:
+    """Gives the ids of each of the request's prompts, with its suffix."""
+    if not request.suffix:
+        return functools.partial(served.encode_prompt, add_special_tokens=request.add_special_tokens)
+    if request.echo:
+        raise RequestError("echo cannot be used with suffix, since the prompt is then not one text.", "echo")
+    if request.truncate_prompt_tokens is not None:
+        message = "truncate_prompt_tokens cannot be used with suffix, since it would cut the tokens that mark the gap."
+        raise RequestError(message, "truncate_prompt_tokens")
+    encode = served.input_processor.fim_encoder(request.suffix, add_special_tokens=request.add_special_tokens)
+    return lambda prompt: encode(served.hooks.prompt(prompt) if prompt and isinstance(prompt, str) else prompt)
+
+
+def _with_echo_as_ids(request: CompletionRequest) -> CompletionRequest:
+    """As in vLLM, return_token_ids turns an echo into prompt_token_ids, and its scores into prompt_logprobs."""
+    if not (request.echo and request.return_token_ids):
+        return request
+    count = request.logprobs if request.prompt_logprobs is None else request.prompt_logprobs
+    return request.model_copy(update={"echo": False, "prompt_logprobs": count})
+
+
+def _constraint(grammar: Grammar, prompt: Sequence[int]) -> Callable[[], Constraint]:
+    return (
+        functools.partial(GrammarWithEnds, grammar, prompt.end_ids) if isinstance(prompt, FimPrompt) else grammar.copy
+    )
 
 
 def _prompts(prompt: str | list[Any]) -> list[Prompt]:
@@ -70,77 +114,28 @@ def _prompts(prompt: str | list[Any]) -> list[Prompt]:
     return prompt
 
 
-def _offsets_in(prompt: str, ids: Iterable[int], tokenizer: Tokenizer) -> Iterator[int]:
-    """Where each token starts. The tokenizer may have added a special token or a space that the text does not have."""
-    pieces, at = Detokenizer(tokenizer, skip_special_tokens=False), 0
-    for token_id in ids:
-        yield min(at, len(prompt))
-        piece = pieces.push(token_id)
-        if not prompt.startswith(piece, at):
-            piece = "" if token_id in tokenizer.special_ids else piece.removeprefix(" ")
-        at += len(piece)
-
-
-def _logprob_row(tokenizer: Tokenizer, token_id: int, scored: Logprob | None, offset: int) -> tuple[Any, ...]:
-    """A token's item in each of _LOGPROB_LISTS."""
-
-    def spell(token_id: int) -> str:
-        return token_text(tokenizer.token_bytes(token_id))
-
-    top = scored and {spell(i): logprob for i, logprob in (scored.top | {token_id: scored.logprob}).items()}
-    return spell(token_id), scored and scored.logprob, top, offset
-
-
-class Echo:
-    """The echoed prompt that its choices share. `scorer` is the one generation that computes its log-probabilities."""
-
-    def __init__(self, text: str, scorer: Generation, tokenizer: Tokenizer) -> None:
-        self.text = text
-        self.lists = {key: JsonList() for key in _LOGPROB_LISTS}
-        self._scorer, self._tokenizer = scorer, tokenizer
-        self._offsets = _offsets_in(text, scorer.tokens[: scorer.num_prompt_tokens], tokenizer)
-        self._num_unscored = 0
-        self.estimated_bytes = len(text.encode(errors="replace"))
-        if (alternatives := scorer.params.prompt_logprobs) is not None:
-            self.estimated_bytes += scorer.num_prompt_tokens * (alternatives + 2) * LOGPROB_BYTES
-            self._num_unscored = scorer.num_prompt_tokens
-            self._add([(scorer.tokens[0], None)])  # nothing predicts the first token
-
-    def catch_up(self) -> bool:
-        """Encode the prompt log-probabilities that have arrived, and return whether they are complete."""
-        if new := self._scorer.prompt_logprobs[:]:
-            del self._scorer.prompt_logprobs[: len(new)]  # the engine only appends
-            self._add([(scored.token_id, scored) for scored in new])
-        return self._num_unscored == 0
-
-    def _add(self, tokens: list[tuple[int, Logprob | None]]) -> None:
-        rows = [_logprob_row(self._tokenizer, *token, next(self._offsets)) for token in tokens]
-        for encoded, items in zip(self.lists.values(), zip(*rows, strict=True), strict=True):
-            encoded.extend(list(items))
-        self._num_unscored -= len(tokens)
-
-
 class CompletionWriter:
-    def __init__(self, choice: Choice, tokenizer: Tokenizer, echo: Echo | None) -> None:
+    def __init__(self, choice: Choice, tokenizer: Tokenizer, report: PromptReport | None, has_token_ids: bool) -> None:
         self.choice = choice
-        self._tokenizer = tokenizer
-        self._unsent_text = echo.text if echo else ""
-        self._unsent_lists = echo.lists if echo else {}
+        self.report = report
+        self._tokenizer, self._has_token_ids = tokenizer, has_token_ids
+        self._unsent_text = report.echo if report else ""
+        self._unsent_lists = report.echo_lists if report else {}
         self._offset = len(self._unsent_text)
         self._pieces = Detokenizer(tokenizer, choice.generation.params.skip_special_tokens)
-        if echo:
-            choice.is_ready = echo.catch_up
+        if report:
+            choice.is_ready = report.catch_up
 
     def deltas(self, update: Update) -> list[Json]:
         text, self._unsent_text = self._unsent_text + update.text, ""
-        is_news = text or update.logprob or update.finish_reason
+        is_news = text or update.logprob or update.finish_reason or self._has_token_ids
         return [{"text": text, "finish_reason": update.finish_reason}] if is_news else []
 
     def logprobs(self, update: Update) -> Json:
-        own: Json = {key: [] for key in _LOGPROB_LISTS}
+        own: Json = {key: [] for key in LOGPROB_LISTS}
         if update.token_id is not None:
-            row = _logprob_row(self._tokenizer, update.token_id, update.logprob, self._offset)
-            own = {key: [item] for key, item in zip(_LOGPROB_LISTS, row, strict=True)}
+            row = logprob_row(self._tokenizer, update.token_id, update.logprob, self._offset)
+            own = {key: [item] for key, item in zip(LOGPROB_LISTS, row, strict=True)}
             self._offset += len(self._pieces.push(update.token_id))
         for key, echoed in self._unsent_lists.items():
             items, own[key] = own[key], JsonList()

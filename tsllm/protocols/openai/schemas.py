@@ -76,6 +76,8 @@ class GeneratingRequest(SamplingRequest):
     stop: str | Items[str] = []
     n: int = Field(default=1, ge=1, le=MAX_N)
     best_of: int | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -87,6 +89,7 @@ class GeneratingRequest(SamplingRequest):
 
 class CompletionRequest(GeneratingRequest):
     prompt: str | list[Any]
+    suffix: str = ""
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True

@@ -11,6 +11,7 @@ from tsllm.protocols.http.fields import Json
 from tsllm.protocols.http.json_list import JsonList, encode_with_lists
 from tsllm.protocols.http.limits import check_reply_bytes
 from tsllm.protocols.http.reply import END_OF_EVENTS, Choice, EventReply, Reply, data_events, to_json
+from tsllm.protocols.openai.prompt_report import PromptReport
 from tsllm.protocols.openai.schemas import GeneratingRequest, StreamOptions
 
 # A drain stops once it is past one of these, so that a large reply does not hold up the others' frames.
@@ -22,9 +23,13 @@ class Writer(Protocol):
     """Writes one choice."""
 
     choice: Choice
+    report: PromptReport | None  # if the request asks anything about the prompt
 
     def deltas(self, update: Update) -> list[Json]:
-        """The entries of `choices` for this update's events, without their index and their logprobs."""
+        """The entries of `choices` for this update's events, without their index, logprobs and token ids.
+
+        If the request asks for logprobs or token ids, there is at least one.
+        """
         ...
 
     def logprobs(self, update: Update) -> Json:
@@ -42,12 +47,25 @@ def _is_scored(writer: Writer) -> bool:
     return writer.choice.generation.params.logprobs is not None
 
 
+def _token_ids(updates: Sequence[Update]) -> list[int]:
+    return [update.token_id for update in updates if update.token_id is not None]
+
+
+def _prompt_fields(writer: Writer) -> Json:
+    return writer.report.fields if writer.report else {}
+
+
 class _JoinedReply(Reply):
     """Encodes log-probabilities as they come, and the rest a few choices at a time once all have finished."""
 
-    def __init__(self, writers: Sequence[Writer], head: Json, usage: Callable[[], Json]) -> None:
+    def __init__(
+        self, writers: Sequence[Writer], head: Json, usage: Callable[[], Json], *, chat: bool, token_ids: bool
+    ) -> None:
         super().__init__([writer.choice for writer in writers], bytes)
         self._writers, self._head, self._usage = writers, head, usage
+        self._chat, self._has_token_ids = chat, token_ids
+        # A chat has one prompt, whose fields go beside the choices. A completion's go in each choice.
+        self._reports = [writer.report for writer in (writers[:1] if chat else writers) if writer.report]
         self._logprobs: list[Json] = [{} for _ in writers]
         self._num_written = 0  # choices
 
@@ -71,18 +89,34 @@ class _JoinedReply(Reply):
                         joined[key] = None
                     else:
                         joined.setdefault(key, JsonList()).extend(items)
-        check_reply_bytes(sum(items.nbytes for joined in self._logprobs for items in joined.values() if items))
+        logprob_bytes = sum(items.nbytes for joined in self._logprobs for items in joined.values() if items)
+        check_reply_bytes(logprob_bytes + sum(report.field_bytes for report in self._reports))
 
     def _next_choice(self) -> Iterator[bytes | bytearray]:
         index = self._num_written
+        writer = self._writers[index]
+        fields = _prompt_fields(writer)
         logprobs, self._logprobs[index] = self._logprobs[index] or None, {}
-        entry = {"index": index, **whole_choice(self._writers[index]), "logprobs": logprobs}
+        entry = {"index": index, **whole_choice(writer), "logprobs": logprobs}
+        if self._has_token_ids:
+            entry["token_ids"] = _token_ids(writer.choice.updates)
+        if not self._chat:
+            entry |= fields
         yield b"," if index else to_json(self._head)[:-1] + b',"choices":['
-        yield from encode_with_lists(entry) if logprobs else (to_json(entry),)
+        yield from encode_with_lists(entry) if logprobs or fields else (to_json(entry),)
         self._num_written += 1
         self.done = self._num_written == len(self._writers)
         if self.done:
-            yield b'],"usage":%s}' % to_json(self._usage())
+            yield b"]"
+            yield from _members(fields if self._chat else {})
+            yield b',"usage":%s}' % to_json(self._usage())
+
+
+def _members(fields: Json) -> Iterator[bytes | bytearray]:
+    """Further members of an object that is being written, each of which is a JsonList."""
+    for key, items in fields.items():
+        yield b",%s:" % to_json(key)
+        yield from items.encoded()
 
 
 def openai_reply(
@@ -115,12 +149,17 @@ def openai_reply(
     for writer in writers:
         writer.choice.keeps_logprobs = not _is_scored(writer)
     if not request.stream:
-        whole = _JoinedReply(writers, head, lambda: usage(sum(each.generation.num_output_tokens for each in choices)))
-        return whole.named(reply_id)
+
+        def final_usage() -> Json:
+            return usage(sum(each.generation.num_output_tokens for each in choices))
+
+        return _JoinedReply(writers, head, final_usage, chat=chat, token_ids=request.return_token_ids).named(reply_id)
 
     options = request.stream_options or StreamOptions()
     tail = {"usage": None} if options.include_usage else {}
     num_sent = 0
+    # These go in each choice's first chunk.
+    unsent_fields = {index: fields for index, writer in enumerate(writers) if (fields := _prompt_fields(writer))}
     # What is the same in every chunk is encoded once.
     opening, _, ending = to_json({**head, "choices": None, **tail}).rpartition(b'"choices":null')
 
@@ -139,8 +178,16 @@ def openai_reply(
                 for delta in deltas:
                     logprobs = writer.logprobs(update) if is_scored and delta is deltas[-1] else None
                     entry = {"index": index, **delta, "logprobs": logprobs}
-                    encoded = b"".join(encode_with_lists(entry)) if logprobs else to_json(entry)
-                    data += b'data: %s"choices":[%s]%s\n\n' % (opening, encoded, end)
+                    if request.return_token_ids and delta is deltas[-1]:
+                        entry["token_ids"] = _token_ids([update])
+                    beside = b""
+                    if fields := unsent_fields.pop(index, None):
+                        if chat:
+                            beside = b"".join(_members(fields))
+                        else:
+                            entry |= fields
+                    encoded = b"".join(encode_with_lists(entry)) if logprobs or fields else to_json(entry)
+                    data += b'data: %s"choices":[%s]%s%s\n\n' % (opening, encoded, beside, end)
         return bytes(data)
 
     def closing() -> bytes:
@@ -148,11 +195,3 @@ def openai_reply(
         return data_events(last) + END_OF_EVENTS
 
     return EventReply(choices, poll, errors.OPENAI.event, closing).named(reply_id)
-
-
-def token_text(data: bytes) -> str:
-    """OpenAI's spelling of a token, which may be part of a character."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -62,7 +62,7 @@ class PlainEncoder:
     def __init__(self, backend: tokenizers.Tokenizer, special_ids: Collection[int], unknown_id: int | None) -> None:
         added = backend.get_added_tokens_decoder()
         self._ids = {token.content: token_id for token_id, token in added.items()}
-        self._special_ids, self._reserved = special_ids, {*added, *special_ids}
+        self._reserved = {*added, *special_ids}
         self._unknown_id = unknown_id
         self._finder = TokenFinder(added.values(), backend.normalizer)
         self._bare = tokenizers.Tokenizer(backend.model)
@@ -75,9 +75,9 @@ class PlainEncoder:
         found = self._finder.find(_MARKED.sub(_MASK, marked.lstrip(PLAIN + APART)))
         return self._encode(unmarked(marked), found, set(places_of(PLAIN, marked)), set(places_of(APART, marked)))
 
-    def encode_unmarked(self, text: str) -> list[int]:
-        """As if every special token in it had a mark."""
-        found = [each for each in self._finder.find(text) if self._ids[each.token.content] not in self._special_ids]
+    def encode_unmarked(self, text: str, hidden_ids: Container[int | None]) -> list[int]:
+        """As if every one of these added tokens in it had a mark."""
+        found = [each for each in self._finder.find(text) if self._ids[each.token.content] not in hidden_ids]
         return self._encode(text, found, range(len(text)), set())
 
     def _encode(self, text: str, found: list[Found], plain: Container[int], apart: set[int]) -> list[int]:

@@ -16,6 +16,7 @@ from tsllm.utils.files import read_json, read_text
 from tsllm.work.lanes import tokenizing
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_LEAD = "\U0010fffd"  # takes the space that goes before a text, and merges with nothing after it
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 # Byte-level BPE shows a printable byte as itself, and the others as the characters from U+0100 on.
@@ -97,9 +98,18 @@ class Tokenizer:
     def encode_plain(self, texts: list[str]) -> list[list[int]]:
         """Like `encode_all`, but the spelling of a special token is ordinary text."""
         return [
-            ids if self.special_ids.isdisjoint(ids) else self._plain.encode_unmarked(text)
+            ids if self.special_ids.isdisjoint(ids) else self._plain.encode_unmarked(text, self.special_ids)
             for text, ids in zip(texts, self.encode_all(texts), strict=True)
         ]
+
+    def encode_continuation(self, text: str, hidden_ids: frozenset[int] = frozenset()) -> list[int]:
+        """The ids of exactly this text, with no space put before it. The spelling of a hidden token stays text."""
+        check_characters(text)
+        lead = _LEAD * self.adds_space
+        skipped, ids = self.encode_all([lead, lead + text])
+        if not hidden_ids.isdisjoint(ids):
+            ids = self._plain.encode_unmarked(lead + text, hidden_ids)
+        return ids[len(skipped) :]
 
     def is_found_after_normalizing(self, added_token: str) -> bool:
         """Most added tokens are looked for only in a text as it was given."""
@@ -126,6 +136,16 @@ class Tokenizer:
     def longest_token(self) -> int:
         """An upper bound on a token's length, in characters."""
         return max(map(len, self.backend.get_vocab()))
+
+    @functools.cached_property
+    def adds_space(self) -> bool:
+        """Whether encoding puts a space before a text, as SentencePiece does."""
+        return b"".join(map(self.token_bytes, self.encode("a", add_special_tokens=False))) == b" a"
+
+    @property
+    def leading_ids(self) -> list[int]:
+        """The special tokens that are added before a text."""
+        return self._frame[0]
 
     @functools.cached_property
     def _plain(self) -> PlainEncoder:

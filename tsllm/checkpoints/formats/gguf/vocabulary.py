@@ -39,6 +39,7 @@ _WHOLE_WORDS_FIRST = (*_LIKE_LLAMA3, "smaug-bpe", "glm4", "tekken", "pixtral", "
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _USUAL_IDS = {"llama": {"bos": 1, "eos": 2, "unknown": 0}}  # by the kind of tokenizer, where a file names none
 _ENDING_IDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_FIM_IDS = (("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle"))  # the second are the older names
 # A file has one id that ends a text, where a model's generation config had several.
 _ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<turn|>"),
@@ -48,8 +49,8 @@ _ENDS = (
 _MORE_ENDS = {"glm4moe": ("<|user|>",), "gemma4": ("<|tool_response>",)}
 _HARMLESS = re.compile(
     r"""
-    # These name tokens for masking, for pairs of texts and for filling in the middle, which a prompt spells itself.
-      (sep[ae]rator|cls|mask|fim_(pre|suf|mid)|prefix|suffix|middle)_token_id | add_(sep|cls|mask|padding|unknown)_token
+    # These name tokens for masking and for pairs of texts, which a prompt spells itself.
+      (sep[ae]rator|cls|mask)_token_id | add_(sep|cls|mask|padding|unknown)_token
     # llama.cpp applies these to other kinds of tokenizer, or not to a reply.
     | pre | scores | add_space_prefix | token_type_count | remove_extra_whitespaces | precompiled_charsmap
     | dna_auto_tags | clean_spaces
@@ -79,6 +80,8 @@ def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> list[int]:
     named = _named_ids(keys)
     _add_frame(tokenizer, keys, named)
     config: dict[str, Any] = {name: tokens[named[key]] for key, name in _NAMED.items() if key in named}
+    if fim_tokens := _fim_tokens(keys):
+        config["fim_tokens"] = fim_tokens
     prefix = "tokenizer.chat_template"
     templates = {
         key[len(prefix) + 1 :] or "default": text
@@ -97,6 +100,15 @@ def _named_ids(keys: MetadataKeys) -> dict[str, int]:
     """As in llama.cpp, an id beyond the vocabulary counts as none. Old files have -1 for no padding token."""
     stated = {name: keys.get(f"{name}_token_id", -1) for name in (*_NAMED, *_ENDING_IDS)}
     return _USUAL_IDS.get(keys["model"], {}) | {name: i for name, i in stated.items() if 0 <= i < len(keys["tokens"])}
+
+
+def _fim_tokens(keys: MetadataKeys) -> list[str] | None:
+    """llama.cpp's converter gives every Gemma the ids of CodeGemma's, which in the others are unused tokens."""
+    tokens = keys["tokens"]
+    for ids in [[keys.get(f"{name}_token_id", -1) for name in names] for names in _FIM_IDS]:
+        if all(0 <= i < len(tokens) and not tokens[i].startswith("<unused") for i in ids) and len(set(ids)) == len(ids):
+            return [tokens[i] for i in ids]
+    return None
 
 
 def _ends_by_name(ids: dict[str, int], types: list[int], architecture: str) -> list[int]:
