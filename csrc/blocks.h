@@ -23,7 +23,8 @@ enum tsllm_block_kind {
   TSLLM_KEEP_WANTED,
   TSLLM_HEAD,
   TSLLM_LAYER_NORM,
-  TSLLM_ADD_GIVEN
+  TSLLM_ADD_GIVEN,
+  TSLLM_MAMBA2
 };
 
 typedef struct {
@@ -49,7 +50,8 @@ typedef struct {
 // u is the up projection clamped to it. SiLU and the tanh form of GELU are cases of this.
 typedef struct {
   float linear, cubic, limit, up_offset;
-  int32_t exact_gelu; // the normal distribution's Phi(g) replaces the sigmoid
+  int32_t exact_gelu;   // the normal distribution's Phi(g) replaces the sigmoid
+  int32_t squared_relu; // max(g, 0) replaces the sigmoid
 } tsllm_activation;
 
 // scale * table[token], or the embedding that the step gives; plus a row of each vector.
@@ -116,7 +118,8 @@ typedef struct {
 typedef struct {
   tsllm_wiring wiring;
   tsllm_router router;
-  const tsllm_packed *gate, *up, *down; // a matrix for each expert
+  const tsllm_packed *gate, *up, *down;        // a matrix for each expert; without `up`, u is 1
+  const tsllm_packed *to_latent, *from_latent; // optional: they come before and after the experts, but not the router
   tsllm_activation activation;
 } tsllm_experts;
 
@@ -144,6 +147,17 @@ typedef struct {
   int32_t key_heads, value_heads, key_dim, value_dim;
   int32_t sigmoid_gate; // the gate's sigmoid multiplies the heads' output, rather than its SiLU
 } tsllm_delta_rule;
+
+// Mamba-2 (Dao and Gu, 2024). Each channel has a state of `state_dim` numbers, and a group's heads share B and C.
+typedef struct {
+  tsllm_wiring wiring;
+  const tsllm_packed *gate, *xbc, *step, *out;
+  tsllm_filter filter;                    // on xbc, followed by SiLU
+  tsllm_vector log_rate, step_bias, skip; // [heads]
+  tsllm_norm out_norm;                    // of each group, after the gate; its weight spans all groups
+  int32_t heads, head_dim, groups, state_dim;
+  float min_step, max_step;
+} tsllm_mamba2;
 
 // An MLP whose up projection is replaced by an input of this layer's own:
 // mix_scale * (context_norm(context_scale * context(source)) + table_scale * table[token]).

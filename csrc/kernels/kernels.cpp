@@ -12,6 +12,7 @@
 #include "kernels/quantize.h"
 #include "kernels/recurrence.h"
 #include "kernels/scans.h"
+#include "kernels/selective_scan.h"
 
 #include "kernels/activations.h"
 #include "kernels/rows.h"
@@ -69,10 +70,10 @@ void write_kv(const KvHead& kv, int block, int slot, const float* key, const flo
 } // namespace
 
 extern const Kernels TSLLM_KERNELS = {
-    kName,      kUnsignedWeights, kBf16Dots, kFloatTileRows, kInt8TileRows, kIntUnit,     linear,    adapter_down,
-    adapter_up, pack_query,       attend,    merge,          write_row,     read_row,     copy_row,  write_gated,
-    normalize,  layer_norm,       rotate,    apply_gate,     soft_cap,      filter,       delta,     write_kv,
-    quantize,   round_block,      widen,     rotate_blocks,  largest,       exponentiate, sum_above,
+    kName,      kUnsignedWeights, kBf16Dots,   kFloatTileRows, kInt8TileRows, kIntUnit, linear,       adapter_down,
+    adapter_up, pack_query,       attend,      merge,          write_row,     read_row, copy_row,     write_gated,
+    normalize,  layer_norm,       rotate,      apply_gate,     soft_cap,      filter,   delta,        selective_scan,
+    write_kv,   quantize,         round_block, widen,          rotate_blocks, largest,  exponentiate, sum_above,
 };
 
 } // namespace tsllm

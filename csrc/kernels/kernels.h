@@ -76,6 +76,23 @@ struct DeltaTask {
   const void* ahead; // a slice to prefetch, or null
 };
 
+// Some tokens' updates of a slice of a Mamba-2 state: [state_dim][kPanel] floats, for `channels` channels of one group.
+// The other arrays begin at the first token and the slice's first channel or head, and a stride leads to the next
+// token.
+struct ScanTask {
+  const float* from;
+  float* to; // may be `from`
+  int state_dim, tokens, channels;
+  int head_dim, in_first_head; // the latter counts the first head's channels from the slice's first on
+  const float *x, *b, *c;
+  size_t x_stride;
+  const float *steps, *decays; // for each head
+  size_t head_stride;
+  const float* skip; // for each channel
+  float* gate;       // the result replaces it
+  size_t gate_stride;
+};
+
 constexpr int kMostRounded = 8 * kBlock; // weights that the quantizers give one scale
 
 // One group of inputs of some outputs, on its way to four bits. See tsllm_round_block, whose arrays these are parts of.
@@ -128,6 +145,7 @@ struct Kernels {
   void (*filter)(float* out, const float* const* inputs, const float* taps, const float* bias, int width, int size,
                  bool silu);
   void (*delta)(const DeltaTask&);
+  void (*selective_scan)(const ScanTask&);
   void (*write_kv)(const KvHead&, int block, int slot, const float* key, const float* value, int head_dim);
 
   // `x` is [groups][size]. Gives each weight's int8 value or int4 index, and each group's scale.

@@ -53,6 +53,11 @@ void write_gated(const Activations& a, int first_row, int rows, int block, const
                  const tsllm_activation& activation) {
   const tsllm_activation f = activation;
   const auto times_up = [=](Floats y, int at) { return up ? y * (clamp(load(up + at), f.limit) + f.up_offset) : y; };
+  if (f.squared_relu)
+    return write_activated(a, first_row, rows, block, [=](int at) {
+      const Floats g = min(splat(f.limit), max(Floats{}, load(gate + at)));
+      return times_up(g * g, at);
+    });
   if (f.exact_gelu)
     return write_activated(a, first_row, rows, block,
                            [=](int at) { return times_up(exact_gelu(load(gate + at)), at); });

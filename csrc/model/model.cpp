@@ -29,6 +29,7 @@ std::unique_ptr<Block> make_block(Context& context, int kind, const void* block)
   case TSLLM_EXPERTS: return make_block(context, *(const tsllm_experts*)block);
   case TSLLM_SHORT_CONV: return make_block(context, *(const tsllm_short_conv*)block);
   case TSLLM_DELTA_RULE: return make_block(context, *(const tsllm_delta_rule*)block);
+  case TSLLM_MAMBA2: return make_block(context, *(const tsllm_mamba2*)block);
   case TSLLM_LAYER_INPUT: return make_block(context, *(const tsllm_layer_input*)block);
   case TSLLM_KEEP_WANTED: return make_block(context, *(const tsllm_keep_wanted*)block);
   case TSLLM_HEAD: return make_block(context, *(const tsllm_head*)block);

@@ -104,8 +104,8 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestMo
   const int h = t.hidden, inner = t.intermediate, q = t.heads * t.head_dim, kv = t.kv_heads * t.head_dim;
   const auto wiring = [&] { return tsllm_wiring{w.norm(h), 0, 0, true, 0.7f}; };
   const auto add = [&](int kind, const auto& block) { model.add(kind, &block); };
-  const tsllm_activation silu = {1, 0, INFINITY, 0, false}, clamped = {1.6f, 0.07f, 1.5f, 1, false};
-  const tsllm_activation gelu = {0, 0, INFINITY, 0, true};
+  const tsllm_activation silu = {1, 0, INFINITY, 0, false, false}, clamped = {1.6f, 0.07f, 1.5f, 1, false, false};
+  const tsllm_activation gelu = {0, 0, INFINITY, 0, true, false}, relu2 = {0, 0, INFINITY, 0, false, true};
   const tsllm_packed* table = w.matrix(t.vocab, h);
   add(TSLLM_EMBED, tsllm_embed{table, 0, 8, w.vector(t.tokens * h, 0, 0.1f), w.vector(h, 0, 0.1f)});
   add(TSLLM_ADD, tsllm_wiring{w.norm(h), 0, 1, false, 1});
@@ -137,8 +137,8 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestMo
   add(TSLLM_LAYER_NORM, tsllm_layer_norm{w.vector(h, 1, 0.3f), w.vector(h, 0, 0.1f), 1e-5f, 0, 0});
   // Every expert is chosen, because rounding could settle a near tie either way.
   const tsllm_router router = {w.matrix(2, h), {}, {}, w.vector(2, 1, 0.2f), 2, false, true, 1, 1};
-  add(TSLLM_EXPERTS,
-      tsllm_experts{wiring(), router, w.matrix(inner, h, 2), w.matrix(inner, h, 2), w.matrix(h, inner, 2), clamped});
+  add(TSLLM_EXPERTS, tsllm_experts{wiring(), router, w.matrix(inner, h, 2), w.matrix(inner, h, 2),
+                                   w.matrix(h, inner, 2), nullptr, nullptr, clamped});
   add(TSLLM_SHORT_CONV,
       tsllm_short_conv{wiring(), w.matrix(h, h), w.matrix(h, h), w.matrix(h, h), w.matrix(h, h), w.filter(h)});
   const int values = 2 * t.head_dim, qkv = 2 * 20 + values;
@@ -157,6 +157,13 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestMo
                                          20,
                                          t.head_dim,
                                          false});
+  // These two add little, or the differences that rounding makes would grow with the model.
+  const auto faint = [&] { return tsllm_wiring{w.norm(h), 0, 0, true, 0.2f}; };
+  add(TSLLM_MAMBA2,
+      tsllm_mamba2{faint(), w.matrix(80, h), w.matrix(100, h), w.matrix(4, h), w.matrix(h, 80), w.filter(100),
+                   w.vector(4, -2, 1), w.vector(4, 0, 1), w.vector(4, 1, 0.3f), w.norm(80), 4, 20, 2, 5, 0.1f, 1.5f});
+  add(TSLLM_EXPERTS, tsllm_experts{faint(), router, w.matrix(inner, 40, 2), nullptr, w.matrix(40, inner, 2),
+                                   w.matrix(40, h), w.matrix(h, 40), relu2});
   add(TSLLM_KEEP_WANTED, tsllm_keep_wanted{0b11});
   add(TSLLM_LAYER_INPUT, tsllm_layer_input{wiring(), w.matrix(9, h), w.matrix(h, 9), w.matrix(9, h), table, w.norm(9),
                                            silu, 1, 5, 0.5f, 3, 0.7f});

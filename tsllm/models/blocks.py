@@ -80,10 +80,12 @@ class Activation:
     limit: float = math.inf
     up_offset: float = 0.0
     exact_gelu: bool = False  # the normal distribution's Phi(g) replaces the sigmoid
+    squared_relu: bool = False  # max(g, 0) replaces the sigmoid
 
 
 SILU = Activation()
 GELU = Activation(exact_gelu=True)
+RELU2 = Activation(squared_relu=True)
 GELU_TANH = Activation(2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
 
 
@@ -164,9 +166,11 @@ class Experts:
 
     router: Router
     gate: Matrix
-    up: Matrix
+    up: Matrix | None  # None in experts without gating
     down: Matrix
     activation: Activation
+    to_latent: Matrix | None = None  # narrows the experts' input, but not the router's
+    from_latent: Matrix | None = None  # widens their sum again
 
 
 @dataclass(frozen=True)
@@ -214,6 +218,34 @@ class DeltaRule:
 
 
 @dataclass(frozen=True)
+class Mamba2:
+    """A selective state space. Each channel has a state of `state_dim` numbers, and a group's heads share B and C.
+
+    state = exp(-exp(log_rate) * dt) * state + dt * x * B, and the channel's output is C . state + skip * x.
+    """
+
+    heads: int
+    head_dim: int
+    groups: int
+    state_dim: int
+    xbc: Matrix  # every channel's x, every group's B, and every group's C
+    filter: Filter  # on xbc, followed by SiLU
+    step: Matrix  # a head's dt is softplus(step(x) + step_bias), clamped to min_step and max_step
+    step_bias: Vector
+    log_rate: Vector
+    skip: Vector
+    gate: Matrix  # its SiLU multiplies the output, before the norm
+    out_norm: Norm  # of each group by itself, though its weight spans them all
+    out: Matrix
+    min_step: float = 0.0
+    max_step: float = math.inf
+
+    @property
+    def channels(self) -> int:
+        return self.heads * self.head_dim
+
+
+@dataclass(frozen=True)
 class LayerInput:
     """out(activation(gate(x), own)), where `own` depends only on the token and the layer.
 
@@ -232,7 +264,7 @@ class LayerInput:
     mix_scale: float
 
 
-Block = Attention | Mlp | Experts | ShortConv | DeltaRule | LayerInput
+Block = Attention | Mlp | Experts | ShortConv | DeltaRule | Mamba2 | LayerInput
 
 
 @dataclass(frozen=True)

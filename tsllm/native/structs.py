@@ -14,7 +14,7 @@ def _structure(name: str, *groups: tuple[Any, str]) -> Any:
 Vector = _structure("Vector", (ctypes.POINTER(c_float), "data"), (c_int32, "size"))
 Norm = _structure("Norm", (Vector, "weight"), (c_float, "eps"))
 Wiring = _structure("Wiring", (Norm, "norm"), (c_int32, "input output accumulate"), (c_float, "scale"))
-Activation = _structure("Activation", (c_float, "linear cubic limit up_offset"), (c_int32, "exact_gelu"))
+Activation = _structure("Activation", (c_float, "linear cubic limit up_offset"), (c_int32, "exact_gelu squared_relu"))
 Filter = _structure("Filter", (Vector, "taps bias"), (c_int32, "width"))
 Rope = _structure("Rope", (Vector, "frequencies"), (c_int32, "distance"), (c_float, "scale"), (Vector, "axes"))
 Router = _structure(
@@ -44,7 +44,11 @@ Attention = _structure(
 )
 Mlp = _structure("Mlp", (Wiring, "wiring"), (c_void_p, "gate up down output_gate"), (Activation, "activation"))
 Experts = _structure(
-    "Experts", (Wiring, "wiring"), (Router, "router"), (c_void_p, "gate up down"), (Activation, "activation")
+    "Experts",
+    (Wiring, "wiring"),
+    (Router, "router"),
+    (c_void_p, "gate up down to_latent from_latent"),
+    (Activation, "activation"),
 )
 ShortConv = _structure("ShortConv", (Wiring, "wiring"), (c_void_p, "in_gate out_gate value out"), (Filter, "filter"))
 DeltaRule = _structure(
@@ -55,6 +59,16 @@ DeltaRule = _structure(
     (Vector, "log_rate decay_bias"),
     (Norm, "out_norm"),
     (c_int32, "key_heads value_heads key_dim value_dim sigmoid_gate"),
+)
+Mamba2 = _structure(
+    "Mamba2",
+    (Wiring, "wiring"),
+    (c_void_p, "gate xbc step out"),
+    (Filter, "filter"),
+    (Vector, "log_rate step_bias skip"),
+    (Norm, "out_norm"),
+    (c_int32, "heads head_dim groups state_dim"),
+    (c_float, "min_step max_step"),
 )
 LayerInput = _structure(
     "LayerInput",
@@ -82,4 +96,5 @@ KINDS = (
     Head,
     LayerNorm,
     AddGiven,
+    Mamba2,
 )

@@ -79,6 +79,7 @@ std::unique_ptr<Block> make_block(Context&, const tsllm_mlp&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_experts&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_short_conv&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_delta_rule&);
+std::unique_ptr<Block> make_block(Context&, const tsllm_mamba2&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_layer_input&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_keep_wanted&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_head&);

@@ -11,29 +11,44 @@ class Experts : public Block {
 public:
   Experts(Context& c, const tsllm_experts& e)
       : Block(c), wiring_(c, e.wiring), count_(e.gate ? e.gate->count : 0),
-        gate_(required_weights(e.gate, kAnySize, c.hidden, count_)),
-        up_(required_weights(e.up, gate_.outputs, c.hidden, count_)),
-        down_(required_weights(e.down, c.hidden, gate_.outputs, count_)), router_(c, e.router, count_),
+        to_latent_(optional_weights(e.to_latent, kAnySize, c.hidden)),
+        width_(to_latent_ ? to_latent_->outputs : c.hidden),
+        from_latent_(optional_weights(e.from_latent, c.hidden, width_)),
+        gate_(required_weights(e.gate, kAnySize, width_, count_)),
+        up_(optional_weights(e.up, gate_.outputs, width_, count_)),
+        down_(required_weights(e.down, width_, gate_.outputs, count_)), router_(c, e.router, count_),
         activation_(e.activation) {
-    require(gate_.input_kind() == up_.input_kind() && up_.input_kind() == down_.input_kind(),
+    require(!to_latent_ == !from_latent_, "latent experts need a projection on either side");
+    require((!up_ || up_->input_kind() == gate_.input_kind()) && gate_.input_kind() == down_.input_kind(),
             "an expert's matrices are all quantized, or none is");
   }
 
   void run() override {
     Input input = wiring_.input(context_);
     const Route* routes = router_.route(input, wiring_.from);
-    const Activations x = input.tiled_for(gate_);
-    RowGroups groups(kernels_, x);
-    const Target* targets = sort_by_expert(routes, groups);
-    const Activations inner = take_activations(runtime_, down_, groups.tiled_rows);
-    gate(x, groups, targets, inner);
-    if (!wiring_.accumulate)
-      each_row([&](int row) { std::fill_n(wiring_.to[row], down_.panels() * kPanel, 0.0f); });
-    add_down(inner, groups, targets);
+    if (!to_latent_)
+      return mix(input, routes, wiring_.output(down_));
+    const Product latent = into_scratch(input, to_latent_);
+    multiply(input, {latent});
+    Input narrowed(runtime_, context_.batch, latent.out);
+    mix(narrowed, routes, {&down_, latent.out});
+    wiring_.finish(context_, *from_latent_, latent.out);
   }
 
 private:
-  const Target* sort_by_expert(const Route* routes, RowGroups& groups) const {
+  // The input is tiled before `sum` is written, so they may be the same rows.
+  void mix(Input& input, const Route* routes, const Product& sum) const {
+    const Activations x = input.tiled_for(gate_);
+    RowGroups groups(kernels_, x);
+    const Target* targets = sort_by_expert(routes, sum.scale, groups);
+    const Activations inner = take_activations(runtime_, down_, groups.tiled_rows);
+    gate(x, groups, targets, inner);
+    if (!sum.accumulate)
+      each_row([&](int row) { std::fill_n(sum.out[row], down_.panels() * kPanel, 0.0f); });
+    add_down(inner, groups, targets, sum.out);
+  }
+
+  const Target* sort_by_expert(const Route* routes, float scale, RowGroups& groups) const {
     const int size = rows() * router_.top_k;
     int* next = runtime_.scratch.take<int>(count_);
     std::fill_n(next, count_, 0);
@@ -43,7 +58,7 @@ private:
       groups.add(expert, std::exchange(next[expert], groups.rows));
     Target* targets = runtime_.scratch.take<Target>(size);
     for (int i = 0; i < size; i++)
-      targets[next[routes[i].expert]++] = {i / router_.top_k, routes[i].weight * wiring_.scale};
+      targets[next[routes[i].expert]++] = {i / router_.top_k, routes[i].weight * scale};
     return targets;
   }
 
@@ -64,14 +79,14 @@ private:
       if (std::exchange(gathered.chunk, index) != index)
         for (int row = 0; row < chunk.rows; row++)
           kernels_.copy_row(gathered.rows, row, x, targets[chunk.first + row].row);
-      job.run(task, {gate_.matrix(chunk.matrix), up_.matrix(chunk.matrix), gathered.rows, 0, chunk.rows, inner,
-                     chunk.first_tiled});
+      const Matrix up = up_ ? up_->matrix(chunk.matrix) : Matrix{};
+      job.run(task, {gate_.matrix(chunk.matrix), up, gathered.rows, 0, chunk.rows, inner, chunk.first_tiled});
     });
   }
 
   // A task owns some columns of the output and takes the experts in order. So no two threads add to one
   // number, and a token's sum has the same order in any batch.
-  void add_down(const Activations& inner, const RowGroups& groups, const Target* targets) const {
+  void add_down(const Activations& inner, const RowGroups& groups, const Target* targets, Buffer to) const {
     constexpr int kTasksPerThread = 8;
     const int panels = down_.panels(), each = ceil_div(panels, kTasksPerThread * runtime_.pool.threads());
     const int chunks = int(groups.chunks.size());
@@ -83,15 +98,20 @@ private:
                      following = down_.matrix(groups.chunks[(index + 1) % chunks].matrix);
         const uint8_t* next = following.cells + (index + 1 < chunks ? begin : end) * m.panel_bytes;
         for (int panel = begin; panel < end; panel++)
-          kernels_.linear({&m, panel, inner, chunk.first_tiled, chunk.rows, wiring_.to[0] + panel * kPanel,
-                           wiring_.to.stride, true, 1, targets + chunk.first, panel + 1 == end ? next : nullptr});
+          kernels_.linear({&m, panel, inner, chunk.first_tiled, chunk.rows, to[0] + panel * kPanel, to.stride, true, 1,
+                           targets + chunk.first, panel + 1 == end ? next : nullptr});
       }
     });
   }
 
   Wiring wiring_;
   int count_;
-  const PackedWeights &gate_, &up_, &down_;
+  const PackedWeights* to_latent_;
+  int width_; // of an expert's input and output
+  const PackedWeights* from_latent_;
+  const PackedWeights& gate_;
+  const PackedWeights* up_;
+  const PackedWeights& down_;
   Router router_;
   tsllm_activation activation_;
 };

@@ -13,6 +13,7 @@ from tsllm.models.blocks import (
     Layer,
     LayerInput,
     LayerNorm,
+    Mamba2,
     Matrix,
     Norm,
     Residual,
@@ -143,4 +144,4 @@ class BlockList:
 
 
 def _has_cache(block: Block) -> bool:
-    return isinstance(block, ShortConv | DeltaRule) or (isinstance(block, Attention) and block.key is not None)
+    return isinstance(block, ShortConv | DeltaRule | Mamba2) or (isinstance(block, Attention) and block.key is not None)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, Filter, LayerInput, Matrix, Mlp, ShortConv
+from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, Filter, LayerInput, Mamba2, Matrix, Mlp, ShortConv
 from tsllm.models.description import Description
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK, PANEL, kv_block_bytes, round_up
@@ -17,6 +17,7 @@ _QUERIES_PER_GROUP = 48
 _GROUPS_PER_THREAD = 4
 _PARTIAL_FLOATS_PER_THREAD = 1 << 17
 _SAMPLER_BYTES_PER_LOGIT = 13
+_MOST_TASK_SLICES = 8  # of a Mamba-2 state
 _MOST_DRAFTING = 32  # sequences in one step, at the highest num_speculative_tokens
 _HEAD_INPUT_COPIES = 8  # of a hidden state or an embedding, on their way through a prediction head's projection
 
@@ -110,7 +111,7 @@ def _scratch_floats(block: Block, step: StepSize, quantized: bool) -> int:
             gathered = step.threads * _rows(min(tokens, _MOST_CHUNK_ROWS), block.gate.layout.inputs)
             tiled = _rows(routes + _MOST_TILE_ROWS * min(count, routes), size) + gathered
             return (
-                _rows(tokens, count, 2 * count)
+                _rows(tokens, count, 2 * count, *[block.gate.layout.inputs] * (3 if block.to_latent else 0))
                 + 4 * routes
                 + (tiled * 3 // 8 + _shared_pairs(step, count * tokens, size) if quantized else tiled)
             )
@@ -120,6 +121,10 @@ def _scratch_floats(block: Block, step: StepSize, quantized: bool) -> int:
             channels, values = block.filter.channels, block.value_heads * block.value_dim
             buffers = _rows(tokens, channels, channels, values, values, values, block.value_heads, block.value_heads)
             work = _head_floats(block) + 32 * (round_up(block.key_dim, 16) + round_up(block.value_dim, PANEL))
+            return buffers + step.sequences * _history_floats(block.filter) + step.threads * work
+        case Mamba2():
+            buffers = _rows(tokens, *[block.filter.channels, block.channels, block.heads] * 2)
+            work = _MOST_TASK_SLICES * PANEL * block.state_dim
             return buffers + step.sequences * _history_floats(block.filter) + step.threads * work
         case LayerInput():
             return _rows(tokens, *[block.gate.outputs] * 4)
@@ -133,6 +138,9 @@ def _shared_pairs(step: StepSize, rows: int, size: int) -> int:
 
 
 def _state_floats(block: Block) -> int:
+    if isinstance(block, Mamba2):
+        channels = block.groups * round_up(block.channels // block.groups, PANEL)
+        return _history_floats(block.filter) + channels * block.state_dim
     if isinstance(block, DeltaRule):
         return _history_floats(block.filter) + block.value_heads * _head_floats(block)
     return max(1, _history_floats(block.filter)) if isinstance(block, ShortConv) else 0

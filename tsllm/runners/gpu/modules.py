@@ -1,19 +1,21 @@
 """Each other kind of block on a GPU. runners/reference/ops.py spells out what they compute."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, Filter, LayerInput, Mlp, ShortConv
+from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, LayerInput, Mamba2, Mlp, ShortConv
 from tsllm.runners.gpu.attention import AttentionBlock
+from tsllm.runners.gpu.filter import LoadedFilter
 from tsllm.runners.gpu.kernels.activation import activate
 from tsllm.runners.gpu.kernels.norms import rms_norm
 from tsllm.runners.gpu.kernels.products import Groups
-from tsllm.runners.gpu.kernels.recurrent import causal_filter, delta_rule
+from tsllm.runners.gpu.kernels.recurrent import delta_rule
 from tsllm.runners.gpu.kernels.routing import combine, route
 from tsllm.runners.gpu.kernels.weights import look_up
+from tsllm.runners.gpu.mamba2 import Mamba2Block
 from tsllm.runners.gpu.packing import Cut
 from tsllm.runners.gpu.parts import WHOLE, Parts, Shard
 from tsllm.runners.gpu.step import GpuStep, Memory
@@ -56,7 +58,8 @@ class ExpertsBlock:
 
     def __init__(self, block: Experts, parts: Parts) -> None:
         self._block, self._gpu, router, count = block, parts.gpu, block.router, block.gate.layout.count
-        self.share = parts.share_of(count)
+        # Each rank widens its own sum, and so would add the bias once more.
+        self.share = WHOLE if block.from_latent and block.from_latent.bias else parts.share_of(count)
         self.memories: Memories = {}
         own = self.own = self.share.of(count)
         self._router, self._router_norm = (
@@ -64,13 +67,18 @@ class ExpertsBlock:
             parts.norm(router.norm),
         )
         self._choice_bias, self._expert_scale = parts.vector(router.choice_bias), parts.vector(router.expert_scale)
-        self._inputs = parts.projection(Cut(block.gate, experts=own), Cut(block.up, experts=own))
+        self._inputs = parts.projection(Cut(block.gate, experts=own), block.up and Cut(block.up, experts=own))
         self._down = parts.projection(Cut(block.down, experts=own))
+        self._to_latent, self._from_latent = (
+            each and parts.projection(each) for each in (block.to_latent, block.from_latent)
+        )
 
     def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
         groups, weights = self.route(self.router_logits(x, stream, step), step)
+        x = self._to_latent(x, step.adapted)[0] if self._to_latent else x
         inner = activate(self._block.activation, *self._inputs(x, None, groups))
-        return combine(self._down(inner, None, groups)[0], weights)
+        out = combine(self._down(inner, None, groups)[0], weights)
+        return self._from_latent(out, step.adapted)[0] if self._from_latent else out
 
     def router_logits(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
         return self._router(rms_norm(stream, self._router_norm) if self._block.router.norm else x, step.adapted)[0]
@@ -80,24 +88,12 @@ class ExpertsBlock:
         return route(self._gpu, router, logits, self._choice_bias, self._expert_scale, live, self.own)
 
 
-class _Filter:
-    def __init__(self, part: Filter, own: np.ndarray | range, parts: Parts) -> None:
-        self._taps = parts.floats(parts.weights.floats(part.taps).reshape(-1, part.width)[own].T)
-        self._bias = parts.vector(part.bias, own)
-        self.memories: dict[Hashable, Memory] = {self: Memory(STATE, (max(1, part.width - 1), len(own)), torch.float32)}
-
-    def __call__(
-        self, x: torch.Tensor, step: GpuStep, gates: tuple[torch.Tensor, torch.Tensor] | None = None
-    ) -> torch.Tensor:
-        return causal_filter(x, self._taps, self._bias, step.caches[self], step.recurrence, gates)
-
-
 class ShortConvBlock:
     def __init__(self, block: ShortConv, parts: Parts) -> None:
         self.share = parts.share_of(then=block.out)
         own = self.share.of(block.filter.channels)
         self._inputs = parts.projection(*(Cut(matrix, own) for matrix in (block.value, block.in_gate, block.out_gate)))
-        self._filter, self._out = _Filter(block.filter, own, parts), parts.projection(Cut(block.out, columns=own))
+        self._filter, self._out = LoadedFilter(block.filter, own, parts), parts.projection(Cut(block.out, columns=own))
         self.memories = self._filter.memories
 
     def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
@@ -115,7 +111,7 @@ class DeltaRuleBlock:
             Cut(block.qkv, channels), Cut(block.gate, values), Cut(block.decay, heads), Cut(block.strength, heads)
         )
         self._filter, self._out = (
-            _Filter(block.filter, channels, parts),
+            LoadedFilter(block.filter, channels, parts),
             parts.projection(Cut(block.out, columns=values)),
         )
         self._rates = parts.floats(np.exp(parts.weights.floats(block.log_rate))[heads])
@@ -161,5 +157,7 @@ def load_block(block: Block, parts: Parts) -> LoadedBlock:
             return ShortConvBlock(block, parts)
         case DeltaRule():
             return DeltaRuleBlock(block, parts)
+        case Mamba2():
+            return Mamba2Block(block, parts)
         case LayerInput():
             return LayerInputBlock(block, parts)

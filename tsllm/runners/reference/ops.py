@@ -16,6 +16,7 @@ from tsllm.models.blocks import (
     Experts,
     Filter,
     LayerInput,
+    Mamba2,
     Mlp,
     Residual,
     Router,
@@ -24,6 +25,7 @@ from tsllm.models.blocks import (
 from tsllm.models.rope import Rope
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.details import token_details
+from tsllm.runners.reference.mamba2 import mamba2
 from tsllm.runners.reference.tensors import Tensors
 from tsllm.scheduling.sequence import Span
 
@@ -55,6 +57,7 @@ class Blocks:
         self._tensors, self._linear = tensors, tensors.linear
         self._kv: dict[int, dict[tuple[int, int], torch.Tensor]] = defaultdict(dict)  # by layer, then block and offset
         self._states: dict[tuple[Filter | DeltaRule, int], torch.Tensor] = {}  # by owner and slot
+        self._mamba_states: dict[Mamba2, dict[int, torch.Tensor]] = defaultdict(dict)
 
     def add(self, residual: Residual, x: torch.Tensor, step: ReferenceStep) -> torch.Tensor:
         """The residual stream after one more residual."""
@@ -85,6 +88,10 @@ class Blocks:
                 return self._linear(block.out, self._linear(block.out_gate, x) * filtered)
             case DeltaRule():
                 return self._delta_rule(block, x, step)
+            case Mamba2():
+                filtered = self._filter(block.filter, self._linear(block.xbc, x), step)
+                rows = step.split(torch.arange(len(x)))
+                return mamba2(block, self._tensors, x, filtered, rows, self._mamba_states[block])
             case LayerInput():
                 return self._layer_input(block, x, step)
 
@@ -162,11 +169,12 @@ class Blocks:
 
     def _experts(self, block: Experts, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
         chosen, weights = self._route(block.router, self.router_logits(block.router, x, residual))
+        x = self._linear(block.to_latent, x) if block.to_latent else x
         out = torch.zeros_like(x)
         for expert in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == expert)
             out[rows] += weights[rows, ranks, None] * self._gated(block, x[rows], expert)
-        return out
+        return self._linear(block.from_latent, out) if block.from_latent else out
 
     def _route(self, router: Router, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         chosen = self.choose(router, self.ranks(router, logits))
@@ -231,6 +239,8 @@ def _scores(router: Router, logits: torch.Tensor) -> torch.Tensor:
 
 def _activated(f: Activation, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit)
+    if f.squared_relu:
+        return gate.relu().square() * (up + f.up_offset)
     activated = F.gelu(gate) if f.exact_gelu else gate * torch.sigmoid(gate * (f.linear + f.cubic * gate * gate))
     return activated * (up + f.up_offset)
 

@@ -14,7 +14,7 @@ _MOST_COLUMNS = 1024
 def activation_kernel(
     gate, up, row_gate, out, count, width, gate_stride, up_stride, row_gate_stride,
     LINEAR: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr, EXACT: tl.constexpr,
-    COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    RELU2: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -22,7 +22,9 @@ def activation_kernel(
     g = tl.load(gate + rows * gate_stride + columns, real, 0.0).to(tl.float32)
     if LIMIT > 0:
         g = tl.minimum(g, LIMIT)
-    if EXACT:
+    if RELU2:
+        x = g * tl.maximum(g, 0.0)
+    elif EXACT:
         x = g * 0.5 * (1 + tl.erf(g * 0.7071067811865476))
     else:
         x = g * tl.sigmoid(g * (LINEAR + CUBIC * g * g))
@@ -45,6 +47,7 @@ def activate(
     rows = rows_at_once(columns)
     activation_kernel[triton.cdiv(count, rows), triton.cdiv(width, columns)](
         *(gate, up, row_gate, out, count, width, *(0 if x is None else x.stride(0) for x in (gate, up, row_gate))),
-        *(f.linear, f.cubic, f.limit if f.limit < torch.inf else 0.0, f.up_offset, f.exact_gelu, columns, rows),
+        *(f.linear, f.cubic, f.limit if f.limit < torch.inf else 0.0, f.up_offset, f.exact_gelu, f.squared_relu),
+        *(columns, rows),
     )
     return out
