@@ -12,6 +12,7 @@ MAMBA = "linear_attention"
 # The names in layer_types that transformers gives for those in published files.
 NEWER_KINDS = {"mamba": MAMBA, "attention": "full_attention"}
 MAX_MAMBA_SIZE = 2048
+_LARGEST_FLOAT = 3.4e38
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,11 @@ def mamba2(b: Builder, name: str, keys: MambaKeys, head_dim: int) -> Mamba2:
 
 
 def _step_limits(key: str, given: Any) -> tuple[float, float]:
-    """transformers 5 writes infinity as {"__float__": "Infinity"}."""
+    """transformers 5 writes infinity as {"__float__": "Infinity"}, and some publishers as 1e308."""
     if given is None:
         return 0.0, math.inf
     limits = [math.inf if each == {"__float__": "Infinity"} else each for each in given]
     if len(limits) != 2 or not all(isinstance(each, int | float) for each in limits) or not 0 <= limits[0] <= limits[1]:
         raise ValueError(f"{key} is {shown(given)}, not the least and the greatest time step")
-    return float(limits[0]), float(limits[1])
+    least, most = (math.inf if each > _LARGEST_FLOAT else float(each) for each in limits)
+    return least, most
