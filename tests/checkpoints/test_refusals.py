@@ -24,7 +24,7 @@ def folder(tiny, tmp_path):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu", "intermediate_size": 101}, r"gate_proj.weight is F32 \[100, 72\]"),
         ({"hidden_act": "gelu", "mlp_bias": True}, "no model.layers.0.mlp.gate_proj.bias"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantized with 'bitsandbytes'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with 'hqq'"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "gptq and bits 3"),
         ({"rope_scaling": {"rope_type": "novel"}}, "novel"),
         ({"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "code of its own"),

@@ -316,8 +316,13 @@ def groups_of(format_name, **group):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "bitsandbytes"}, "with 'bitsandbytes', and tsllm reads gptq, awq"),
-        ({"group_size": 64, "bits": 4}, "quantized with {'bits': 4"),
+        ({"quant_method": "hqq"}, "with 'hqq', and tsllm reads gptq, awq"),
+        ({"group_size": 64, "bits": 4, "desc_act": True}, "quantized with {'bits': 4"),
+        ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "af4"}, "bitsandbytes and bnb_4bit_quant_type 'af4'"),
+        ({"group_size": 64, "bits": 1}, "mlx and bits 1"),
+        ({"group_size": 64, "bits": 4, "lm_head": {"mode": "novel"}}, "mlx and mode 'novel'"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "modelopt and quant_algo 'W4A16_AWQ'"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "NVFP4_SVD"}}}, "'NVFP4_SVD'"),
         ({"quant_method": "gptq", "bits": 3}, "gptq and bits 3"),
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"-:a": {}, "+:b": {"bits": 3}}}, "gptq and bits 3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin'"),

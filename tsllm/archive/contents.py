@@ -16,6 +16,7 @@ from tsllm.checkpoints.folder import WEIGHTS, Checkpoint
 from tsllm.checkpoints.formats.safetensors import encode_header
 from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.quantization import LEVELS_SUFFIX, Weight, quantization_config
+from tsllm.checkpoints.quantized.scheme_options import MODELOPT_FILE
 from tsllm.errors import SettingsError, shown
 from tsllm.loading.loras import LORA_FOLDER, Lora
 from tsllm.native.runtime import Runtime
@@ -81,7 +82,7 @@ def model_entries(
 ) -> list[Entry]:
     """The weight files go in as they are, unless something has changed them. A vision `tower` is never quantized."""
     folder, texts = checkpoint.folder, stored_files(tokenizer)
-    paths = [path for path in checkpoint.small_files(code=code) if path.name not in texts]
+    paths = [path for path in checkpoint.small_files(code=code) if path.name not in (*texts, MODELOPT_FILE)]
     made = [Entry.of_text(f"{place}/{name}", text) for name, text in texts.items()]
     if merged or not checkpoint.is_safetensors or weights.quantization != weights.stored_quantization:
         paths.remove(folder / "config.json")

@@ -4,7 +4,9 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from tsllm.checkpoints.formats.safetensors import Tensor, read_header
+from tsllm.checkpoints.formats import mlx_layout
+from tsllm.checkpoints.formats.safetensors import Tensor, read_header, saved_format
+from tsllm.checkpoints.quantized.scheme_options import MODELOPT_FILE, scheme_options
 from tsllm.checkpoints.quantized.schemes import decoded, published_scheme
 from tsllm.errors import OTHER_MODELS, ModelError, shown
 from tsllm.utils.files import read_json
@@ -23,7 +25,7 @@ VOCABULARY_FILES = (
 
 # All that is needed besides the weights, and the terms that they come under.
 SMALL_FILES = (
-    *("config.json", "generation_config.json"),
+    *("config.json", "generation_config.json", MODELOPT_FILE),
     *VOCABULARY_FILES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
@@ -45,6 +47,8 @@ class Checkpoint:
             )
         self.folder, self.has_final_tokenizer = folder, has_final_tokenizer
         self.config = read_json(folder / "config.json")
+        if not scheme_options(self.config) and (folder / MODELOPT_FILE).is_file():
+            self.config["quantization_config"] = read_json(folder / MODELOPT_FILE) | {"quant_method": "modelopt"}
 
     @functools.cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -90,8 +94,10 @@ class Checkpoint:
                     f"{self.folder} has no {name}. Weights must be safetensors or {_PICKLED}, "
                     "with every shard present. For GGUF, name the file."
                 )
-        stored = read_tensors([self.folder / name for name in names])
-        return decoded(stored, self.config) if self.scheme else stored
+        stored = read_tensors(paths := [self.folder / name for name in names])
+        tensors = decoded(stored, self.config) if self.scheme else stored
+        is_mlx = self.scheme == "mlx" or (paths[0].suffix == ".safetensors" and saved_format(paths[0]) == "mlx")
+        return mlx_layout.restored(tensors, self.config) if is_mlx else tensors
 
     def small_files(self, *, code: bool = False) -> list[Path]:
         patterns = (*SMALL_FILES, CODE_FILES) if code else SMALL_FILES

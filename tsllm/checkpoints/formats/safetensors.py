@@ -21,7 +21,8 @@ _CHUNK_BYTES = 4 << 20
 FLOAT_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}  # numpy has no bfloat16
 _NUMPY_TYPES |= {"I8": "i1", "U8": "u1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "BOOL": "?"}
-_BYTE_FLOATS = dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E8M0"), "u1")  # which only a quantization scheme reads
+# Only a quantization scheme reads these.
+_CODE_TYPES = dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E8M0"), "u1") | {"U32": "<u4"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class TensorType:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype((_NUMPY_TYPES | _BYTE_FLOATS)[self.dtype]).itemsize
+        return math.prod(self.shape) * np.dtype((_NUMPY_TYPES | _CODE_TYPES)[self.dtype]).itemsize
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def tensor_in_file(path: Path, offset: int, dtype: str, shape: tuple[int, ...]) 
     stamp = Stamp.of(path)
 
     def read(start: int, stop: int) -> np.ndarray:
-        rows = np.empty((stop - start, *shape[1:]), (_NUMPY_TYPES | _BYTE_FLOATS)[dtype])
+        rows = np.empty((stop - start, *shape[1:]), (_NUMPY_TYPES | _CODE_TYPES)[dtype])
         with path.open("rb") as file:
             file.seek(offset + start * TensorType(dtype, shape[1:]).nbytes)
             if file.readinto(rows.data) != rows.nbytes:
@@ -146,7 +147,7 @@ def read_header(path: Path) -> dict[str, Tensor]:
             tensor = tensors[name] = tensor_in_file(path, 8 + length + begin, entry["dtype"], tuple(entry["shape"]))
             if not 0 <= begin <= end <= size - 8 - length:
                 raise ValueError(f"it ends before {name} does")
-            if (tensor.is_readable or tensor.dtype in _BYTE_FLOATS) and tensor.nbytes != end - begin:
+            if (tensor.is_readable or tensor.dtype in _CODE_TYPES) and tensor.nbytes != end - begin:
                 raise ValueError(f"the size of {name} does not match its shape")
     except ModelError:
         raise
@@ -155,6 +156,13 @@ def read_header(path: Path) -> dict[str, Tensor]:
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ModelError(f"{path} is not a whole safetensors file: {error}. Fetch it again.") from None
     return tensors
+
+
+def saved_format(path: Path) -> object:
+    """What the program that wrote a whole file calls its framework, such as pt or mlx."""
+    with path.open("rb") as file:
+        metadata = json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__")
+    return metadata.get("format") if isinstance(metadata, dict) else None
 
 
 def encode_header(tensors: Mapping[str, TensorType]) -> bytes:

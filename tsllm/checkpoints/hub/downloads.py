@@ -8,7 +8,7 @@ from tsllm.errors import ModelError, shown
 
 # A model loads without these, and then gives other results. The lack of any other file is noticed at load.
 _DECISIVE_FILES = (
-    *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja", "hf_quant_config.json"),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]_*/config.json"),
 )
 

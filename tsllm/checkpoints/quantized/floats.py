@@ -1,5 +1,6 @@
 """Decodes matrices of 4-bit floats (MXFP4, NVFP4), and of scaled bytes (FP8, int8)."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -28,16 +29,20 @@ from tsllm.checkpoints.quantized.scheme_options import (
 
 
 def packed_floats(parts: Parts) -> Tensor:
-    """MXFP4, or NVFP4, whose scales are for 16 inputs and so do not fit our blocks."""
-    values, scales = parts["packed"], parts["scale"]
-    shape = values.shape[0], 2 * values.shape[1]
+    """compressed-tensors' MXFP4 and NVFP4. It divides by the scale of the whole matrix."""
     if "global_scale" not in parts:
-        return _mxfp4(values, scales)
+        return mxfp4(parts["packed"], parts["scale"])
+    overall = np.float32(1 / parts["global_scale"].read_floats().item())
+    return nvfp4(parts["packed"], parts["scale"], lambda start, stop: overall)
+
+
+def nvfp4(values: Tensor, scales: Tensor, overall: Callable[[int, int], np.ndarray | np.float32]) -> Tensor:
+    """Its scales are for 16 inputs, and so do not fit our blocks. `overall` gives a further factor for some rows."""
+    shape = values.shape[0], 2 * values.shape[1]
     require(scales, "F8_E4M3", shape[0], shape[1] // 16)
-    overall = parts["global_scale"].read_floats().item()
 
     def floats(start: int, stop: int) -> np.ndarray:
-        factors = _floats(scales, start, stop) / (2 * overall)
+        factors = _floats(scales, start, stop) * overall(start, stop) / 2
         return np.asarray(
             np.array(FP4_LEVELS, np.float32)[unpack_nibbles(values.read(start, stop))] * factors.repeat(16, 1)
         )
@@ -45,7 +50,7 @@ def packed_floats(parts: Parts) -> Tensor:
     return Tensor("F32", shape, floats, origin="NVFP4")
 
 
-def _mxfp4(values: Tensor, exponents: Tensor) -> Tensor:
+def mxfp4(values: Tensor, exponents: Tensor) -> Tensor:
     rows, inputs = values.shape[0], 2 * values.shape[1]
     require(exponents, "U8", rows, inputs // BLOCK)
 
@@ -61,7 +66,7 @@ def mxfp4_experts(parts: Parts) -> Tensor:
     stored, exponents = parts["blocks"], as_rows(parts["scales"])
     shape = (count, outputs, blocks * BLOCK // 2)
     values = as_rows(Tensor("U8", shape, lambda start, stop: stored.read(start, stop).reshape(-1, *shape[1:])))
-    return as_matrices(_mxfp4(values, exponents), count, flipped=True)
+    return as_matrices(mxfp4(values, exponents), count, flipped=True)
 
 
 def scaled(weight: Tensor, parts: Parts, options: Options) -> Tensor:

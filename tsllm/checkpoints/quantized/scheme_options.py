@@ -7,9 +7,18 @@ do too, or how to round activations and the KV cache.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tsllm.checkpoints.quantization import quantization_section
+
 Options = Mapping[str, Any]
 
 WIDTHS = (2, 4, 8)  # of packed integers: the others straddle words
+MLX_WIDTHS = (2, 3, 4, 5, 6, 8)
+MODELOPT_FILE = "hf_quant_config.json"
+# The others scale each input first (AWQ, SmoothQuant), add a low-rank part, or hold GGUF's blocks.
+_MODELOPT_ALGORITHMS = (
+    *("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "w8a16", "mxfp8", "mixed_precision"),
+    *("nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8", "mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"),
+)
 _COMPRESSED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
@@ -32,18 +41,45 @@ SCHEMES: dict[str, dict[str, tuple[Any, ...]]] = {
     "fp8": {"expert_dtype": ("fp8",), "scale_fmt": ("float", "ue8m0")},
     "fbgemm_fp8": {},
     "mxfp4": {},
+    "bitsandbytes": {"bnb_4bit_quant_type": ("nf4", "fp4")},
+    "modelopt": {"quant_algo": _MODELOPT_ALGORITHMS, "pre_quant_scale": (False,)},
+    "mlx": {"mode": ("affine", "mxfp4", "mxfp8", "nvfp4"), "bits": MLX_WIDTHS},
 }
+
+
+def scheme_options(config: Options) -> Any:
+    """The section of config.json, with a quant_method also where its tool wrote none, or one of several."""
+    own = config.get("quantization")  # mlx's, which may leave the original's quantization_config in place
+    options = own if _is_mlx(own) else quantization_section(config)
+    if not isinstance(options, dict):
+        return options
+    method = options.get("quant_method")
+    if str(method).startswith("modelopt") or (not method and options.keys() & {"quant_algo", "producer"}):
+        inner = options.get("quantization")
+        return options | (inner if isinstance(inner, dict) else {}) | {"quant_method": "modelopt"}
+    if not method and options.keys() & {"load_in_4bit", "load_in_8bit"}:
+        return options | {"quant_method": "bitsandbytes"}
+    return options | {"quant_method": "mlx"} if _is_mlx(options) else options
+
+
+def _is_mlx(options: Any) -> bool:
+    """Old GPTQ files have the same two keys and no quant_method, but others beside them."""
+    if not isinstance(options, dict) or options.keys() & {"desc_act", "sym", "zero_point"}:
+        return False
+    return options.keys() >= {"group_size", "bits"} and options.get("quant_method") in (None, "mlx")
 
 
 def unreadable_options(options: Options) -> Iterator[tuple[str, Any]]:
     """Each as its key and value, also where it is for some matrices only."""
     known, groups = SCHEMES[options["quant_method"]], _groups(options)
-    for own in (*_gptq_sections(options), *groups):
+    for own in (*_gptq_sections(options), *groups, *_layer_sections(options)):
         yield from ((key, own[key]) for key in known if _lowered(own.get(key)) not in (None, *known[key]))
     for group in groups:
         is_packed = (group.get("format") or options.get("format")) == "pack-quantized"
         if is_packed and (bits := (group.get("weights") or {}).get("num_bits")) not in (None, *WIDTHS):
             yield "num_bits", bits
+    if options["quant_method"] == "modelopt" and not options.get("quant_algo"):  # only the KV cache is quantized
+        yield "quant_algo", None
     if (sparsity := (options.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         yield "sparsity_config", sparsity
 
@@ -85,6 +121,12 @@ def is_in_activation_order(options: Options, bits: int) -> bool:
 def _gptq_sections(options: Options) -> list[Options]:
     """The options, and GPTQModel's changes to them for some matrices."""
     return [options, *filter(None, (options.get("dynamic") or {}).values())]
+
+
+def _layer_sections(options: Options) -> list[Options]:
+    """mlx's and ModelOpt's options for single matrices."""
+    listed = options if options["quant_method"] == "mlx" else options.get("quantized_layers") or {}
+    return [own for own in listed.values() if isinstance(own, dict)]
 
 
 def _groups(options: Options) -> list[Options]:
