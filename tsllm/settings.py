@@ -85,9 +85,9 @@ def _texts(value: Any) -> list[str]:
     return [str(text) if type(text) is int else _text(text) for text in value]
 
 
-def _labels(value: Any) -> list[str]:
+def _labels(value: Any, least: int = 2) -> list[str]:
     labels = [_text(label) for label in _texts(value)]
-    if not 2 <= len(set(labels)) == len(labels) <= 256:
+    if not least <= len(set(labels)) == len(labels) <= 256:
         raise ValueError(value)
     return labels
 
@@ -174,8 +174,11 @@ class Settings:
         None, "a hub id or the path of a model", lambda value: _text(os.fspath(value))
     )
     numa_node: int | None = _integer(None, 0, 1023)
-    task: str = _choice("auto", "auto", "generate", "embed", "rerank")
+    task: str = _choice("auto", "auto", "generate", "embed", "rerank", "classify")
     pooling: str | None = _choice(None, "mean", "cls", "lasttoken", "max", "mean_sqrt_len_tokens", "weightedmean")
+    classifier_from_token: list[str] | None = _setting(
+        None, "a list of 1 to 256 different tokens, such as no,yes", lambda value: _labels(value, least=1)
+    )
     lora_modules: dict[str, str] | None = _setting(
         None, "a mapping from names, of letters, digits and '_.-', to adapters' folders or hub ids", _loras
     )

@@ -14,6 +14,7 @@ from tsllm.archive import layout
 from tsllm.archive.writer import Chunk, Entry
 from tsllm.checkpoints.folder import WEIGHTS, Checkpoint
 from tsllm.checkpoints.formats.safetensors import encode_header
+from tsllm.checkpoints.labels import HEAD_TOKENS
 from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.quantization import LEVELS_SUFFIX, Weight, quantization_config
 from tsllm.checkpoints.quantized.scheme_options import MODELOPT_FILE
@@ -84,7 +85,8 @@ def model_entries(
     folder, texts = checkpoint.folder, stored_files(tokenizer)
     paths = [path for path in checkpoint.small_files(code=code) if path.name not in (*texts, MODELOPT_FILE)]
     made = [Entry.of_text(f"{place}/{name}", text) for name, text in texts.items()]
-    if merged or not checkpoint.is_safetensors or weights.quantization != weights.stored_quantization:
+    is_changed = merged or HEAD_TOKENS in checkpoint.config
+    if is_changed or not checkpoint.is_safetensors or weights.quantization != weights.stored_quantization:
         paths.remove(folder / "config.json")
         stored, changes = weights.for_archive()
         if weights.quantization:
