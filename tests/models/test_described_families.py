@@ -11,8 +11,10 @@ from support.rounded import with_archived_weights
 from tsllm import LLM, SamplingParams
 from tsllm.archive.builder import Build, Recipe
 from tsllm.bench.quality import all_logits
+from tsllm.checkpoints.folder import Checkpoint
+from tsllm.models.blocks import Filter
 from tsllm.models.multimodal import WRAPPERS
-from tsllm.models.registry import all_families
+from tsllm.models.registry import all_families, describe
 from tsllm.native.runtime import instruction_sets
 from tsllm.scheduling.cache_specs import FULL
 from tsllm.settings import Settings
@@ -117,7 +119,8 @@ def test_an_archive_from_either_side_runs_on_the_other(family, saved, tmp_path, 
     source, model = saved(family)
     shutil.copytree(source, folder := tmp_path / "model")
     copy_tokenizer(folder)
-    modules = "sequential" if family.startswith(("lfm2", "qwen3_5")) or family == "gemma4_unified" else "packed"
+    is_recurrent = describe(Checkpoint(folder).config).parts(Filter)
+    modules = "sequential" if is_recurrent or family == "gemma4_unified" else "packed"
     ways = [("ours", "native", modules), ("theirs", modules, "native")]
     for name, built_for, run_on in ways if family in BOTH_WAYS else ways[:1]:
         settings = Settings.parse({"quantize": "int8", "runner": built_for}, SMALL)
