@@ -35,6 +35,8 @@ add_library(core OBJECT
   csrc/model/model.cpp csrc/model/single_ops.cpp csrc/model/step.cpp csrc/runtime/dispatch.cpp csrc/runtime/pool.cpp
   csrc/runtime/self_check.cpp csrc/sampling/sampler.cpp csrc/weights/adapters.cpp csrc/weights/matrix.cpp
   csrc/weights/packed_weights.cpp csrc/weights/products.cpp
+  csrc/model/blocks/hyper_connections.cpp csrc/model/blocks/indexer.cpp csrc/model/blocks/ngram_embedding.cpp
+  csrc/model/sparse_attention.cpp
   csrc/runtime/placement.cpp csrc/runtime/system.cpp csrc/runtime/topology.cpp)
 set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)  # most of its time is headers
 set(parts core)

@@ -24,7 +24,11 @@ enum tsllm_block_kind {
   TSLLM_HEAD,
   TSLLM_LAYER_NORM,
   TSLLM_ADD_GIVEN,
-  TSLLM_MAMBA2
+  TSLLM_MAMBA2,
+  TSLLM_EXPAND_STREAMS,
+  TSLLM_HYPER_CONNECTION,
+  TSLLM_INJECT_STREAMS,
+  TSLLM_NGRAM_EMBEDDING
 };
 
 typedef struct {
@@ -74,6 +78,17 @@ typedef struct {
   int32_t stream, source;
 } tsllm_layer_norm;
 
+// Makes attention sparse: a query sees its `top_groups` best groups of consecutive tokens, and its own unfinished one.
+// A group's key is key_norm(the mean of its tokens' keys), and the attention's rope turns it as the first of them. Its
+// score is the sum over the heads of relu(query . key). The earlier group wins a tie.
+typedef struct {
+  const tsllm_packed *query, *key;
+  tsllm_norm query_norm, key_norm; // of a head
+  float* cache;                    // [blocks][TSLLM_KV_BLOCK / group_size][head_dim rounded up to 16]
+  int32_t blocks;                  // those of the attention's cache, with the same ids
+  int32_t heads, head_dim, group_size, top_groups;
+} tsllm_indexer;
+
 // Without `key`, it reads what another block has cached. Without `query`, it only caches.
 typedef struct {
   tsllm_wiring wiring;
@@ -95,6 +110,7 @@ typedef struct {
   int32_t radius;      // in place of a window: the positions that a query sees on each side; 0 for all
   // Optional, and added to the scores: [heads][2 * n + 1], for a key's position less the query's from -n to n.
   tsllm_vector position_bias;
+  tsllm_indexer indexer; // optional
 } tsllm_attention;
 
 typedef struct {
@@ -170,6 +186,39 @@ typedef struct {
   int32_t first_column; // of this layer's part of the table
   float context_scale, table_scale, mix_scale;
 } tsllm_layer_input;
+
+// Starts several residual streams as copies of one. They lie side by side, apart from the numbered streams, and only
+// the three kinds of block below use them. The norms of those take each stream by itself, with its part of the weight.
+typedef struct {
+  int32_t input, streams;
+} tsllm_expand_streams;
+
+// output = the mean over the residual streams x of n * sigmoid(up(silu(down(n) / streams))), where n = norm(x).
+typedef struct {
+  tsllm_norm norm;
+  const tsllm_packed *down, *up;
+  const tsllm_packed* inject; // optional: 2 * sigmoid(inject(n) / streams) becomes each stream's weight
+  int32_t output;
+} tsllm_hyper_connection;
+
+// Adds the input to each residual stream, times the weight from the last hyper-connection.
+typedef struct {
+  int32_t input;
+} tsllm_inject_streams;
+
+// Adds g + silu(filter(filter_norm(g))) to each residual stream x, where e has a row of the table for each head, and
+// g = value(e) * sigmoid(signed_sqrt(key_norm(key(e)) . query_norm(x) / sqrt(hidden))).
+// The heads are divided evenly among the n-grams of 2 to `ngram_size` tokens that end here. A head's row is
+// offset + hash % size, and the hash is the XOR over i of multipliers[i] * the token i places back.
+typedef struct {
+  const tsllm_packed *table, *key, *value;
+  const int64_t *multipliers, *head_sizes, *head_offsets; // [ngram_size], [heads] and [heads]; they are copied
+  tsllm_norm key_norm, query_norm, filter_norm;
+  tsllm_filter filter;
+  int32_t dilation; // tokens from one of the filter's taps to the next
+  int32_t ngram_size, heads;
+  int32_t boundary; // an earlier token of this id, or the sequence's start, makes all tokens before it count as this
+} tsllm_ngram_embedding;
 
 // Drops the tokens that want no logits. It follows the last block that writes to a cache or a state.
 typedef struct {

@@ -8,6 +8,7 @@
 
 #include "kernels/adapters.h"
 #include "kernels/attention.h"
+#include "kernels/indexer.h"
 #include "kernels/int_attention.h"
 #include "kernels/quantize.h"
 #include "kernels/recurrence.h"
@@ -70,10 +71,11 @@ void write_kv(const KvHead& kv, int block, int slot, const float* key, const flo
 } // namespace
 
 extern const Kernels TSLLM_KERNELS = {
-    kName,      kUnsignedWeights, kBf16Dots,   kFloatTileRows, kInt8TileRows, kIntUnit, linear,       adapter_down,
-    adapter_up, pack_query,       attend,      merge,          write_row,     read_row, copy_row,     write_gated,
-    normalize,  layer_norm,       rotate,      apply_gate,     soft_cap,      filter,   delta,        selective_scan,
-    write_kv,   quantize,         round_block, widen,          rotate_blocks, largest,  exponentiate, sum_above,
+    kName,        kUnsignedWeights, kBf16Dots,   kFloatTileRows, kInt8TileRows, kIntUnit, linear,       adapter_down,
+    adapter_up,   pack_query,       attend,      merge,          write_row,     read_row, copy_row,     write_gated,
+    normalize,    layer_norm,       rotate,      apply_gate,     soft_cap,      filter,   delta,        selective_scan,
+    write_kv,     quantize,         round_block, widen,          rotate_blocks, largest,  exponentiate, sum_above,
+    score_groups,
 };
 
 } // namespace tsllm

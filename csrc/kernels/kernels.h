@@ -105,6 +105,8 @@ struct RoundingTask {
   float* misses;
 };
 
+constexpr int kIndexHeads = 4; // an indexer's heads are padded to a multiple of this
+
 enum class Gating { kPlain, kSigmoid, kSilu };
 
 struct Kernels {
@@ -158,6 +160,10 @@ struct Kernels {
   float (*largest)(const float* x, int n);
   void (*exponentiate)(const float* x, int n, float shift, float scale, float* out);
   float (*sum_above)(const float* x, int n, float floor);
+
+  // For each key, the sum over the heads of relu(query . key). `width` is a multiple of 16, and `keys` and `scores`
+  // have room for `count` rounded up to 4.
+  void (*score_groups)(const float* queries, int heads, int width, const float* const* keys, int count, float* scores);
 };
 
 // The variants that this processor runs, fastest first and the portable one last; null past that.

@@ -35,6 +35,10 @@ std::unique_ptr<Block> make_block(Context& context, int kind, const void* block)
   case TSLLM_HEAD: return make_block(context, *(const tsllm_head*)block);
   case TSLLM_LAYER_NORM: return make_block(context, *(const tsllm_layer_norm*)block);
   case TSLLM_ADD_GIVEN: return make_block(context, *(const tsllm_add_given*)block);
+  case TSLLM_EXPAND_STREAMS: return make_block(context, *(const tsllm_expand_streams*)block);
+  case TSLLM_HYPER_CONNECTION: return make_block(context, *(const tsllm_hyper_connection*)block);
+  case TSLLM_INJECT_STREAMS: return make_block(context, *(const tsllm_inject_streams*)block);
+  case TSLLM_NGRAM_EMBEDDING: return make_block(context, *(const tsllm_ngram_embedding*)block);
   }
   throw std::invalid_argument("no such kind of block");
 }

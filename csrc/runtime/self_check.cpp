@@ -100,6 +100,60 @@ private:
   std::deque<tsllm_packed> packed_;
 };
 
+// Sparse attention and an n-gram embedding, on two residual streams whose mix is added to stream 0. The indexer's
+// queries are zero, so that the first groups always win: rounding could settle a near tie either way.
+void add_hyper_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestModel& t) {
+  const int h = t.hidden, q = t.heads * t.head_dim, kv = t.kv_heads * t.head_dim, blocks = cache.config.blocks;
+  const auto add = [&](int kind, const auto& block) { model.add(kind, &block); };
+  const auto connection = [&] {
+    return tsllm_hyper_connection{w.norm(2 * h), w.matrix(9, 2 * h), w.matrix(2 * h, 9), w.matrix(2, 2 * h), 2};
+  };
+  const int64_t multipliers[] = {1000003, -7919, 104729}, sizes[] = {19, 23}, offsets[] = {0, 19};
+  const tsllm_norm small = {w.vector(2 * h, 0.1f, 0.05f), 1e-5f};
+  add(TSLLM_EXPAND_STREAMS, tsllm_expand_streams{0, 2});
+  add(TSLLM_NGRAM_EMBEDDING, tsllm_ngram_embedding{w.matrix(42, 9),
+                                                   w.matrix(2 * h, 18),
+                                                   w.matrix(h, 18),
+                                                   multipliers,
+                                                   sizes,
+                                                   offsets,
+                                                   small,
+                                                   w.norm(2 * h),
+                                                   small,
+                                                   {w.vector(4 * h, 0, 1), {}, 2},
+                                                   3,
+                                                   3,
+                                                   2,
+                                                   1});
+  add(TSLLM_HYPER_CONNECTION, connection());
+  tsllm_attention a = {};
+  a.wiring = {{}, 2, 3, false, 1};
+  a.query = w.matrix(q, h), a.key = w.matrix(kv, h), a.value = w.matrix(kv, h), a.out = w.matrix(h, q);
+  a.cache = &cache, a.layer = 2, a.scale = 1 / std::sqrt(float(t.head_dim));
+  const tsllm_norm zero = {w.vector(t.head_dim, 0, 0), 1e-5f};
+  float* keys = const_cast<float*>(w.vector(size_t(blocks) * 4 * round_up(t.head_dim, 16), 0, 0).data);
+  a.indexer = {
+      w.matrix(t.head_dim, h), w.matrix(t.head_dim, h), zero, w.norm(t.head_dim), keys, blocks, 1, t.head_dim, 4, 5};
+  add(TSLLM_ATTENTION, a);
+  add(TSLLM_INJECT_STREAMS, tsllm_inject_streams{3});
+  add(TSLLM_HYPER_CONNECTION, connection());
+  add(TSLLM_ADD, tsllm_wiring{{}, 2, 0, true, 0.2f});
+}
+
+// The model's logits do not depend on these.
+void check_group_scores(Runtime runtime) {
+  constexpr int kHeads = 2 * kIndexHeads, kWidth = 48, kKeys = 12;
+  RandomWeights w(runtime, TSLLM_F32);
+  const float *queries = w.vector(kHeads * kWidth, 0, 1).data, *keys[kKeys];
+  for (const float*& key : keys)
+    key = w.vector(kWidth, 0, 1).data;
+  float got[kKeys], expected[kKeys];
+  runtime.kernels.score_groups(queries, kHeads, kWidth, keys, kKeys, got);
+  portable_kernels().score_groups(queries, kHeads, kWidth, keys, kKeys, expected);
+  if (!std::equal(got, got + kKeys, expected, [](float a, float b) { return std::fabs(a - b) <= 1e-4f; }))
+    throw std::runtime_error(std::string("the ") + runtime.kernels.name + " kernels score an indexer's keys wrongly");
+}
+
 void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestModel& t) {
   const int h = t.hidden, inner = t.intermediate, q = t.heads * t.head_dim, kv = t.kv_heads * t.head_dim;
   const auto wiring = [&] { return tsllm_wiring{w.norm(h), 0, 0, true, 0.7f}; };
@@ -131,6 +185,7 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestMo
                                          8,
                                          layer,
                                          0,
+                                         {},
                                          {}});
   add(TSLLM_MLP, tsllm_mlp{wiring(), w.matrix(inner, h), w.matrix(inner, h), w.matrix(h, inner), w.matrix(1, h), silu});
   add(TSLLM_MLP, tsllm_mlp{wiring(), w.matrix(inner, h), nullptr, w.matrix(h, inner), nullptr, gelu});
@@ -164,6 +219,7 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestMo
                    w.vector(4, -2, 1), w.vector(4, 0, 1), w.vector(4, 1, 0.3f), w.norm(80), 4, 20, 2, 5, 0.1f, 1.5f});
   add(TSLLM_EXPERTS, tsllm_experts{faint(), router, w.matrix(inner, 40, 2), nullptr, w.matrix(40, inner, 2),
                                    w.matrix(40, h), w.matrix(h, 40), relu2});
+  add_hyper_blocks(model, w, cache, t);
   add(TSLLM_KEEP_WANTED, tsllm_keep_wanted{0b11});
   add(TSLLM_LAYER_INPUT, tsllm_layer_input{wiring(), w.matrix(9, h), w.matrix(h, 9), w.matrix(9, h), table, w.norm(9),
                                            silu, 1, 5, 0.5f, 3, 0.7f});
@@ -175,7 +231,7 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestMo
 std::vector<float> test_logits(Runtime runtime, const TestModel& t, int chunk) {
   const int blocks = ceil_div(t.tokens, kKvBlock), stride = round_up(t.vocab, kPanel);
   RandomWeights weights(runtime, t.weight_format);
-  tsllm_cache cache(runtime, {2, t.heads, t.kv_heads, t.head_dim, t.kv_format, blocks});
+  tsllm_cache cache(runtime, {3, t.heads, t.kv_heads, t.head_dim, t.kv_format, blocks});
   const tsllm_rope rope = {weights.vector(t.head_dim / 2, 0.5f, 0.5f), t.head_dim / 2, 1, {}};
   Model model(runtime, {&rope, 1, t.hidden, t.vocab, chunk, 1, t.vocab, false});
   add_blocks(model, weights, cache, t);
@@ -196,6 +252,7 @@ std::vector<float> test_logits(Runtime runtime, const TestModel& t, int chunk) {
 }
 
 void self_check(Runtime runtime, const TestModel& model) {
+  check_group_scores(runtime);
   // All but one token, then the last: the tiles of a prefill and those of decoding.
   const int chunk = std::max(1, model.tokens - 1);
   const std::vector<float> got = test_logits(runtime, model, chunk);

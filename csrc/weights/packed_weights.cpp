@@ -8,8 +8,8 @@ namespace tsllm {
 static Matrix shaped(const Kernels& kernels, const tsllm_packed_config& c) {
   require(c.format >= TSLLM_F32 && c.format <= TSLLM_INT6, "no such weight format");
   require(c.count > 0 && c.count <= 1 << 12, "packed weights have 1 to 4096 matrices");
-  require(c.outputs > 0 && c.outputs <= 1 << 24 && c.inputs > 0 && c.inputs <= 1 << 24,
-          "a matrix's sizes are 1 to 2^24");
+  require(c.outputs > 0 && c.outputs <= 1 << 30 && c.inputs > 0 && c.inputs <= 1 << 24,
+          "a matrix has 1 to 2^30 outputs, and 1 to 2^24 inputs");
   const int blocks = ceil_div(c.inputs, kBlock);
   require(c.group == 1 || (is_quantized(c.format) && c.group > 1 && blocks % c.group == 0),
           "a row is not whole groups");

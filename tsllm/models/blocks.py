@@ -103,6 +103,24 @@ class PositionBias:
 
 
 @dataclass(frozen=True)
+class Indexer:
+    """Makes attention sparse: a query sees its best groups of consecutive tokens, and its own unfinished group.
+
+    A group's key is key_norm(the mean of its tokens' keys), and the attention's rope turns it as the first of them.
+    Its score is the sum over the heads of relu(query . key). The earlier group wins a tie.
+    """
+
+    heads: int
+    head_dim: int
+    query: Matrix
+    key: Matrix  # one head
+    query_norm: Norm
+    key_norm: Norm
+    group_size: int  # tokens; it divides a block of the KV cache
+    top_groups: int
+
+
+@dataclass(frozen=True)
 class Attention:
     """Grouped-query attention. It is causal, unless `looks_ahead` is set."""
 
@@ -128,6 +146,7 @@ class Attention:
     looks_ahead: bool = False  # attention is bidirectional within an image, or within an encoder's text
     radius: int = 0  # an encoder's window: a query sees this many positions on each side; 0 for all
     position_bias: PositionBias | None = None
+    indexer: Indexer | None = None
 
     @property
     def cache_group(self) -> str:
@@ -264,7 +283,43 @@ class LayerInput:
     mix_scale: float
 
 
-Block = Attention | Mlp | Experts | ShortConv | DeltaRule | Mamba2 | LayerInput
+@dataclass(frozen=True)
+class NgramEmbedding:
+    """g + silu(filter(filter_norm(g))), for each residual stream x. It reads and writes all streams side by side.
+
+    g = value(e) * sigmoid(signed_sqrt(key_norm(key(e)) . query_norm(x) / sqrt(hidden))), where e has a row of the
+    table for each head. The heads are divided evenly among the n-grams of 2 to `ngram_size` tokens that end here.
+    A head's row is offset + hash % size, and the hash is the XOR over i of multipliers[i] * the token i places back.
+    """
+
+    ngram_size: int
+    boundary: int  # an earlier token of this id, or the sequence's start, makes all tokens before it count as this
+    multipliers: Parameter  # these three are int64
+    head_sizes: Parameter
+    head_offsets: Parameter
+    table: Matrix
+    key: Matrix
+    value: Matrix
+    key_norm: Norm  # the norms take each stream by itself, with its own part of the weight
+    query_norm: Norm
+    filter_norm: Norm
+    filter: Filter
+    dilation: int  # tokens from one of the filter's taps to the next
+
+    @property
+    def heads(self) -> int:
+        return self.head_sizes.shape[0]
+
+    @property
+    def streams(self) -> int:
+        return self.key.outputs // self.value.outputs
+
+    @property
+    def filter_span(self) -> int:
+        return (self.filter.width - 1) * self.dilation + 1
+
+
+Block = Attention | Mlp | Experts | ShortConv | DeltaRule | Mamba2 | LayerInput | NgramEmbedding
 
 
 @dataclass(frozen=True)
@@ -277,6 +332,21 @@ class Branch:
 
 
 @dataclass(frozen=True)
+class HyperConnection:
+    """Between several residual streams x and a sublayer that takes one. With n = norm(x), for each stream by itself:
+
+    The sublayer reads the mean over the streams of n * sigmoid(up(silu(down(n) / streams))).
+    Each stream gains its result, times that stream's 2 * sigmoid(inject(n) / streams).
+    """
+
+    streams: int
+    norm: Norm  # each stream has its own part of the weight
+    down: Matrix
+    up: Matrix
+    inject: Matrix | None  # None after the last layer, where the streams are only read
+
+
+@dataclass(frozen=True)
 class Residual:
     """sum_norm(x + scale * post_norm(the sum of the branches))"""
 
@@ -284,6 +354,7 @@ class Residual:
     post_norm: Norm | None = None
     scale: float = 1.0
     sum_norm: LayerNorm | None = None
+    hyper_connection: HyperConnection | None = None  # with it, the residual and its branches have no norms or scale
 
 
 @dataclass(frozen=True)

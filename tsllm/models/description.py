@@ -10,6 +10,7 @@ from tsllm.models.blocks import (
     Branch,
     Dense,
     Experts,
+    HyperConnection,
     Layer,
     LayerNorm,
     Matrix,
@@ -38,6 +39,7 @@ class Description(Layered):
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float = 0.0
+    stream_mixer: HyperConnection | None = None  # joins the residual streams, which start as copies of the embedding
     prediction_head: PredictionHead | None = None  # `blocks` and what follows from them leave it out; `parts` do not
 
     # Encoders may add a row of two more tables to a token's embedding, and then normalise it.
@@ -68,6 +70,11 @@ class Description(Layered):
     @property
     def hidden(self) -> int:
         return self.embedding.layout.inputs
+
+    @property
+    def streams(self) -> int:
+        """How many residual streams there are, each `hidden` wide."""
+        return self.stream_mixer.streams if self.stream_mixer else 1
 
     @property
     def outputs(self) -> int:

@@ -30,6 +30,13 @@ Embed = _structure(
 )
 AddGiven = _structure("AddGiven", (c_int32, "stream part"))
 LayerNorm = _structure("LayerNorm", (Vector, "weight bias"), (c_float, "eps"), (c_int32, "stream source"))
+Indexer = _structure(
+    "Indexer",
+    (c_void_p, "query key"),
+    (Norm, "query_norm key_norm"),
+    (c_void_p, "cache"),
+    (c_int32, "blocks heads head_dim group_size top_groups"),
+)
 Attention = _structure(
     "Attention",
     (Wiring, "wiring"),
@@ -41,6 +48,7 @@ Attention = _structure(
     (c_float, "scale softcap growth"),
     (c_int32, "growth_period looks_ahead radius"),
     (Vector, "position_bias"),
+    (Indexer, "indexer"),
 )
 Mlp = _structure("Mlp", (Wiring, "wiring"), (c_void_p, "gate up down output_gate"), (Activation, "activation"))
 Experts = _structure(
@@ -79,6 +87,16 @@ LayerInput = _structure(
     (c_int32, "source first_column"),
     (c_float, "context_scale table_scale mix_scale"),
 )
+ExpandStreams = _structure("ExpandStreams", (c_int32, "input streams"))
+HyperConnection = _structure("HyperConnection", (Norm, "norm"), (c_void_p, "down up inject"), (c_int32, "output"))
+InjectStreams = _structure("InjectStreams", (c_int32, "input"))
+NgramEmbedding = _structure(
+    "NgramEmbedding",
+    (c_void_p, "table key value multipliers head_sizes head_offsets"),
+    (Norm, "key_norm query_norm filter_norm"),
+    (Filter, "filter"),
+    (c_int32, "dilation ngram_size heads boundary"),
+)
 KeepWanted = _structure("KeepWanted", (c_int32, "streams"))
 Head = _structure("Head", (c_void_p, "projection"), (Norm, "norm"), (c_int32, "input"), (c_float, "scale softcap"))
 
@@ -97,4 +115,8 @@ KINDS = (
     LayerNorm,
     AddGiven,
     Mamba2,
+    ExpandStreams,
+    HyperConnection,
+    InjectStreams,
+    NgramEmbedding,
 )

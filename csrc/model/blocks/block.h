@@ -20,6 +20,12 @@ struct Rope {
   int pairs() const { return int(frequencies.size()); }
 };
 
+// The residual streams of a model with hyper-connections. A row has them side by side, and then a weight for each.
+struct HyperStreams {
+  Buffer rows;
+  int count; // 0 in other models
+};
+
 // A model's sizes, and the step in progress.
 struct Context {
   Runtime runtime;
@@ -29,6 +35,7 @@ struct Context {
   Batch batch = {};
   Buffer logits = {};
   std::vector<tsllm_region> state_regions = {}; // each States enters its own
+  HyperStreams hyper = {};
 
   Buffer stream(int index) const {
     require(index >= 0 && index < TSLLM_STREAMS, "no such stream");
@@ -85,6 +92,10 @@ std::unique_ptr<Block> make_block(Context&, const tsllm_keep_wanted&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_head&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_layer_norm&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_add_given&);
+std::unique_ptr<Block> make_block(Context&, const tsllm_expand_streams&);
+std::unique_ptr<Block> make_block(Context&, const tsllm_hyper_connection&);
+std::unique_ptr<Block> make_block(Context&, const tsllm_inject_streams&);
+std::unique_ptr<Block> make_block(Context&, const tsllm_ngram_embedding&);
 
 constexpr int kAnySize = -1;
 

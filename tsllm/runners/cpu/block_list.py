@@ -15,6 +15,7 @@ from tsllm.models.blocks import (
     LayerNorm,
     Mamba2,
     Matrix,
+    NgramEmbedding,
     Norm,
     Residual,
     ShortConv,
@@ -24,9 +25,11 @@ from tsllm.models.weights import DescribedWeights
 from tsllm.native import structs as native
 from tsllm.native.objects import KvCache, KvCacheView, NativeModel, PackedWeights
 from tsllm.native.runtime import Runtime
+from tsllm.runners.cpu.index_cache import IndexCache
 from tsllm.runners.cpu.structures import Structures, native_rope, native_vector
 
 # The streams: the residual, a residual's branches and one branch before their norms, and the tokens' embeddings.
+# In a model with hyper-connections, RESIDUAL is what the last of them has mixed from the residual streams.
 RESIDUAL, _SUM, _BRANCH, EMBEDDING = range(4)
 HIDDEN = _SUM  # after the last layer: the hidden states that a prediction head takes
 
@@ -54,6 +57,7 @@ class BlockList:
     ) -> None:
         self.weights, self.runtime, self.packed_weights, self.places = weights, runtime, packed_weights, places
         self.structures, self._ropes = Structures(packed_weights, weights.floats), ropes
+        self.index_caches: dict[int, IndexCache] = {}  # by Attention.cache
 
     def _start(self, sizes: dict[str, int], *, has_given_positions: bool = False) -> None:
         """`sizes` are those of NativeModel. With `has_given_positions`, ropes take those in the tokens' details."""
@@ -74,6 +78,8 @@ class BlockList:
             self.model.add(native.KeepWanted(kept_streams))
         for number, layer in enumerate(layers, 1):
             for residual in layer.residuals:
+                if connection := residual.hyper_connection:
+                    self.model.add(self.structures.of(connection, output=RESIDUAL))
                 if kept_streams and cached and residual is cached[-1]:
                     self._add_last_cached(residual, native.KeepWanted(kept_streams))
                 else:
@@ -103,12 +109,13 @@ class BlockList:
         self._add_residual(replace(residual, branches=(reading,)))
 
     def _add_residual(self, residual: Residual) -> None:
-        if len(residual.branches) == 1 and not residual.post_norm:
+        if len(residual.branches) == 1 and not (residual.post_norm or residual.hyper_connection):
             self._add_branch(residual.branches[0], RESIDUAL, accumulate=True, scale=residual.scale)
             return
         for number, branch in enumerate(residual.branches):
             self._add_branch(branch, _SUM, accumulate=number > 0)
-        self.model.add(self._wiring(residual.post_norm, _SUM, RESIDUAL, accumulate=True, scale=residual.scale))
+        total = self._wiring(residual.post_norm, _SUM, RESIDUAL, accumulate=True, scale=residual.scale)
+        self.model.add(native.InjectStreams(_SUM) if residual.hyper_connection else total)
 
     def _add_branch(self, branch: Branch, output: int, *, accumulate: bool, scale: float = 1.0) -> None:
         if branch.post_norm:
@@ -131,11 +138,16 @@ class BlockList:
         return native.Wiring(self.structures.of(norm) or native.Norm(), source, output, accumulate, scale)
 
     def _block(self, block: Block, wiring: ctypes.Structure) -> Any:
+        if isinstance(block, NgramEmbedding):  # it adds to the residual streams itself
+            constants = self.weights.hashes[block]._asdict()
+            return self.structures.of(block, **{name: each.ctypes.data for name, each in constants.items()})
         placed: dict[str, Any] = {"wiring": wiring}
         if isinstance(block, Attention):
             cache, layer, group = self.places[block.cache]
             rope = self._ropes.index(block.rope) if block.rope else -1
             placed |= {"cache": cache.handle, "layer": layer, "group": group, "rope": rope}
+            if block.indexer:
+                placed["indexer"] = self.structures.of(block.indexer, **self.index_caches[block.cache].placed)
             if bias := block.position_bias:
                 placed["position_bias"] = native_vector(bias.by_offset(self.weights.floats(bias.table)).ravel())
         elif isinstance(block, LayerInput):
@@ -144,4 +156,5 @@ class BlockList:
 
 
 def _has_cache(block: Block) -> bool:
-    return isinstance(block, ShortConv | DeltaRule | Mamba2) or (isinstance(block, Attention) and block.key is not None)
+    is_recurrent = isinstance(block, ShortConv | DeltaRule | Mamba2 | NgramEmbedding)
+    return is_recurrent or (isinstance(block, Attention) and block.key is not None)

@@ -9,6 +9,7 @@ from tsllm.runners.base import CacheSizes
 from tsllm.runners.cpu.adapters import CpuAdapters
 from tsllm.runners.cpu.block_list import EMBEDDING, HIDDEN, RESIDUAL, BlockList, Place
 from tsllm.runners.cpu.footprint import kv_layers
+from tsllm.runners.cpu.index_cache import IndexCache
 from tsllm.runners.cpu.packed_weights import load_packed_weights
 from tsllm.runners.cpu.structures import native_vector
 from tsllm.scheduling.cache_specs import STATE
@@ -33,12 +34,16 @@ class ExecutionPlan(BlockList):
         description = weights.description
         super().__init__(weights, runtime, load_packed_weights(weights, runtime), {}, description.ropes)
         self.adapters = CpuAdapters(weights, self.packed_weights)
-        self.caches: list[tuple[str, KvCache]] = []  # each with its cache group
+        self.caches: list[tuple[str, KvCache | IndexCache]] = []  # each with its cache group
         for (group, shape), layers in kv_layers(description).items():
             cache = KvCache(runtime, len(layers), shape, kv_format, sizes[group])
             self.caches.append((group, cache))
             table = description.paged_groups.index(group)
             self.places |= {layer: Place(cache, number, table) for number, layer in enumerate(layers)}
+        for block in description.attentions:
+            if block.indexer:
+                self.index_caches[block.cache] = IndexCache(block.indexer, sizes[block.cache_group])
+                self.caches.append((block.cache_group, self.index_caches[block.cache]))
         widths = {"hidden": description.hidden, "vocab": description.vocab, "outputs": description.outputs}
         self._start(
             widths | {"max_rows": max_tokens, "state_slots": sizes[STATE], "refines_ends": description.is_encoder}
@@ -63,7 +68,11 @@ class ExecutionPlan(BlockList):
         if any(isinstance(block, LayerInput) for block in description.blocks):
             add(self._wiring(None, RESIDUAL, EMBEDDING))
             kept |= 1 << EMBEDDING
+        if mixer := description.stream_mixer:
+            add(native.ExpandStreams(RESIDUAL, mixer.streams))
         self._add_layers(description.layers, None if keeps_all else kept, description.image_layers)
+        if mixer:
+            add(self.structures.of(mixer, output=RESIDUAL))
         if keeps_hidden:
             add(self._wiring(description.final_norm, RESIDUAL, HIDDEN))
         if keeps_all:

@@ -3,11 +3,25 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, Filter, LayerInput, Mamba2, Matrix, Mlp, ShortConv
+from tsllm.models.blocks import (
+    Attention,
+    Block,
+    DeltaRule,
+    Experts,
+    Filter,
+    HyperConnection,
+    LayerInput,
+    Mamba2,
+    Matrix,
+    Mlp,
+    NgramEmbedding,
+    ShortConv,
+)
 from tsllm.models.description import Description
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK, PANEL, kv_block_bytes, round_up
 from tsllm.runners.base import Footprint
+from tsllm.runners.cpu.index_cache import index_block_bytes
 from tsllm.scheduling.cache_specs import STATE
 
 _STREAMS = 4
@@ -16,6 +30,8 @@ _MOST_CHUNK_ROWS = 288
 _QUERIES_PER_GROUP = 48
 _GROUPS_PER_THREAD = 4
 _PARTIAL_FLOATS_PER_THREAD = 1 << 17
+_SEGMENT = 256  # keys
+_INDEX_TILE_ROWS = 8
 _SAMPLER_BYTES_PER_LOGIT = 13
 _MOST_TASK_SLICES = 8  # of a Mamba-2 state
 _MOST_DRAFTING = 32  # sequences in one step, at the highest num_speculative_tokens
@@ -46,7 +62,10 @@ def footprint(weights: DescribedWeights, kv_format: str, step: StepSize) -> Foot
     block_bytes = Counter({STATE: 4 * sum(map(_state_floats, description.blocks))})
     for (group, (_, kv_heads, head_dim)), layers in kv_layers(description).items():
         block_bytes[group] += kv_block_bytes(len(layers), kv_heads, head_dim, kv_format)
+    for block in description.attentions:
+        block_bytes[block.cache_group] += index_block_bytes(block.indexer) if block.indexer else 0
     streams = _STREAMS * _rows(step.tokens, description.hidden)
+    streams += _rows(step.tokens, description.streams * (description.hidden + 1)) if description.stream_mixer else 0
     ropes = sum(2 * len(rope.frequencies) for rope in description.ropes) * step.tokens
     logits = step.logits * round_up(description.outputs, PANEL)
     scratch = scratch_bytes(description, step, quantized=bool(weights.quantization))
@@ -89,7 +108,8 @@ def scratch_bytes(description: Description, step: StepSize, *, quantized: bool) 
         widest = max(matrix.layout.inputs for matrix in description.parts(Matrix))
         inputs += _rows(2 * step.sequences, *[widest, description.hidden] * 3)
     blocks = [*description.blocks, *(description.prediction_head.blocks if description.prediction_head else ())]
-    return 4 * (inputs + max(_scratch_floats(block, step, quantized) for block in blocks))
+    parts: list[Block | HyperConnection] = [*blocks, *description.parts(HyperConnection)]
+    return 4 * (inputs + max(_scratch_floats(part, step, quantized) for part in parts))
 
 
 def _rows(rows: int, *widths: int) -> int:
@@ -97,13 +117,17 @@ def _rows(rows: int, *widths: int) -> int:
     return sum((rows + _MOST_TILE_ROWS) * (round_up(width, PANEL) + 16) for width in widths)
 
 
-def _scratch_floats(block: Block, step: StepSize, quantized: bool) -> int:
+def _scratch_floats(block: Block | HyperConnection, step: StepSize, quantized: bool) -> int:
     tokens = step.tokens
     match block:
         case Attention():
             queries, keys = block.heads * block.head_dim, block.kv_heads * block.head_dim
             partials = attention_bytes(block.heads // block.kv_heads, block.head_dim, step.threads) // 4
-            return _rows(tokens, *[queries] * (4 if block.gate else 3), keys, keys) + partials
+            return (
+                _rows(tokens, *[queries] * (4 if block.gate else 3), keys, keys)
+                + partials
+                + _sparse_floats(block, step)
+            )
         case Mlp():
             return _rows(tokens, block.gate.outputs, 1, 1) + _shared_pairs(step, tokens, block.gate.outputs) * quantized
         case Experts():
@@ -128,6 +152,22 @@ def _scratch_floats(block: Block, step: StepSize, quantized: bool) -> int:
             return buffers + step.sequences * _history_floats(block.filter) + step.threads * work
         case LayerInput():
             return _rows(tokens, *[block.gate.outputs] * 4)
+        case HyperConnection():
+            return _rows(tokens, *[block.up.outputs] * 4, *[block.down.outputs] * 2, block.streams)
+        case NgramEmbedding():
+            widths = *[block.ngram_size] * 2, *[block.key.layout.inputs] * 3, *[block.key.outputs] * 2
+            return _rows(tokens, *widths, block.value.outputs) + step.sequences * _state_floats(block)
+
+
+def _sparse_floats(block: Attention, step: StepSize) -> int:
+    """What an indexer adds: its keys and queries, its best groups, and a segment of the chosen keys for each thread."""
+    if not (indexer := block.indexer):
+        return 0
+    size, top, width = indexer.head_dim, indexer.top_groups, round_up(block.head_dim, 16) + 16
+    queries = round_up(indexer.heads, 4) * round_up(size, 16)
+    rows = _rows(step.tokens, 2 * size, 2 * size, queries, queries, 3 * top) + step.sequences * _state_floats(block)
+    partials = ((top + 1) * indexer.group_size // _SEGMENT + 1) * block.heads * width
+    return rows + step.threads * (6 * _INDEX_TILE_ROWS * top + 2 * _SEGMENT * width + partials)
 
 
 def _shared_pairs(step: StepSize, rows: int, size: int) -> int:
@@ -141,6 +181,11 @@ def _state_floats(block: Block) -> int:
     if isinstance(block, Mamba2):
         channels = block.groups * round_up(block.channels // block.groups, PANEL)
         return _history_floats(block.filter) + channels * block.state_dim
+    if isinstance(block, Attention) and (indexer := block.indexer):  # an unfinished group's keys, cosines and sines
+        channels = indexer.head_dim + (2 * len(block.rope.frequencies) if block.rope else 0)
+        return (indexer.group_size - 1) * round_up(channels, PANEL)
+    if isinstance(block, NgramEmbedding):
+        return (block.ngram_size - 1) * PANEL + (block.filter_span - 1) * round_up(block.filter.channels, PANEL)
     if isinstance(block, DeltaRule):
         return _history_floats(block.filter) + block.value_heads * _head_floats(block)
     return max(1, _history_floats(block.filter)) if isinstance(block, ShortConv) else 0

@@ -1,9 +1,10 @@
 """What each kind of block computes. Inputs and results are [tokens, width]."""
 
 import functools
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +16,11 @@ from tsllm.models.blocks import (
     DeltaRule,
     Experts,
     Filter,
+    Indexer,
     LayerInput,
     Mamba2,
     Mlp,
+    NgramEmbedding,
     Residual,
     Router,
     ShortConv,
@@ -25,7 +28,10 @@ from tsllm.models.blocks import (
 from tsllm.models.rope import Rope
 from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.details import token_details
+from tsllm.runners.reference.hyper_connections import injection, mixed_streams
+from tsllm.runners.reference.indexer import group_keys, group_scores, index_queries, passed_over
 from tsllm.runners.reference.mamba2 import mamba2
+from tsllm.runners.reference.ngrams import ngram_embedding
 from tsllm.runners.reference.tensors import Tensors
 from tsllm.scheduling.sequence import Span
 
@@ -55,12 +61,17 @@ class Blocks:
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors, self._linear = tensors, tensors.linear
-        self._kv: dict[int, dict[tuple[int, int], torch.Tensor]] = defaultdict(dict)  # by layer, then block and offset
-        self._states: dict[tuple[Filter | DeltaRule, int], torch.Tensor] = {}  # by owner and slot
+        # By layer or indexer, then by block and offset.
+        self._kv: dict[int | Indexer, dict[tuple[int, int], torch.Tensor]] = defaultdict(dict)
+        self._states: dict[tuple[Hashable, int], torch.Tensor] = {}  # by owner and slot
         self._mamba_states: dict[Mamba2, dict[int, torch.Tensor]] = defaultdict(dict)
 
     def add(self, residual: Residual, x: torch.Tensor, step: ReferenceStep) -> torch.Tensor:
         """The residual stream after one more residual."""
+        if connection := residual.hyper_connection:
+            mixed = mixed_streams(self._tensors, connection, x)
+            out = torch.stack([self.run(each.block, mixed, mixed, step) for each in residual.branches]).sum(0)
+            return x + injection(self._tensors, connection, x, out)
         norm = self._tensors.norm
         outs = [norm(each.post_norm, self.run(each.block, norm(each.norm, x), x, step)) for each in residual.branches]
         total = x + residual.scale * norm(residual.post_norm, torch.stack(outs).sum(0))
@@ -94,6 +105,9 @@ class Blocks:
                 return mamba2(block, self._tensors, x, filtered, rows, self._mamba_states[block])
             case LayerInput():
                 return self._layer_input(block, x, step)
+            case NgramEmbedding():
+                windows = functools.partial(self._windows, block, step)
+                return ngram_embedding(self._tensors, block, x, step.tokens, windows)
 
     def keys(self, block: Attention, projected: torch.Tensor, step: ReferenceStep) -> torch.Tensor:
         """[tokens, heads, size], as they are cached."""
@@ -137,6 +151,7 @@ class Blocks:
 
         queries, attended = self.queries(block, self._linear(block.query, x), step), []
         horizons = step.details["horizon"] if block.looks_ahead else positions
+        unchosen = self._unchosen(block, block.indexer, x, step) if block.indexer else None
         for span, rows in step.split(torch.arange(len(x))):
             own = queries[rows] * block.scale
             seen = range(max(0, span.position + 1 - block.window) if block.window else 0, span.position + len(own))
@@ -144,6 +159,7 @@ class Blocks:
             keys, values = cached.repeat_interleave(block.heads // block.kv_heads, 2).unbind(1)
             ages = positions[rows, None] - torch.tensor(seen)
             hidden = (horizons[rows, None] < torch.tensor(seen)) | (ages >= (block.window or torch.inf))
+            hidden |= next(unchosen) if unchosen else False
             scores = torch.einsum("qhd,khd->hqk", own, keys)
             if bias := block.position_bias:
                 table = self._tensors.vector(bias.table).view(-1, block.heads)
@@ -152,6 +168,30 @@ class Blocks:
             attended.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
         out = torch.cat(attended)
         return self._linear(block.out, out * self._linear(block.gate, x).sigmoid() if block.gate else out)
+
+    def index_queries(self, block: Attention, x: torch.Tensor, step: ReferenceStep) -> torch.Tensor:
+        assert block.indexer
+        return index_queries(self._tensors, block.indexer, x, lambda heads: _rotated(block.rope, heads, step))
+
+    def group_keys(self, block: Attention, keys: torch.Tensor, span: Span, step: ReferenceStep) -> torch.Tensor:
+        """`keys` are the indexer's projection of the span's sequence, from its first token on."""
+        assert block.indexer
+        whole = replace(step, spans=[Span(span.sequence, 0, array("i", [0]) * len(keys), 0)])
+        return group_keys(self._tensors, block.indexer, keys, lambda heads: _rotated(block.rope, heads, whole))
+
+    def _unchosen(
+        self, block: Attention, indexer: Indexer, x: torch.Tensor, step: ReferenceStep
+    ) -> Iterator[torch.Tensor]:
+        """For each span, [tokens, keys so far]: those that the indexer hides."""
+        cache, places, positions = self._kv[indexer], [], step.positions
+        for span, keys in step.split(self._linear(indexer.key, x)):
+            table = span.sequence.block_tables[block.cache_group]
+            places.append([(table[at // KV_BLOCK], at % KV_BLOCK) for at in range(span.position + len(keys))])
+            cache.update(zip(places[-1][span.position :], keys, strict=True))
+        queries = self.index_queries(block, x, step)
+        for (span, rows), own in zip(step.split(torch.arange(len(x))), places, strict=True):
+            keys = self.group_keys(block, torch.stack([cache[place] for place in own]), span, step)
+            yield passed_over(indexer, group_scores(queries[rows], keys), positions[rows], len(own))
 
     def _attention_weights(self, block: Attention, scores: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         if block.softcap:
@@ -184,14 +224,21 @@ class Blocks:
         return chosen, weights * self._tensors.vector(router.expert_scale)[chosen]
 
     def _filter(self, part: Filter, x: torch.Tensor, step: ReferenceStep) -> torch.Tensor:
-        taps, kept, out = self._tensors.vector(part.taps).view(-1, part.width), part.width - 1, []
+        taps = self._tensors.vector(part.taps).view(-1, part.width)
+        out = torch.cat([(each * taps).sum(-1) for each in self._windows(part, step, "filter", x, part.width)])
+        return out + (self._tensors.vector(part.bias) if part.bias else 0)
+
+    def _windows(
+        self, owner: Hashable, step: ReferenceStep, name: str, x: torch.Tensor, width: int
+    ) -> Iterator[torch.Tensor]:
+        """For each span, [tokens, channels, width]: each row and those before it, oldest first, or zeros for none."""
+        key, kept = (owner, name), width - 1
         for span, rows in step.split(x):
-            history = self._states[part, span.state] if span.state >= 0 else x.new_zeros(kept, part.channels)
+            history = self._states[key, span.state] if span.state >= 0 else x.new_zeros(kept, x.shape[1])
             inputs = torch.cat([history, rows])
             for count, slot in span.stores:
-                self._states[part, slot] = inputs[count : count + kept].clone()
-            out.append((inputs.unfold(0, part.width, 1) * taps).sum(-1))
-        return torch.cat(out) + (self._tensors.vector(part.bias) if part.bias else 0)
+                self._states[key, slot] = inputs[count : count + kept].clone()
+            yield inputs.unfold(0, width, 1)
 
     def _delta_rule(self, block: DeltaRule, x: torch.Tensor, step: ReferenceStep) -> torch.Tensor:
         vector, key_width = self._tensors.vector, block.key_heads * block.key_dim

@@ -10,6 +10,7 @@ from tsllm.models.weights import DescribedWeights
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import RunnerOutput
 from tsllm.runners.details import given_embeddings, token_details
+from tsllm.runners.reference.hyper_connections import mixed_streams
 from tsllm.runners.reference.ops import Blocks, ReferenceStep
 from tsllm.runners.reference.tensors import LoadedTensors
 from tsllm.scheduling.sequence import Span
@@ -39,7 +40,7 @@ class ReferenceRunner:
             x = x + tensors.vector(model.segments).view(-1, model.hidden)[token_details(spans)["segment"].tolist()]
         if model.positions:
             x = x + tensors.vector(model.positions).view(-1, model.hidden)[model.first_position + step.positions]
-        x = tensors.layer_norm(model.embedding_norm, x)
+        x = tensors.layer_norm(model.embedding_norm, x).repeat(1, model.streams)
         for number, layer in enumerate(model.layers, 1):
             for residual in layer.residuals:
                 x = self._blocks.add(residual, x, step)
@@ -47,6 +48,8 @@ class ReferenceRunner:
                 x[rows] += embeddings[:, number]
             if layer.scale:
                 x = x * tensors.vector(layer.scale)
+        if model.stream_mixer:
+            x = mixed_streams(tensors, model.stream_mixer, x)
 
         wanted = torch.cat([own[len(own) - span.num_logits :] for span, own in step.split(torch.arange(len(x)))])
         x, tensors.row_adapters = tensors.norm(model.final_norm, x[wanted]), tensors.row_adapters[wanted]
