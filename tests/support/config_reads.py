@@ -32,7 +32,7 @@ def keys_of_transformers(saved, factory):
     They are what the model's modules read while they are built and run on text, less the modules that never run, such
     as a tower's, and what the source of the configuration's class reads on any branch.
     """
-    config = AutoConfig.for_model(**copy.deepcopy(saved))
+    config = AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(copy.deepcopy(saved)))
     reads, ran, original = defaultdict(set), set(), PreTrainedConfig.__getattribute__
 
     def recording(self, key):

@@ -23,10 +23,10 @@ from tsllm.native.abi import NativeError, library
 logger = logging.getLogger(__name__)
 
 # Where checkpoints have put a decoder.
-_ROOTS = "model|bert|roberta|distilbert|mpnet|nomic_bert|gte|new"
+_ROOTS = "model|backbone|bert|roberta|distilbert|mpnet|nomic_bert|gte|new"
 _DECODER = re.compile(rf"(({_ROOTS})\.)?((language|text)_model\.)?(model\.)?(?P<rest>.*)", re.DOTALL)
 # For each fused parameter of all experts, the matrices of one expert that go into it.
-_PER_EXPERT = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_PER_EXPERT = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
 
 class DescribedWeights(BaseWeights):
