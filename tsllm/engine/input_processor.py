@@ -28,7 +28,12 @@ _TEXT_BYTES, _TEXT_BYTES_PER_POSITION = 1 << 20, 8  # the limit is the larger
 _TEXT_TOKENS = 1 << 18  # or the context's length
 
 
-_PURPOSES = {"generate": "generates text", "embed": "embeds texts", "rerank": "reranks documents"}
+_PURPOSES = {
+    "generate": "generates text",
+    "embed": "embeds texts",
+    "rerank": "reranks documents",
+    "classify": "classifies texts",
+}
 
 
 class ImagePrompt(list[int]):
@@ -147,9 +152,10 @@ class InputProcessor:
         # A tokenizer may have tokens that the model lacks, and so cannot write.
         return Phrases.banned(ids for ids in spellings if ids and max(ids) < self.vocab_size)
 
-    def require_task(self, task: str) -> None:
-        if task != self.task:
-            message = f"This model {_PURPOSES[self.task]}, and the request is for one that {_PURPOSES[task]}."
+    def require_task(self, *tasks: str) -> None:
+        if self.task not in tasks:
+            wanted = " or ".join(_PURPOSES[task] for task in tasks)
+            message = f"This model {_PURPOSES[self.task]}, and the request is for one that {wanted}."
             raise RequestError(message, "model", code="wrong_kind_of_model")
 
     def adapter_number(self, name: str | None) -> int:
