@@ -1,5 +1,6 @@
 """Matches a description's parameters to a checkpoint's tensors, in any layout that the family is published in."""
 
+import functools
 import logging
 import re
 from collections.abc import Iterable, Iterator
@@ -14,9 +15,11 @@ from tsllm.checkpoints.parameters import CONVERTED, Parameter, Slot, with_ties_f
 from tsllm.checkpoints.parameters import Weights as BaseWeights
 from tsllm.checkpoints.quantization import Weight
 from tsllm.checkpoints.quantized.coded import as_matrices, joined
+from tsllm.checkpoints.shards import join_shards
 from tsllm.errors import UnsuitedError
-from tsllm.models.blocks import Matrix, Rows, Vector
+from tsllm.models.blocks import Matrix, NgramEmbedding, Rows, Vector
 from tsllm.models.description import Description
+from tsllm.models.ngrams import NgramHash, read_hash
 from tsllm.models.registry import describe
 from tsllm.native.abi import NativeError, library
 
@@ -61,9 +64,14 @@ class DescribedWeights(BaseWeights):
         for parameter in parameters:
             if len(parameter.shape) == 3 and parameter.layout and not checkpoint.config.get(CONVERTED):
                 _fuse_experts(parameter, tensors)
+            join_shards(parameter, tensors)
         super().__init__(ties, tensors, checkpoint, quantization, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8)
         self._by_name = {name: slot for slot in self.slots for name in slot.names}
         self._check_leftovers()
+
+    @functools.cached_property
+    def hashes(self) -> dict[NgramEmbedding, NgramHash]:
+        return {block: read_hash(block, self.slot) for block in self.description.parts(NgramEmbedding)}
 
     def slot(self, parameter: Parameter) -> Slot:
         return self._by_name[parameter.name]
