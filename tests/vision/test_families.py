@@ -89,8 +89,10 @@ def test_logits_equal_those_of_transformers(family, saved):
             assert errors_against(output, model, processor, chat).max() < 3e-4, runner
 
 
-def test_a_picture_reaches_the_gpu_runner(saved, monkeypatch):
-    folder, model, processor = saved("qwen3_vl")
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_a_picture_reaches_the_gpu_runner(family, saved, monkeypatch):
+    """Gemma's image must be in one step, which then scores more tokens than a step may otherwise have."""
+    folder, model, processor = saved(family)
     stand_in(monkeypatch)
     monkeypatch.setattr(check, "STEPS", ((9, 2), (1, 1)))
     settings = {"device": "cuda", "dtype": "float32", "allow_fallbacks": False, "kv_cache_memory_bytes": "1MB"}

@@ -69,7 +69,9 @@ class GpuBackend(DescribedBackend):
                 raise SettingsError(
                     f"None of this model's blocks can be divided among tensor_parallel_size={size} ranks."
                 )
-            bounds = Bounds.for_serving(limits.tokens + limits.overshoot, limits.sequences, limits.logits, length)
+            tokens = limits.tokens + limits.overshoot
+            logits = min(tokens, limits.logits + limits.overshoot)  # prompt_logprobs scores all of an image in one step
+            bounds = Bounds.for_serving(tokens, limits.sequences, logits, length)
             runner = GpuRunner(model, bounds, CacheSizes())
             graph_check = GraphCheck(runner, length)
             runner.resize_caches(graph_check.sizes)
