@@ -5,10 +5,8 @@
 
 namespace tsllm {
 
-// tsllm/runners/cpu/footprint.py counts the memory that these three lead to.
-constexpr int kQueriesPerGroup = 48; // each segment that is fetched serves this many
-constexpr int kGroupsPerThread = 4;  // fewer would not keep the threads evenly busy
-constexpr size_t kPartialFloatsPerThread = 1 << 17;
+// Each segment that is fetched serves this many. tsllm/runners/cpu/footprint.py counts the memory that it leads to.
+constexpr int kQueriesPerGroup = 48;
 
 static const tsllm_cache_config& checked(const tsllm_cache_config& c) {
   for (const int size : {c.layers, c.heads, c.kv_heads, c.head_dim})
@@ -28,7 +26,8 @@ KvCache::KvCache(Runtime runtime, const tsllm_cache_config& c, const KvCache* vi
       stride_(width_ + kPartialExtra), tokens_per_group_(std::max(1, kQueriesPerGroup / heads_per_kv_)),
       piece_bytes_(kv_piece_bytes(c.format, width_)), block_stride_((c.layers * c.kv_heads | 1) * piece_bytes_),
       pages_(viewed ? 0 : c.blocks * block_stride_),
-      blocks_(viewed ? viewed->blocks_ : pages_.take<uint8_t>(c.blocks * block_stride_)) {}
+      blocks_(viewed ? viewed->blocks_ : pages_.take<uint8_t>(c.blocks * block_stride_)),
+      segments_(runtime, width_, tokens_per_group_ * heads_per_kv_) {}
 
 KvHead KvCache::head(int layer, int kv_head) const {
   return {blocks_ + (layer * config.kv_heads + kv_head) * piece_bytes_, block_stride_, width_, config.format};
@@ -65,16 +64,15 @@ void KvCache::prepare_queries(float* heads, int count) const {
 
 void KvCache::attend(const Batch& batch, const Scoring& scoring, Buffer queries, Buffer out) {
   plan(batch, scoring);
-  if (most_segments_ > 1 && int(groups_.size()) < kGroupsPerThread * runtime.pool.threads())
-    attend_by_segments({scoring, queries, out});
-  else
-    attend_by_groups({scoring, queries, out});
+  const Call call = {scoring, queries, out};
+  segments_.run([&](int group, int index, float* partials) { attend_segment(call, groups_[group], index, partials); },
+                [&](int group, const float* totals) { finish(call, groups_[group], totals); });
 }
 
 // Heads come first, so that a thread's run of tasks keeps returning to the same keys.
 void KvCache::plan(const Batch& batch, const Scoring& s) {
   groups_.clear();
-  partial_floats_ = most_segments_ = 0;
+  segments_.clear();
   const int* all_horizons = s.horizons ? s.horizons : batch.horizons.data();
   for (int kv_head = 0; kv_head < config.kv_heads; kv_head++)
     for (const Span& span : batch.spans)
@@ -83,48 +81,9 @@ void KvCache::plan(const Batch& batch, const Scoring& s) {
         const int first = first_seen(position, s.window) / kSegment;
         const int* horizons = s.looks_ahead ? all_horizons + span.first + token : nullptr;
         const int segments = (horizons ? horizons[count - 1] : position + count - 1) / kSegment + 1 - first;
-        groups_.push_back({span.first + token, count, position, span.table(s.group), horizons, kv_head, first, segments,
-                           partial_floats_});
-        partial_floats_ += size_t(count) * heads_per_kv_ * stride_;
-        most_segments_ = std::max(most_segments_, segments);
+        groups_.push_back({span.first + token, count, position, span.table(s.group), horizons, kv_head, first});
+        segments_.add(count * heads_per_kv_, segments);
       }
-}
-
-void KvCache::attend_by_groups(const Call& call) {
-  const size_t floats = size_t(tokens_per_group_) * heads_per_kv_ * stride_;
-  float* scratch = runtime.scratch.take<float>(2 * floats * runtime.pool.threads());
-  runtime.pool.run(int(groups_.size()), [&](int task, int thread) {
-    const QueryGroup& g = groups_[task];
-    float *totals = scratch + 2 * floats * thread, *partials = totals + floats;
-    for (int index = 0; index < g.segments; index++) {
-      attend_segment(call, g, index, partials);
-      merge(g, index, totals, partials);
-    }
-    finish(call, g, totals);
-  });
-}
-
-// The segments go in waves, so that the partial sums that wait to be merged do not grow with the context.
-void KvCache::attend_by_segments(const Call& call) {
-  const size_t room = kPartialFloatsPerThread * runtime.pool.threads() / partial_floats_;
-  const int wave = int(std::clamp<size_t>(room, 1, most_segments_));
-  float* totals = runtime.scratch.take<float>(partial_floats_);
-  float* partials = runtime.scratch.take<float>(partial_floats_ * wave);
-  for (int first = 0; first < most_segments_; first += wave) {
-    const int count = std::min(wave, most_segments_ - first);
-    runtime.pool.run(int(groups_.size()) * count, [&](int task, int) {
-      const QueryGroup& g = groups_[task / count];
-      if (const int i = task % count; first + i < g.segments)
-        attend_segment(call, g, first + i, partials + i * partial_floats_ + g.offset);
-    });
-    runtime.pool.run(int(groups_.size()), [&](int task, int) {
-      const QueryGroup& g = groups_[task];
-      for (int i = 0; i < std::min(count, g.segments - first); i++)
-        merge(g, first + i, totals + g.offset, partials + i * partial_floats_ + g.offset);
-      if (first + count == most_segments_)
-        finish(call, g, totals + g.offset);
-    });
-  }
 }
 
 void KvCache::attend_segment(const Call& call, const QueryGroup& g, int index, float* partials) const {
@@ -134,14 +93,6 @@ void KvCache::attend_segment(const Call& call, const QueryGroup& g, int index, f
                           config.head_dim, heads_per_kv_, g.tokens, g.position, s.window, s.softcap,
                           g.first_segment + index, partials, g.horizons,
                           s.bias ? s.bias + g.kv_head * heads_per_kv_ * s.bias_stride : nullptr, s.bias_stride});
-}
-
-void KvCache::merge(const QueryGroup& g, int index, float* totals, const float* partials) const {
-  for (int query = 0; query < g.tokens * heads_per_kv_; query++) {
-    if (index == 0)
-      totals[query * stride_ + width_ + kPartialSum] = 0;
-    runtime.kernels.merge(totals + query * stride_, partials + query * stride_, width_);
-  }
 }
 
 void KvCache::finish(const Call& call, const QueryGroup& g, const float* totals) const {

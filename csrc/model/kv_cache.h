@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "model/segments.h"
 #include "model/step.h"
 
 namespace tsllm {
@@ -45,8 +46,7 @@ private:
     const int32_t* table;
     const int* horizons; // or null
     int kv_head;
-    int first_segment, segments;
-    size_t offset; // of its rows among those of all groups, in floats
+    int first_segment;
   };
   struct Call {
     const Scoring& scoring;
@@ -54,10 +54,7 @@ private:
   };
 
   void plan(const Batch&, const Scoring&);
-  void attend_by_groups(const Call&);
-  void attend_by_segments(const Call&);
   void attend_segment(const Call&, const QueryGroup&, int index, float* partials) const;
-  void merge(const QueryGroup&, int index, float* totals, const float* partials) const;
   void finish(const Call&, const QueryGroup&, const float* totals) const;
 
   int heads_per_kv_, width_, stride_, tokens_per_group_;
@@ -66,8 +63,7 @@ private:
   uint8_t* blocks_;
   tsllm_region region_ = {blocks_, int64_t(block_stride_), config.blocks};
   std::vector<QueryGroup> groups_;
-  size_t partial_floats_ = 0; // of one segment of every group
-  int most_segments_ = 0;
+  SegmentPlan segments_;
 };
 
 } // namespace tsllm
