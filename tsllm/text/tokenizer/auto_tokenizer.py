@@ -10,6 +10,7 @@ from typing import Any
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError
 from tsllm.text.templates.template_files import with_processor_template
+from tsllm.text.tokenizer.kimi import is_kimi, kimi_tokenizer
 from tsllm.text.tokenizer.tokenizer import Tokenizer, has_tokenizer, read_config
 from tsllm.utils.files import read_text
 from tsllm.utils.scratch import scratch_folder
@@ -24,7 +25,11 @@ def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool = False) -
         return Tokenizer(folder)
     config = read_config(folder)
     try:
-        made = _from_transformers(checkpoint, trust_remote_code)
+        made = (
+            kimi_tokenizer(folder, config)
+            if is_kimi(folder, config)
+            else _from_transformers(checkpoint, trust_remote_code)
+        )
     except Exception as error:  # it raises whatever its converters and a model's own code do
         reason = " ".join(str(error).split())[:300]
         remedy = _remedy(config, has_json=has_json, trust_remote_code=trust_remote_code)
