@@ -32,6 +32,7 @@ add_library(core OBJECT
   csrc/model/blocks/attention.cpp csrc/model/blocks/delta_rule.cpp csrc/model/blocks/experts.cpp
   csrc/model/blocks/filter.cpp csrc/model/blocks/layer_input.cpp csrc/model/blocks/mamba2.cpp csrc/model/blocks/mlp.cpp
   csrc/model/blocks/router.cpp csrc/model/blocks/short_conv.cpp csrc/model/blocks/streams.cpp csrc/model/kv_cache.cpp
+  csrc/model/blocks/latent_attention.cpp csrc/weights/head_products.cpp
   csrc/model/model.cpp csrc/model/single_ops.cpp csrc/model/step.cpp csrc/runtime/dispatch.cpp csrc/runtime/pool.cpp
   csrc/runtime/self_check.cpp csrc/sampling/sampler.cpp csrc/weights/adapters.cpp csrc/weights/matrix.cpp
   csrc/weights/packed_weights.cpp csrc/weights/products.cpp

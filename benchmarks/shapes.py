@@ -33,6 +33,14 @@ SHAPES = {
     "GLM-4.5-Air": _sizes("glm4_moe", 4096, 10944, 46, 151552) | _heads(96, 8, 128) | {
         "n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408, "attention_bias": True,
     },
+    "DeepSeek-V2-Lite": _sizes("deepseek_v2", 2048, 10944, 27, 102400) | {
+        "num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 0, "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 1,
+        "n_routed_experts": 64, "num_experts_per_tok": 6, "n_shared_experts": 2, "moe_intermediate_size": 1408,
+    },
+    "Kimi-K2": _sizes("deepseek_v3", 7168, 18432, 61, 163840) | {
+        "num_attention_heads": 64, "first_k_dense_replace": 1, "n_routed_experts": 384, "n_group": 1, "topk_group": 1,
+    },
     "LFM2-1.2B": _sizes("lfm2", 2048, 12288, 16, 65536) | {
         "num_attention_heads": 32, "num_key_value_heads": 8,
         "layer_types": ["conv", "conv", FULL] * 3 + ["conv", FULL] * 3 + ["conv"],

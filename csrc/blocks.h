@@ -15,6 +15,7 @@ enum tsllm_block_kind {
   TSLLM_EMBED,
   TSLLM_ADD,
   TSLLM_ATTENTION,
+  TSLLM_LATENT_ATTENTION,
   TSLLM_MLP,
   TSLLM_EXPERTS,
   TSLLM_SHORT_CONV,
@@ -113,6 +114,24 @@ typedef struct {
   tsllm_indexer indexer; // optional
 } tsllm_attention;
 
+// Multi-head latent attention. Without `latent`, it reads what another block has cached. Without `query`, it only
+// caches.
+typedef struct {
+  tsllm_wiring wiring;
+  const tsllm_packed* query_down; // optional: with its norm, it comes before `query`
+  const tsllm_packed *query, *latent;
+  const tsllm_packed *key_up, *value_up; // as in weights/head_products.h; the former is transposed
+  const tsllm_packed* out;
+  tsllm_norm query_norm, latent_norm;
+  tsllm_cache* cache;          // of one KV head, half the size of `rank` and `rope_dim`, each rounded up to 32
+  int32_t layer, group, rope;  // as in tsllm_attention
+  int32_t interleaved;         // the rope turns neighbours together
+  int32_t rank, rope_dim;      // `latent` gives the latent, and then the rotary key
+  int32_t nope_dim, value_dim; // a query has nope_dim numbers, and then rope_dim
+  float scale, growth;
+  int32_t growth_period;
+} tsllm_latent_attention;
+
 typedef struct {
   tsllm_wiring wiring;
   const tsllm_packed *gate, *up, *down; // without `up`, u is 1
@@ -128,7 +147,8 @@ typedef struct {
   int32_t top_k;
   int32_t sigmoid;            // scores are sigmoids rather than a softmax
   int32_t normalize;          // the chosen weights are scaled to add up to 1
-  int32_t groups, top_groups; // only the groups whose best two experts score highest are open
+  int32_t groups, top_groups; // only the groups whose best experts score highest are open
+  int32_t group_best;         // how many of those count: one or two
 } tsllm_router;
 
 typedef struct {

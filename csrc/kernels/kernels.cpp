@@ -10,6 +10,7 @@
 #include "kernels/attention.h"
 #include "kernels/indexer.h"
 #include "kernels/int_attention.h"
+#include "kernels/latent_attention.h"
 #include "kernels/quantize.h"
 #include "kernels/recurrence.h"
 #include "kernels/scans.h"
@@ -71,11 +72,11 @@ void write_kv(const KvHead& kv, int block, int slot, const float* key, const flo
 } // namespace
 
 extern const Kernels TSLLM_KERNELS = {
-    kName,        kUnsignedWeights, kBf16Dots,   kFloatTileRows, kInt8TileRows, kIntUnit, linear,       adapter_down,
-    adapter_up,   pack_query,       attend,      merge,          write_row,     read_row, copy_row,     write_gated,
-    normalize,    layer_norm,       rotate,      apply_gate,     soft_cap,      filter,   delta,        selective_scan,
-    write_kv,     quantize,         round_block, widen,          rotate_blocks, largest,  exponentiate, sum_above,
-    score_groups,
+    kName,    kUnsignedWeights, kBf16Dots,   kFloatTileRows, kInt8TileRows, kIntUnit,     kLatentKernels,
+    linear,   adapter_down,     adapter_up,  pack_query,     attend,        merge,        write_row,
+    read_row, copy_row,         write_gated, normalize,      layer_norm,    rotate,       apply_gate,
+    soft_cap, filter,           delta,       selective_scan, write_kv,      quantize,     round_block,
+    widen,    rotate_blocks,    largest,     exponentiate,   sum_above,     score_groups,
 };
 
 } // namespace tsllm

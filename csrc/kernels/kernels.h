@@ -1,6 +1,7 @@
 // What each instruction set provides. kernels/kernels.cpp is compiled once for each.
 #pragma once
 
+#include "kernels/latent_tasks.h"
 #include "weights/layout.h"
 
 namespace tsllm {
@@ -115,6 +116,7 @@ struct Kernels {
   bool bf16_dots;        // whether `linear` takes TSLLM_BF16_DOT
   int float_tile_rows, int8_tile_rows;
   int int_unit_bytes; // of quantized weights
+  LatentKernels latent;
 
   void (*linear)(const LinearTask&);
   // out = scales * (down * in), where `in` has `blocks` blocks.

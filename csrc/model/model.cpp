@@ -25,6 +25,7 @@ std::unique_ptr<Block> make_block(Context& context, int kind, const void* block)
   case TSLLM_EMBED: return make_block(context, *(const tsllm_embed*)block);
   case TSLLM_ADD: return make_block(context, *(const tsllm_wiring*)block);
   case TSLLM_ATTENTION: return make_block(context, *(const tsllm_attention*)block);
+  case TSLLM_LATENT_ATTENTION: return make_block(context, *(const tsllm_latent_attention*)block);
   case TSLLM_MLP: return make_block(context, *(const tsllm_mlp*)block);
   case TSLLM_EXPERTS: return make_block(context, *(const tsllm_experts*)block);
   case TSLLM_SHORT_CONV: return make_block(context, *(const tsllm_short_conv*)block);

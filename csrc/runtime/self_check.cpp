@@ -62,6 +62,13 @@ public:
     return &packed;
   }
 
+  // A transposed matrix for each head, whose adapter has a `down` for each.
+  const tsllm_packed* transposed_heads(int heads, int outputs, int inputs) {
+    matrix(heads * outputs, inputs);
+    packed_.back().set_adapter(1, adapter(outputs, heads * round_up(inputs, kBlock)));
+    return &packed_.back();
+  }
+
 private:
   tsllm_adapter adapter(int outputs, int inputs) {
     constexpr int kRank = 5;
@@ -154,7 +161,38 @@ void check_group_scores(Runtime runtime) {
     throw std::runtime_error(std::string("the ") + runtime.kernels.name + " kernels score an indexer's keys wrongly");
 }
 
-void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestModel& t) {
+constexpr int kLatentRank = 88; // padded to a whole tile of values and the half of one
+
+int latent_head_dim(const TestModel& t) {
+  return (round_up(kLatentRank, kBlock) + round_up(t.head_dim / 2 * 2, kBlock)) / 2;
+}
+
+tsllm_latent_attention latent_attention(tsllm_wiring wiring, RandomWeights& w, tsllm_cache& cache, const TestModel& t) {
+  const int h = t.hidden, rank = kLatentRank, rotary = t.head_dim / 2 * 2, nope = 20, value = 12, lowered = 24;
+  return {wiring,
+          w.matrix(lowered, h),
+          w.matrix(t.heads * (nope + rotary), lowered),
+          w.matrix(rank + rotary, h),
+          w.transposed_heads(t.heads, round_up(rank, kPanel), nope),
+          w.matrix(t.heads * round_up(value, kPanel), rank),
+          w.matrix(h, t.heads * value),
+          w.norm(lowered),
+          w.norm(rank),
+          &cache,
+          0,
+          0,
+          0,
+          true,
+          rank,
+          rotary,
+          nope,
+          value,
+          0.02f,
+          0.1f,
+          8};
+}
+
+void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, tsllm_cache& latents, const TestModel& t) {
   const int h = t.hidden, inner = t.intermediate, q = t.heads * t.head_dim, kv = t.kv_heads * t.head_dim;
   const auto wiring = [&] { return tsllm_wiring{w.norm(h), 0, 0, true, 0.7f}; };
   const auto add = [&](int kind, const auto& block) { model.add(kind, &block); };
@@ -191,7 +229,7 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestMo
   add(TSLLM_MLP, tsllm_mlp{wiring(), w.matrix(inner, h), nullptr, w.matrix(h, inner), nullptr, gelu});
   add(TSLLM_LAYER_NORM, tsllm_layer_norm{w.vector(h, 1, 0.3f), w.vector(h, 0, 0.1f), 1e-5f, 0, 0});
   // Every expert is chosen, because rounding could settle a near tie either way.
-  const tsllm_router router = {w.matrix(2, h), {}, {}, w.vector(2, 1, 0.2f), 2, false, true, 1, 1};
+  const tsllm_router router = {w.matrix(2, h), {}, {}, w.vector(2, 1, 0.2f), 2, false, true, 1, 1, 2};
   add(TSLLM_EXPERTS, tsllm_experts{wiring(), router, w.matrix(inner, h, 2), w.matrix(inner, h, 2),
                                    w.matrix(h, inner, 2), nullptr, nullptr, clamped});
   add(TSLLM_SHORT_CONV,
@@ -212,7 +250,7 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestMo
                                          20,
                                          t.head_dim,
                                          false});
-  // These two add little, or the differences that rounding makes would grow with the model.
+  // These add little, or the differences that rounding makes would grow with the model.
   const auto faint = [&] { return tsllm_wiring{w.norm(h), 0, 0, true, 0.2f}; };
   add(TSLLM_MAMBA2,
       tsllm_mamba2{faint(), w.matrix(80, h), w.matrix(100, h), w.matrix(4, h), w.matrix(h, 80), w.filter(100),
@@ -220,6 +258,7 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, const TestMo
   add(TSLLM_EXPERTS, tsllm_experts{faint(), router, w.matrix(inner, 40, 2), nullptr, w.matrix(40, inner, 2),
                                    w.matrix(40, h), w.matrix(h, 40), relu2});
   add_hyper_blocks(model, w, cache, t);
+  add(TSLLM_LATENT_ATTENTION, latent_attention(faint(), w, latents, t));
   add(TSLLM_KEEP_WANTED, tsllm_keep_wanted{0b11});
   add(TSLLM_LAYER_INPUT, tsllm_layer_input{wiring(), w.matrix(9, h), w.matrix(h, 9), w.matrix(9, h), table, w.norm(9),
                                            silu, 1, 5, 0.5f, 3, 0.7f});
@@ -232,9 +271,10 @@ std::vector<float> test_logits(Runtime runtime, const TestModel& t, int chunk) {
   const int blocks = ceil_div(t.tokens, kKvBlock), stride = round_up(t.vocab, kPanel);
   RandomWeights weights(runtime, t.weight_format);
   tsllm_cache cache(runtime, {3, t.heads, t.kv_heads, t.head_dim, t.kv_format, blocks});
+  tsllm_cache latents(runtime, {1, t.heads, 1, latent_head_dim(t), t.kv_format, blocks});
   const tsllm_rope rope = {weights.vector(t.head_dim / 2, 0.5f, 0.5f), t.head_dim / 2, 1, {}};
   Model model(runtime, {&rope, 1, t.hidden, t.vocab, chunk, 1, t.vocab, false});
-  add_blocks(model, weights, cache, t);
+  add_blocks(model, weights, cache, latents, t);
 
   Random random(2);
   std::vector<int32_t> tokens(t.tokens), table(blocks);

@@ -4,9 +4,18 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    Mistral4Config,
+    Mistral4ForCausalLM,
+)
 
 from tsllm import SamplingParams
+
+# transformers lists it only among the models that take images.
+AutoModelForCausalLM.register(Mistral4Config, Mistral4ForCausalLM, exist_ok=True)
 
 BASE = {
     "hidden_size": 64,
@@ -51,6 +60,11 @@ LFM2 = GQA | {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_lay
 QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 40}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 16}
 MINISTRAL3 = HEADS | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}
+MSCALE = YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}
+LATENT = MOE | {"num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 4, "topk_group": 2, "q_lora_rank": 32}
+LATENT |= {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
+LATENT |= {"routed_scaling_factor": 1.5, "rope_parameters": MSCALE}
+DEEPSEEK = LATENT | {"first_k_dense_replace": 1}
 CLIP = VISION | {"model_type": "clip_vision_model"}
 QWEN2_VISION = QWEN_VISION | {"embed_dim": 16}
 
@@ -60,6 +74,9 @@ def wrapped(text, vision=VISION, **more):
 
 
 NATIVE = {
+    "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "kv_lora_rank": 40, "topk_method": "group_limited_greedy",
+                               "mlp_bias": True, "num_experts_per_tok": 3},
+    "deepseek_v3": DEEPSEEK | {"attention_bias": True},
     "gemma3": wrapped(HEADS | MIXED, mm_tokens_per_image=4),
     "gemma3_text": HEADS | MIXED | {"final_logit_softcapping": 3.0, "query_pre_attn_scalar": 9},
     "gemma4 moe": wrapped(GEMMA4_MOE | {"use_bidirectional_attention": "vision", "final_logit_softcapping": 3.0},
@@ -69,11 +86,13 @@ NATIVE = {
     "gemma4_unified": wrapped(HEADS | MIXED | {"global_head_dim": 32}, None, audio_config=None),
     "gemma4_unified_text": HEADS | MIXED | {"global_head_dim": 32, "attention_k_eq_v": True},
     "glm4_moe": GLM | {"use_qk_norm": True, "attention_bias": True},
+    "glm4_moe_lite": LATENT | {"rope_interleave": False, "rope_parameters": None, "v_head_dim": 32},
     "glm4v_moe": wrapped(GLM | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}, QWEN_VISION),
     "gpt_oss": HEADS | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0},
     "granite": GQA | {"attention_multiplier": 0.3, "logits_scaling": 2.0, "residual_multiplier": 0.6},
     "granitemoe": GQA | {"attention_multiplier": 0.3, "embedding_multiplier": 3.0, "num_local_experts": 4},
     "idefics3": wrapped(HEADS | {"model_type": "llama"}),
+    "kimi_k25": wrapped(DEEPSEEK, VISION, projection_hidden_size=16),
     "lfm2": LFM2 | {"conv_bias": True},
     "lfm2_vl": wrapped(LFM2, projector_hidden_size=16),
     "llama": HEADS | {"attention_bias": True},
@@ -84,6 +103,7 @@ NATIVE = {
     "ministral3": MINISTRAL3,
     "mistral": HEADS | WINDOW,
     "mistral3": wrapped(MINISTRAL3 | {"model_type": "ministral3"}),
+    "mistral4": LATENT | {"qk_nope_head_dim": 8, "rope_parameters": MSCALE | {"llama_4_scaling_beta": 0.3}},
     "mixtral": HEADS | WINDOW | {"num_local_experts": 4},
     "olmo2": GQA,
     "olmo3": GQA | MIXED,
@@ -104,9 +124,6 @@ NATIVE = {
 }  # fmt: skip
 PACKED = {
     "cohere2": HEADS | MIXED,
-    "deepseek_v3": MOE | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 2, "topk_group": 1,
-                          "first_k_dense_replace": 1, "q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8,
-                          "qk_nope_head_dim": 16, "v_head_dim": 12},
     "gemma": HEADS,
     "gemma2": HEADS | MIXED | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 4},
     "glm4": HEADS,
@@ -131,6 +148,7 @@ SEQUENTIAL = {
 }  # fmt: skip
 # The other families already have every kind of block that these have, and every option of those blocks.
 REPEATS = {
+    *("glm4_moe_lite", "kimi_k25"),
     *("gemma3_text", "gemma4_text moe", "gemma4_unified", "gemma4_unified_text", "glm4_moe", "granitemoe", "idefics3"),
     *("llava", "llava_onevision", "ministral", "mistral", "mistral3", "mixtral", "olmo3", "qwen2", "qwen2_5_vl"),
     *("qwen2_vl", "qwen3", "qwen3_5", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_vl_moe", "smolvlm"),

@@ -45,6 +45,14 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class HeadMatrices(Matrix):
+    """Rows that a runner applies to each head by itself. If `transposed`, it goes from their outputs to the inputs."""
+
+    heads: int = 1
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
 class Vector:
     """scale * (offset + stored), flattened. Without a stored part it is constant."""
 
@@ -154,6 +162,38 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class LatentAttention:
+    """Multi-head latent attention. A token caches one latent and one rotary key, which all heads share.
+
+    A head's key is [key_up(latent), rotary key], and its value is value_up(latent).
+    """
+
+    cache: int  # its layer
+    heads: int
+    rank: int  # of the latent
+    rope_dim: int
+    nope_dim: int  # of a query or a key, before the part that turns
+    value_dim: int
+    query_down: Matrix | None  # with its norm, it comes before `query`
+    query_norm: Norm | None
+    latent: Matrix  # gives the latent, and then the rotary key
+    latent_norm: Norm
+    query: Matrix
+    key_up: HeadMatrices
+    value_up: HeadMatrices
+    out: Matrix
+    scale: float
+    rope: Rope
+    interleaved: bool = True  # the rope turns neighbours together
+    growth: float = 0.0  # as in Attention
+    growth_period: int = 1
+
+    @property
+    def cache_group(self) -> str:
+        return FULL
+
+
+@dataclass(frozen=True)
 class Mlp:
     """down(activation(gate(x), up(x)))"""
 
@@ -176,7 +216,8 @@ class Router:
     norm: Norm | None = None  # replaces the branch's norm, for the router alone
     choice_bias: Vector | None = None  # added to the scores that choose, not to the weights
     groups: int = 1
-    top_groups: int = 1  # only the groups whose best two experts score highest are open
+    top_groups: int = 1  # only the groups whose best experts score highest are open
+    group_best: int = 2  # how many of those count: one or two
 
 
 @dataclass(frozen=True)
@@ -319,7 +360,7 @@ class NgramEmbedding:
         return (self.filter.width - 1) * self.dilation + 1
 
 
-Block = Attention | Mlp | Experts | ShortConv | DeltaRule | Mamba2 | LayerInput | NgramEmbedding
+Block = Attention | LatentAttention | Mlp | Experts | ShortConv | DeltaRule | Mamba2 | LayerInput | NgramEmbedding
 
 
 @dataclass(frozen=True)

@@ -85,10 +85,6 @@ class Description(Layered):
         return any(isinstance(block, Experts) for block in self.blocks)
 
     @property
-    def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(block.rope for block in self.attentions if block.rope))
-
-    @property
     def window(self) -> int:
         """The widest sliding window, or 0 if there is none."""
         return max((block.window for block in self.attentions), default=0)

@@ -22,7 +22,7 @@ Router = _structure(
     (c_void_p, "projection"),
     (Norm, "norm"),
     (Vector, "choice_bias expert_scale"),
-    (c_int32, "top_k sigmoid normalize groups top_groups"),
+    (c_int32, "top_k sigmoid normalize groups top_groups group_best"),
 )
 
 Embed = _structure(
@@ -49,6 +49,16 @@ Attention = _structure(
     (c_int32, "growth_period looks_ahead radius"),
     (Vector, "position_bias"),
     (Indexer, "indexer"),
+)
+LatentAttention = _structure(
+    "LatentAttention",
+    (Wiring, "wiring"),
+    (c_void_p, "query_down query latent key_up value_up out"),
+    (Norm, "query_norm latent_norm"),
+    (c_void_p, "cache"),
+    (c_int32, "layer group rope interleaved rank rope_dim nope_dim value_dim"),
+    (c_float, "scale growth"),
+    (c_int32, "growth_period"),
 )
 Mlp = _structure("Mlp", (Wiring, "wiring"), (c_void_p, "gate up down output_gate"), (Activation, "activation"))
 Experts = _structure(
@@ -105,6 +115,7 @@ KINDS = (
     Embed,
     Wiring,
     Attention,
+    LatentAttention,
     Mlp,
     Experts,
     ShortConv,

@@ -82,6 +82,7 @@ protected:
 std::unique_ptr<Block> make_block(Context&, const tsllm_embed&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_wiring&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_attention&);
+std::unique_ptr<Block> make_block(Context&, const tsllm_latent_attention&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_mlp&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_experts&);
 std::unique_ptr<Block> make_block(Context&, const tsllm_short_conv&);

@@ -10,6 +10,7 @@ from tsllm.models.blocks import (
     Block,
     Branch,
     DeltaRule,
+    LatentAttention,
     Layer,
     LayerInput,
     LayerNorm,
@@ -97,15 +98,20 @@ class BlockList:
     def _add_last_cached(self, residual: Residual, keep_wanted: ctypes.Structure) -> None:
         """Attention is cut in two: all tokens' keys and values, and then only the wanted tokens' queries."""
         branch = residual.branches[0]
-        if len(residual.branches) > 1 or not isinstance(branch.block, Attention):
+        if len(residual.branches) > 1 or not isinstance(branch.block, Attention | LatentAttention):
             self._add_residual(residual)
             self.model.add(keep_wanted)
             return
         caching = self._block(branch.block, self._branch_wiring(branch, RESIDUAL))
-        caching.query = caching.gate = caching.out = None
+        caching.query = caching.out = None
+        if isinstance(branch.block, Attention):
+            caching.gate = None
         self.model.add(caching)
         self.model.add(keep_wanted)
-        reading = replace(branch, block=replace(branch.block, key=None, value=None))
+        unwritten: dict[str, Any] = dict.fromkeys(
+            ("key", "value") if isinstance(branch.block, Attention) else ("latent",)
+        )
+        reading = replace(branch, block=replace(branch.block, **unwritten))
         self._add_residual(replace(residual, branches=(reading,)))
 
     def _add_residual(self, residual: Residual) -> None:
@@ -142,13 +148,13 @@ class BlockList:
             constants = self.weights.hashes[block]._asdict()
             return self.structures.of(block, **{name: each.ctypes.data for name, each in constants.items()})
         placed: dict[str, Any] = {"wiring": wiring}
-        if isinstance(block, Attention):
+        if isinstance(block, Attention | LatentAttention):
             cache, layer, group = self.places[block.cache]
             rope = self._ropes.index(block.rope) if block.rope else -1
             placed |= {"cache": cache.handle, "layer": layer, "group": group, "rope": rope}
-            if block.indexer:
+            if isinstance(block, Attention) and block.indexer:
                 placed["indexer"] = self.structures.of(block.indexer, **self.index_caches[block.cache].placed)
-            if bias := block.position_bias:
+            if isinstance(block, Attention) and (bias := block.position_bias):
                 placed["position_bias"] = native_vector(bias.by_offset(self.weights.floats(bias.table)).ravel())
         elif isinstance(block, LayerInput):
             placed["source"] = EMBEDDING
@@ -157,4 +163,6 @@ class BlockList:
 
 def _has_cache(block: Block) -> bool:
     is_recurrent = isinstance(block, ShortConv | DeltaRule | Mamba2 | NgramEmbedding)
-    return is_recurrent or (isinstance(block, Attention) and block.key is not None)
+    return (
+        is_recurrent or isinstance(block, LatentAttention) or (isinstance(block, Attention) and block.key is not None)
+    )

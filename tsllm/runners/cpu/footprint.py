@@ -9,7 +9,9 @@ from tsllm.models.blocks import (
     DeltaRule,
     Experts,
     Filter,
+    HeadMatrices,
     HyperConnection,
+    LatentAttention,
     LayerInput,
     Mamba2,
     Matrix,
@@ -21,6 +23,7 @@ from tsllm.models.description import Description
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK, PANEL, kv_block_bytes, round_up
 from tsllm.runners.base import Footprint
+from tsllm.runners.cpu.head_matrices import added_bytes
 from tsllm.runners.cpu.index_cache import index_block_bytes
 from tsllm.scheduling.cache_specs import STATE
 
@@ -54,6 +57,8 @@ def kv_layers(description: Description) -> dict[tuple[str, tuple[int, int, int]]
     for block in (*description.attentions, *(head.attentions if head else ())):
         if block.key:
             layers[block.cache_group, (block.heads, block.kv_heads, block.head_dim)].append(block.cache)
+    for latent in (*description.latent_attentions, *(head.latent_attentions if head else ())):
+        layers[latent.cache_group, (latent.heads, 1, _latent_width(latent) // 2)].append(latent.cache)
     return {kind: list(dict.fromkeys(numbers)) for kind, numbers in layers.items()}
 
 
@@ -71,7 +76,7 @@ def footprint(weights: DescribedWeights, kv_format: str, step: StepSize) -> Foot
     scratch = scratch_bytes(description, step, quantized=bool(weights.quantization))
     working = 4 * (streams + ropes + logits) + scratch + sampler_bytes(description.outputs, step)
     return Footprint(
-        weight_bytes=weights.nbytes,
+        weight_bytes=weights.nbytes + sum(added_bytes(each, weights) for each in description.parts(HeadMatrices)),
         working_bytes=working + prediction_head_bytes(description, step),
         groups=description.cache_specs(block_bytes, KV_BLOCK, step.tokens),
         block_size=KV_BLOCK,
@@ -85,7 +90,7 @@ def prediction_head_bytes(description: Description, step: StepSize) -> int:
         return 0
     drafting = min(step.sequences, _MOST_DRAFTING)
     rows, width = step.tokens if head.has_cache else max(drafting, step.logits), head.projection.layout.inputs // 2
-    ropes = sum(2 * len(block.rope.frequencies) for block in head.attentions if block.rope)
+    ropes = sum(2 * len(rope.frequencies) for rope in head.ropes)
     buffers = _rows(rows, *[description.hidden] * _STREAMS, *[width] * _HEAD_INPUT_COPIES, ropes)
     return 4 * (buffers + drafting * round_up(description.vocab, PANEL))
 
@@ -128,6 +133,8 @@ def _scratch_floats(block: Block | HyperConnection, step: StepSize, quantized: b
                 + partials
                 + _sparse_floats(block, step)
             )
+        case LatentAttention():
+            return _latent_floats(block, step)
         case Mlp():
             return _rows(tokens, block.gate.outputs, 1, 1) + _shared_pairs(step, tokens, block.gate.outputs) * quantized
         case Experts():
@@ -168,6 +175,22 @@ def _sparse_floats(block: Attention, step: StepSize) -> int:
     rows = _rows(step.tokens, 2 * size, 2 * size, queries, queries, 3 * top) + step.sequences * _state_floats(block)
     partials = ((top + 1) * indexer.group_size // _SEGMENT + 1) * block.heads * width
     return rows + step.threads * (6 * _INDEX_TILE_ROWS * top + 2 * _SEGMENT * width + partials)
+
+
+def _latent_width(block: LatentAttention) -> int:
+    """Of a token's row, which takes the room of a key and a value of half that size."""
+    return round_up(block.rank, PANEL) + round_up(block.rope_dim, PANEL)
+
+
+def _latent_floats(block: LatentAttention, step: StepSize) -> int:
+    """Only a wave of rows is in the latent's space at once."""
+    width, values = _latent_width(block), block.heads * round_up(block.value_dim, PANEL)
+    wave = min(step.tokens, _MOST_CHUNK_ROWS, -(-_GROUPS_PER_THREAD * step.threads // block.heads) * _QUERIES_PER_GROUP)
+    lowered = [block.query_down.outputs] * 2 if block.query_down else []
+    rows = _rows(step.tokens, *lowered, block.query.outputs, block.latent.outputs, values, values)
+    packed = (wave * block.heads + min(wave, step.sequences) * _QUERIES_PER_GROUP) * (width + 2)
+    own = step.threads * _rows(wave, block.nope_dim, block.rank)
+    return rows + _rows(wave, block.heads * width) + packed + own + attention_bytes(1, block.rank, step.threads) // 4
 
 
 def _shared_pairs(step: StepSize, rows: int, size: int) -> int:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from tsllm.checkpoints.parameters import Parameter
 from tsllm.errors import UnsuitedError
-from tsllm.models.blocks import Attention, Block, Experts, LayerInput, LayerNorm, Matrix, Norm, Vector
+from tsllm.models.blocks import Attention, Block, Experts, LatentAttention, LayerInput, LayerNorm, Matrix, Norm, Vector
 from tsllm.models.rope import Rope
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.gpu.attention import AttentionBlock
@@ -22,8 +22,10 @@ from tsllm.runners.gpu.checks.adapters import adapter_faults
 from tsllm.runners.gpu.checks.attention import long_attention_faults, rotary_faults
 from tsllm.runners.gpu.checks.experts import experts_faults
 from tsllm.runners.gpu.checks.judge import ReferenceTensors, judge
+from tsllm.runners.gpu.checks.latent_attention import latent_rotary_faults, long_latent_faults
 from tsllm.runners.gpu.checks.steps import CheckSteps, Compute, Own
 from tsllm.runners.gpu.kernels.norms import rms_norm
+from tsllm.runners.gpu.latent_attention import LatentAttentionBlock
 from tsllm.runners.gpu.model import GpuModel, run_block
 from tsllm.runners.gpu.modules import ExpertsBlock
 from tsllm.runners.gpu.step import GpuStep
@@ -81,6 +83,9 @@ class KernelCheck:
             if isinstance(block, Attention) and isinstance(loaded := self._loaded[block][0], AttentionBlock):
                 yield "RoPE", functools.partial(rotary_faults, model, block, loaded, self._references, length)
                 yield "long attention", functools.partial(long_attention_faults, model, block, loaded, length)
+            if isinstance(block, LatentAttention) and isinstance(own := self._loaded[block][0], LatentAttentionBlock):
+                yield "RoPE", functools.partial(latent_rotary_faults, model, block, own, self._references, length)
+                yield "long attention", functools.partial(long_latent_faults, model, block, own, length)
         sums = {
             (_kind(replace(each.described, branches=()), weights), len(each.blocks)): index
             for index, each in enumerate(model.residuals)
@@ -178,7 +183,7 @@ def _kind(part: object, weights: DescribedWeights) -> object:
             return part.layout, bool(part.bias), _kind(part.weight, weights)
         case Vector():
             return part.size
-        case Attention(cache=cache) if cache:
+        case Attention(cache=cache) | LatentAttention(cache=cache) if cache:
             return _kind(replace(part, cache=0), weights)
         case LayerInput(first_column=column) if column:
             return _kind(replace(part, first_column=0), weights)

@@ -13,6 +13,7 @@ from tsllm.runners.gpu.attention import AttentionBlock
 from tsllm.runners.gpu.inputs import Needs
 from tsllm.runners.gpu.kernels.norms import NO_NORM, LoadedNorm, add_norm, rms_norm
 from tsllm.runners.gpu.kernels.weights import look_up
+from tsllm.runners.gpu.latent_attention import LatentAttentionBlock
 from tsllm.runners.gpu.modules import LoadedBlock, load_block
 from tsllm.runners.gpu.packing import Cut
 from tsllm.runners.gpu.parts import WHOLE, Parts
@@ -88,7 +89,7 @@ class GpuModel:
         self._projection = description.projection and parts.projection(description.projection)
 
         blocks = [block for residual in self.residuals for block in residual.blocks]
-        attentions = [block for block in blocks if isinstance(block, AttentionBlock)]
+        attentions = [block for block in blocks if isinstance(block, AttentionBlock | LatentAttentionBlock)]
         self.is_divided = any(block.share != WHOLE for block in blocks)
         self.memories = {key: memory for block in blocks for key, memory in block.memories.items()}
         self.given_shape = (1 + description.image_layers, description.hidden) if takes_images else None

@@ -6,7 +6,17 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from tsllm.models.blocks import Attention, Block, DeltaRule, Experts, LayerInput, Mamba2, Mlp, ShortConv
+from tsllm.models.blocks import (
+    Attention,
+    Block,
+    DeltaRule,
+    Experts,
+    LatentAttention,
+    LayerInput,
+    Mamba2,
+    Mlp,
+    ShortConv,
+)
 from tsllm.runners.gpu.attention import AttentionBlock
 from tsllm.runners.gpu.filter import LoadedFilter
 from tsllm.runners.gpu.kernels.activation import activate
@@ -15,6 +25,7 @@ from tsllm.runners.gpu.kernels.products import Groups
 from tsllm.runners.gpu.kernels.recurrent import delta_rule
 from tsllm.runners.gpu.kernels.routing import combine, route
 from tsllm.runners.gpu.kernels.weights import look_up
+from tsllm.runners.gpu.latent_attention import LatentAttentionBlock
 from tsllm.runners.gpu.mamba2 import Mamba2Block
 from tsllm.runners.gpu.packing import Cut
 from tsllm.runners.gpu.parts import WHOLE, Parts, Shard
@@ -149,6 +160,8 @@ def load_block(block: Block, parts: Parts) -> LoadedBlock:
     match block:
         case Attention():
             return AttentionBlock(block, parts)
+        case LatentAttention():
+            return LatentAttentionBlock(block, parts)
         case Mlp():
             return MlpBlock(block, parts)
         case Experts():

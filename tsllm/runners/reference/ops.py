@@ -17,6 +17,7 @@ from tsllm.models.blocks import (
     Experts,
     Filter,
     Indexer,
+    LatentAttention,
     LayerInput,
     Mamba2,
     Mlp,
@@ -30,6 +31,7 @@ from tsllm.native.abi import KV_BLOCK
 from tsllm.runners.details import token_details
 from tsllm.runners.reference.hyper_connections import injection, mixed_streams
 from tsllm.runners.reference.indexer import group_keys, group_scores, index_queries, passed_over
+from tsllm.runners.reference.latent_attention import LatentStep
 from tsllm.runners.reference.mamba2 import mamba2
 from tsllm.runners.reference.ngrams import ngram_embedding
 from tsllm.runners.reference.tensors import Tensors
@@ -87,6 +89,8 @@ class Blocks:
         match block:
             case Attention():
                 return self._attention(block, x, step)
+            case LatentAttention():
+                return self.latent(block, step).run(x, step.spans, self._kv[block.cache])
             case Mlp():
                 out = self._gated(block, x)
                 return out * self._linear(block.output_gate, x).sigmoid() if block.output_gate else out
@@ -119,6 +123,9 @@ class Blocks:
         growth = 1 + block.growth * torch.log1p((step.positions // block.growth_period).float())
         return queries * growth[:, None, None]
 
+    def latent(self, block: LatentAttention, step: ReferenceStep) -> LatentStep:
+        return LatentStep(block, self._tensors, lambda heads: _rotated(block.rope, heads, step), step.positions)
+
     def router_logits(self, router: Router, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
         return self._linear(router.projection, self._tensors.norm(router.norm, residual) if router.norm else x)
 
@@ -131,7 +138,7 @@ class Blocks:
         """Each token's top_k experts."""
         if router.top_groups < router.groups:
             grouped = ranks.unflatten(-1, (router.groups, -1))
-            best = grouped.topk(2).values.sum(-1).topk(router.top_groups).indices
+            best = grouped.topk(router.group_best).values.sum(-1).topk(router.top_groups).indices
             closed = F.one_hot(best, router.groups).sum(1) == 0
             ranks = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
         return ranks.topk(router.top_k).indices
