@@ -9,6 +9,7 @@ from typing import Any
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from tsllm.checkpoints.formats.gguf import deepseek_splits
 from tsllm.checkpoints.formats.gguf.keys import MetadataKeys
 from tsllm.checkpoints.formats.llama2c_tokenizer import merges_by_score
 from tsllm.errors import ModelError, shown
@@ -24,6 +25,8 @@ _CASED = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
 _OTHERS = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 _TEKKEN = "|".join([*_CASED, r"\p{N}", _OTHERS])
 _GPT4O = "|".join([*(f"{word}{_ENDINGS}?" for word in _CASED), r"\p{N}{1,3}", _OTHERS])
+_NOT_HAN = (word.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]") for word in _CASED)
+_KIMI = "|".join([r"\p{Han}+", *(f"{word}{_ENDINGS}?" for word in _NOT_HAN), r"\p{N}{1,3}", _OTHERS.replace("/", "")])
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2")
 _SPLITS = {
@@ -32,10 +35,13 @@ _SPLITS = {
     "qwen35": (_QWEN35,),
     **dict.fromkeys(("tekken", "pixtral"), (_TEKKEN,)),
     "gpt-4o": (_GPT4O,),
+    "deepseek-llm": deepseek_splits.V2,
+    "deepseek-v3": deepseek_splits.V3,
+    "kimi-k2": (_KIMI,),
     **dict.fromkeys(("gpt-2", "olmo", "granite-docling"), (_GPT2,)),
     **dict.fromkeys(("smollm", "refact", "starcoder"), (r"\p{N}", _GPT2)),
 }
-_WHOLE_WORDS_FIRST = (*_LIKE_LLAMA3, "smaug-bpe", "glm4", "tekken", "pixtral", "gpt-4o")
+_WHOLE_WORDS_FIRST = (*_LIKE_LLAMA3, "smaug-bpe", "glm4", "tekken", "pixtral", "gpt-4o", "kimi-k2")
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _USUAL_IDS = {"llama": {"bos": 1, "eos": 2, "unknown": 0}}  # by the kind of tokenizer, where a file names none
 _ENDING_IDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
