@@ -36,6 +36,7 @@ _SPLITS = {
     **dict.fromkeys(("tekken", "pixtral"), (_TEKKEN,)),
     "gpt-4o": (_GPT4O,),
     "deepseek-llm": deepseek_splits.V2,
+    "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+", r"\p{N}"),
     "deepseek-v3": deepseek_splits.V3,
     "kimi-k2": (_KIMI,),
     **dict.fromkeys(("gpt-2", "olmo", "granite-docling"), (_GPT2,)),
