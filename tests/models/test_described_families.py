@@ -137,5 +137,7 @@ def test_an_archive_from_either_side_runs_on_the_other(family, saved, tmp_path, 
             for rounded, original in zip(expected.parameters(), model.parameters(), strict=True):
                 assert (rounded - original).norm() <= 0.006 * original.norm()
         with LLM(archive, runner=run_on) as llm:
-            assert_serves_as(llm, expected, tolerance=0.25 if "moe" in family else 0.08)
+            assert_serves_as(
+                llm, expected, tolerance=0.25 if "moe" in family or "n_routed_experts" in NATIVE[family] else 0.08
+            )
     assert "Falling back" not in caplog.text
