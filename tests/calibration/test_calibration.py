@@ -52,7 +52,9 @@ def logits_of(weights, ids):
     return ReferenceRunner(weights).run([Span(sequence, 0, sequence.tokens, len(ids))]).logits
 
 
-@pytest.mark.parametrize("family", ["phi3", "gemma4_text", "gemma4_text moe", "gpt_oss", "lfm2", "qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    "family", ["phi3", "deepseek_v3", "gemma4_text", "gemma4_text moe", "gpt_oss", "lfm2", "qwen3_5_moe_text"]
+)
 def test_every_kind_of_block_gains(family, tmp_path, monkeypatch):
     monkeypatch.setattr(passes, "WIDENED_SHARE", 0)
     model, layers = save_family(tmp_path, family, tie_word_embeddings=True), []

@@ -63,7 +63,7 @@ def test_images_have_their_own_embeddings_positions_and_masks(family, gpu, tmp_p
     assert compare(gpu, weights, SHORT, change=with_image, takes_images=True).max() < 1e-3
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3"])
+@pytest.mark.parametrize("family", ["llama", "phi3", "deepseek_v3"])
 def test_rows_of_different_adapters_share_a_step(family, gpu, tmp_path):
     save_family(tmp_path, family, **ONE_LAYER)
     weights, random = weights_of(tmp_path), np.random.default_rng(0)

@@ -26,6 +26,7 @@ from tsllm.runners.gpu.kernels import (
     adapters,
     adjusting,
     attention,
+    latent_attention,
     norms,
     products,
     recurrent,
@@ -47,6 +48,8 @@ MODELS = {
     "sinks": ("gpt_oss", ONE_LAYER | {"layer_types": ["sliding_attention"]}, {"window": 300, "softcap": 30.0}),
     "adapters": ("llama", ONE_LAYER, {}),
     "images": ("llama", ONE_LAYER, {"looks_ahead": True}),
+    "latent": ("mistral4", {"num_hidden_layers": 1, "first_k_dense_replace": 1}, {}),
+    "latent adapters": ("deepseek_v3", {"num_hidden_layers": 1}, {}),
     "delta rule": ("qwen3_5_text", ONE_DELTA_HEAD | {"num_key_value_heads": 1}, {}),
     "convolution": ("lfm2", {"num_key_value_heads": 1}, {}),
     "groups": ("glm4_moe", ONE_LAYER | {"first_k_dense_replace": 0}, {}),
@@ -67,7 +70,9 @@ def small_adapters(weights):
     """Each changes a product by less than bfloat16's rounding does."""
     random = np.random.default_rng(0)
     shapes = {
-        each.weight.name: each.weight.shape for each in weights.description.parts(Matrix) if "mlp" in each.weight.name
+        each.weight.name: each.weight.shape
+        for each in weights.description.parts(Matrix)
+        if "mlp" in each.weight.name or "kv_b" in each.weight.name
     }
     return [
         {
@@ -98,7 +103,7 @@ def load(tmp_path_factory):
         gpu, weights = open_gpu(dtype), weights_for(name)
         if name == "fp8" and not gpu.fp8:
             pytest.skip("needs a GPU with FP8")
-        return GpuModel(Parts(gpu, weights, adapters=small_adapters(weights) if name == "adapters" else ()))
+        return GpuModel(Parts(gpu, weights, adapters=small_adapters(weights) if name.endswith("adapters") else ()))
 
     return load
 
@@ -164,6 +169,17 @@ FAULTS = {
     ("plain", "RoPE", rotary): [("queries do not grow", "q *= tl.load(growth + token, token < count, 0.0)", "pass")],
     ("plain", "Attention", attention): [
         ("it sees one token ahead", "seen[None, :] <= last_seen[:, None]", "seen[None, :] <= last_seen[:, None] + 1")
+    ],
+    ("latent", "LatentAttention", latent_attention): [
+        ("the rotary key is not scored", "tl.trans(latents), scores,", "tl.trans(latents), scores * 0,"),
+    ],
+    ("latent", "RoPE", latent_attention): [("the wrong numbers are paired", "partners = own ^ 1", "pass")],
+    ("latent", "long attention", latent_attention): [
+        ("queries do not grow", "factor *= tl.load(growth + row)", "pass"),
+        ("a split loses its last key", "tl.minimum(start + share, stop)", "tl.minimum(start + share - 1, stop)"),
+    ],
+    ("latent adapters", "adapter", latent_attention): [
+        ("all heads have the first one's keys", "up + (ranks * HEADS + head) * INPUTS", "up + ranks * HEADS * INPUTS"),
     ],
     ("plain", "long attention", attention): [
         ("a split is dropped", "split < tl.load(merge + 1)", "split < tl.minimum(tl.load(merge + 1), 3)"),

@@ -46,6 +46,7 @@ FAMILIES = {
     "olmo2": ONE_LAYER,
     "qwen3_5_moe_text": {},
     "lfm2": {},
+    "deepseek_v3": ONE_LAYER,
 }
 
 

@@ -37,7 +37,8 @@ HOT = SamplingParams(max_tokens=30, temperature=30, seed=5, ignore_eos=True, log
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=1)
 PENALISED = replace(HOT, repetition_penalty=1.3, logit_bias={5: 3.0}, min_tokens=9, prompt_logprobs=0)
 PROMPTS = [random_ids(40, vocab=200), random_ids(1, 1, vocab=200), random_ids(21, 2, vocab=200)]
-MTP_FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "glm4_moe", "qwen3_5", "qwen3_5_moe", "glm4v_moe"]
+MTP_FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "glm4_moe", "deepseek_v3"]
+MTP_FAMILIES += ["qwen3_5", "qwen3_5_moe", "glm4v_moe", "glm4_moe_lite"]
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +101,7 @@ def assert_same_tokens(model, own, calls, **settings):
     return engine
 
 
-@pytest.mark.parametrize("family", in_ci_unless(MTP_FAMILIES[3:], MTP_FAMILIES))
+@pytest.mark.parametrize("family", in_ci_unless(MTP_FAMILIES[4:], MTP_FAMILIES))
 def test_logits_are_those_of_transformers_in_chunks_and_from_the_prefix_cache(family, saved, passes):
     folder, head, _ = saved(family)
     with LLM(folder, max_num_batched_tokens=16) as llm:
@@ -130,7 +131,7 @@ def test_an_assistants_logits_are_those_of_transformers(family, clusters, saved,
 
 
 @pytest.mark.parametrize("quantization", in_ci_unless({"int4"}, [None, "int8", "int4"]))
-@pytest.mark.parametrize("family", ["qwen3_5_text", "glm4_moe", "gemma4_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "glm4_moe", "gemma4_text", "deepseek_v3"])
 def test_the_same_tokens_and_bits_as_without(family, quantization, saved):
     folder, _, own = saved(family)
     calls = [lambda llm, params=params: llm.generate(PROMPTS, params) for params in (HOT, PENALISED, GREEDY)]

@@ -27,6 +27,7 @@ class Mtp:
         self.model = model = copy.deepcopy(model)
         config = model.config.get_text_config()
         config.num_mtp_layers, config.mtp_layer_types = 1, ["full_attention"]
+        config.mtp_mlp_layer_types = ["sparse"] if hasattr(config, "mlp_layer_types") else None
         self.head = MtpModel(model, 1).eval()
         randomize(self.head.layers)
         tensors = {}
@@ -48,7 +49,7 @@ class Mtp:
         states = self.model.get_decoder()(ids[:, : len(tokens) - 1], use_cache=False).last_hidden_state
         for end in range(len(tokens), ids.shape[1] + 1):
             positions = torch.arange(1, end)[None]
-            if self.model.config.model_type != "glm4_moe":  # the others have three axes, and the text's own
+            if self.model.config.model_type.startswith(("qwen", "glm4v")):  # these have three axes, and the text's own
                 positions = positions.expand(4, 1, -1)
             last = self.head.forward_layer(0, states, positions, None, input_ids=ids[:, 1:end])[:, -1:]
             states = torch.cat([states, last], 1)

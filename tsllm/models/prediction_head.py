@@ -34,4 +34,4 @@ class PredictionHead(Layered):
     @property
     def has_cache(self) -> bool:
         """It caches keys and values for every token, as multi-token prediction does. Otherwise it reads the model's."""
-        return any(block.key for block in self.attentions)
+        return bool(self.latent_attentions) or any(block.key for block in self.attentions)

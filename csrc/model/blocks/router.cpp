@@ -16,11 +16,13 @@ static int take_best(float* ranks, int count) {
 Router::Router(const Context& c, const tsllm_router& r, int experts)
     : top_k(r.top_k), context_(c), projection_(required_weights(r.projection, experts, c.hidden)),
       norm_(r.norm, c.hidden), choice_bias_(r.choice_bias, experts), expert_scale_(r.expert_scale, experts),
-      experts_(experts), groups_(r.groups), top_groups_(r.top_groups), sigmoid_(r.sigmoid), normalize_(r.normalize) {
+      experts_(experts), groups_(r.groups), top_groups_(r.top_groups), group_best_(r.group_best), sigmoid_(r.sigmoid),
+      normalize_(r.normalize) {
   require(top_k > 0 && top_k <= experts, "a token uses from one expert to all of them");
   require(expert_scale_.data(), "a router lacks its scales");
   require(top_groups_ > 0 && top_groups_ <= groups_ && experts % groups_ == 0, "the experts do not form such groups");
-  require(top_groups_ == groups_ || experts / groups_ >= 2, "a group is ranked by two of its experts");
+  require(top_groups_ == groups_ || (group_best_ >= 1 && group_best_ <= std::min(2, experts / groups_)),
+          "a group is ranked by one or two of its experts");
 }
 
 const Route* Router::route(Input& shared, Buffer stream) const {
@@ -69,7 +71,7 @@ void Router::close_groups(float* ranks, float* group_ranks) const {
       second = std::max(second, std::min(first, *rank));
       first = std::max(first, *rank);
     }
-    group_ranks[group] = first + second;
+    group_ranks[group] = group_best_ == 1 ? first : first + second;
   }
   for (int open = 0; open < top_groups_; open++)
     take_best(group_ranks, groups_);

@@ -28,7 +28,7 @@ private:
   const PackedWeights& projection_;
   Norm norm_;
   Vector choice_bias_, expert_scale_;
-  int experts_, groups_, top_groups_;
+  int experts_, groups_, top_groups_, group_best_;
   bool sigmoid_, normalize_;
 };
 

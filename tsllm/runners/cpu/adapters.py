@@ -10,10 +10,11 @@ import numpy as np
 from tsllm.checkpoints.formats.safetensors import FLOAT_FORMATS, TensorType, narrowed
 from tsllm.checkpoints.lora import Changes
 from tsllm.checkpoints.parameters import Weights
-from tsllm.models.blocks import Matrix
+from tsllm.models.blocks import HeadMatrices, Matrix
 from tsllm.models.weights import select_rows
 from tsllm.native.abi import FORMATS, PANEL, NativeAdapter, round_up
 from tsllm.native.objects import PackedWeights
+from tsllm.runners.cpu.head_matrices import head_factors
 
 _LINE = 64  # bytes
 
@@ -46,17 +47,19 @@ class CpuAdapters:
         dtype = _dtype(changes, self._base)
         changed = {matrix: each for matrix in self._packed_weights if (each := changes.get(matrix.weight.name))}
         most_floats = sum(
-            each.rank * (round_up(each.down.shape[1], PANEL) + round_up(matrix.outputs, PANEL) + 1) + 3 * _LINE
+            each.rank * (round_up(each.down.shape[1], PANEL) + _padded_outputs(matrix) + 1) + 3 * _LINE
             for matrix, each in changed.items()
         )
         arena, native_changes = _Arena(4 * most_floats), []
-        downs: dict[str, tuple[int, np.ndarray]] = {}  # the parts of a fused matrix share theirs
+        downs: dict[str, int] = {}  # the parts of a fused matrix share theirs
         for matrix, change in changed.items():
-            if (name := matrix.weight.name) not in downs:
-                down, down_scales = _rounded(change.down.read_floats(), dtype)
-                downs[name] = arena.place(down), down_scales
-            down_address, down_scales = downs[name]
+            down, down_scales = _rounded(change.down.read_floats(), dtype)
             up, up_scales = _rounded(select_rows(matrix.rows, 0, change.up.read_floats())[1].T, dtype)
+            if isinstance(matrix, HeadMatrices):
+                down, up = head_factors(matrix, down, up)
+                down_address = arena.place(down)
+            elif not (down_address := downs.get(matrix.weight.name, 0)):
+                down_address = downs[matrix.weight.name] = arena.place(down)
             scales_address = arena.place((down_scales * up_scales * change.scale).astype(np.float32))
             up_address = arena.place(up.reshape(change.rank, -1, PANEL).swapaxes(0, 1))
             weight_format = FORMATS[FLOAT_FORMATS.get(dtype, "int8")]
@@ -96,6 +99,11 @@ class _Arena:
         placed.view(piece.dtype).reshape(piece.shape)[:] = piece
         self._size += round_up(piece.nbytes, _LINE)
         return int(placed.ctypes.data)
+
+
+def _padded_outputs(matrix: Matrix) -> int:
+    heads = matrix.heads if isinstance(matrix, HeadMatrices) else 1
+    return heads * round_up(matrix.outputs // heads, PANEL)
 
 
 def adapter_bytes(changes: Changes, base: Weights) -> int:

@@ -3,10 +3,11 @@
 from collections import defaultdict
 
 from tsllm.checkpoints.parameters import Slot
-from tsllm.models.blocks import Matrix, Rows
+from tsllm.models.blocks import HeadMatrices, Matrix, Rows
 from tsllm.models.weights import DescribedWeights, select_rows
 from tsllm.native.objects import PackedWeights
 from tsllm.native.runtime import Runtime
+from tsllm.runners.cpu.head_matrices import pack_heads
 
 
 def load_packed_weights(weights: DescribedWeights, runtime: Runtime) -> dict[Matrix, PackedWeights]:
@@ -15,6 +16,9 @@ def load_packed_weights(weights: DescribedWeights, runtime: Runtime) -> dict[Mat
     parts: dict[Slot, dict[Rows | None, PackedWeights]] = defaultdict(dict)
     # In the order that a step reads them, which is then their order in memory.
     for matrix in weights.description.parts(Matrix):
+        if isinstance(matrix, HeadMatrices):
+            packed_weights[matrix] = pack_heads(matrix, weights, runtime)
+            continue
         slot, layout = weights.slot(matrix.weight), matrix.layout
         if matrix.rows not in parts[slot]:
             weight, shape = slot.weight, (layout.count, layout.outputs, layout.inputs)

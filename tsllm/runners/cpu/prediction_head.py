@@ -94,8 +94,7 @@ class _HeadPlan(BlockList):
                 cache, layer, group = model.places[number]
                 assert isinstance(cache, KvCache)
                 places[number] = Place(KvCacheView(cache, heads), layer, group)
-        ropes = list(dict.fromkeys(block.rope for block in head.attentions if block.rope))
-        super().__init__(weights, model.runtime, packed, places, ropes)
+        super().__init__(weights, model.runtime, packed, places, head.ropes)
         self.outputs = description.hidden if head.clusters else description.vocab
         self._no_table = PackedWeights(model.runtime, "float32", 1, 1, description.hidden)
         widths = {"hidden": description.hidden, "vocab": 1, "outputs": self.outputs}

@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from tsllm.checkpoints.lora import Changes
+from tsllm.models.blocks import HeadMatrices
 from tsllm.models.weights import select_rows
 from tsllm.runners.gpu.checks.judge import Result, judge
 from tsllm.runners.gpu.checks.steps import CheckStage
 from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.dummy_batches import DummyBatch
 from tsllm.runners.gpu.kernels.adapters import TILE_ROWS, Factors, adapt
+from tsllm.runners.gpu.kernels.latent_attention import adapt_heads
 from tsllm.runners.gpu.model import GpuModel
 from tsllm.runners.gpu.packing import Cut, PackedChanges, first_outputs
 
@@ -43,8 +45,11 @@ def _faults(
 ) -> Iterator[str]:
     """One product of each size. Each of `adapters` has _ROWS_EACH rows, in order."""
     random = torch.Generator().manual_seed(0)
-    sizes = {(len(cuts[0].inputs), own.most_rank, *first_outputs(cuts)): (cuts, own) for cuts, own in products}
+    sizes = {(_shape(cuts[0]), own.most_rank, *first_outputs(cuts)): (cuts, own) for cuts, own in products}
     for cuts, factors in sizes.values():
+        if isinstance(cuts[0].matrix, HeadMatrices):
+            yield from _head_faults(gpu, cuts[0], factors, adapters, tiles)
+            continue
         x = torch.randn(len(adapters) * _ROWS_EACH, len(cuts[0].inputs), generator=random).to(gpu.dtype)
         firsts = first_outputs(cuts)
         adapt(gpu, factors, x.to(gpu.device), out := gpu.zeros(len(x), firsts[-1]), tiles)
@@ -53,6 +58,31 @@ def _faults(
                 expected = [_change(changes, cut, own, dtype) for dtype in (torch.float32, gpu.dtype)]
                 result = Result(got[:, first : first + cut.outputs], torch.arange(len(own)), cut.matrix.weight.name)
                 yield from judge("adapter", gpu, expected, [result])
+
+
+def _shape(cut: Cut) -> tuple[int, bool | None]:
+    return len(cut.inputs), cut.matrix.transposed if isinstance(cut.matrix, HeadMatrices) else None
+
+
+def _head_faults(
+    gpu: GpuDevice, cut: Cut, factors: Factors, adapters: Listed[Changes], tiles: torch.Tensor
+) -> Iterator[str]:
+    """The same for a matrix that is applied to each head by itself."""
+    matrix, random = cut.matrix, torch.Generator().manual_seed(0)
+    assert isinstance(matrix, HeadMatrices)
+    size, width = matrix.outputs // matrix.heads, len(cut.inputs)
+    inputs, outputs = (size, width) if matrix.transposed else (width, size)
+    x = torch.randn(len(adapters) * _ROWS_EACH, cut.outputs // size, inputs, generator=random).to(gpu.dtype)
+    adapt_heads(factors, x.to(gpu.device), out := gpu.zeros(*x.shape[:2], outputs), tiles, transposed=matrix.transposed)
+
+    def expect(changes: Changes, own: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        whole = _change(changes, cut, torch.eye(width), dtype).unflatten(1, (-1, size))
+        product = torch.einsum("ths,whs->thw" if matrix.transposed else "thw,whs->ths", own, whole)
+        return product.flatten(1).to(dtype).float()
+
+    for changes, own, got in zip(adapters, x.float().split(_ROWS_EACH), out.split(_ROWS_EACH), strict=True):
+        expected = [expect(changes, own, dtype) for dtype in (torch.float32, gpu.dtype)]
+        yield from judge("adapter", gpu, expected, [Result(got.flatten(1), torch.arange(len(own)), matrix.weight.name)])
 
 
 def _change(changes: Changes, cut: Cut, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -11,11 +11,13 @@ from tsllm.runners.gpu.kernels.sizes import padded, rows_at_once
 
 
 @triton.jit
-def _in_open_groups(ranks, experts, SIZE: tl.constexpr, GROUPS: tl.constexpr, OPEN: tl.constexpr):
+def _in_open_groups(ranks, experts, SIZE: tl.constexpr, GROUPS: tl.constexpr, OPEN: tl.constexpr, BEST: tl.constexpr):
     merits = tl.full(ranks.shape, float("-inf"), tl.float32)
     for group in range(GROUPS):
         own = tl.where(experts // SIZE == group, ranks, float("-inf"))
-        second = tl.max(tl.where(experts == tl.argmax(own, 1)[:, None], float("-inf"), own), 1)
+        second = 0.0
+        if BEST > 1:
+            second = tl.max(tl.where(experts == tl.argmax(own, 1)[:, None], float("-inf"), own), 1)
         merits = tl.where(experts // SIZE == group, (tl.max(own, 1) + second)[:, None], merits)
     kept = tl.full(ranks.shape, float("-inf"), tl.float32)
     for _ in range(OPEN):
@@ -28,7 +30,7 @@ def _in_open_groups(ranks, experts, SIZE: tl.constexpr, GROUPS: tl.constexpr, OP
 def route_kernel(
     logits, choice_bias, expert_scale, live, weights, counts, members, capacity, stride, first_own, num_own,
     COUNT: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS: tl.constexpr,
-    OPEN: tl.constexpr, EXPERTS: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr,
+    OPEN: tl.constexpr, BEST: tl.constexpr, EXPERTS: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     tokens, experts = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, EXPERTS)[None, :]
     is_live, is_expert = tokens < tl.load(live), experts < COUNT
@@ -43,7 +45,7 @@ def route_kernel(
         ranks += tl.load(choice_bias + experts, is_expert, 0.0)
     ranks = tl.where(is_expert, tl.where(ranks == ranks, ranks, 0.0), float("-inf"))  # NaN too must choose apart
     if OPEN < GROUPS:
-        ranks = _in_open_groups(ranks, experts, COUNT // GROUPS, GROUPS, OPEN)
+        ranks = _in_open_groups(ranks, experts, COUNT // GROUPS, GROUPS, OPEN, BEST)
 
     choices = tl.arange(0, CHOICES)[None, :]
     chosen, shares = tl.zeros((ROWS, CHOICES), tl.int32), tl.zeros((ROWS, CHOICES), tl.float32)
@@ -94,7 +96,8 @@ def route(
     route_kernel[(triton.cdiv(tokens, rows),)](
         *(logits, choice_bias, expert_scale, live, weights, counts, members, tokens, logits.stride(0)),
         *(own.start, len(own), experts, router.top_k, router.sigmoid, router.normalize),
-        *(router.groups, router.top_groups, padded(experts), triton.next_power_of_2(router.top_k), rows),
+        *(router.groups, router.top_groups, router.group_best),
+        *(padded(experts), triton.next_power_of_2(router.top_k), rows),
     )
     return Groups(counts, members, tokens * router.top_k), weights
 
