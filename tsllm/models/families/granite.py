@@ -29,7 +29,7 @@ def granite(b: Builder, feed_forward: FeedForward) -> Description:
 
 def granite_hybrid(b: Builder) -> Description:
     c = b.config
-    c.ignore("mamba_chunk_size")
+    c.ignore("mamba_chunk_size", "num_experts_per_tok")  # the latter is read where there are experts
     c.require("hidden_act", "silu", "swish")  # it is the filter's activation too
     key = c.either("layer_types", "layers_block_type")
     kinds = [NEWER_KINDS.get(kind, kind) for kind in c.get(key) or [MAMBA] * b.num_layers]
