@@ -45,4 +45,14 @@ SHAPES = {
         "num_attention_heads": 32, "num_key_value_heads": 8,
         "layer_types": ["conv", "conv", FULL] * 3 + ["conv", FULL] * 3 + ["conv"],
     },
+    "Granite-4.0-H-350M": _sizes("granitemoehybrid", 768, 2048, 32, 100352) | _heads(12, 4, 64) | {
+        "layer_types": ["attention" if i in (10, 13, 17, 27) else "mamba" for i in range(32)], "mamba_n_heads": 48,
+        "mamba_d_head": 32, "mamba_d_state": 128, "mamba_n_groups": 1, "mamba_d_conv": 4, "mamba_expand": 2,
+        "num_local_experts": 0, "shared_intermediate_size": 2048, "tie_word_embeddings": True, "rms_norm_eps": 1e-5,
+    },
+    "Nemotron-3-Nano-30B-A3B": _sizes("nemotron_h", 2688, 1856, 52, 131072) | _heads(32, 2, 128) | {
+        "layer_types": [{"M": LINEAR, "E": "moe", "*": FULL}[each] for each in "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME"],
+        "mamba_num_heads": 64, "n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+    },
 }  # fmt: skip

@@ -65,6 +65,12 @@ LATENT = MOE | {"num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 4, "
 LATENT |= {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
 LATENT |= {"routed_scaling_factor": 1.5, "rope_parameters": MSCALE}
 DEEPSEEK = LATENT | {"first_k_dense_replace": 1}
+# A group of 48 channels ends within a slice of the CPU's, and a head of 12 or 24 within a vector.
+NEMOTRON = HEADS | {"mamba_num_heads": 8, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 10, "chunk_size": 16}
+NEMOTRON_MOE = NEMOTRON | MOE | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 40}
+GRANITE = GQA | {"attention_multiplier": 0.3, "residual_multiplier": 0.6, "shared_intermediate_size": 64}
+GRANITE_H = GRANITE | {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16, "num_local_experts": 0}
+GRANITE_H |= {"layer_types": ["linear_attention", "full_attention"]}
 CLIP = VISION | {"model_type": "clip_vision_model"}
 QWEN2_VISION = QWEN_VISION | {"embed_dim": 16}
 
@@ -91,6 +97,10 @@ NATIVE = {
     "gpt_oss": HEADS | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0},
     "granite": GQA | {"attention_multiplier": 0.3, "logits_scaling": 2.0, "residual_multiplier": 0.6},
     "granitemoe": GQA | {"attention_multiplier": 0.3, "embedding_multiplier": 3.0, "num_local_experts": 4},
+    "granitemoehybrid": GRANITE_H,
+    "granitemoehybrid moe": GRANITE_H | {"num_local_experts": 4, "mamba_n_groups": 2, "mamba_proj_bias": True,
+                                         "position_embedding_type": "rope"},
+    "granitemoeshared": GRANITE | {"num_local_experts": 4},
     "idefics3": wrapped(HEADS | {"model_type": "llama"}),
     "kimi_k25": wrapped(DEEPSEEK, VISION, projection_hidden_size=16),
     "lfm2": LFM2 | {"conv_bias": True},
@@ -105,6 +115,9 @@ NATIVE = {
     "mistral3": wrapped(MINISTRAL3 | {"model_type": "ministral3"}),
     "mistral4": LATENT | {"qk_nope_head_dim": 8, "rope_parameters": MSCALE | {"llama_4_scaling_beta": 0.3}},
     "mixtral": HEADS | WINDOW | {"num_local_experts": 4},
+    "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "M*-M", "num_hidden_layers": 4},
+    "nemotron_h moe": NEMOTRON_MOE | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "moe_latent_size": 32,
+                                      "routed_scaling_factor": 1.5},
     "olmo2": GQA,
     "olmo3": GQA | MIXED,
     "phi3": GQA | WINDOW | {"partial_rotary_factor": 0.75},
@@ -149,6 +162,7 @@ SEQUENTIAL = {
 # The other families already have every kind of block that these have, and every option of those blocks.
 REPEATS = {
     *("glm4_moe_lite", "kimi_k25"),
+    *("granitemoehybrid moe", "granitemoeshared", "nemotron_h"),
     *("gemma3_text", "gemma4_text moe", "gemma4_unified", "gemma4_unified_text", "glm4_moe", "granitemoe", "idefics3"),
     *("llava", "llava_onevision", "ministral", "mistral", "mistral3", "mixtral", "olmo3", "qwen2", "qwen2_5_vl"),
     *("qwen2_vl", "qwen3", "qwen3_5", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_vl_moe", "smolvlm"),
