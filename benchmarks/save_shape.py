@@ -49,6 +49,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tokenizer", type=Path, required=True, help="a model's folder; it also sets the vocabulary")
     parser.add_argument("--layers", type=int, help="only the first so many")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=JSON", help="a key of config.json")
     args = parser.parse_args()
 
     tokenizer, config = Tokenizer.from_file(str(args.tokenizer / "tokenizer.json")), dict(SHAPES[args.shape])
@@ -57,6 +58,7 @@ def main() -> None:
         "num_hidden_layers": args.layers or config["num_hidden_layers"],
     }
     config |= {"layer_types": config["layer_types"][: args.layers]} if "layer_types" in config else {}
+    config |= {key: json.loads(value) for key, value in (each.split("=", 1) for each in args.set)}
     model, files = describe(config), {}
     args.folder.mkdir(parents=True)
     (args.folder / "config.json").write_text(json.dumps(config | {"architectures": [model.name]}, indent=2))
