@@ -39,6 +39,7 @@ class ProbedAttention:
     softcap: float
     has_sinks: bool
     looks_ahead: bool = False
+    radius: int = 0  # how far it looks ahead; 0 for any distance
 
 
 class AttentionProbe:
@@ -64,6 +65,7 @@ class AttentionProbe:
         for spans in self.steps:
             positions = torch.cat([span.position + torch.arange(len(span.tokens)) for span in spans])
             lasts = torch.tensor([last for span in spans for last in _last_seen(span)])
+            lasts = lasts.minimum(positions + (self._attention.radius or self.length))
             for first_kind in range(0, _KINDS, self._attention.heads):
                 queries = self._queries(positions, lasts, first_kind)
                 got, expected = attend(spans, queries).float().cpu(), self._expected(queries, positions, lasts)
@@ -76,7 +78,8 @@ class AttentionProbe:
         """Each span's end and tokens. A token that is alone in its step gets the most splits."""
         end, edge = self.length, self._attention.window or self.length // 2
         singles = [(each, 1) for each in (1, KV_BLOCK, KV_BLOCK + 1, edge, edge + 1, end - 1, end)]
-        chunks = [(end, tile_tokens + 3), (edge + 5, 11), *((2 + each, 2) for each in range(_SHORT_CHUNKS))]
+        longest = tile_tokens + 3 + self._attention.radius
+        chunks = [(end, longest), (edge + 5, 11), *((2 + each, 2) for each in range(_SHORT_CHUNKS))]
         return [[(end, 1)], singles, [(end - 2, 1), *chunks, (3, 1)]]
 
     def _span(self, end: int, count: int) -> Span:

@@ -9,6 +9,32 @@ KvCache& required_cache(KvCache* cache) {
   return *cache;
 }
 
+// A copy of tsllm_attention's position_bias, with room after it for the kernels to read whole blocks of keys.
+class PositionBias {
+public:
+  PositionBias(const tsllm_vector& given, int heads) {
+    if (!given.data)
+      return;
+    require(given.size > 0 && given.size % heads == 0 && given.size / heads % 2, "a position bias has the wrong size");
+    width_ = given.size / heads;
+    values_.assign(given.data, given.data + given.size);
+    values_.resize(given.size + kKvBlock);
+  }
+
+  void add_to(Scoring& scoring) const {
+    scoring.bias = width_ ? values_.data() + width_ / 2 : nullptr;
+    scoring.bias_stride = width_;
+  }
+  void check(const Batch& batch) const {
+    for (const Span& span : batch.spans)
+      require(!width_ || span.position + span.count - 1 <= width_ / 2, "a position has no bias");
+  }
+
+private:
+  std::vector<float> values_;
+  int width_ = 0;
+};
+
 class Attention : public Block {
 public:
   Attention(Context& c, const tsllm_attention& a)
@@ -18,18 +44,26 @@ public:
         value_(optional_weights(a.value, kv_width_, c.hidden)), gate_(optional_weights(a.gate, query_width_, c.hidden)),
         out_(optional_weights(a.out, c.hidden, query_width_)), query_norm_(head_norm(a.query_norm, query_width_)),
         key_norm_(head_norm(a.key_norm, kv_width_)), value_norm_(head_norm(a.value_norm, kv_width_)),
-        sinks_(a.sinks, cache_.config.heads),
+        sinks_(a.sinks, cache_.config.heads), bias_(a.position_bias, cache_.config.heads),
         scoring_{a.layer, a.group, a.window, a.softcap, sinks_.data(), bool(a.looks_ahead)}, scale_(a.scale),
-        growth_(a.growth), growth_period_(a.growth_period) {
+        growth_(a.growth), growth_period_(a.growth_period), radius_(a.radius) {
     require(bool(query_) == bool(out_), "attention has both queries and an output, or neither");
     require(a.rope >= -1 && a.rope < int(c.ropes.size()), "no such rope");
     rope_ = a.rope < 0 ? nullptr : &c.ropes[a.rope];
     require(!rope_ || rope_->distance + rope_->pairs() <= head_dim_, "a rope is wider than a head");
     require(growth_ == 0 || growth_period_ > 0, "queries that grow need a period");
+    require(!radius_ || (radius_ > 0 && radius_ < 1 << 30 && a.looks_ahead && !a.window),
+            "a radius is for attention that looks ahead and has no window");
+    if (radius_)
+      scoring_.window = radius_ + 1;
+    bias_.add_to(scoring_);
   }
 
   bool remembers() const override { return key_; }
-  void check() const override { cache_.check(context_.batch, scoring_); }
+  void check() const override {
+    cache_.check(context_.batch, scoring_);
+    bias_.check(context_.batch);
+  }
 
   void run() override {
     Input input = wiring_.input(context_);
@@ -50,6 +84,8 @@ public:
     if (!query_)
       return;
     const Buffer attended = take(query_width_);
+    if (radius_)
+      limit_horizons();
     cache_.attend(context_.batch, scoring_, query.out, attended);
     if (gate_)
       each_row([&](int row) { kernels_.apply_gate(attended[row], gate.out[row], query_width_, Gating::kSigmoid); });
@@ -59,6 +95,14 @@ public:
 private:
   Norm head_norm(const tsllm_norm& norm, int width) const {
     return {norm, norm.weight.data && norm.weight.size == head_dim_ ? head_dim_ : width};
+  }
+
+  // The window hides the keys that are too far behind, and these horizons those that are too far ahead.
+  void limit_horizons() {
+    horizons_.clear();
+    for (const Row& row : context_.batch.rows)
+      horizons_.push_back(row.position + std::min(row.detail.horizon - row.position, radius_));
+    scoring_.horizons = horizons_.data();
   }
 
   // A KV head and its queries are prepared apart from the others, unless a norm spans the heads.
@@ -103,9 +147,11 @@ private:
   const PackedWeights *query_, *key_, *value_, *gate_, *out_;
   Norm query_norm_, key_norm_, value_norm_;
   Vector sinks_;
+  PositionBias bias_;
   Scoring scoring_;
   float scale_, growth_;
-  int growth_period_;
+  int growth_period_, radius_;
+  std::vector<int> horizons_;
   const Rope* rope_;
 };
 

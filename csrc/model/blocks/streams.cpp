@@ -80,18 +80,23 @@ private:
 class LayerNorm : public Block {
 public:
   LayerNorm(Context& c, const tsllm_layer_norm& n)
-      : Block(c), weight_(n.weight, c.hidden), bias_(n.bias, c.hidden), eps_(n.eps), x_(c.stream(n.stream)) {
+      : Block(c), weight_(n.weight, c.hidden), bias_(n.bias, c.hidden), eps_(n.eps), from_(c.stream(n.source)),
+        to_(c.stream(n.stream)) {
     require(weight_.data() && bias_.data(), "a layer norm has a weight and a bias");
   }
 
   void run() override {
-    each_row([&](int row) { kernels_.layer_norm(x_[row], weight_.data(), bias_.data(), context_.hidden, eps_); });
+    each_row([&](int row) {
+      if (from_.data != to_.data)
+        std::copy_n(from_[row], context_.hidden, to_[row]);
+      kernels_.layer_norm(to_[row], weight_.data(), bias_.data(), context_.hidden, eps_);
+    });
   }
 
 private:
   Vector weight_, bias_;
   float eps_;
-  Buffer x_;
+  Buffer from_, to_;
 };
 
 class Add : public Block {

@@ -21,13 +21,14 @@ from tsllm.scheduling.sequence import Sequence, Span
 
 def long_attention_faults(model: GpuModel, block: Attention, loaded: AttentionBlock, max_length: int) -> Iterator[str]:
     gpu, heads, size = model.gpu, loaded.heads, block.head_dim
-    scoring = block.scale, block.window, block.softcap, bool(block.sinks), block.looks_ahead
+    window = block.radius + 1 if block.radius else block.window
+    scoring = block.scale, window, block.softcap, bool(block.sinks), block.looks_ahead, block.radius
     probed = ProbedAttention(heads, loaded.kv_heads, size, size, *scoring)
     probe = AttentionProbe(probed, gpu.dtype, max_length, model.needs.chunk_tokens)
     cache = torch.stack([probe.keys, probe.values], 1).permute(0, 3, 1, 2, 4).contiguous().to(gpu.device)
-    if probe.sinks is not None:
-        loaded = copy.copy(loaded)
-        loaded.scoring = replace(loaded.scoring, sinks=probe.sinks.to(gpu.device))
+    loaded = copy.copy(loaded)  # without any position bias, which the block's own check covers
+    sinks = None if probe.sinks is None else probe.sinks.to(gpu.device)
+    loaded.scoring = replace(loaded.scoring, sinks=sinks, bias=None)
     for sequence in (span.sequence for spans in probe.steps for span in spans):  # no other group's table may be read
         for group in set(model.needs.paged_groups) - {block.cache_group}:
             sequence.block_tables[group] = sequence.block_tables[block.cache_group][::-1]
