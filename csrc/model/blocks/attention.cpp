@@ -1,4 +1,5 @@
 #include "model/blocks/block.h"
+#include "model/blocks/indexer.h"
 #include "model/kv_cache.h"
 
 namespace tsllm {
@@ -57,12 +58,15 @@ public:
     if (radius_)
       scoring_.window = radius_ + 1;
     bias_.add_to(scoring_);
+    indexer_ = Indexer::of(c, a, rope_);
   }
 
   bool remembers() const override { return key_; }
   void check() const override {
     cache_.check(context_.batch, scoring_);
     bias_.check(context_.batch);
+    if (indexer_)
+      indexer_->check();
   }
 
   void run() override {
@@ -81,12 +85,17 @@ public:
       if (key_)
         cache(row, begin * kv_heads, end * kv_heads, key.out[row], values[row]);
     });
+    if (key_ && indexer_)
+      indexer_->cache_keys(input);
     if (!query_)
       return;
     const Buffer attended = take(query_width_);
     if (radius_)
       limit_horizons();
-    cache_.attend(context_.batch, scoring_, query.out, attended);
+    if (indexer_)
+      attend_sparsely(cache_, context_.batch, scoring_, indexer_->select(input), query.out, attended);
+    else
+      cache_.attend(context_.batch, scoring_, query.out, attended);
     if (gate_)
       each_row([&](int row) { kernels_.apply_gate(attended[row], gate.out[row], query_width_, Gating::kSigmoid); });
     wiring_.finish(context_, *out_, attended);
@@ -153,6 +162,7 @@ private:
   int growth_period_, radius_;
   std::vector<int> horizons_;
   const Rope* rope_;
+  std::unique_ptr<Indexer> indexer_;
 };
 
 } // namespace

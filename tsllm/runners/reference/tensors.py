@@ -21,6 +21,7 @@ class Tensors(ABC):
 
     def __init__(self, weights: DescribedWeights) -> None:
         self._vectors = {each: torch.from_numpy(weights.floats(each)) for each in weights.description.parts(Vector)}
+        self.hashes = weights.hashes
         self._biases = {
             matrix: torch.from_numpy(bias).reshape(matrix.layout.count, matrix.outputs)
             for matrix in weights.description.parts(Matrix)
