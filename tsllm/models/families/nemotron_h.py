@@ -15,8 +15,8 @@ from tsllm.models.mamba2 import MAMBA, MAX_MAMBA_SIZE, NEWER_KINDS, MambaKeys, m
 _MLP, _MOE = "mlp", "moe"
 _KINDS = {"M": MAMBA, "*": FULL, "-": _MLP, "E": _MOE} | NEWER_KINDS
 # transformers reads these to initialize a model, to choose its kernels, or for a prediction head that it does not run.
-_INERT = """expand mamba_expand time_step_min time_step_max time_step_floor mamba_dt_min mamba_dt_max mamba_dt_init_floor
-    rescale_prenorm_residual chunk_size mamba_chunk_size use_mamba_kernels
+_INERT = """expand mamba_expand time_step_min time_step_max time_step_floor mamba_dt_min mamba_dt_max
+    mamba_dt_init_floor rescale_prenorm_residual chunk_size mamba_chunk_size use_mamba_kernels
     num_nextn_predict_layers mtp_layers_block_type mtp_hybrid_override_pattern"""
 
 
