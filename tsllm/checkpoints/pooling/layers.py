@@ -13,7 +13,7 @@ from tsllm.errors import ModelError
 
 Layer = Callable[[np.ndarray], np.ndarray]
 
-_ACTIVATIONS: dict[str, Layer | None] = {
+ACTIVATIONS: dict[str, Layer | None] = {
     "Identity": None,
     "Tanh": np.tanh,
     "ReLU": lambda x: np.maximum(x, 0),
@@ -39,6 +39,19 @@ def normalize(x: np.ndarray) -> np.ndarray:
     return np.asarray(x / max(math.sqrt(np.square(x).sum()), 1e-12))
 
 
+def layer_norm(weight: np.ndarray, bias: np.ndarray, eps: float) -> Layer:
+    return lambda x: (x - x.mean()) / math.sqrt(x.var() + eps) * weight + bias
+
+
+def softcap(cap: float) -> Layer:
+    return lambda logits: np.asarray(np.tanh(logits / cap) * cap)
+
+
+def log_odds(logits: np.ndarray) -> np.ndarray:
+    """Of the first of two answers."""
+    return np.asarray(logits[:1] - logits[1:])
+
+
 def torch_class(path: str) -> str | None:
     """The name of a class of torch's, from the path that a file has for it."""
     return path.rpartition(".")[2] if path.startswith("torch.") else None
@@ -47,8 +60,8 @@ def torch_class(path: str) -> str | None:
 def read_dense(place: Path, keys: ConfigKeys, inputs: int) -> tuple[Layer, int]:
     """The layer, and its number of outputs."""
     path = keys.take("activation_function", str) or "torch.nn.Tanh"
-    if (activation := torch_class(path)) not in _ACTIVATIONS:
-        raise keys.error("activation_function", path, f"not one of torch's {', '.join(_ACTIVATIONS)}")
+    if (activation := torch_class(path)) not in ACTIVATIONS:
+        raise keys.error("activation_function", path, f"not one of torch's {', '.join(ACTIVATIONS)}")
     keys.ignore("in_features")
     outputs = keys.take("out_features", int) or 0
     shapes: dict[str, tuple[int, ...]] = {"linear.weight": (outputs, inputs)}
@@ -57,7 +70,7 @@ def read_dense(place: Path, keys: ConfigKeys, inputs: int) -> tuple[Layer, int]:
     if (has_residual := keys.take("use_residual", bool)) and outputs != inputs:
         shapes["residual.weight"] = (outputs, inputs)
     weights = _read_weights(place, shapes, f"a linear layer with {inputs} inputs")
-    linear = Linear(weights["linear.weight"], weights.get("linear.bias"), _ACTIVATIONS[str(activation)])
+    linear = Linear(weights["linear.weight"], weights.get("linear.bias"), ACTIVATIONS[str(activation)])
     if not has_residual:
         return linear, outputs
     shortcut: Layer = Linear(weights["residual.weight"]) if outputs != inputs else np.asarray
@@ -67,7 +80,7 @@ def read_dense(place: Path, keys: ConfigKeys, inputs: int) -> tuple[Layer, int]:
 def read_layer_norm(place: Path, keys: ConfigKeys, size: int) -> Layer:
     keys.ignore("dimension")
     weights = _read_weights(place, {"norm.weight": (size,), "norm.bias": (size,)}, f"a norm of {size} inputs")
-    return lambda x: (x - x.mean()) / math.sqrt(x.var() + 1e-5) * weights["norm.weight"] + weights["norm.bias"]
+    return layer_norm(weights["norm.weight"], weights["norm.bias"], 1e-5)
 
 
 def _read_weights(place: Path, shapes: Mapping[str, tuple[int, ...]], layer: str) -> dict[str, np.ndarray]:
