@@ -1,6 +1,7 @@
 """A model's modules without their weights, and what its configuration implies."""
 
 import contextlib
+import copy
 import math
 import re
 import threading
@@ -14,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tsllm.checkpoints.folder import MAX_LAYERS, Checkpoint
 from tsllm.errors import OTHER_MODELS, ModelError, shown
+from tsllm.models.aliases import known_class, known_type
 
 _OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration|MultimodalLM)[A-Z]")
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -23,6 +25,7 @@ _AUTO_CLASSES = {  # by task, each with its table of classes' names
     "embed": ("AutoModel", "MODEL_MAPPING_NAMES"),
     "rerank": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES"),
 }
+_WRAPPERS_TABLE = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
 _LARGEST_BUFFER = 1 << 26  # in numbers
 _UNLIMITED_POSITIONS = 1 << 17  # for models that name no limit
 
@@ -38,7 +41,7 @@ class Architecture:
         options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         _check_code(checkpoint.config, *_AUTO_CLASSES[task], trusted=trust_remote_code)
         with explained():
-            config = AutoConfig.from_pretrained(checkpoint.folder, **options)
+            config = _config(checkpoint, trusted=trust_remote_code)
             factory = (
                 _factory(config, trusted=trust_remote_code) if task == "generate" else _pooling_factory(config, task)
             )
@@ -89,18 +92,27 @@ def explained() -> Iterator[None]:
         ) from None
 
 
+def _config(checkpoint: Checkpoint, *, trusted: bool) -> Any:
+    given = checkpoint.config
+    if (family := known_type(given)) == given.get("model_type") or (trusted and given.get("auto_map")):
+        return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trusted)
+    return transformers.CONFIG_MAPPING[family].from_dict(copy.deepcopy(given) | {"model_type": family})
+
+
 def _check_code(config: dict[str, Any], auto_class: str, names_table: str, *, trusted: bool) -> None:
     """Many models still carry the code that they needed before transformers had a class of the same name."""
     from transformers.models.auto import modeling_auto
 
-    family, own = str(config.get("model_type")), config.get("auto_map")
+    family, own = known_type(config), config.get("auto_map")
     reference = str(own.get(auto_class, "")) if isinstance(own, dict) else ""
     if reference and trusted:
         if "--" in reference:
             raise ModelError(
                 f"The model's code is in another repository ({shown(reference)}). Copy it beside config.json."
             )
-    elif reference and reference.rpartition(".")[2] != getattr(modeling_auto, names_table).get(family):
+    elif reference and known_class(reference) not in (
+        getattr(modeling_auto, table).get(family) for table in (names_table, _WRAPPERS_TABLE)
+    ):
         raise ModelError(
             f"This model brings code of its own ({shown(reference)}), which would run with your rights. "
             "Read it, then pass --trust-remote-code (trust_remote_code=True)."
