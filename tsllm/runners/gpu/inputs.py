@@ -49,6 +49,7 @@ class Needs:
     paged_groups: Listed[str] = (FULL,)  # the cache groups in which a sequence has a block table
     has_states: bool = False
     has_details: bool = False  # axes, horizons, segments, and which tokens' embeddings are given
+    has_indexer: bool = False  # each token attends by itself, and so needs to find its block table
     adapters: int = 0  # at load
 
     @classmethod
@@ -118,6 +119,8 @@ class Packer:
             sections["chunks"] = 1 + tokens // needs.chunk_tokens + min(spans, tokens // 2), TILE_FIELDS
         if needs.has_details:
             sections |= {"axes": (tokens, 3), **dict.fromkeys(("horizons", "segments", "is_given"), (tokens,))}
+        if needs.has_indexer:
+            sections["table_starts"] = (tokens,)
         if needs.has_states:
             sections |= {"spans": (spans, SPAN_FIELDS), "stores": (3 * spans + tokens // KV_BLOCK, STORE_FIELDS)}
         for name, rows in (("adapted", tokens), ("adapted_logits", logits)) if shape.adapters else ():
@@ -166,6 +169,8 @@ class Packer:
             _list_chunks(tiles[counts > 1], self.needs.chunk_tokens, out["chunks"])
         if self.needs.has_details:
             _list_details(spans, positions, out)
+        if self.needs.has_indexer:
+            out["table_starts"][:total] = own_tables[owners]
         if self.needs.has_states:
             _list_states(spans, tiles[:, :2], out)
         if shape.adapters:

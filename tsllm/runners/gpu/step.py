@@ -70,6 +70,7 @@ class GpuStep:
         self.caches, self.sampled, self.adapted = caches, buffers.sampled, self.numbers.get("adapted")
         self.given = None if buffers.given is None else buffers.given[: shape.tokens]
         self.embeddings: torch.Tensor | None = None
+        self.max_length = packer.bounds.length  # of a sequence, in any step
         chunks, chunk_tokens = self.numbers.get("chunks"), packer.needs.chunk_tokens
         programs = 0 if chunks is None else min(len(chunks) - 1, shape.tokens // chunk_tokens + _SPARE_PROGRAMS)
         lists = self.numbers["singles"], self.numbers["merges"], packer.split_tiles(shape)
