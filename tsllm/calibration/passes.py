@@ -9,7 +9,7 @@ import torch
 
 from tsllm.calibration.tensors import CalibratingTensors, Rounded
 from tsllm.checkpoints.quantization import Weight
-from tsllm.models.blocks import Attention, Residual
+from tsllm.models.blocks import Attention, NgramEmbedding, Residual
 from tsllm.models.description import Description
 from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import KV_BLOCK
@@ -30,8 +30,9 @@ class _Stream:
             sequence.use_blocks(itertools.islice(block_ids, len(tokens) // KV_BLOCK + 1))
             spans.append(Span(sequence, 0, sequence.tokens, 0))
         ids = torch.tensor([token for tokens in samples for token in tokens])
-        self.x = tensors.look_up(model.embedding, ids) * model.embedding_scale
-        self._step, self._blocks = ReferenceStep(spans, ids, self.x), Blocks(tensors)
+        embeddings = tensors.look_up(model.embedding, ids) * model.embedding_scale
+        self.x = embeddings.repeat(1, model.streams)
+        self._step, self._blocks = ReferenceStep(spans, ids, embeddings), Blocks(tensors)
         self._shared = {block.cache for block in model.blocks if isinstance(block, Attention) and not block.key}
 
     def after(self, residual: Residual) -> torch.Tensor:
@@ -72,7 +73,8 @@ def calibrate(
     embedding = weights.slot(model.embedding.weight)
     if model.head and embedding is not weights.slot(model.head.weight):
         changed.append(replace(embedding.weight, quantization="int4"))  # unlike the head, it decides no token directly
-    return changed
+    tables = (weights.slot(block.table.weight) for block in model.parts(NgramEmbedding))  # nor do these
+    return changed + [replace(table.weight, quantization="int4") for table in tables]
 
 
 def _most_harmful(harm: dict[Rounded, float]) -> set[Rounded]:
