@@ -17,6 +17,7 @@ from tsllm.checkpoints.quantization import (
     quantization_config,
     quantized_types,
 )
+from tsllm.models.blocks import NgramEmbedding
 from tsllm.models.description import Description
 from tsllm.models.registry import describe
 
@@ -52,8 +53,8 @@ def random_checkpoint(
 
     def tensors(parameter: Parameter) -> dict[str, Tensor]:
         name, shape, layout = parameter.name, parameter.shape, parameter.layout
-        if not parameter.floats_only:  # an order of the vocabulary
-            order = generator.permutation(shape[0])
+        if not parameter.floats_only:  # an order of the vocabulary, unless it is for a hash
+            order = hashes[parameter] if parameter in hashes else generator.permutation(shape[0])
             return {name: Tensor("I64", shape, lambda start, stop: order[start:stop])}
         if len(shape) < 2 and "bias" not in name:
             return {name: Tensor("F32", shape, lambda start, stop: np.ones(stop - start, np.float32))}
@@ -75,6 +76,11 @@ def random_checkpoint(
         return {name: tensor(values), name + SCALE_SUFFIX: tensor(scales)}
 
     checkpoint = Checkpoint(folder)
-    ties = (description or describe(checkpoint.config)).ties()
+    description, hashes = description or describe(checkpoint.config), {}
+    for block in description.parts(NgramEmbedding):
+        size = block.table.outputs // block.heads
+        hashes[block.multipliers] = generator.integers(1 << 40, size=block.ngram_size)
+        hashes |= {block.head_sizes: np.full(block.heads, size), block.head_offsets: size * np.arange(block.heads)}
+    ties = description.ties()
     checkpoint.tensors = {name: made for tie in ties for name, made in tensors(tie[0]).items()}
     return checkpoint

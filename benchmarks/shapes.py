@@ -30,6 +30,13 @@ SHAPES = {
         "linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_experts": 256, "num_experts_per_tok": 8,
         "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
     },
+    # Its table of n-grams has a two-hundredth of the published rows.
+    "Qwen3.8-Flash-Next": _sizes("qwen4_exp_text", 2560, 640, 48, 248320) | _heads(24, 2, 256) | {
+        "layer_types": ([LINEAR] * 3 + [FULL]) * 12, "linear_num_value_heads": 48, "output_gate_type": "sigmoid",
+        "partial_rotary_factor": 0.25, "moe_intermediate_size": 640, "shared_expert_intermediate_size": 640,
+        "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048,
+        "indexer_compress_ratio": 4, "ple_layer_ids": [2], "ngram_vocab_size_base": 100_000, "eos_token_id": 248044,
+    },
     "GLM-4.5-Air": _sizes("glm4_moe", 4096, 10944, 46, 151552) | _heads(96, 8, 128) | {
         "n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408, "attention_bias": True,
     },

@@ -14,20 +14,34 @@ import torch.nn.functional as F
 
 from tsllm.checkpoints.parameters import Parameter
 from tsllm.errors import UnsuitedError
-from tsllm.models.blocks import Attention, Block, Experts, LatentAttention, LayerInput, LayerNorm, Matrix, Norm, Vector
+from tsllm.models.blocks import (
+    Attention,
+    Block,
+    Experts,
+    LatentAttention,
+    LayerInput,
+    LayerNorm,
+    Matrix,
+    NgramEmbedding,
+    Norm,
+    Vector,
+)
 from tsllm.models.rope import Rope
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.gpu.attention import AttentionBlock
 from tsllm.runners.gpu.checks.adapters import adapter_faults
 from tsllm.runners.gpu.checks.attention import long_attention_faults, rotary_faults
 from tsllm.runners.gpu.checks.experts import experts_faults
+from tsllm.runners.gpu.checks.hyper_connections import connection_faults
 from tsllm.runners.gpu.checks.judge import ReferenceTensors, judge
 from tsllm.runners.gpu.checks.latent_attention import latent_rotary_faults, long_latent_faults
+from tsllm.runners.gpu.checks.sparse_attention import SparseAttentionCheck
 from tsllm.runners.gpu.checks.steps import CheckSteps, Compute, Own
 from tsllm.runners.gpu.kernels.norms import rms_norm
 from tsllm.runners.gpu.latent_attention import LatentAttentionBlock
 from tsllm.runners.gpu.model import GpuModel, run_block
 from tsllm.runners.gpu.modules import ExpertsBlock
+from tsllm.runners.gpu.sparse_attention import SparseAttentionBlock
 from tsllm.runners.gpu.step import GpuStep
 from tsllm.runners.reference import ops as reference
 
@@ -79,6 +93,10 @@ class KernelCheck:
         yield "embedding", self._embedding_faults
         # The last of each kind: a model's first layer often has outliers that sixteen bits blur.
         for block in {_kind(block, weights): block for block in self._loaded}.values():
+            if isinstance(block, Attention) and isinstance(sparse := self._loaded[block][0], SparseAttentionBlock):
+                yield from SparseAttentionCheck(model, block, sparse, self._references, self._steps, length).parts()
+                yield "RoPE", functools.partial(rotary_faults, model, block, sparse, self._references, length)
+                continue
             yield type(block).__name__, functools.partial(self._block_faults, block)
             if isinstance(block, Attention) and isinstance(loaded := self._loaded[block][0], AttentionBlock):
                 yield "RoPE", functools.partial(rotary_faults, model, block, loaded, self._references, length)
@@ -90,8 +108,14 @@ class KernelCheck:
             (_kind(replace(each.described, branches=()), weights), len(each.blocks)): index
             for index, each in enumerate(model.residuals)
         }
-        for index in sums.values():
-            yield "norm", functools.partial(self._sum_faults, index)
+        connections = [(model.stream_mixer, 0)] if model.stream_mixer else []
+        for (_, branches), index in sums.items():
+            if connection := model.residuals[index].connection:
+                connections.append((connection, branches))
+            else:
+                yield "norm", functools.partial(self._sum_faults, index)
+        for each in connections:
+            yield "hyper-connection", functools.partial(connection_faults, model, *each, self._references, self._steps)
         if model.parts.adapted:
             yield "adapter", functools.partial(adapter_faults, model)
         if model.has_head and model.description.head:
@@ -105,7 +129,8 @@ class KernelCheck:
         return self._compare("embedding", lambda _: self._whole.embeddings, compute)
 
     def _block_faults(self, block: Block) -> Iterator[str]:
-        model, (loaded, norm), stream = self._model, self._loaded[block], self._noise()
+        model, (loaded, norm) = self._model, self._loaded[block]
+        stream = self._noise(model.description.streams if isinstance(block, NgramEmbedding) else 1)
         x = self._rounding.norm(norm, stream)
         if isinstance(block, Experts) and isinstance(loaded, ExpertsBlock):
             return experts_faults(model, block, loaded, self._references, self._steps, (x, stream))
@@ -127,7 +152,8 @@ class KernelCheck:
         model, residual = self._model, self._model.residuals[index]
         # Some rows are so small that a norm's eps matters.
         scales = torch.where(torch.arange(len(self._whole.tokens)) % 7 == 3, 2.0**-10, 1.0)[:, None]
-        stream, *outs = (self._rounding.rounded(self._noise() * scales) for _ in range(1 + len(residual.blocks)))
+        noises = (self._noise(model.description.streams) for _ in range(1 + len(residual.blocks)))
+        stream, *outs = (self._rounding.rounded(each * scales) for each in noises)
         following = [each.described.branches[0].norm for each in model.residuals[index + 1 :]]
         norm: Norm | LayerNorm | None = [*following, model.description.final_norm][0]
 
@@ -169,8 +195,8 @@ class KernelCheck:
         references = (each.rounded(expect(each)) for each in self._references)
         return judge(name, self._model.gpu, references, self._steps.results(compute, most_tokens))
 
-    def _noise(self) -> torch.Tensor:
-        size = len(self._whole.tokens), self._model.description.hidden
+    def _noise(self, streams: int = 1) -> torch.Tensor:
+        size = len(self._whole.tokens), streams * self._model.description.hidden
         return self._rounding.rounded(torch.randn(size, generator=self._random))
 
 
@@ -178,7 +204,7 @@ def _kind(part: object, weights: DescribedWeights) -> object:
     """All of a part that decides which kernels run, and none of the names that tell layers apart."""
     match part:
         case Parameter():
-            return part.shape, weights.slot(part).weight.format
+            return part.shape, part.layout and weights.slot(part).weight.format
         case Matrix():
             return part.layout, bool(part.bias), _kind(part.weight, weights)
         case Vector():

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 
 from tsllm.models.blocks import Residual
 from tsllm.runners.gpu.attention import AttentionBlock
+from tsllm.runners.gpu.hyper_connections import LoadedConnection
 from tsllm.runners.gpu.inputs import Needs
+from tsllm.runners.gpu.kernels.hyper_connections import inject_streams
 from tsllm.runners.gpu.kernels.norms import NO_NORM, LoadedNorm, add_norm, rms_norm
 from tsllm.runners.gpu.kernels.weights import look_up
 from tsllm.runners.gpu.latent_attention import LatentAttentionBlock
@@ -39,11 +41,16 @@ class LoadedResidual:
         self.norms = [parts.norm(branch.norm) for branch in residual.branches]
         self._post_norms = [parts.norm(branch.post_norm) for branch in residual.branches]
         self._post_norm, self._sum_norm = parts.norm(residual.post_norm), parts.norm(residual.sum_norm)
+        self.connection = residual.hyper_connection and LoadedConnection(residual.hyper_connection, parts)
 
     def __call__(
         self, stream: torch.Tensor, normed: torch.Tensor, step: GpuStep, next_norm: LoadedNorm
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """`normed` is the stream after the first branch's norm."""
+        if self.connection:
+            mixed, logits = self.connection(stream, step)
+            stream = inject_streams(stream, [run_block(block, mixed, mixed, step) for block in self.blocks], logits)
+            return stream, stream
         outs = [
             run_block(block, normed if norm is self.norms[0] else rms_norm(stream, norm), stream, step)
             for block, norm in zip(self.blocks, self.norms, strict=True)
@@ -85,6 +92,7 @@ class GpuModel:
             image_part = number if number <= description.image_layers else 0
             self.residuals.append(LoadedResidual(layer.residuals[-1], parts, scale, image_part))
         self.next_norms = [*(residual.norms[0] for residual in self.residuals[1:]), parts.norm(description.final_norm)]
+        self.stream_mixer = description.stream_mixer and LoadedConnection(description.stream_mixer, parts)
         self._head = parts.projection(description.head) if description.head and parts.share.rank == 0 else None
         self._projection = description.projection and parts.projection(description.projection)
 
@@ -101,6 +109,7 @@ class GpuModel:
             paged_groups=description.paged_groups,
             has_states=self.block_bytes[STATE] > 0,
             has_details=has_details or takes_images,
+            has_indexer=any(block.indexer for block in description.attentions),
             adapters=len(parts.adapters),
         )
 
@@ -134,9 +143,11 @@ class GpuModel:
     def forward(self, step: GpuStep) -> torch.Tensor:
         """Every token's last hidden state."""
         stream = self.embed(step)
+        stream = stream.repeat(1, self.description.streams) if self.stream_mixer else stream
         normed = rms_norm(stream, self.residuals[0].norms[0])
         for residual, next_norm in zip(self.residuals, self.next_norms, strict=True):
             stream, normed = residual(stream, normed, step, next_norm)
+        normed = self.stream_mixer(stream, step)[0] if self.stream_mixer else normed
         return self._projection(normed, step.adapted)[0] if self._projection else normed
 
     def logits(self, hidden: torch.Tensor, adapted: torch.Tensor | None) -> torch.Tensor:

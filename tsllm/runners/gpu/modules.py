@@ -15,6 +15,7 @@ from tsllm.models.blocks import (
     LayerInput,
     Mamba2,
     Mlp,
+    NgramEmbedding,
     ShortConv,
 )
 from tsllm.runners.gpu.attention import AttentionBlock
@@ -27,8 +28,10 @@ from tsllm.runners.gpu.kernels.routing import combine, route
 from tsllm.runners.gpu.kernels.weights import look_up
 from tsllm.runners.gpu.latent_attention import LatentAttentionBlock
 from tsllm.runners.gpu.mamba2 import Mamba2Block
+from tsllm.runners.gpu.ngrams import NgramBlock
 from tsllm.runners.gpu.packing import Cut
 from tsllm.runners.gpu.parts import WHOLE, Parts, Shard
+from tsllm.runners.gpu.sparse_attention import SparseAttentionBlock
 from tsllm.runners.gpu.step import GpuStep, Memory
 from tsllm.scheduling.cache_specs import STATE
 
@@ -159,7 +162,7 @@ class LayerInputBlock:
 def load_block(block: Block, parts: Parts) -> LoadedBlock:
     match block:
         case Attention():
-            return AttentionBlock(block, parts)
+            return SparseAttentionBlock(block, parts) if block.indexer else AttentionBlock(block, parts)
         case LatentAttention():
             return LatentAttentionBlock(block, parts)
         case Mlp():
@@ -172,5 +175,7 @@ def load_block(block: Block, parts: Parts) -> LoadedBlock:
             return DeltaRuleBlock(block, parts)
         case Mamba2():
             return Mamba2Block(block, parts)
+        case NgramEmbedding():
+            return NgramBlock(block, parts)
         case LayerInput():
             return LayerInputBlock(block, parts)
