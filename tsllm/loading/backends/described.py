@@ -1,15 +1,15 @@
 """What the backends of the native runners share: the model is a description, on any device."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-
-import numpy as np
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.pooling.config import PoolingConfig
-from tsllm.checkpoints.pooling.layers import Linear
+from tsllm.checkpoints.pooling.layers import _ACTIVATIONS, Layer, Linear
 from tsllm.loading.backends.base import Backend
 from tsllm.loading.draft import Draft, open_draft
 from tsllm.loading.kv_format import described_kv_format
+from tsllm.models.blocks import Dense
 from tsllm.models.multimodal import VisionConfig
 from tsllm.models.weights import DescribedWeights
 from tsllm.runners.base import Footprint
@@ -37,25 +37,26 @@ class DescribedBackend(Backend):
 
     @property
     def hidden_size(self) -> int:
-        return self.weights.description.hidden
+        description = self.weights.description
+        return description.projection.outputs if description.projection else description.hidden
 
     def longest_run(self, length: int) -> int:
         return min(self.weights.description.longest_run, length)
 
     def with_score_head(self, config: PoolingConfig) -> PoolingConfig:
-        weights, description = self.weights, self.weights.description
-        scorer = [
-            Linear(
-                weights.floats(each.weight).reshape(-1, description.hidden),
-                weights.floats(each.bias) if each.bias else None,
-                np.tanh if each.tanh else None,
-            )
-            for each in description.scorer
-        ]
-        config = replace(config, layers=(*scorer, *config.layers))
-        if description.is_encoder:
-            return replace(config, modes=("cls",))
-        return replace(config, modes=("lasttoken",), unscored_token=self.checkpoint.config.get("pad_token_id"))
+        description = self.weights.description
+        scorer = [layer for dense in description.scorer for layer in self._layers(dense)]
+        mode = description.scorer_pooling if description.is_encoder else "lasttoken"
+        unscored = self.checkpoint.config.get("pad_token_id") if mode == "lasttoken" else None
+        return replace(config, layers=(*scorer, *config.layers), modes=(mode,), unscored_token=unscored)
+
+    def _layers(self, dense: Dense) -> Iterator[Layer]:
+        floats, hidden = self.weights.floats, self.weights.description.hidden
+        bias = floats(dense.bias) if dense.bias else None
+        yield Linear(floats(dense.weight).reshape(-1, hidden), bias, _ACTIVATIONS[dense.activation])
+        if norm := dense.norm:
+            weight, shift = floats(norm.weight), floats(norm.bias)
+            yield lambda x: (x - x.mean()) / (x.var() + norm.eps) ** 0.5 * weight + shift
 
     def check_loras(self) -> None:
         """Every described model takes them."""

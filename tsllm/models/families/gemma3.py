@@ -11,8 +11,12 @@ def between_norms(b: Builder, block: Block, before: str, after: str) -> Residual
 
 
 def gemma3(b: Builder) -> Description:
+    b.config.require("use_bidirectional_attention", False)  # models/encoders has that form, which cannot generate
+    return decoder(b)
+
+
+def decoder(b: Builder) -> Description:
     c = b.config
-    c.require("use_bidirectional_attention", False)
     c.require("attn_logit_softcapping")  # transformers reads it, and then does not apply it
     b.norm_offset = 1
     options = layered_rope_options(

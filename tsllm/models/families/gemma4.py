@@ -73,10 +73,14 @@ def _kinds(b: Builder) -> list[str]:
 
 
 def _head_shapes(b: Builder, kinds: list[str]) -> list[tuple[int, int]]:
+    kv_heads = b.config.size("num_global_key_value_heads", b.kv_heads)
+    return head_shapes(b, kinds, kv_heads if b.config.flag("attention_k_eq_v") else b.kv_heads)
+
+
+def head_shapes(b: Builder, kinds: list[str], global_kv_heads: int) -> list[tuple[int, int]]:
     """The KV heads and the head size of each layer."""
     c = b.config
-    kv_heads = c.size("num_global_key_value_heads", b.kv_heads)
-    full = kv_heads if c.flag("attention_k_eq_v") else b.kv_heads, c.size("global_head_dim", 512, most=MAX_HEAD_SIZE)
+    full = global_kv_heads, c.size("global_head_dim", 512, most=MAX_HEAD_SIZE)
     if "per_layer_config" not in c.given:
         return [full if kind == FULL else (b.kv_heads, b.head_dim) for kind in kinds]
     shapes = [{"num_key_value_heads": b.kv_heads, "head_dim": b.head_dim} for _ in kinds]
