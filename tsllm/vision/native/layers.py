@@ -123,7 +123,9 @@ class Layers:
         sizes = {"hidden": tower.hidden, "outputs": tower.hidden, "vocab": 1, "max_rows": self._most_rows}
         self._model = NativeModel(runtime, ropes, **sizes, refines_ends=bool(tower.class_embedding))
         norm = tower.embedding_norm
-        self._embedding_norm = self._add([self._structures.of(norm, stream=_RESIDUAL)] if norm else [])
+        self._embedding_norm = self._add(
+            [self._structures.of(norm, stream=_RESIDUAL, source=_RESIDUAL)] if norm else []
+        )
         self._layers = [self._add_layer(layer) for layer in tower.layers]
         self._full, self._windowed = self._plan([len(places)]), self._plan(windows)
 
@@ -178,7 +180,7 @@ class Layers:
             return [self._structures.of(block, wiring=wiring, **placed)]
         return [
             native.Wiring(input=_RESIDUAL, output=_NORMED, scale=1),
-            self._structures.of(norm, stream=_NORMED),
+            self._structures.of(norm, stream=_NORMED, source=_NORMED),
             self._structures.of(
                 block, wiring=native.Wiring(input=_NORMED, output=_RESIDUAL, accumulate=True, scale=1), **placed
             ),
