@@ -63,6 +63,12 @@ def _text(value: Any) -> str:
     return value
 
 
+def _fim_template(value: Any) -> str:
+    if not _text(value).count("{prefix}") == value.count("{suffix}") == 1:
+        raise ValueError(value)
+    return str(value)
+
+
 def _device(value: Any) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", name := str(value).strip().lower()):
         raise ValueError(value)
@@ -162,6 +168,7 @@ class Settings:
         "auto", "auto", "amx", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_i8mm", "neon_dotprod", "portable"
     )
     chat_template: str | None = _setting(None, "a Jinja template or the path of one", _text)
+    fim_template: str | None = _setting(None, "a text with {prefix} and {suffix} in it, once each", _fim_template)
     override_generation_config: dict[str, Any] | None = _setting(None, "a mapping such as {temperature: 0}", _mapping)
     tool_call_parser: str = _choice("auto", "auto", *TOOL_CALL_PARSERS)
     prompt_template: str | None = _setting(None, "a text with {content} in it", _text)
@@ -186,6 +193,9 @@ class Settings:
     allowed_media_domains: list[str] | None = _setting(None, "a list of hosts, each with or without a port", _hosts)
     mm_processor_kwargs: dict[str, Any] | None = _setting(None, "a mapping of the processor's options", _json_mapping)
     mm_encoder_dtype: str = _choice("auto", "auto", "float32", "bfloat16", "int16", "int8")
+    mmproj: str | None = _setting(
+        None, "the path of a GGUF file, or its name beside the model", lambda value: _text(os.fspath(value))
+    )
     image_cache_bytes: int | None = _size()
     allow_fallbacks: bool = _flag(True)
 

@@ -71,7 +71,15 @@ def _load(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, why_not: 
 
     components = backend.load(tokenizer, additions)
     table = AdapterTable(lora.name for lora in additions.loras)
-    inputs = InputProcessor(tokenizer, defaults, weights.vocab_size, components.plan.max_model_len, weights.task, table)
+    inputs = InputProcessor(
+        tokenizer,
+        defaults,
+        weights.vocab_size,
+        components.plan.max_model_len,
+        weights.task,
+        table,
+        settings.fim_template,
+    )
     embedder = image_encoder = None
     if pooling_config:
         engine, embedder = make_pooling_engine(backend, components, inputs, pooling_config)
