@@ -17,6 +17,7 @@ class Rows:
     first: int
     run: int
     period: int
+    pieces: tuple[int, ...] = ()  # sizes that add up to `run`: every period's first piece comes first, then the second
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ class Attention:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     value_norm: Norm | None = None
-    gate: Matrix | None = None  # its sigmoid multiplies the heads' output
+    gate: Matrix | None = None  # its sigmoid multiplies the heads' output; it may have just one output for each head
     sinks: Vector | None = None  # for each head, the score of a key whose value is zero
     softcap: float = 0.0
     growth: float = 0.0  # queries grow by 1 + growth * log(1 + position // growth_period)

@@ -174,7 +174,9 @@ class Blocks:
             weights = self._attention_weights(block, scores, hidden | (ages.abs() > (block.radius or torch.inf)))
             attended.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
         out = torch.cat(attended)
-        return self._linear(block.out, out * self._linear(block.gate, x).sigmoid() if block.gate else out)
+        if block.gate:
+            out = out * self._linear(block.gate, x).sigmoid().repeat_interleave(out.shape[1] // block.gate.outputs, 1)
+        return self._linear(block.out, out)
 
     def index_queries(self, block: Attention, x: torch.Tensor, step: ReferenceStep) -> torch.Tensor:
         assert block.indexer
