@@ -10,11 +10,12 @@ from typing import Any
 from tsllm.checkpoints.parameters import Parameter
 from tsllm.errors import ModelError, UnsuitedError, shown
 from tsllm.models import families
+from tsllm.models.aliases import known_class, known_type
 from tsllm.models.blocks import Dense, Vector
 from tsllm.models.builder import FULL, SLIDING, Builder, Family
 from tsllm.models.config import Config
 from tsllm.models.description import Description
-from tsllm.models.encoders import ENCODERS, describe_encoder
+from tsllm.models.encoders import describe_encoder, is_encoder
 from tsllm.models.multimodal import WRAPPERS, Wrapper
 
 # transformers picks a class by model_type. Trainers leave other names in `architectures`, such as FSDPLlamaForCausalLM.
@@ -53,10 +54,10 @@ def _describe_pooling(config: Mapping[str, Any], trust_remote_code: bool, *, sco
     """An encoder, or a decoder without its head."""
     model_type = str(config.get("model_type"))
     name = str((config.get("architectures") or [model_type])[0])
+    if is_encoder(config):
+        return replace(describe_encoder(config, scores=scores, trust_remote_code=trust_remote_code), name=name)
     if any(key != "AutoTokenizer" for key in config.get("auto_map") or ()):
         raise UnsuitedError("it brings code of its own")
-    if model_type in ENCODERS:
-        return replace(describe_encoder(config, scores=scores), name=name)
     if model_type not in all_families():
         raise UnsuitedError(f"{shown(name)} is not among the described families")
     decoder = _describe({**config, "architectures": None}, trust_remote_code, "model." if scores else "")
@@ -82,7 +83,7 @@ def _find_family(config: Mapping[str, Any]) -> tuple[Wrapper | None, Mapping[str
     """The wrapper if there is one, the decoder's keys, and its family."""
     wrapper = WRAPPERS.get(str(config.get("model_type")))
     text = wrapper.text_config(config) if wrapper else config
-    return wrapper, text, all_families().get(str(text.get("model_type")))
+    return wrapper, text, all_families().get(known_type(text))
 
 
 def _describe(config: Mapping[str, Any], trust_remote_code: bool, prefix: str = "model.") -> Description:
@@ -94,7 +95,7 @@ def _describe(config: Mapping[str, Any], trust_remote_code: bool, prefix: str = 
         raise UnsuitedError(f"{shown(classes[0] if classes else model_type)} is not among the described families")
     # Many models still carry the code that they needed before transformers had a class of the same name.
     code = (config.get("auto_map") or {}).get("AutoModelForCausalLM")
-    if code and (trust_remote_code or str(code).rpartition(".")[2] != architecture):
+    if code and (trust_remote_code or known_class(code) != architecture):
         raise UnsuitedError("it brings code of its own")
 
     defaults = {**wrapper.text_defaults(text), **family.defaults} if wrapper else family.defaults
