@@ -109,9 +109,11 @@ WRAPPERS = {
     "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text", tied=True),
     "glm4v_moe": Wrapper("Glm4vMoeForConditionalGeneration", "glm4v_moe_text", tied_by_text=True),
     "idefics3": Wrapper("Idefics3ForConditionalGeneration", "llama", any_decoder=True, prefix="model.text_model."),
+    "kimi_k25": Wrapper("Kimi_K25ForConditionalGeneration", "deepseek_v3", tied=True),
     "lfm2_vl": Wrapper(
         "Lfm2VlForConditionalGeneration", "lfm2", any_decoder=True, tied=True, tie_alias="tie_embedding"
     ),
+    "lfm3_vl": Wrapper("Lfm3VlForConditionalGeneration", "lfm3", any_decoder=True, tied=True),
     "llava": Wrapper("LlavaForConditionalGeneration", "llama", any_decoder=True, tied_by_text=True),
     "llava_next": Wrapper("LlavaNextForConditionalGeneration", "llama", any_decoder=True, scales_logits=True),
     "llava_onevision": Wrapper("LlavaOnevisionForConditionalGeneration", "qwen2", any_decoder=True, tied_by_text=True),
