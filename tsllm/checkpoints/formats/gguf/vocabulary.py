@@ -34,7 +34,7 @@ _SPLITS = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_QWEN2,)),
     "qwen35": (_QWEN35,),
     **dict.fromkeys(("tekken", "pixtral"), (_TEKKEN,)),
-    "gpt-4o": (_GPT4O,),
+    **dict.fromkeys(("gpt-4o", "minimax-m2"), (_GPT4O,)),
     "deepseek-llm": deepseek_splits.V2,
     "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+", r"\p{N}"),
     "deepseek-v3": deepseek_splits.V3,
