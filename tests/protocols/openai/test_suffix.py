@@ -11,7 +11,7 @@ from transformers import CodeLlamaTokenizer
 from support.dialects import save_with_template
 from tsllm import LLM, SamplingParams
 from tsllm.checkpoints.formats.gguf.vocabulary import write_tokenizer
-from tsllm.errors import RequestError
+from tsllm.errors import RequestError, SettingsError
 from tsllm.text.templates.fim import FimFormat
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 
@@ -40,8 +40,8 @@ def from_gguf(folder, tokens, **keys):
     return Tokenizer(folder)
 
 
-def spelled(tokenizer, prefix, suffix, template=None):
-    fim = FimFormat.find(tokenizer, template)
+def spelled(tokenizer, prefix, suffix):
+    fim = FimFormat.find(tokenizer)
     return fim and "".join(map(tokenizer.backend.id_to_token, fim.prompt(prefix, fim.encode(suffix))))
 
 
@@ -109,9 +109,15 @@ def test_a_gguf_file_s_keys_name_its_tokens(tokens, names, expected, tmp_path):
     assert spelled(from_gguf(tmp_path, tokens, **keys), "a", "b") == expected
 
 
-def test_a_template_replaces_the_family_s_order(folder):
+def test_a_template_replaces_the_family_s_order(folder, make_api, say):
     template = "#<|fim_suffix|>{suffix}<|fim_prefix|>{prefix}<|fim_middle|>"
-    assert spelled(Tokenizer(folder), "{suffix}", "b", template) == template.format(prefix="{suffix}", suffix="b")
+    api = make_api(LLM(folder, fim_template=template, max_num_seqs=2))
+    say(api, "#<|fim_prefix|>more")
+    (choice,) = api.complete(prompt="{suffix}", suffix="b", return_token_ids=True)["choices"]
+    assert choice["prompt_token_ids"] == api.llm.encode(template.format(prefix="{suffix}", suffix="b"))
+    assert choice["text"] == "#"
+    with pytest.raises(SettingsError, match="once each"):
+        LLM(folder, fim_template="<|fim_prefix|>{prefix}")
 
 
 def test_a_completion_fills_the_gap_as_its_raw_prompt_would(coder):
