@@ -10,11 +10,8 @@ const tsllm_delta_rule& checked(const tsllm_delta_rule& d) {
   for (const int size : {d.key_heads, d.value_heads, d.key_dim, d.value_dim})
     require(size > 0 && size <= 1 << 11, "the delta rule's heads and their sizes must be between 1 and 2048");
   require(d.value_heads % d.key_heads == 0, "the value heads must be a multiple of the key heads");
-  require(d.log_rate.data && d.decay_bias.data, "the delta rule lacks its rates");
   return d;
 }
-
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 class DeltaRule : public Block {
 public:
@@ -26,7 +23,7 @@ public:
         gate_(required_weights(d.gate, values_, c.hidden)), decay_(required_weights(d.decay, value_heads_, c.hidden)),
         strength_(required_weights(d.strength, value_heads_, c.hidden)),
         out_(required_weights(d.out, c.hidden, values_)), filter_(c, d.filter, qkv_.outputs),
-        log_rate_(d.log_rate, value_heads_), decay_bias_(d.decay_bias, value_heads_), out_norm_(d.out_norm, value_dim_),
+        forgetting_(d.log_rate, d.decay_bias, value_heads_), out_norm_(d.out_norm, value_dim_),
         gating_(d.sigmoid_gate ? Gating::kSigmoid : Gating::kSilu), ones_(padded_key_, 1),
         states_(c, size_t(value_heads_) * slices_ * slice_floats_) {}
 
@@ -91,34 +88,24 @@ private:
   void run_part(const Inputs& in, const Span& span, const Part& part, float* work) const {
     const int head = part.head;
     const size_t offset = head * head_floats() + size_t(part.begin) * slice_floats_;
-    const float* from = states_[span.state] + offset;
-    const tsllm_store *store = span.stores, *last = span.stores + span.num_stores;
-    for (int done = 0; done < span.count;) {
-      const int count = std::min(kTokensAtOnce, (store < last ? store->tokens : span.count) - done);
+    const size_t floats = size_t(part.end - part.begin) * slice_floats_;
+    states_.advance(span, offset, floats, work, kTokensAtOnce, [&](int row, int count, const float* from, float* to) {
       Token tokens[kTokensAtOnce];
       for (int i = 0; i < count; i++)
-        tokens[i] = prepare(in, span.first + done + i, head, work + head_floats() + i * token_floats());
-      const bool stored = store < last && store->tokens == done + count;
-      float* to = stored ? states_[store++->slot] + offset : work;
+        tokens[i] = prepare(in, row + i, head, work + head_floats() + i * token_floats());
       advance(tokens, count, part, from, to);
       for (int i = 0; i < count; i++)
-        write(in, span.first + done + i, part, tokens[i].out);
-      done += count;
-      for (; store < last && store->tokens == done; store++)
-        std::copy_n(to, size_t(part.end - part.begin) * slice_floats_, states_[store->slot] + offset);
-      from = to;
-    }
+        write(in, row + i, part, tokens[i].out);
+    });
   }
 
   Token prepare(const Inputs& in, int row, int head, float* room) const {
     const int padded_value = slices_ * kPanel, key_head = head / (value_heads_ / key_heads_);
-    const float rate = std::exp(log_rate_[head]) * softplus(in.decay[row][head] + decay_bias_[head]);
-    // A decay that is next to nothing would only fill the state with slow subnormal numbers.
     const Token t = {room,
                      room + padded_key_,
                      room + 2 * padded_key_,
                      room + 2 * padded_key_ + padded_value,
-                     rate > 40 ? 0 : std::exp(-rate),
+                     forgetting_.over(head, forgetting_.step(head, in.decay[row][head])),
                      sigmoid(in.strength[row][head])};
     const float* qkv = in.qkv[row];
     // An L2 norm is an RMS norm divided by the root of the size. The query is divided by that once more.
@@ -159,7 +146,7 @@ private:
   int key_heads_, value_heads_, key_dim_, value_dim_, padded_key_, slices_, slice_floats_, values_;
   const PackedWeights &qkv_, &gate_, &decay_, &strength_, &out_;
   Filter filter_;
-  Vector log_rate_, decay_bias_;
+  Decay forgetting_;
   Norm out_norm_;
   Gating gating_;
   std::vector<float> ones_;
