@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.pooling.config import PoolingConfig
-from tsllm.checkpoints.pooling.layers import _ACTIVATIONS, Layer, Linear
+from tsllm.checkpoints.pooling.layers import ACTIVATIONS, Layer, Linear, layer_norm, softcap
 from tsllm.loading.backends.base import Backend
 from tsllm.loading.draft import Draft, open_draft
 from tsllm.loading.kv_format import described_kv_format
@@ -46,17 +46,17 @@ class DescribedBackend(Backend):
     def with_score_head(self, config: PoolingConfig) -> PoolingConfig:
         description = self.weights.description
         scorer = [layer for dense in description.scorer for layer in self._layers(dense)]
+        cap = [softcap(description.logit_softcap)] if description.logit_softcap else []  # of an LM head's rows
         mode = description.scorer_pooling if description.is_encoder else "lasttoken"
         unscored = self.checkpoint.config.get("pad_token_id") if mode == "lasttoken" else None
-        return replace(config, layers=(*scorer, *config.layers), modes=(mode,), unscored_token=unscored)
+        return replace(config, layers=(*scorer, *cap, *config.layers), modes=(mode,), unscored_token=unscored)
 
     def _layers(self, dense: Dense) -> Iterator[Layer]:
         floats, hidden = self.weights.floats, self.weights.description.hidden
         bias = floats(dense.bias) if dense.bias else None
-        yield Linear(floats(dense.weight).reshape(-1, hidden), bias, _ACTIVATIONS[dense.activation])
+        yield Linear(floats(dense.weight).reshape(-1, hidden), bias, ACTIVATIONS[dense.activation])
         if norm := dense.norm:
-            weight, shift = floats(norm.weight), floats(norm.bias)
-            yield lambda x: (x - x.mean()) / (x.var() + norm.eps) ** 0.5 * weight + shift
+            yield layer_norm(floats(norm.weight), floats(norm.bias), norm.eps)
 
     def check_loras(self) -> None:
         """Every described model takes them."""
