@@ -42,13 +42,15 @@ public:
       : Block(c), wiring_(c, a.wiring), cache_(required_cache(a.cache)), head_dim_(cache_.config.head_dim),
         query_width_(cache_.config.heads * head_dim_), kv_width_(cache_.config.kv_heads * head_dim_),
         query_(optional_weights(a.query, query_width_, c.hidden)), key_(optional_weights(a.key, kv_width_, c.hidden)),
-        value_(optional_weights(a.value, kv_width_, c.hidden)), gate_(optional_weights(a.gate, query_width_, c.hidden)),
+        value_(optional_weights(a.value, kv_width_, c.hidden)), gate_(optional_weights(a.gate, kAnySize, c.hidden)),
         out_(optional_weights(a.out, c.hidden, query_width_)), query_norm_(head_norm(a.query_norm, query_width_)),
         key_norm_(head_norm(a.key_norm, kv_width_)), value_norm_(head_norm(a.value_norm, kv_width_)),
         sinks_(a.sinks, cache_.config.heads), bias_(a.position_bias, cache_.config.heads),
         scoring_{a.layer, a.group, a.window, a.softcap, sinks_.data(), bool(a.looks_ahead)}, scale_(a.scale),
         growth_(a.growth), growth_period_(a.growth_period), radius_(a.radius) {
     require(bool(query_) == bool(out_), "attention has both queries and an output, or neither");
+    require(!gate_ || gate_->outputs == query_width_ || gate_->outputs == cache_.config.heads,
+            "attention has a gate for each channel or for each head");
     require(a.rope >= -1 && a.rope < int(c.ropes.size()), "no such rope");
     rope_ = a.rope < 0 ? nullptr : &c.ropes[a.rope];
     require(!rope_ || rope_->distance + rope_->pairs() <= head_dim_, "a rope is wider than a head");
@@ -97,11 +99,21 @@ public:
     else
       cache_.attend(context_.batch, scoring_, query.out, attended);
     if (gate_)
-      each_row([&](int row) { kernels_.apply_gate(attended[row], gate.out[row], query_width_, Gating::kSigmoid); });
+      each_row([&](int row) { apply_gate(attended[row], gate.out[row]); });
     wiring_.finish(context_, *out_, attended);
   }
 
 private:
+  void apply_gate(float* attended, const float* gate) const {
+    if (gate_->outputs == query_width_)
+      return kernels_.apply_gate(attended, gate, query_width_, Gating::kSigmoid);
+    for (int head = 0; head < gate_->outputs; head++, attended += head_dim_) {
+      const float open = 1 / (1 + std::exp(-gate[head]));
+      for (int i = 0; i < head_dim_; i++)
+        attended[i] *= open;
+    }
+  }
+
   Norm head_norm(const tsllm_norm& norm, int width) const {
     return {norm, norm.weight.data && norm.weight.size == head_dim_ ? head_dim_ : width};
   }
