@@ -7,16 +7,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tsllm.checkpoints.parameters import Parameter
 from tsllm.errors import ModelError, UnsuitedError, shown
 from tsllm.models import families
 from tsllm.models.aliases import known_class, known_type
-from tsllm.models.blocks import Dense, Vector
 from tsllm.models.builder import FULL, SLIDING, Builder, Family
 from tsllm.models.config import Config
 from tsllm.models.description import Description
 from tsllm.models.encoders import describe_encoder, is_encoder
 from tsllm.models.multimodal import WRAPPERS, Wrapper
+from tsllm.models.scorers import classification_head, with_token_head
 
 # transformers picks a class by model_type. Trainers leave other names in `architectures`, such as FSDPLlamaForCausalLM.
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "ForMultimodalLM")
@@ -41,7 +40,9 @@ def describe(
         if task == "generate":
             description = _describe(config, trust_remote_code)
             return description if with_prediction_head else replace(description, prediction_head=None)
-        return _describe_pooling(config, trust_remote_code, scores=task == "rerank")
+        if task == "tokens":
+            return with_token_head(_describe(config, trust_remote_code), config)
+        return _describe_pooling(config, trust_remote_code, scores=task != "embed")
     except ModelError:
         raise
     except KeyError as error:
@@ -61,7 +62,7 @@ def _describe_pooling(config: Mapping[str, Any], trust_remote_code: bool, *, sco
     if model_type not in all_families():
         raise UnsuitedError(f"{shown(name)} is not among the described families")
     decoder = _describe({**config, "architectures": None}, trust_remote_code, "model." if scores else "")
-    scorer = (Dense(Vector(decoder.hidden, Parameter("score.weight", (1, decoder.hidden)))),) if scores else ()
+    scorer = classification_head(decoder, config) if scores else ()
     return replace(
         decoder, head=None, prediction_head=None, logit_scale=1.0, logit_softcap=0.0, scorer=scorer, name=name
     )
