@@ -49,8 +49,9 @@ class AttentionBlock:
         def cut(matrix: Matrix | None, rows: range) -> Cut | None:
             return Cut(matrix, rows) if matrix else None
 
+        gates = self.share.of(block.heads, block.gate.outputs // block.heads) if block.gate else queries
         self._inputs = parts.projection(
-            cut(block.query, queries), cut(block.key, keys), cut(block.value, keys), cut(block.gate, queries)
+            cut(block.query, queries), cut(block.key, keys), cut(block.value, keys), cut(block.gate, gates)
         )
         self._out = parts.projection(Cut(block.out, columns=queries))
         self._norms = [parts.norm(norm) for norm in norms]
@@ -68,6 +69,8 @@ class AttentionBlock:
 
     def __call__(self, x: torch.Tensor, stream: torch.Tensor, step: GpuStep) -> torch.Tensor:
         queries, keys, values, gate = self._inputs(x, step.adapted)
+        if gate is not None and gate.shape[1] == self.heads:  # one for each head
+            gate = gate[:, :, None].expand(-1, -1, self._block.head_dim).flatten(1).contiguous()
         cache = step.caches[self._block.cache]
         attended = self.attend(self.rotate(queries, keys, values, cache, step), cache, gate, step)
         return self._out(attended, step.adapted)[0]
