@@ -23,7 +23,7 @@ from tsllm.runners.hf.packed.native_attention import NativeAttention
 from tsllm.settings import Settings
 
 GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
-UNKNOWN = {"novel_option": 2}  # which sends any model to transformers' modules
+UNKNOWN = {"rope_parameters": {"rope_type": "default", "novel_option": 2}}  # sends a model to transformers' modules
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
@@ -40,7 +40,7 @@ def test_the_check_at_load_catches_what_the_rules_would_miss(family, quantizatio
 def test_a_faulty_kernel_gives_way_to_plain_torch(tmp_path, monkeypatch, caplog):
     model, right = save_family(tmp_path, "gemma2"), NativeAttention.__call__
     monkeypatch.setattr(NativeAttention, "__call__", lambda *arguments: right(*arguments).flip(1))
-    assert_serves_as(LLM(tmp_path), model)
+    assert_serves_as(LLM(tmp_path, runner="packed"), model)
     assert "Falling back from native attention" in caplog.text
 
 

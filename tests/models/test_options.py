@@ -20,10 +20,12 @@ LAYERS = 4
 flag, one_of = st.booleans(), st.sampled_from
 window = one_of([1, 7, 16, 33])
 kinds = st.lists(one_of(["sliding_attention", "full_attention"]), min_size=LAYERS, max_size=LAYERS)
+thetas = st.permutations([0, 300.0, 300.0, 1e4])
 activation = one_of(["silu", "gelu_pytorch_tanh", "gelu_new"])
 heads = {"head_dim": one_of([8, 16, 40])}
 biased = {"attention_bias": flag}
 top_k = {"num_experts_per_tok": st.integers(1, 4)}
+sparse = top_k | {"norm_topk_prob": flag, "decoder_sparse_step": one_of([1, 2]), "mlp_only_layers": one_of([[], [1]])}
 STRETCHED = {"factor": 3.0, "original_max_position_embeddings": 32}
 ropes = one_of(
     [
@@ -57,7 +59,21 @@ gemma4 = {
     "hidden_size_per_layer_input": one_of([0, 8, 40]),
     "final_logit_softcapping": one_of([None, 2.0]),
 }
+latent = biased | {
+    "num_key_value_heads": st.just(4),
+    "q_lora_rank": one_of([None, 24]),
+    "kv_lora_rank": one_of([8, 64, 72]),
+    "v_head_dim": one_of([8, 32, 40]),
+    "qk_rope_head_dim": one_of([8, 36]),
+    "n_shared_experts": one_of([1, 2]),
+    "n_group": one_of([2, 4]),
+}
+routed = {"norm_topk_prob": flag, "rope_interleave": flag}
 OPTIONS = {
+    "deepseek_v2": latent | rope | {"mlp_bias": flag, "topk_method": one_of(["greedy", "group_limited_greedy"])},
+    "deepseek_v3": latent | rope | routed | {"first_k_dense_replace": st.integers(0, 2)},
+    "glm4_moe_lite": latent | rope | routed | {"mlp_layer_types": st.permutations(["dense", "sparse"] * 2)},
+    "mistral4": latent | routed | {"first_k_dense_replace": st.integers(0, 2)},
     "llama": heads | biased | rope | {"mlp_bias": flag, "hidden_act": activation},
     "mistral": heads | rope | {"sliding_window": st.none() | window},
     "ministral": heads | rope | {"sliding_window": window, "layer_types": kinds},
@@ -65,11 +81,13 @@ OPTIONS = {
     "mixtral": heads | rope | top_k | {"sliding_window": st.none() | window},
     "qwen2": rope | qwen_windows,
     "qwen3": heads | biased | rope | qwen_windows,
-    "qwen3_moe": heads | biased | top_k | qwen_windows
-    | {"norm_topk_prob": flag, "decoder_sparse_step": one_of([1, 2]), "mlp_only_layers": one_of([[], [1]])},
+    "qwen3_moe": heads | biased | sparse | qwen_windows,
     "smollm3": biased | rope | {"mlp_bias": flag, "no_rope_layer_interval": st.integers(1, 4),
                                 "use_sliding_window": flag, "sliding_window": window},
     "granite": biased | rope | multipliers | {"mlp_bias": flag},
+    "granite_swa": biased | rope | multipliers
+    | {"sliding_window": window, "layer_types": st.none() | kinds, "layer_rope_theta": st.none() | thetas},
+    "granitemoe_swa": top_k | {"layer_types": kinds, "shared_intermediate_size": one_of([0, 40])},
     "granitemoe": biased | multipliers | top_k,
     "phi3": {"partial_rotary_factor": one_of([0.25, 0.5, 1.0]), "sliding_window": st.none() | window},
     "olmo2": biased | rope,
@@ -87,6 +105,16 @@ OPTIONS = {
     "gemma4_text moe": gemma4 | {"top_k_experts": st.integers(1, 4)},
     "qwen3_5_text": heads | biased | delta,
     "qwen3_5_moe_text": delta | top_k,
+    "qwen3_next": biased | delta | sparse,
+    "qwen2_moe": rope | qwen_windows | sparse | {"qkv_bias": flag, "layer_types": st.none()},
+    "gemma2": heads | biased | rope | {"sliding_window": window, "layer_types": st.none() | kinds}
+    | dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), one_of([None, 2.0])),
+    "minimax_m2": top_k | rope | {"head_dim": one_of([16, 32]), "rotary_dim": one_of([None, 8, 16])},
+    "lfm2_moe": top_k | {"use_expert_bias": flag, "norm_topk_prob": flag, "num_dense_layers": st.integers(0, 2),
+                         "conv_bias": flag, "layer_types": st.permutations(["conv", "full_attention"] * 2)},
+    "lfm3": heads | biased | layered_rope
+    | {"use_sandwich_norm": flag, "use_attention_gate": flag, "sliding_window": window, "conv_bias": flag,
+       "layer_types": st.none() | st.permutations(["conv", "conv", "full_attention", "sliding_attention"])},
 }  # fmt: skip
 COMMON = {"num_key_value_heads": one_of([1, 2, 4]), "tie_word_embeddings": flag, "intermediate_size": one_of([33, 96])}
 
@@ -138,6 +166,10 @@ def test_keys_that_are_left_out_have_the_defaults_of_transformers(family, tmp_pa
          "block_ff_dim": 96, "tie_embedding": True, "block_use_swiglu": True, "conv_dim": 64, "num_heads": 4}),
         ("qwen3_5_text", ["layer_types"], {"full_attention_interval": 2, "attn_output_gate": True,
          "mlp_only_layers": [], "mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1}),
+        ("minimax_m2", ["rope_parameters", "partial_rotary_factor"], {"rope_theta": 900, "rotary_dim": 4,
+         "use_qk_norm": True, "qk_norm_type": "per_layer", "scoring_func": "sigmoid", "num_mtp_modules": 3}),
+        ("qwen3_next", ["layer_types", "rope_parameters"], {"full_attention_interval": 2, "rope_theta": 900,
+         "partial_rotary_factor": 0.5, "use_sliding_window": False}),
         ("qwen3_moe", ["num_local_experts"], {"num_experts": 4}),
     ],
 )  # fmt: skip

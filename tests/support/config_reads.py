@@ -65,9 +65,8 @@ def keys_of_transformers(saved, factory):
 def _in_source(kind):
     """Older spellings are taken from the keyword arguments, and some attributes matter only where others are null."""
     found = set()
-    if "__post_init__" not in vars(kind):
-        return found
-    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind.__post_init__)))):
+    methods = [vars(kind)[name] for name in ("__post_init__", "convert_rope_params_to_dict") if name in vars(kind)]
+    for node in ast.walk(ast.parse("".join(textwrap.dedent(inspect.getsource(each)) for each in methods))):
         match node:
             case ast.Attribute(ast.Name("self"), key, ast.Load()):
                 found.add(key)

@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 # Where checkpoints have put a decoder.
 _ROOTS = "model|backbone|bert|roberta|distilbert|mpnet|nomic_bert|gte|new"
 _DECODER = re.compile(rf"(({_ROOTS})\.)?((language|text)_model\.)?(model\.)?(?P<rest>.*)", re.DOTALL)
+# Mixtral and others number an expert's matrices.
+_NUMBERED, _SIDES = re.compile(r"(\.experts\.[0-9]+\.)w([123])\."), {"1": "gate_proj", "2": "down_proj", "3": "up_proj"}
 # For each fused parameter of all experts, the matrices of one expert that go into it.
 _PER_EXPERT = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
@@ -110,7 +112,7 @@ class DescribedWeights(BaseWeights):
         """The description's name for a tensor of the decoder, or None for any other."""
         match = _DECODER.fullmatch(published)
         assert match
-        name = match["rest"]
+        name = _NUMBERED.sub(lambda found: f"{found[1]}{_SIDES[found[2]]}.", match["rest"])
         for old, new in self.description.renames:
             name = name.replace(old, new)
         if (prefix := self._prefixes.get(name.partition(".")[0])) is None:
@@ -132,14 +134,33 @@ class DescribedWeights(BaseWeights):
 def select_rows(rows: Rows | None, start: int, chunk: np.ndarray) -> tuple[int, np.ndarray]:
     """Select one part's rows from a chunk of a fused matrix that begins at row `start`.
 
-    Returns the index of the first selected row within that part, and the rows.
+    Returns the index of the first selected row within that part, and the rows. If the part has pieces, the chunk must
+    be the whole matrix; `place_rows` takes any chunk.
     """
     if rows is None:
         return start, chunk
+    if rows.pieces:
+        assert start == 0
+        return 0, np.concatenate([select_rows(piece, 0, chunk)[1] for piece in _pieces(rows)])
     periods, within = divmod(start, rows.period)
     before = periods * rows.run + min(max(within - rows.first, 0), rows.run)
     offsets = np.arange(start, start + len(chunk)) % rows.period - rows.first
     return before, chunk[(offsets >= 0) & (offsets < rows.run)]
+
+
+def place_rows(rows: Rows | None, total: int, start: int, chunk: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """As `select_rows`, for each piece of the part. `total` is the number of rows of the fused matrix."""
+    if rows is None or not rows.pieces:
+        return [select_rows(rows, start, chunk)]
+    placed = []
+    for piece in _pieces(rows):
+        first, own = select_rows(piece, start, chunk)
+        placed.append(((piece.first - rows.first) * (total // rows.period) + first, own))
+    return placed
+
+
+def _pieces(rows: Rows) -> list[Rows]:
+    return [Rows(rows.first + sum(rows.pieces[:i]), run, rows.period) for i, run in enumerate(rows.pieces)]
 
 
 def _split(tensors: dict[str, Tensor], splits: dict[str, tuple[str, ...]]) -> dict[str, Tensor]:

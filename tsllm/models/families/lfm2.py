@@ -1,30 +1,51 @@
-"""LFM2: layers of gated short convolutions, and some of attention."""
+"""LFM2, dense and with experts: layers of gated short convolutions, and some of attention."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from tsllm.models.blocks import SILU, Attention, Branch, Layer, Mlp, Residual, ShortConv
+from tsllm.models.blocks import SILU, Attention, Block, Branch, Layer, Mlp, Residual, ShortConv, Vector
 from tsllm.models.builder import FULL, Builder, Family
 from tsllm.models.description import Description
 from tsllm.models.rope import Rope
 
-_CONV = "conv"
+CONV = "conv"
 
 
 def lfm2(b: Builder) -> Description:
+    attending, size = b.config.get("full_attn_idxs"), _inner_size(b)
+    kinds = b.layer_types(lambda i: FULL if attending is None or i in attending else CONV, (FULL, CONV))
+    return _description(b, kinds, lambda i: mlp(b, i, size))
+
+
+def lfm2_moe(b: Builder) -> Description:
     c = b.config
-    b.eps = c.number("norm_eps", 1e-5)
-    attending = c.get("full_attn_idxs")
-    kinds = b.layer_types(lambda i: FULL if attending is None or i in attending else _CONV, (FULL, _CONV))
-    rope, size = b.rope(), _inner_size(b)
+    dense, count = c.size("num_dense_layers", least=0), c.size("num_experts")
+
+    def feed_forward(i: int) -> Block:
+        if i < dense:
+            return mlp(b, i, c.size("intermediate_size"))
+        name = f"layers.{i}.feed_forward"
+        router = b.router(
+            f"{name}.gate",
+            "num_experts",
+            sigmoid=True,
+            normalize=c.flag("norm_topk_prob"),
+            choice_bias=b.vector(f"{name}.expert_bias", count) if c.flag("use_expert_bias") else None,
+            expert_scale=Vector(count, offset=c.number("routed_scaling_factor", 1)),
+        )
+        return b.experts(f"{name}.experts", router, c.size("moe_intermediate_size"), SILU)
+
+    return _description(b, b.layer_types(lambda i: FULL, (FULL, CONV)), feed_forward)
+
+
+def _description(b: Builder, kinds: list[str], feed_forward: Callable[[int], Block]) -> Description:
+    b.eps, rope = b.config.number("norm_eps", 1e-5), b.rope()
     layers = []
     for i, kind in enumerate(kinds):
-        name = f"layers.{i}"
-        attention, conv = _attention(b, i, rope), _conv(b, f"{name}.conv")
-        gate, up = (b.linear(f"{name}.feed_forward.{part}", size, b.hidden) for part in ("w1", "w3"))
-        mlp = Mlp(gate, up, b.linear(f"{name}.feed_forward.w2", b.hidden, size), SILU)
-        mixing = Residual((Branch(attention if kind == FULL else conv, b.norm(f"{name}.operator_norm")),))
-        layers.append(Layer((mixing, Residual((Branch(mlp, b.norm(f"{name}.ffn_norm")),)))))
-    tied = c.flag(c.either("tie_word_embeddings", "tie_embedding"))
+        mixer = _attention(b, i, rope) if kind == FULL else short_conv(b, i)
+        mixing = Residual((Branch(mixer, b.norm(f"layers.{i}.operator_norm")),))
+        layers.append(Layer((mixing, Residual((Branch(feed_forward(i), b.norm(f"layers.{i}.ffn_norm")),)))))
+    tied = b.config.flag(b.config.either("tie_word_embeddings", "tie_embedding"))
     return replace(b.description(layers, final_norm="embedding_norm"), tied=tied)
 
 
@@ -49,14 +70,26 @@ def _attention(b: Builder, index: int, rope: Rope) -> Attention:
     )
 
 
-def _conv(b: Builder, name: str) -> ShortConv:
-    bias, size = b.config.flag("conv_bias"), b.hidden
+def mlp(b: Builder, index: int, size: int) -> Mlp:
+    name = f"layers.{index}.feed_forward"
+    gate, up = (b.linear(f"{name}.{part}", size, b.hidden) for part in ("w1", "w3"))
+    return Mlp(gate, up, b.linear(f"{name}.w2", b.hidden, size), SILU)
+
+
+def short_conv(b: Builder, index: int) -> ShortConv:
+    name, bias, size = f"layers.{index}.conv", b.config.flag("conv_bias"), b.hidden
     in_gate, out_gate, value = b.linear(f"{name}.in_proj", 3 * size, size, bias=bias).split(size, size, size)
     out = b.linear(f"{name}.out_proj", size, size, bias=bias)
     return ShortConv(in_gate, out_gate, value, out, b.filter(f"{name}.conv", size, "conv_L_cache", bias=bias))
 
 
-_DEFAULTS = {"max_position_embeddings": 128000, "num_key_value_heads": 8, "intermediate_size": 12288, "conv_L_cache": 3}
-_DEFAULTS |= {"rope_theta": 1e6, "tie_word_embeddings": True}
+_DENSE = {"max_position_embeddings": 128000, "num_key_value_heads": 8, "intermediate_size": 12288, "conv_L_cache": 3}
+_DENSE |= {"rope_theta": 1e6, "tie_word_embeddings": True}
+_ROUTED = _DENSE | {"intermediate_size": 7168, "moe_intermediate_size": 1792, "num_dense_layers": 2}
+_ROUTED |= {"num_experts": 32, "num_experts_per_tok": 4, "use_expert_bias": True, "norm_topk_prob": True}
 _ASSUMES = {"block_use_swiglu": (True,), "use_pos_enc": (True,), "theta": (1e6,)}
-FAMILIES = {"lfm2": Family("Lfm2ForCausalLM", lfm2, _DEFAULTS, _ASSUMES)}
+
+FAMILIES = {
+    "lfm2": Family("Lfm2ForCausalLM", lfm2, _DENSE, _ASSUMES),
+    "lfm2_moe": Family("Lfm2MoeForCausalLM", lfm2_moe, _ROUTED),
+}

@@ -4,6 +4,8 @@ from tsllm.models.builder import Builder, Family
 from tsllm.models.description import Description
 from tsllm.models.rope import read_rope, rope_options
 
+MIXTRAL_RENAMES = ((".block_sparse_moe.", ".mlp."),)
+
 
 def mistral(b: Builder) -> Description:
     rope, windows = b.rope(), b.windows(b.window(), lambda i: True)
@@ -30,8 +32,7 @@ def mixtral(b: Builder) -> Description:
     for i in range(b.num_layers):
         experts = b.experts(f"layers.{i}.mlp.experts", b.router(f"layers.{i}.mlp.gate", count_key), size)
         layers.append(b.layer(i, b.attention(i, rope, window=window), experts))
-    renames = (".block_sparse_moe.", ".mlp."), (".w1.", ".gate_proj."), (".w3.", ".up_proj."), (".w2.", ".down_proj.")
-    return b.description(layers, renames=renames)
+    return b.description(layers, renames=MIXTRAL_RENAMES)
 
 
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}

@@ -1,9 +1,12 @@
 """Qwen2, Qwen3 and Qwen3-MoE, and the decoders of Qwen-VL, whose three position axes are equal for text."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
-from tsllm.models.blocks import Block
+from tsllm.models.blocks import Block, Layer
 from tsllm.models.builder import Builder, Family
+from tsllm.models.config import Config
 from tsllm.models.description import Description
 
 
@@ -12,22 +15,37 @@ def _windows(b: Builder) -> list[int]:
     return b.windows(window if b.config.flag("use_sliding_window") else 0, lambda i: i >= first)
 
 
+def has_experts(b: Builder, index: int, count_key: str) -> bool:
+    c = b.config
+    dense, step = c.get("mlp_only_layers") or (), c.size("decoder_sparse_step", 1)
+    return c.size(count_key, least=0) > 0 and index not in dense and (index + 1) % step == 0
+
+
+def _description(b: Builder, layers: Iterable[Layer]) -> Description:
+    """The models for a million tokens need dual chunk attention past their trained length, so they stop there."""
+    made, chunks = b.description(layers), Config(b.config.get("dual_chunk_attention_config") or {}, {})
+    trained = chunks.size("original_max_position_embeddings", made.max_positions, most=1 << 62)
+    return replace(made, max_positions=min(made.max_positions, trained))
+
+
 def qwen2(b: Builder) -> Description:
     rope = b.rope()
-    return b.description(
+    layers = (
         b.layer(i, b.attention(i, rope, bias=True, window=window), b.mlp(f"layers.{i}.mlp"))
         for i, window in enumerate(_windows(b))
     )
+    return _description(b, layers)
 
 
 def qwen3(b: Builder, *, slides: bool = True) -> Description:
     rope, bias = b.rope(), b.config.flag("attention_bias")
-    return b.description(
+    layers = (
         b.layer(
             i, b.attention(i, rope, bias=bias, out_bias=bias, head_norms=True, window=window), b.mlp(f"layers.{i}.mlp")
         )
         for i, window in enumerate(_windows(b) if slides else [0] * b.num_layers)
     )
+    return _description(b, layers)
 
 
 def qwen3_moe(b: Builder, *, vision: bool = False) -> Description:
@@ -35,20 +53,20 @@ def qwen3_moe(b: Builder, *, vision: bool = False) -> Description:
     window = 0 if vision else b.window() * c.flag("use_sliding_window")
     rope, bias = b.rope(), c.flag("attention_bias")
     count_key = c.either("num_experts", "num_local_experts")
-    dense, step = c.get("mlp_only_layers") or (), c.size("decoder_sparse_step", 1)
     normalize = c.flag("norm_topk_prob") or vision
     size = c.size("moe_intermediate_size")
 
     def feed_forward(i: int) -> Block:
-        if i in dense or (i + 1) % step or not c.size(count_key, least=0):
+        if not has_experts(b, i, count_key):
             return b.mlp(f"layers.{i}.mlp")
         router = b.router(f"layers.{i}.mlp.gate", count_key, normalize=normalize)
         return b.experts(f"layers.{i}.mlp.experts", router, size)
 
-    return b.description(
+    layers = (
         b.layer(i, b.attention(i, rope, bias=bias, out_bias=bias, head_norms=True, window=window), feed_forward(i))
         for i in range(b.num_layers)
     )
+    return _description(b, layers)
 
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}

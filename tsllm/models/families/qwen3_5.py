@@ -1,10 +1,10 @@
 """Qwen3.5, dense and with experts: layers of the gated delta rule, and some of gated attention."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from tsllm.checkpoints.parameters import Precision
-from tsllm.models.blocks import Attention, Block, DeltaRule, Layer, Norm
+from tsllm.models.blocks import Attention, Block, DeltaRule, Norm
 from tsllm.models.builder import FULL, Builder, Family
 from tsllm.models.description import Description
 from tsllm.models.prediction_head import PredictionHead
@@ -12,8 +12,18 @@ from tsllm.models.rope import Rope
 
 _LINEAR = "linear_attention"
 
+FeedForward = Callable[[Builder, int], list[Block]]  # from a layer's index
 
-def qwen3_5(b: Builder, *, routed: bool) -> Description:
+
+def qwen3_5(b: Builder) -> Description:
+    return hybrid(b, delta_rule, lambda b, i: [b.mlp(f"layers.{i}.mlp")])
+
+
+def qwen3_5_moe(b: Builder) -> Description:
+    return hybrid(b, delta_rule, lambda b, i: routed_and_shared(b, f"layers.{i}.mlp"))
+
+
+def hybrid(b: Builder, linear: Callable[[Builder, str], DeltaRule], feed_forward: FeedForward) -> Description:
     c = b.config
     c.require("attn_output_gate", True)
     c.require("hidden_act", "silu", "swish")  # it is the filter's activation too
@@ -23,19 +33,14 @@ def qwen3_5(b: Builder, *, routed: bool) -> Description:
     rope = b.rope(partial=True)
     layers = []
     for i, kind in enumerate(kinds):
-        mixer = gated_attention(b, i, rope) if kind == FULL else delta_rule(b, f"layers.{i}.linear_attn")
-        layers.append(_layer(b, i, mixer, routed))
-    head = None if c.flag("mtp_use_dedicated_embeddings") else _prediction_head(b.under("mtp."), rope, routed)
+        mixer = gated_attention(b, i, rope) if kind == FULL else linear(b, f"layers.{i}.linear_attn")
+        layers.append(b.layer(i, mixer, *feed_forward(b, i)))
+    head = None if c.flag("mtp_use_dedicated_embeddings") else _prediction_head(b.under("mtp."), rope, feed_forward)
     return b.description(layers, prediction_head=head, spare_tensors=("mtp.",))
 
 
-def _layer(b: Builder, index: int, mixer: Block, routed: bool) -> Layer:
-    name = f"layers.{index}.mlp"
-    return b.layer(index, mixer, *(routed_and_shared(b, name) if routed else [b.mlp(name)]))
-
-
-def _prediction_head(b: Builder, rope: Rope, routed: bool) -> PredictionHead:
-    layer = _layer(b, 0, replace(gated_attention(b, 0, rope), cache=b.num_layers), routed)
+def _prediction_head(b: Builder, rope: Rope, feed_forward: FeedForward) -> PredictionHead:
+    layer = b.layer(0, replace(gated_attention(b, 0, rope), cache=b.num_layers), *feed_forward(b, 0))
     norms = {"embedding_norm": "pre_fc_norm_embedding", "hidden_norm": "pre_fc_norm_hidden"}
     return b.prediction_head(layer, projection="fc", final_norm="norm", **norms)
 
@@ -71,8 +76,8 @@ def delta_rule(b: Builder, name: str) -> DeltaRule:
     )
 
 
-def routed_and_shared(b: Builder, name: str) -> list[Block]:
-    router = b.router(f"{name}.gate", "num_experts")
+def routed_and_shared(b: Builder, name: str, *, normalize: bool = True) -> list[Block]:
+    router = b.router(f"{name}.gate", "num_experts", normalize=normalize)
     shared = b.mlp(f"{name}.shared_expert", b.config.size("shared_expert_intermediate_size"))
     gate = b.linear(f"{name}.shared_expert_gate", 1, b.hidden, precision=Precision.INT8)
     routed = b.experts(f"{name}.experts", router, b.config.size("moe_intermediate_size"))
@@ -82,11 +87,11 @@ def routed_and_shared(b: Builder, name: str) -> list[Block]:
 _DENSE = {"max_position_embeddings": 32768, "head_dim": 256, "num_key_value_heads": 4, "partial_rotary_factor": 0.25}
 _DENSE |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4}
 _DENSE |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-_ROUTED = _DENSE | {"num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8}
-_ROUTED |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
-_ASSUMES = {"output_gate_type": ("silu", "swish")}
+ROUTED = _DENSE | {"num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8}
+ROUTED |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+ASSUMES = {"output_gate_type": ("silu", "swish")}
 
 FAMILIES = {
-    "qwen3_5_text": Family("Qwen3_5ForCausalLM", partial(qwen3_5, routed=False), _DENSE, _ASSUMES),
-    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", partial(qwen3_5, routed=True), _ROUTED, _ASSUMES),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", qwen3_5, _DENSE, ASSUMES),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", qwen3_5_moe, ROUTED, ASSUMES),
 }
