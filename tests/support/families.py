@@ -57,6 +57,7 @@ MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_s
 EXPERTS = MOE | {"num_experts": 4}
 GLM = HEADS | MOE | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
 LFM2 = GQA | {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3, "block_multiple_of": 8}
+LFM3 = HEADS | WINDOW | {"layer_types": ["conv", "sliding_attention", "full_attention"], "num_hidden_layers": 3}
 QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 40}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 16}
 MINISTRAL3 = HEADS | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}
@@ -83,6 +84,7 @@ NATIVE = {
     "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "kv_lora_rank": 40, "topk_method": "group_limited_greedy",
                                "mlp_bias": True, "num_experts_per_tok": 3},
     "deepseek_v3": DEEPSEEK | {"attention_bias": True},
+    "gemma2": HEADS | MIXED | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 4},
     "gemma3": wrapped(HEADS | MIXED, mm_tokens_per_image=4),
     "gemma3_text": HEADS | MIXED | {"final_logit_softcapping": 3.0, "query_pre_attn_scalar": 9},
     "gemma4 moe": wrapped(GEMMA4_MOE | {"use_bidirectional_attention": "vision", "final_logit_softcapping": 3.0},
@@ -96,7 +98,9 @@ NATIVE = {
     "glm4v_moe": wrapped(GLM | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}, QWEN_VISION),
     "gpt_oss": HEADS | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0},
     "granite": GQA | {"attention_multiplier": 0.3, "logits_scaling": 2.0, "residual_multiplier": 0.6},
+    "granite_swa": GQA | MIXED | {"attention_multiplier": 0.3, "layer_rope_theta": [500.0, 0]},
     "granitemoe": GQA | {"attention_multiplier": 0.3, "embedding_multiplier": 3.0, "num_local_experts": 4},
+    "granitemoe_swa": GRANITE | MIXED | {"num_local_experts": 4},
     "granitemoehybrid": GRANITE_H,
     "granitemoehybrid moe": GRANITE_H | {"num_local_experts": 4, "mamba_n_groups": 2, "mamba_proj_bias": True,
                                          "position_embedding_type": "rope"},
@@ -104,11 +108,15 @@ NATIVE = {
     "idefics3": wrapped(HEADS | {"model_type": "llama"}),
     "kimi_k25": wrapped(DEEPSEEK, VISION, projection_hidden_size=16),
     "lfm2": LFM2 | {"conv_bias": True},
+    "lfm2_moe": LFM2 | EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
     "lfm2_vl": wrapped(LFM2, projector_hidden_size=16),
+    "lfm3": LFM3,
+    "lfm3_vl": wrapped(LFM3, VISION | {"num_key_value_heads": 2}, projector_hidden_size=16),
     "llama": HEADS | {"attention_bias": True},
     "llava": wrapped(HEADS | {"model_type": "llama"}, CLIP),
     "llava_next": wrapped(HEADS | WINDOW | {"model_type": "mistral"}, CLIP),
     "llava_onevision": wrapped(GQA | {"model_type": "qwen2"}, CLIP),
+    "minimax_m2": HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 8},
     "ministral": HEADS | MIXED,
     "ministral3": MINISTRAL3,
     "mistral": HEADS | WINDOW,
@@ -123,6 +131,7 @@ NATIVE = {
     "phi3": GQA | WINDOW | {"partial_rotary_factor": 0.75},
     "qwen2": GQA,
     "qwen2_5_vl": wrapped(GQA | MROPE, QWEN_VISION),
+    "qwen2_moe": GQA | MIXED | EXPERTS | {"use_sliding_window": True, "shared_expert_intermediate_size": 32},
     "qwen2_vl": wrapped(GQA | MROPE, QWEN2_VISION),
     "qwen3": HEADS,
     "qwen3_5": wrapped(QWEN3_5, QWEN_VISION),
@@ -130,6 +139,7 @@ NATIVE = {
     "qwen3_5_moe_text": QWEN3_5_MOE,
     "qwen3_5_text": QWEN3_5,
     "qwen3_moe": HEADS | EXPERTS,
+    "qwen3_next": QWEN3_5_MOE,
     "qwen3_vl": wrapped(HEADS | MROPE, QWEN_VISION),
     "qwen3_vl_moe": wrapped(HEADS | EXPERTS | MROPE | {"moe_intermediate_size": 24}, QWEN_VISION),
     "smollm3": GQA | {"no_rope_layer_interval": 2},
@@ -138,7 +148,6 @@ NATIVE = {
 PACKED = {
     "cohere2": HEADS | MIXED,
     "gemma": HEADS,
-    "gemma2": HEADS | MIXED | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 4},
     "glm4": HEADS,
     "gpt2": {},
     "gpt_bigcode": {},
@@ -147,8 +156,6 @@ PACKED = {
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32},
     "phi": {},
     "phimoe": GQA | WINDOW | {"num_local_experts": 4},
-    "qwen2_moe": GQA | MIXED | MOE | {"use_sliding_window": True, "num_experts": 4,
-                                      "shared_expert_intermediate_size": 32},
     "starcoder2": GQA | WINDOW,
 }  # fmt: skip
 SEQUENTIAL = {
@@ -163,6 +170,7 @@ SEQUENTIAL = {
 REPEATS = {
     *("glm4_moe_lite", "kimi_k25"),
     *("granitemoehybrid moe", "granitemoeshared", "nemotron_h"),
+    *("granite_swa", "granitemoe_swa", "lfm2_moe", "lfm3_vl", "minimax_m2", "qwen2_moe"),
     *("gemma3_text", "gemma4_text moe", "gemma4_unified", "gemma4_unified_text", "glm4_moe", "granitemoe", "idefics3"),
     *("llava", "llava_onevision", "ministral", "mistral", "mistral3", "mixtral", "olmo3", "qwen2", "qwen2_5_vl"),
     *("qwen2_vl", "qwen3", "qwen3_5", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_vl_moe", "smolvlm"),
@@ -186,7 +194,7 @@ def save_family(folder, family, **changes):
             scales = parameter.ndim == 1 and "bias" not in name
             parameter.add_(torch.randn_like(parameter) * 0.1) if scales else parameter.normal_(0, 0.15)
         for name, buffer in model.named_buffers():
-            if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            if name.endswith(("layer_scalar", "e_score_correction_bias", "expert_bias")):
                 buffer.add_(torch.randn_like(buffer) * 0.1)
     model.save_pretrained(folder)
     return model.eval()
