@@ -75,7 +75,7 @@ def with_fixed_weights(model):
     """They come from numpy's legacy generator, whose numbers never change."""
     sequence = np.random.RandomState(0).normal(0, 0.15, 4096).astype(np.float16).astype(np.float32)
     for key, tensor in model.state_dict().items():
-        rows = _by_rows(model, key, tensor)
+        rows = torch.atleast_1d(_by_rows(model, key, tensor))
         width = rows.shape[-1]
         starts = np.random.RandomState(zlib.crc32(key.encode())).randint(0, len(sequence) - width, rows.shape[:-1])
         is_factor = tensor.ndim == 1 and "bias" not in key

@@ -20,12 +20,14 @@ from tsllm.archive.rebuild import Rebuild
 from tsllm.archive.recipe import Recipe, default_name
 from tsllm.archive.writer import Entry, Hashes, Progress, write_archive
 from tsllm.calibration.samples import OWN_TEXT, read_samples
+from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub.sources import fetch_weights, find_adapter, revision_of
 from tsllm.checkpoints.tasks import task_of
 from tsllm.errors import ModelError, SettingsError, TsllmError
 from tsllm.loading.backends.base import Backend
 from tsllm.loading.draft import DRAFT_FOLDER
 from tsllm.loading.selection import fetch_checkpoint
+from tsllm.settings import Settings
 from tsllm.text.templates.template_files import template_source
 from tsllm.text.tokenizer.tokenizer import Tokenizer
 
@@ -35,7 +37,8 @@ __all__ = ["Build", "Recipe", "default_name"]
 class Build:
     """Making one fetches the model and checks all that can be checked without reading weights."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, announce: Callable[[Checkpoint, Settings], None] | None = None) -> None:
+        """`announce` sees the configuration before the weights are downloaded."""
         layout.check_name_and_version(recipe.name, recipe.version)
         if is_archive(recipe.model):
             raise ModelError(f"{recipe.model} is an archive already. Give a hub id or a model folder.")
@@ -54,6 +57,8 @@ class Build:
         self.checkpoint = fetch_checkpoint(recipe.model, settings, recipe.revision, download_weights=False)
         module = _suited_handler(module, recipe.handler, task_of(self.checkpoint, settings))
         tokenizer = checked_tokenizer(self.checkpoint, settings, trust_remote_code=settings.trust_remote_code)
+        if announce:
+            announce(self.checkpoint, settings)
         if not Path(recipe.model).expanduser().exists():
             fetch_weights(recipe.model, self.checkpoint)
         if adapter:
@@ -65,8 +70,8 @@ class Build:
         draft = self._draft = self._backend.open_draft(tokenizer)
         draft_source = settings.speculative_model and _public_name(settings.speculative_model)
         draft_revision = revision_of(draft.checkpoint) if draft else None
-        # The draft and the adapters travel in the archive.
-        settings = self._settings = replace(settings, speculative_model=None, lora_modules=None)
+        # The draft, the adapters and the vision tower travel in the archive.
+        settings = self._settings = replace(settings, speculative_model=None, lora_modules=None, mmproj=None)
         self._tokenizer = tokenizer
         self._samples = _calibration_samples(recipe, self._backend, tokenizer, prompt["ids"])
         for entry in handler_files:
@@ -78,7 +83,10 @@ class Build:
         inputs = [*own_files, *loras, *(Entry.of_file(path.name, path) for path in (adapter.files if adapter else ()))]
         source = _public_name(recipe.model)
         choices = source, module, recipe.version, settings.changed(), [entry.name for entry in inputs]
-        later_choices = (draft_source, recipe.calibration and self._samples) if draft or recipe.calibration else ()
+        later_choices: tuple[object, ...] = (
+            (draft_source, recipe.calibration and self._samples) if draft or recipe.calibration else ()
+        )
+        later_choices += (self.checkpoint.mmproj,) * bool(self.checkpoint.mmproj)
         self._manifest = Manifest(
             format_version=layout.FORMAT_VERSION,
             tsllm_version=tsllm.__version__,

@@ -89,7 +89,7 @@ def merged(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any
 def applied(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
     """Raises SettingsError for a setting that would change the weights."""
     before, after = Settings.parse(stored), Settings.parse(merged(stored, given))
-    for key in ("quantization", "speculative_model"):
+    for key in ("quantization", "speculative_model", "mmproj"):
         if getattr(after, key) != getattr(before, key):
             raise SettingsError(f"{key} changes the weights, so it cannot be set for an archive. Build it again.")
     return after

@@ -17,7 +17,7 @@ from tsllm.archive.files import Files, is_archive
 from tsllm.archive.manifest import Manifest
 from tsllm.archive.stock import stock_manifest
 from tsllm.checkpoints.folder import Checkpoint
-from tsllm.errors import ModelError
+from tsllm.errors import ModelError, SettingsError
 from tsllm.loading.draft import DRAFT_FOLDER
 from tsllm.loading.loras import LORA_FOLDER
 from tsllm.loading.selection import fetch_checkpoint
@@ -121,6 +121,8 @@ def open_model(
         yield model, settings
     elif is_archive(model):
         archive = Archive(model)
+        if settings.mmproj:
+            raise SettingsError("mmproj changes the weights, so it cannot be set for an archive. Build it again.")
         enforce(() if archive.files.zipped else check_unaltered(archive.manifest, archive.path))
         with archive.checkpoint() as checkpoint:
             disk = overrides.disk_settings(archive.settings, given, logger.warning)

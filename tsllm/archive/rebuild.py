@@ -75,7 +75,8 @@ def _model_files(hashes: Hashes) -> Hashes:
 
 
 def _origin(recipe: Recipe) -> str | None:
-    """A hash of where the model and its draft are on this disk. None if both come from the hub."""
-    paths = [Path(each).expanduser() for each in (recipe.model, recipe.settings.speculative_model) if each]
+    """A hash of where the model and its other files are on this disk. None if all come from the hub."""
+    sources = recipe.model, recipe.settings.speculative_model, recipe.settings.mmproj
+    paths = [Path(each).expanduser() for each in sources if each]
     local = [os.path.abspath(path) for path in paths if path.exists()]  # noqa: PTH100 - a link may move to newer files
     return hashlib.sha256(repr(local).encode()).hexdigest() if local else None

@@ -39,6 +39,9 @@ SMALL_FILES = (
 class Checkpoint:
     """With `has_final_tokenizer`, its tokenizer.json is read as it is, and not as transformers would make it anew."""
 
+    mmproj: str | None = None  # the name of the file that a GGUF model's vision tower comes from
+    why_no_mmproj = ""  # if one was found and not taken
+
     def __init__(self, folder: Path, *, has_final_tokenizer: bool = False) -> None:
         if not (folder / "config.json").is_file():
             raise ModelError(

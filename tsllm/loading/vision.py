@@ -29,7 +29,7 @@ class Vision:
 
 
 def has_tower(checkpoint: Checkpoint) -> bool:
-    return bool(checkpoint.config.get("vision_config"))
+    return bool(checkpoint.config.get("vision_config") or checkpoint.why_no_mmproj)
 
 
 @contextlib.contextmanager
@@ -51,8 +51,8 @@ def open_vision(
     `native_decoder` has the decoder's weights if the C++ core runs them. It then runs a described tower too.
     """
     model_type = str(checkpoint.config.get("model_type"))
-    if not has_tower(checkpoint) or task != "generate":
-        raise UnsuitedError("it has no vision tower")
+    if not checkpoint.config.get("vision_config") or task != "generate":
+        raise UnsuitedError(checkpoint.why_no_mmproj or "it has no vision tower")
     if not settings.limit_mm_per_prompt:
         raise UnsuitedError("limit_mm_per_prompt is 0")
     if not (vision_config := VISION_CONFIGS.get(model_type)):

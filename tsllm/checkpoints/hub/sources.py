@@ -26,20 +26,29 @@ def find_checkpoint(
     revision: str | None = None,
     code: bool = False,
     download_weights: bool = True,
+    mmproj: str | None = None,
 ) -> Checkpoint:
-    """`vet` sees the configuration, and may refuse it, before any weights are downloaded."""
+    """`vet` sees the configuration, and may refuse it, before any weights are downloaded.
+
+    `mmproj` names a GGUF model's vision tower, or is "auto" to look for it. With None, such a model takes only text.
+    """
     path = Path(model).expanduser()
     if path.exists():
         if revision:
             raise SettingsError(f"A revision applies to a hub id, and {path} is on this disk.")
-        checkpoint = Checkpoint(path) if path.is_dir() else _in_file(path)
+        if path.is_file() and (path.suffix.lower() == ".gguf" or _starts_as_gguf(path)):
+            checkpoint = _in_gguf(path, mmproj)
+        else:
+            _refuse_mmproj(model, mmproj)
+            checkpoint = Checkpoint(path) if path.is_dir() else Llama2cCheckpoint(path)
         vet(checkpoint)
         return checkpoint
     if isinstance(model, str) and (match := _HUB_GGUF.fullmatch(model)):
-        checkpoint = _in_file(_download_gguf(match["id"], match["file"], match["kind"], revision))
+        checkpoint = _download_gguf(match["id"], match["file"], match["kind"], revision, mmproj)
         vet(checkpoint)
         return checkpoint
     hub_id = _hub_id(model)
+    _refuse_mmproj(model, mmproj)
     checkpoint = Checkpoint(download(hub_id, [*SMALL_FILES, INDEXES[0], *[CODE_FILES] * code], revision))
     vet(checkpoint)
     if download_weights:
@@ -47,12 +56,16 @@ def find_checkpoint(
     return checkpoint
 
 
-def _in_file(path: Path) -> Checkpoint:
-    if path.suffix.lower() != ".gguf" and not _starts_as_gguf(path):
-        return Llama2cCheckpoint(path)
-    from tsllm.checkpoints.formats.gguf.checkpoint import GgufCheckpoint
+def _refuse_mmproj(model: str | Path, mmproj: str | None) -> None:
+    if mmproj not in (None, "auto"):
+        raise SettingsError(f"mmproj is for a model in a GGUF file, and {model} is not one.")
 
-    return GgufCheckpoint(path)
+
+def _in_gguf(path: Path, mmproj: str | None) -> Checkpoint:
+    from tsllm.checkpoints.formats.gguf.checkpoint import GgufCheckpoint
+    from tsllm.checkpoints.hub import projectors
+
+    return GgufCheckpoint(path, projectors.beside(path, mmproj) if mmproj else ())
 
 
 def _starts_as_gguf(path: Path) -> bool:
@@ -62,11 +75,16 @@ def _starts_as_gguf(path: Path) -> bool:
     return False
 
 
-def _download_gguf(hub_id: str, file: str | None, kind: str | None, revision: str | None) -> Path:
-    """The one model that is named, or whose name ends in `kind`. Of a split one, this is the first part."""
+def _download_gguf(
+    hub_id: str, file: str | None, kind: str | None, revision: str | None, mmproj: str | None
+) -> Checkpoint:
+    """The one model that is named, or whose name ends in `kind`."""
+    from tsllm.checkpoints.formats.gguf.checkpoint import GgufCheckpoint
+    from tsllm.checkpoints.hub import projectors
+
     models: dict[str, list[str]] = {}  # the files of each, by the first
-    for name in sorted(file_names(hub_id, revision)):
-        if name.endswith(".gguf") and "mmproj" not in name:  # that is a vision tower
+    for name in (files := sorted(file_names(hub_id, revision))):
+        if name.endswith(".gguf") and not projectors.is_projector(name):
             models.setdefault(re.sub(r"-[0-9]{5}(?=-of-[0-9]{5}\.gguf$)", "-00001", name), []).append(name)
     if file:
         whole = [first for first, names in models.items() if file in names]
@@ -78,7 +96,13 @@ def _download_gguf(hub_id: str, file: str | None, kind: str | None, revision: st
         has = "several GGUF files" if found else "no GGUF file"
         choices = f" Name one of {', '.join(found or models)}, as in {hub_id}/FILE.gguf." if models else ""
         raise ModelError(f"{hub_id} has {has} for {shown(file or kind)}.{choices}")
-    return download(hub_id, [glob.escape(name) for name in models[found[0]]], revision) / found[0]
+
+    def fetch(name: str) -> Path:  # from the model's own commit, once that is downloaded
+        return download(hub_id, [glob.escape(name)], snapshot.name) / name
+
+    candidates = projectors.in_repository(hub_id, found[0], files, mmproj, fetch) if mmproj else ()
+    snapshot = download(hub_id, [glob.escape(name) for name in models[found[0]]], revision)
+    return GgufCheckpoint(snapshot / found[0], candidates)
 
 
 def fetch_weights(hub_id: str, checkpoint: Checkpoint) -> None:

@@ -1,7 +1,9 @@
 """A GGUF file, or the parts of a split one."""
 
 import json
+import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from tsllm.checkpoints.formats.gguf.configs import config_of
 from tsllm.checkpoints.formats.gguf.ggml_types import read_tensor
 from tsllm.checkpoints.formats.gguf.header import read_header
 from tsllm.checkpoints.formats.gguf.keys import MetadataKeys
+from tsllm.checkpoints.formats.gguf.mmproj import Candidate, choose
 from tsllm.checkpoints.formats.gguf.names import renamed
 from tsllm.checkpoints.formats.gguf.pooling import write_pooling
 from tsllm.checkpoints.formats.gguf.sampling import generation_config
@@ -20,13 +23,16 @@ from tsllm.checkpoints.formats.safetensors import FLOAT_FORMATS
 from tsllm.errors import ModelError, shown
 from tsllm.utils.scratch import folder_for
 
+logger = logging.getLogger(__name__)
+
 _PART = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.gguf")
 
 
 class GgufCheckpoint(Checkpoint):
     """Its folder is a temporary one with the small files. The weights are read from where they are."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, candidates: Sequence[Candidate] = ()) -> None:
+        """`candidates` are the mmproj files that may hold its vision tower, the likeliest first."""
         self._path = path
         headers, folder = [read_header(part) for part in _parts(path)], folder_for(self)
         metadata, stored = headers[0][0], [tensor for _, tensors in headers for tensor in tensors]
@@ -38,7 +44,15 @@ class GgufCheckpoint(Checkpoint):
             write_pooling(keys := MetadataKeys(metadata, f"{name}."), folder)
             config = config_of(architecture, Source(keys, tensors))
             self.tensors = renamed(architecture, tensors, config, keys["block_count"])
-            config |= {"eos_token_id": write_tokenizer(metadata, folder), "pad_token_id": None}
+            generates = not any(folder.iterdir())  # or write_pooling has left its files
+            vision, self.why_no_mmproj = choose(candidates if generates else (), metadata, config)
+            ends = write_tokenizer(vision.vocabulary(metadata) if vision else metadata, folder)
+            ends = [*config.get("eos_token_id", ()), *ends]  # a model may read the first
+            config |= {"eos_token_id": list(dict.fromkeys(ends)), "pad_token_id": None}
+            if vision:
+                logger.info("The vision tower is that of %s", vision.name)
+                self.mmproj, (config, self.tensors) = vision.name, vision.around(config, self.tensors)
+                vision.write_processor(folder)
             sampling = generation_config(metadata)
         except ModelError:
             raise
