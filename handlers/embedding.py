@@ -1,4 +1,4 @@
-"""The handler of embedders and rerankers."""
+"""The handler of embedders, rerankers and classification models."""
 
 from tsllm.handlers.base import LLMHandler
 from tsllm.protocols.predict.pooling import service_for
@@ -7,7 +7,7 @@ from tsllm.protocols.service import Service
 
 
 class EmbeddingHandler(LLMHandler):
-    """Answers texts with vectors, or documents with their order. `edit_prompt` sees each text, or the query."""
+    """Gives texts vectors or labels, or documents an order. `edit_prompt` sees each text, or the query."""
 
     def make_service(self, served: Served) -> Service:
         return service_for(served)

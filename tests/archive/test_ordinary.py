@@ -163,7 +163,7 @@ def test_list_shows_every_kind_of_archive(make, old_archive, tiny_text, tmp_path
 @pytest.mark.parametrize(
     "config",
     [
-        {"model_type": "distilbert", "architectures": ["DistilBertForSequenceClassification"]},
+        {"model_type": "distilbert", "architectures": ["DistilBertForTokenClassification"]},
         {"model_type": "vit", "architectures": ["ViTForImageClassification"]},
         {"model_type": "dinov2", "architectures": ["Dinov2Model"]},
         {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]},

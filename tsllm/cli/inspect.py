@@ -69,6 +69,7 @@ def _ours(archive: "Archive") -> tuple[dict[str, Any], Rows]:
     parts = f"weights {format_size(size.weight_bytes)}, working memory {format_size(size.working_bytes)}"
     return facts | asdict(manifest), [
         ("Model", f"{archive.name} {archive.version}: {manifest.architecture}, {manifest.weights} weights"),
+        ("Task", manifest.task),
         ("Source", f"{manifest.source}{f' at {manifest.revision}' if manifest.revision else ''}"),
         ("Adapter", manifest.adapter),
         ("LoRA", ", ".join(archive.lora_names)),

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _KEY_VARIABLES = ("TSLLM_API_KEY", "TSLLM_API_KEY_FILE", "TSLLM_ADMIN_KEY", "TSLLM_ADMIN_KEY_FILE", "TSLLM_TLS_KEY")
 _FOR_GIVEN_MODELS = ("name", "quantize", "extra_files", "revision", "adapter", "draft", "calibration", "lora")
 _SAMPLE_BODIES = {  # by task, as curl's options
-    **dict.fromkeys(("generate", "embed"), "-d 'Once upon a time'"),
+    **dict.fromkeys(("generate", "embed", "classify"), "-d 'Once upon a time'"),
     "rerank": """-d '{"query": "cat", "documents": ["dog", "kitten"]}\'""",
     "predict": "-T FILE",
 }
@@ -138,7 +138,8 @@ def serve(
     addresses = {"--port": (host, port)} | server_config.addresses()
     enforce([*check_java(), *check_served(server_config), *check_ports(addresses)], log.event)
     archives = _archives(models, recipe, given, force=force)
-    given.pop("speculative_model", None)  # it is in the archives now
+    for key in ("speculative_model", "mmproj"):  # these are in the archives now
+        given.pop(key, None)
     fleet = RegistryOptions(
         settings=given,
         replicas=replicas,
@@ -217,6 +218,7 @@ def _archives(models: list[str], recipe: "Recipe", given: dict[str, Any], *, for
         built_in = {"--handler": recipe.handler != "text", "--extra-files": recipe.extra_files}
         built_in |= {"--revision": recipe.revision, "--adapter": recipe.adapter}
         built_in |= {"--draft": recipe.settings.speculative_model, "--calibration": recipe.calibration}
+        built_in |= {"mmproj": recipe.settings.mmproj}
         if flag := next((flag for flag, is_given in built_in.items() if is_given), None):
             raise SettingsError(f"{flag} changes what an archive holds. Build it again with that.")
     opened = {}

@@ -20,8 +20,10 @@ _OPERATIONS_BY_API = {
     "v1/completions": "text_completion",
     "v1/embeddings": "embeddings",
     **dict.fromkeys(("v1/rerank", "v2/rerank", "rerank"), "rerank"),
+    **dict.fromkeys(("v1/classify", "classify"), "classify"),
+    **dict.fromkeys(("v1/score", "score"), "score"),
 }
-_OPERATIONS_BY_TASK = {"generate": "text_completion", "embed": "embeddings", "rerank": "rerank"}
+_OPERATIONS_BY_TASK = {"generate": "text_completion", "embed": "embeddings", "rerank": "rerank", "classify": "classify"}
 
 
 class Tracing:

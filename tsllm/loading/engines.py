@@ -45,7 +45,7 @@ def make_pooling_engine(
     scheduler = _scheduler(components, settings, caching=not is_whole and pooling_config.modes == ("lasttoken",))
     engine = PoolingEngine(components.runner, scheduler, components.sampler)
     embedder = Embedder(inputs, pooling_config, is_whole=is_whole, has_segments=backend.has_segments)
-    (text,) = embedder.pairs("a", ["a"], True) if backend.weights.task == "rerank" else embedder.texts(["a"], "", True)
+    (text,) = embedder.pairs("a", ["a"], True) if embedder.prefers_pairs else embedder.texts(["a"], "", True)
     engine.add(text)
     try:
         while engine.busy:

@@ -28,7 +28,7 @@ class LoadedModel:
     follow: Callable[[], NoReturn] | None  # on a rank other than 0, which must call this and leave the engine alone
     loras: LoraManager
     thread_limits: Sequence[Callable[[int], object]]  # one for each part that has threads
-    embedder: Embedder | None = None  # of a model that embeds or reranks
+    embedder: Embedder | None = None  # of a model that embeds, reranks or classifies
     image_encoder: ImageEncoder | None = None
     why_text_only: str = ""  # without an image_encoder
     disk_cache: Transfers | None = None  # with prefix_cache_dir
@@ -58,8 +58,8 @@ class LoadedModel:
         if self.disk_cache:
             self.disk_cache.finish_writes()
 
-    def require_embedder(self, task: str) -> Embedder:
-        self.input_processor.require_task(task)
+    def require_embedder(self, *tasks: str) -> Embedder:
+        self.input_processor.require_task(*tasks)
         assert self.embedder
         return self.embedder
 

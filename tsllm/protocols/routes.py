@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tsllm.engine.scores import CLASSIFYING_TASKS, SCORING_TASKS
 from tsllm.protocols.anthropic import count_tokens, create_message
 from tsllm.protocols.anthropic.schemas import MessagesRequest
 from tsllm.protocols.http.errors import ANTHROPIC, KSERVE_V2, OPENAI, RESPONSES, ErrorForm
@@ -20,6 +21,13 @@ from tsllm.protocols.openai.schemas import (
     DetokenizeRequest,
     TokenizeRequest,
 )
+from tsllm.protocols.openai.scoring import (
+    ChatClassificationRequest,
+    ClassificationRequest,
+    ScoreRequest,
+    classify,
+    create_scores,
+)
 from tsllm.protocols.openai.tokenization import detokenize, tokenize, tokenizer_info
 from tsllm.protocols.served import Served
 
@@ -30,22 +38,32 @@ class Route(NamedTuple):
     bodies: tuple[type[Object], ...]
     errors: ErrorForm = OPENAI
     method: str = "POST"  # a GET has no body
-    task: str | None = "generate"  # of the models that have it; None for all
+    tasks: tuple[str, ...] = ("generate",)  # of the models that have it, the most fitting first; empty for all
+
+    @property
+    def task(self) -> str | None:
+        return self.tasks[0] if len(self.tasks) == 1 else None
 
 
-_RERANK = Route(rerank, "Rank documents by a query", (RerankRequest,), task="rerank")
-_TOKENIZE = Route(tokenize, "Tokenize a text or a chat", (TokenizeRequest, Conversation), task=None)
-_DETOKENIZE = Route(detokenize, "Turn token ids into text", (DetokenizeRequest,), task=None)
-_TOKENIZER_INFO = Route(tokenizer_info, "The special tokens and the chat template", (), method="GET", task=None)
+_RERANK = Route(rerank, "Rank documents by a query", (RerankRequest,), tasks=("rerank",))
+_CLASSIFY = Route(
+    classify, "vLLM's Classify", (ClassificationRequest, ChatClassificationRequest), tasks=CLASSIFYING_TASKS
+)
+_SCORE = Route(create_scores, "vLLM's Score, for pairs of texts", (ScoreRequest,), tasks=SCORING_TASKS)
+_TOKENIZE = Route(tokenize, "Tokenize a text or a chat", (TokenizeRequest, Conversation), tasks=())
+_DETOKENIZE = Route(detokenize, "Turn token ids into text", (DetokenizeRequest,), tasks=())
+_TOKENIZER_INFO = Route(tokenizer_info, "The special tokens and the chat template", (), method="GET", tasks=())
 ROUTES = {
     "v1/chat/completions": Route(chat, "OpenAI's Chat Completions", (ChatRequest,)),
     "v1/completions": Route(complete, "OpenAI's Completions", (CompletionRequest,)),
     "v1/responses": Route(create_response, "OpenAI's Responses", (ResponsesRequest,), RESPONSES),
     "v1/messages": Route(create_message, "Anthropic's Messages", (MessagesRequest,), ANTHROPIC),
     "v1/messages/count_tokens": Route(count_tokens, "Count a message's tokens", (MessagesRequest,), ANTHROPIC),
-    "v1/embeddings": Route(create_embeddings, "OpenAI's Embeddings", (EmbeddingRequest,), task="embed"),
+    "v1/embeddings": Route(create_embeddings, "OpenAI's Embeddings", (EmbeddingRequest,), tasks=("embed",)),
     **dict.fromkeys(("v1/rerank", "rerank"), _RERANK),
     "v2/rerank": _RERANK._replace(open=rerank_v2),
+    **dict.fromkeys(("v1/classify", "classify"), _CLASSIFY),
+    **dict.fromkeys(("v1/score", "score"), _SCORE),
     **dict.fromkeys(("v1/tokenize", "tokenize"), _TOKENIZE),
     **dict.fromkeys(("v1/detokenize", "detokenize"), _DETOKENIZE),
     **dict.fromkeys(("v1/tokenizer_info", "tokenizer_info"), _TOKENIZER_INFO),

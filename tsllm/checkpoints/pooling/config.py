@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tsllm.checkpoints.folder import SMALL_FILES, Checkpoint
+from tsllm.checkpoints.labels import HEAD_TOKENS
 from tsllm.checkpoints.pooling.inputs import InputOptions, options_file, read_input_options
 from tsllm.checkpoints.pooling.keys import ConfigKeys
 from tsllm.checkpoints.pooling.layers import Layer, normalize, read_dense, read_layer_norm, torch_class
@@ -47,6 +48,10 @@ class PoolingConfig:
     # A padding token within a text is no ordinary token to some models.
     unnumbered_token: int | None = None  # RoBERTa gives it no position
     unscored_token: int | None = None  # a decoder's score is that of the last token that is not this one
+    # Of a reranker or a classifier.
+    labels: tuple[str, ...] = ()
+    problem_type: str = ""  # in transformers' words
+    width: int = 0  # of the result, before `dimensions`
 
 
 def saved_task(folder: Path) -> str | None:
@@ -63,30 +68,52 @@ def has_pooling(folder: Path) -> bool:
     return any(kind == "Pooling" for kind, _ in _modules(folder))
 
 
+def is_saved_for(folder: Path, task: str) -> bool:
+    """A CrossEncoder with several labels is a classifier."""
+    return saved_task(folder) == ("rerank" if task == "classify" else task)
+
+
+def logit_score_tokens(folder: Path) -> list[int]:
+    """The ids in a LogitScore module: the token for a relevant document, and then any for an irrelevant one."""
+    place = next((place for kind, place in _modules(folder) if kind == "LogitScore"), None)
+    if not place or not (place / "config.json").exists():
+        return []
+    keys = ConfigKeys.of(folder, f"{place.name}/config.json", is_strict=True)
+    true, false = keys.take("true_token_id", int), keys.take("false_token_id", int)
+    for key, token in ("true_token_id", true), ("false_token_id", false or 0):
+        if token is None or token < 0:
+            raise keys.error(key, token, "not a token's id")
+    keys.require("module_input_name", "causal_logits")
+    keys.check_all_read()
+    return [token for token in (true, false) if token is not None]
+
+
 def length_limit(checkpoint: Checkpoint) -> int | None:
     """The most tokens of a text that the model is meant for, if its files say."""
     folder = checkpoint.folder
     keys = ConfigKeys.of(folder, options_file(folder), is_strict=False)
-    head = "rerank" if keys.unread.get("transformer_task") == "sequence-classification" else "embed"
-    if keys.unread.get("transformer_task") == "text-generation":  # a model that is put to another task
+    saved = keys.unread.get("transformer_task")
+    head = {"sequence-classification": "classify", "text-generation": "tokens"}.get(str(saved), "embed")
+    if head == "tokens" and HEAD_TOKENS not in checkpoint.config:  # a model that is put to another task
         keys.unread.clear()
     lengths = read_input_options(folder, keys, head).lengths
     return max(lengths.values()) if None in lengths else None
 
 
 def read_pooling_config(folder: Path, task: str, head: str, width: int, *, is_strict: bool = True) -> PoolingConfig:
-    """`head` is the task of the transformer, and `width` the size of what it gives for a token or as a score.
+    """`head` is the transformer's, and `width` the size of what it gives for a token or as scores.
 
     As in sentence-transformers, files that were saved for another task do not count.
     """
-    if saved_task(folder) not in (None, task):
-        return PoolingConfig()
+    if saved_task(folder) and not is_saved_for(folder, task):
+        return PoolingConfig(width=width)
     inputs = read_input_options(folder, ConfigKeys.of(folder, options_file(folder), is_strict=is_strict), head)
     model, size = _read_modules(folder, task, head, width, is_strict)
     keys = ConfigKeys.of(folder, MODEL_FILE, is_strict=is_strict)
     keys.ignore("model_type", "__version__", "requirements", "similarity_fn_name", "keep_in_fp32_modules")
     keys.ignore("max_seq_length")  # which some files have here too, where it is never read
-    check_activation(keys.take("activation_fn", str), MODEL_FILE)
+    activation = keys.take("activation_fn", str)
+    check_activation(None if task == "classify" else activation, MODEL_FILE)
     prompts, default = keys.take("prompts", dict) or {}, keys.take("default_prompt_name", str)
     if not all(isinstance(prompt, str | None) for prompt in prompts.values()):
         raise keys.error("prompts", prompts, "not texts by name")
@@ -98,7 +125,7 @@ def read_pooling_config(folder: Path, task: str, head: str, width: int, *, is_st
         {name: prompt or "" for name, prompt in prompts.items()},
         dimensions if 0 < dimensions < size else None,
     )
-    return replace(model, prompts=texts, default_prompt=default, dimensions=kept, inputs=inputs)
+    return replace(model, prompts=texts, default_prompt=default, dimensions=kept, inputs=inputs, width=size)
 
 
 def check_activation(path: Any, place: str) -> None:
@@ -113,9 +140,9 @@ def check_activation(path: Any, place: str) -> None:
 def _read_modules(folder: Path, task: str, head: str, size: int, is_strict: bool) -> tuple[PoolingConfig, int]:
     """The pooling and the layers after it, and the size of their result."""
     model = PoolingConfig()
-    passed = _SCORE if head == "rerank" else _TOKENS if has_pooling(folder) else _POOLED
+    passed = _SCORE if head != "embed" else _TOKENS if has_pooling(folder) else _POOLED
     for kind, place in _modules(folder):
-        if kind == "Dropout" or (kind, place) == ("Transformer", folder):
+        if kind == "Dropout" or (kind, place) == ("Transformer", folder) or (kind, head) == ("LogitScore", "tokens"):
             continue
         follows = {"Pooling": (_TOKENS,), "LayerNorm": (_POOLED,)} | dict.fromkeys(
             ("Dense", "Normalize"), (_POOLED, _SCORE)
@@ -123,7 +150,7 @@ def _read_modules(folder: Path, task: str, head: str, size: int, is_strict: bool
         if passed not in follows.get(kind, ()) or place == folder:
             raise ModelError(
                 f"{MODULES_FILE} has a {shown(kind)} in {shown(place.name)}. tsllm runs sentence-transformers' own "
-                "Transformer in the model's folder, then Pooling, and then Dense, LayerNorm and Normalize."
+                "Transformer in the model's folder, then Pooling or LogitScore, then Dense, LayerNorm and Normalize."
             )
         keys = ConfigKeys.of(folder, f"{place.name}/config.json", is_strict=is_strict, optional=kind == "Normalize")
         if kind == "Pooling":
@@ -132,7 +159,7 @@ def _read_modules(folder: Path, task: str, head: str, size: int, is_strict: bool
         else:
             if (taken := keys.take("module_input_name", str) or _POOLED) != passed:
                 raise keys.error("module_input_name", taken, f"and the module before gives {shown(passed)}")
-            passed = keys.require("module_output_name", passed, *[_SCORE] * (task == "rerank"))
+            passed = keys.require("module_output_name", passed, *[_SCORE] * (task != "embed"))
             layer: Layer = normalize
             if kind == "Dense":
                 layer, size = read_dense(place, keys, size)
@@ -140,8 +167,12 @@ def _read_modules(folder: Path, task: str, head: str, size: int, is_strict: bool
                 layer = read_layer_norm(place, keys, size)
             model = replace(model, layers=(*model.layers, layer))
         keys.check_all_read()
-    if task == "rerank" and (passed, size) != (_SCORE, 1):
-        raise ModelError(f"A reranker gives one score, and the last of {MODULES_FILE} gives {size} as {shown(passed)}.")
+    if task != "embed" and passed != _SCORE:
+        raise ModelError(
+            f"The model's task is {task}, and the last of {MODULES_FILE} gives {shown(passed)}, not scores."
+        )
+    if task == "rerank" and size != 1:
+        raise ModelError(f"A reranker gives one score, and this model gives {size}. Add --set task=classify.")
     return model, size
 
 

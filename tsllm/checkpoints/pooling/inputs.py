@@ -9,10 +9,11 @@ from tsllm.checkpoints.pooling.keys import ConfigKeys
 from tsllm.errors import ModelError
 from tsllm.utils.files import read_json
 
-# By the task of the transformer: its name in these files, the model's output, and the name that the module gives that.
+# By the transformer's head: its task in these files, the model's output, and the name that the module gives that.
 _HEADS = {
     "embed": ("feature-extraction", "last_hidden_state", "token_embeddings"),
-    "rerank": ("sequence-classification", "logits", "scores"),
+    "classify": ("sequence-classification", "logits", "scores"),
+    "tokens": ("text-generation", "logits", "causal_logits"),
 }
 _MEDIA = ("image", "audio", "video")  # which no request has
 _LOADING = ("trust_remote_code", "use_fast")
@@ -44,7 +45,7 @@ def options_file(folder: Path) -> str:
 
 
 def read_input_options(folder: Path, keys: ConfigKeys, head: str) -> InputOptions:
-    """`keys` are those of the options' file, and `head` is the task of the transformer."""
+    """`keys` are those of the options' file, and `head` is the transformer's."""
     task, output, output_name = _HEADS[head]
     keys.require("transformer_task", task)
     keys.require("module_output_name", output_name)

@@ -35,9 +35,6 @@ class Linear:
         return np.asarray(self.activation(y) if self.activation else y)
 
 
-_ACTIVATIONS = ACTIVATIONS
-
-
 def normalize(x: np.ndarray) -> np.ndarray:
     return np.asarray(x / max(math.sqrt(np.square(x).sum()), 1e-12))
 

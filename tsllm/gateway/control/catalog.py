@@ -26,7 +26,7 @@ class Catalog:
         self.models: dict[str, Model] = {}
         self.coming_adapters: set[str] = set()  # names that are taken while they load
         self.arrivals = itertools.count()
-        self._unnamed: dict[str | None, Model | None] = {}  # by task
+        self._unnamed: dict[tuple[str, ...], Model | None] = {}  # by a route's tasks
 
     @property
     def versions(self) -> list[ModelVersion]:
@@ -53,10 +53,10 @@ class Catalog:
             raise self._not_found(name)
         return _version_of(self.models[name], version)
 
-    def find(self, name: object, version: str | None = None, task: str | None = None) -> ModelVersion:
+    def find(self, name: object, version: str | None = None, task: str | tuple[str, ...] | None = None) -> ModelVersion:
         """The version with this name, or with such an adapter. A request need not name the only model for its task."""
         if name in (None, ""):
-            return _version_of(self._for_task(task), version)
+            return _version_of(self._for_tasks((task,) if isinstance(task, str) else task or ()), version)
         if not isinstance(name, str):
             raise self._not_found(name)
         if model := self.models.get(name):
@@ -110,17 +110,23 @@ class Catalog:
             model.last_default, model.default = model.default.version, version
         self.changed()
 
-    def _for_task(self, task: str | None) -> Model:
-        """A model that such requests have been reaching keeps them when later ones are registered."""
+    def _for_tasks(self, tasks: tuple[str, ...]) -> Model:
+        """A model that such requests have been reaching keeps them when later ones are registered.
+
+        Among models that arrived together, the one whose task comes first wins.
+        """
         if not self.models:
             raise RequestError("This server has no models.", "model", status=404, code="model_not_found")
-        if task not in self._unnamed:
-            models = list(self.models.values())
-            suited = [model for model in models if model.default.card.get("task", "generate") == task] or models
-            first = min(model.arrival for model in suited)
-            suited = [model for model in suited if model.arrival == first]
-            self._unnamed[task] = suited[0] if len(suited) == 1 else None
-        if not (model := self._unnamed[task]):
+        if tasks not in self._unnamed:
+
+            def order(model: Model) -> tuple[bool, int, int]:
+                task = model.default.card.get("task", "generate")
+                return task not in tasks, model.arrival, tasks.index(task) if task in tasks else 0
+
+            first = min(map(order, self.models.values()))
+            suited = [model for model in self.models.values() if order(model) == first]
+            self._unnamed[tasks] = suited[0] if len(suited) == 1 else None
+        if not (model := self._unnamed[tasks]):
             raise RequestError(f"The request must name its model: {_listed(self.models)}.", "model")
         return model
 

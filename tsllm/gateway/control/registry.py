@@ -99,7 +99,7 @@ class Registry:
         expected = (version for version in defaults if version.workers and version.is_established)
         return not self._fleet.is_starting and all(version.is_healthy for version in expected)
 
-    def find(self, name: object, version: str | None = None, task: str | None = None) -> ModelVersion:
+    def find(self, name: object, version: str | None = None, task: str | tuple[str, ...] | None = None) -> ModelVersion:
         """The version with this name, or with such an adapter. A request need not name the only model for its task."""
         if self._fleet.is_starting:
             try:

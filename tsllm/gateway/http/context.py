@@ -25,7 +25,7 @@ class RouteContext:
         if self.is_starting:
             raise RequestError("The server is still loading its models.", status=503, code="not_ready")
 
-    def find(self, name: object, version: str | None = None, task: str | None = None) -> ModelVersion:
+    def find(self, name: object, version: str | None = None, task: str | tuple[str, ...] | None = None) -> ModelVersion:
         try:
             return self.registry.find(name, version, task)
         except RequestError as error:

@@ -80,7 +80,7 @@ class Inference:
             check_json_size(body.decode("latin-1"))
             raise RequestError('The body must be a JSON object such as {"model": "...", "messages": [...]}.')
         named = _named_in_query(request) or (value or {}).get("model")
-        version = self._context.find(named, task=ROUTES[route].task if route else None)
+        version = self._context.find(named, task=ROUTES[route].tasks if route else None)
         label(request, version, named)
         if route and is_ordinary(version):
             message = f"{version.name} is an ordinary TorchServe archive, which has no /{route}."

@@ -53,7 +53,8 @@ class Status:
 
 
 def _tensors(card: Json) -> Json:
-    output = {"datatype": card.get("output_type", "BYTES"), "shape": [-1] * (1 + (card.get("task") == "embed"))}
+    width = [len(card["labels"])] if "labels" in card else [-1] * (card.get("task") == "embed")
+    output = {"datatype": card.get("output_type", "BYTES"), "shape": [-1, *width]}
     return {
         "inputs": [{"name": "text_input", "datatype": "BYTES", "shape": [-1]}],
         "outputs": [{"name": card.get("output_name"), **output}],

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
-from tsllm.checkpoints.pooling.config import PoolingConfig, saved_task
+from tsllm.checkpoints.pooling.config import PoolingConfig, is_saved_for
 from tsllm.checkpoints.tasks import head_of
 from tsllm.errors import UnsuitedError
 from tsllm.loading.additions import Additions
@@ -61,7 +61,7 @@ class Backend(ABC):
 
     @abstractmethod
     def with_score_head(self, config: PoolingConfig) -> PoolingConfig:
-        """A reranker's pooling config, with whatever of its head the runner does not compute."""
+        """A reranker's or a classifier's pooling config, with whatever of its head the runner does not compute."""
 
     @abstractmethod
     def check_loras(self) -> None:
@@ -104,8 +104,10 @@ class Backend(ABC):
             self.check_loras()
         if weights.task != "generate":
             pooling_config = self._open_pooling(tokenizer, adapters)
-            if head_of(checkpoint, settings) == "rerank":
+            if (head := head_of(checkpoint, settings)) != "embed":
                 pooling_config = self.with_score_head(pooling_config)
+            if head == "tokens":  # the answer follows the last token, whichever that is
+                pooling_config = replace(pooling_config, unscored_token=None)
         vision, why_text_only, warnings = self._open_vision(tokenizer)
         if merged:
             merge_the_rest(merged, weights, vision, why_text_only, settings)
@@ -113,13 +115,13 @@ class Backend(ABC):
 
     def check_pooling(self, adapter: Adapter, tokenizer: Tokenizer | None) -> None:
         """Raises if sentence-transformers saved the adapter with another pooling config than the model has."""
-        if self.weights.task != "generate" and saved_task(adapter.folder) == self.weights.task:
+        if self.weights.task != "generate" and is_saved_for(adapter.folder, self.weights.task):
             self._open_pooling(tokenizer, [adapter])
 
     def _open_pooling(self, tokenizer: Tokenizer | None, adapters: list[Adapter]) -> PoolingConfig:
         assert tokenizer
-        width = 1 if head_of(self.checkpoint, self.settings) == "rerank" else self.hidden_size
-        return open_pooling_config(self.checkpoint, self.weights.task, width, tokenizer, self.settings, adapters)
+        task, hidden = self.weights.task, self.hidden_size
+        return open_pooling_config(self.checkpoint, task, hidden, tokenizer, self.settings, adapters)
 
     def _open_vision(self, tokenizer: Tokenizer | None) -> tuple[Vision | None, str, list[Finding]]:
         checkpoint, task = self.checkpoint, self.weights.task
@@ -130,7 +132,7 @@ class Backend(ABC):
                 [],
             )
         except UnsuitedError as error:
-            reason = str(error) if self.weights.task == "generate" else "it embeds or reranks only text"
+            reason = str(error) if self.weights.task == "generate" else f"a model whose task is {task} reads only text"
         if not (has_tower(self.checkpoint) and self.settings.limit_mm_per_prompt):
             return None, reason, []
         message = f"This model will refuse images, because {reason}."

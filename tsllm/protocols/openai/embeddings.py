@@ -1,6 +1,7 @@
 """OpenAI's v1/embeddings, and reranking as Cohere and Jina have it."""
 
 import base64
+import hashlib
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -9,9 +10,10 @@ import numpy as np
 import pydantic_core
 from pydantic import Field
 
-from tsllm.engine.embedder import ranking, score
+from tsllm.engine.embedder import PairOptions
 from tsllm.engine.input_processor import Prompt
 from tsllm.engine.pooling import Pooling
+from tsllm.engine.scores import ranking, score
 from tsllm.errors import RequestError, shown
 from tsllm.protocols.http.fields import Json, Object, parse
 from tsllm.protocols.http.limits import check_prompt_tokens
@@ -28,6 +30,7 @@ class PoolingRequest(Object):
     truncation: bool | None = None  # Jina's and Voyage's name for it
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)  # vLLM's
     priority: int = 0
+    cache_salt: str = ""
 
     @property
     def cut(self) -> bool | int | None:
@@ -35,6 +38,10 @@ class PoolingRequest(Object):
         if self.truncate_prompt_tokens is not None:
             return self.truncate_prompt_tokens
         return self.truncation if self.truncate is None else self.truncate or bool(self.truncation)
+
+    @property
+    def cut_if_asked(self) -> bool | int:
+        return False if self.cut is None else self.cut
 
 
 class EmbeddingRequest(PoolingRequest):
@@ -45,7 +52,24 @@ class EmbeddingRequest(PoolingRequest):
     input_type: str | None = None
 
 
-class RerankRequest(PoolingRequest):
+class PromptVariables(Object):
+    instruction: str | None = None
+
+
+class PairRequest(PoolingRequest):
+    """vLLM's options for a query with documents."""
+
+    instruction: str | None = None
+    chat_template_kwargs: PromptVariables | None = None
+    max_tokens_per_query: int = Field(default=0, ge=0)
+    use_activation: bool = True
+
+    @property
+    def given_instruction(self) -> str | None:
+        return (self.chat_template_kwargs and self.chat_template_kwargs.instruction) or self.instruction
+
+
+class RerankRequest(PairRequest):
     query: str
     documents: list[Any]
     top_n: int | None = Field(default=None, ge=1)
@@ -69,7 +93,7 @@ def create_embeddings(served: Served, body: Json) -> Reply:
     def render() -> bytes:
         # pydantic's encoder writes floats five times as fast as Python's. One vector is a list at a time.
         items = ({"object": "embedding", "index": i, "embedding": encoded(each)} for i, each in enumerate(vectors()))
-        return pydantic_core.to_json({"object": "list", "data": items, "model": served.name, "usage": _usage(poolings)})
+        return pydantic_core.to_json({"object": "list", "data": items, "model": served.name, "usage": usage(poolings)})
 
     return pooled_reply(poolings, render)
 
@@ -78,7 +102,7 @@ def start_embeddings(served: Served, request: EmbeddingRequest) -> tuple[list[Po
     """The texts for the engine, and what gives their vectors once they have finished."""
     embedder, given = served.model.require_embedder("embed"), request.input
     inputs: list[Prompt] = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
-    _check_count(len(inputs), "input")
+    check_text_count(len(inputs), "input")
     for index, each in enumerate(inputs):
         if not isinstance(each, str | list):
             message = f"input must be a text, a list of token ids, or a list of either, and input.{index} is"
@@ -86,8 +110,8 @@ def start_embeddings(served: Served, request: EmbeddingRequest) -> tuple[list[Po
     embedder.check_dimensions(request.dimensions)
     edited = [served.hooks.prompt(each) if isinstance(each, str) else each for each in inputs]
     prompt = embedder.prompt(request.prompt_name, request.input_type)
-    poolings = embedder.texts(edited, prompt, False if request.cut is None else request.cut, request.input_type)
-    return _placed(served, poolings, request), lambda: [embedder.vector(each, request.dimensions) for each in poolings]
+    poolings = embedder.texts(edited, prompt, request.cut_if_asked, request.input_type)
+    return placed(served, poolings, request), lambda: [embedder.vector(each, request.dimensions) for each in poolings]
 
 
 def rerank_v2(served: Served, body: Json) -> Reply:
@@ -100,12 +124,15 @@ def rerank(served: Served, body: Json, *, truncates: bool = False) -> Reply:
     poolings = [chunk for chunks in documents for chunk in chunks]
 
     def render() -> bytes:
-        results = [each._asdict() for each in ranking([max(chunks, key=score) for chunks in documents], request.top_n)]
+        best = [max(chunks, key=score) for chunks in documents]
+        results = [each._asdict() for each in ranking(best, request.top_n)]
+        for result in () if request.use_activation else results:
+            result["relevance_score"] = score(best[result["index"]])
         for result in results if request.return_documents else ():
             document = request.documents[result["index"]]
             result["document"] = document if isinstance(document, dict) else {"text": document}
         return pydantic_core.to_json(
-            {"id": reply_id, "model": served.name, "results": results, "usage": _usage(poolings)}
+            {"id": reply_id, "model": served.name, "results": results, "usage": usage(poolings)}
         )
 
     return pooled_reply(poolings, render).named(reply_id)
@@ -118,7 +145,7 @@ def start_pairs(served: Served, request: RerankRequest, *, truncates: bool = Fal
     `truncates` it is cut, as in v2.
     """
     embedder = served.model.require_embedder("rerank")
-    _check_count(len(request.documents), "documents")
+    check_text_count(len(request.documents), "documents")
     texts = [_text_of(each, request.rank_fields, f"documents.{index}") for index, each in enumerate(request.documents)]
     cut, tokens, max_chunks = request.cut, request.max_tokens_per_doc, request.max_chunks_per_doc
     if truncates and cut is None:
@@ -128,8 +155,9 @@ def start_pairs(served: Served, request: RerankRequest, *, truncates: bool = Fal
     if cut is not None:
         max_chunks = max_chunks or 1
     query = served.hooks.prompt(request.query)
-    documents = embedder.chunks(query, texts, False if cut is None else cut, tokens, max_chunks)
-    _placed(served, [chunk for chunks in documents for chunk in chunks], request)
+    options = PairOptions(request.given_instruction, request.max_tokens_per_query)
+    documents = embedder.chunks(query, texts, False if cut is None else cut, tokens, max_chunks, options)
+    placed(served, [chunk for chunks in documents for chunk in chunks], request)
     return documents
 
 
@@ -148,17 +176,22 @@ def pooled_reply(poolings: Sequence[Pooling], render: Callable[[], bytes]) -> Re
     return Reply([Choice(pooling) for pooling in poolings], render)
 
 
-def _check_count(count: int, param: str) -> None:
+def check_text_count(count: int, param: str) -> None:
     if not 0 < count <= MAX_TEXTS:
         raise RequestError(f"{param} has {count} items, and a request may have 1 to {MAX_TEXTS}.", param)
 
 
-def _placed(served: Served, poolings: list[Pooling], request: PoolingRequest) -> list[Pooling]:
+def placed(served: Served, poolings: list[Pooling], request: PoolingRequest) -> list[Pooling]:
     check_prompt_tokens(sum(len(pooling.tokens) for pooling in poolings), "input")
+    salt = hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest() if request.cache_salt else b""
     for pooling in poolings:
+        pooling.cache_salt = salt
         pooling.adapter, pooling.priority = served.adapter, fair_priority(request.priority)
     return poolings
 
 
-def _usage(poolings: Sequence[Pooling]) -> Json:
-    return dict.fromkeys(("prompt_tokens", "total_tokens"), sum(len(pooling.tokens) for pooling in poolings))
+def usage(poolings: Sequence[Pooling]) -> Json:
+    counts: Json = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(len(pooling.tokens) for pooling in poolings))
+    if cached := sum(pooling.num_cached_tokens or 0 for pooling in poolings):
+        counts["prompt_tokens_details"] = {"cached_tokens": cached}
+    return counts

@@ -33,6 +33,7 @@ class BatchItem(NamedTuple):
 
     choices: Sequence[Choice]
     result: Callable[[], Any]
+    numbers: Callable[[], Any] | None = None  # its part of an FP32 tensor, if that is not the result itself
 
 
 class Predictor(Protocol):
@@ -45,7 +46,15 @@ class Predictor(Protocol):
     def predict_tokens(self, prompt: str, options: Json, *, stream: bool, details: bool) -> Reply: ...
 
 
-def batch_reply(predictor: Predictor, items: Any, options: Json, param: str, wrap: Callable[[list[Any]], Any]) -> Reply:
+def batch_reply(
+    predictor: Predictor,
+    items: Any,
+    options: Json,
+    param: str,
+    wrap: Callable[[list[Any]], Any],
+    *,
+    as_tensor: bool = False,
+) -> Reply:
     if not isinstance(items, list):
         raise RequestError(f"{param} must be a list, not {shown(items)}.", param)
     check_count(len(items), param)
@@ -61,7 +70,8 @@ def batch_reply(predictor: Predictor, items: Any, options: Json, param: str, wra
         check_count(len(choices) or 1, param)
         prompt_tokens += sum(choice.generation.num_prompt_tokens for choice in jobs[-1].choices)
         check_prompt_tokens(prompt_tokens, param)
-    return Reply(choices, lambda: to_json(wrap([job.result() for job in jobs])))
+    results = [job.numbers if as_tensor and job.numbers else job.result for job in jobs]
+    return Reply(choices, lambda: to_json(wrap([result() for result in results])))
 
 
 def open_envelope(predictor: Predictor, body: Json, call: Call) -> Reply | None:
@@ -148,7 +158,7 @@ def _infer(predictor: Predictor, body: Json, *, encoded: bool) -> Reply:
         data = [r if encoded or isinstance(r, str) else to_json(r).decode() for r in results]
         return _infer_response(predictor.served, body.get("id"), predictor.output_name, data)
 
-    return batch_reply(predictor, texts, options, "inputs", wrap)
+    return batch_reply(predictor, texts, options, "inputs", wrap, as_tensor=True)
 
 
 def _tensor(tensor: Any, encoded: bool) -> tuple[str, list[Any]]:

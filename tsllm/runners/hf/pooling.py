@@ -1,4 +1,4 @@
-"""Embedders and rerankers that have no description, on transformers' modules. Each span is a whole text."""
+"""Embedders, rerankers and classifiers with no description, on transformers' modules. Each span is a whole text."""
 
 import inspect
 from collections.abc import Iterator
@@ -14,12 +14,16 @@ _LEAST_FILL = 0.8  # of a row of a padded batch
 
 
 class PoolingRunner:
-    """Gives hidden states, or for a reranker each pair's score as a state of one number."""
+    """Gives hidden states, or for a model with a head each text's scores as its one state."""
 
     def __init__(self, decoder: Decoder) -> None:
         self.vocab_size, self._decoder, model = decoder.vocab_size, decoder, decoder.model
-        self._scores = decoder.architecture.task == "rerank"
+        self._scores, self._answers = decoder.architecture.task != "embed", decoder.architecture.task == "tokens"
         self._padding = getattr(model.config, "pad_token_id", None)
+        # An LM head is read at the last position, and BART's head needs as many end tokens in every row.
+        self._is_batched = self._padding is not None and not (
+            self._answers or (self._scores and getattr(model.config, "is_encoder_decoder", False))
+        )
         self._keywords = inspect.signature(model.forward).parameters
         self._has_segments = "token_type_ids" in self._keywords and getattr(model.config, "type_vocab_size", 0) > 1
         if (
@@ -42,7 +46,7 @@ class PoolingRunner:
         """Texts of like length, the longest first."""
         batch: list[Span] = []
         for span in sorted(spans, key=lambda span: -len(span.tokens)):
-            if batch and (self._padding is None or len(span.tokens) < _LEAST_FILL * len(batch[0].tokens)):
+            if batch and (not self._is_batched or len(span.tokens) < _LEAST_FILL * len(batch[0].tokens)):
                 yield batch
                 batch = []
             batch.append(span)
@@ -58,6 +62,8 @@ class PoolingRunner:
         inputs = {"input_ids": ids, "attention_mask": mask} | (
             {"token_type_ids": segments} if self._has_segments else {}
         )
-        options = {"use_cache": False} if "use_cache" in self._keywords else {}
+        wanted = {"use_cache": False, "logits_to_keep": 1}
+        options = {name: value for name, value in wanted.items() if name in self._keywords}
         output = self._decoder.model(**{name: x.to(self._decoder.device) for name, x in inputs.items()}, **options)
-        return np.asarray((output.logits if self._scores else output.last_hidden_state).float().cpu().numpy())
+        rows = output.logits[:, -1] if self._answers else output.logits if self._scores else output.last_hidden_state
+        return np.asarray(rows.float().cpu().numpy())

@@ -41,7 +41,15 @@ class MessageFrame:
 
     @property
     def size(self) -> int:
-        return len(self._encode([""] * len(self._roles), ""))
+        return self.size_with("")
+
+    def size_with(self, prompt: str) -> int:
+        return len(self._encode([""] * len(self._roles), prompt))
+
+    def user_prompt(self, text: str) -> str | None:
+        """A request's own text as a prompt, in which it stays text. None if the template leaves prompts out."""
+        probes = _PROBES[: len(self._roles)]
+        return self._guard.field(text) if self._render(probes, "one") != self._render(probes, "other") else None
 
     def fault(self) -> str | None:
         """Why the template is unusable, as a clause for an error message, or None if it works."""
@@ -63,8 +71,8 @@ class MessageFrame:
         if not cuts.limit:
             yield from ([Framed(self._encode([query, document], prompt))] for document in documents)
             return
-        query_places, probe = self._places(query), self._render(_PROBES, prompt)
-        room = cuts.limit - len(self._encode(["", ""], prompt))
+        query_places, room = self._places(query), max(1, cuts.limit - self.size_with(prompt))
+        probe = self._render(_PROBES, prompt and "prompt")
         is_document_last = probe.rfind(_PROBES[0]) < probe.find(_PROBES[1])
         for document in documents:
             places = self._places(document)

@@ -17,7 +17,9 @@ def write_pooling(keys: MetadataKeys, folder: Path) -> None:
     """A model that pools nothing gets no files, and so generates."""
     kind = keys.get("pooling_type", PoolingType.NONE)
     if kind == PoolingType.RANK:
-        raise keys.refusal("pooling_type", "which is a reranker's. Build a reranker from its original files")
+        raise keys.refusal(
+            "pooling_type", "which is a reranker's that does not answer yes or no. Build that from its original files"
+        )
     keys.require("pooling_type", PoolingType.NONE, *_UNSPECIFIED, *_MODES)
     if kind in _MODES:
         modules = [{"type": f"sentence_transformers.models.{name}", "path": path} for name, path in _MODULES.items()]

@@ -14,16 +14,18 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from tsllm.checkpoints.folder import MAX_LAYERS, Checkpoint
+from tsllm.checkpoints.labels import HEAD_TOKENS
 from tsllm.errors import OTHER_MODELS, ModelError, shown
 from tsllm.models.aliases import known_class, known_type
 
 _OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration|MultimodalLM)[A-Z]")
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _PROJECTOR = re.compile(r"(model\.)?(multi_modal_projector|connector|embed_vision|embed_audio)")
-_AUTO_CLASSES = {  # by task, each with its table of classes' names
+_AUTO_CLASSES = {  # by head, each with its table of classes' names
     "generate": ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"),
     "embed": ("AutoModel", "MODEL_MAPPING_NAMES"),
-    "rerank": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES"),
+    "tokens": ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"),
+    "classify": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES"),
 }
 _WRAPPERS_TABLE = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
 _LARGEST_BUFFER = 1 << 26  # in numbers
@@ -42,12 +44,13 @@ class Architecture:
         _check_code(checkpoint.config, *_AUTO_CLASSES[task], trusted=trust_remote_code)
         with explained():
             config = _config(checkpoint, trusted=trust_remote_code)
-            factory = (
-                _factory(config, trusted=trust_remote_code) if task == "generate" else _pooling_factory(config, task)
-            )
+            is_causal = task in ("generate", "tokens")
+            factory = _factory(config, trusted=trust_remote_code) if is_causal else _pooling_factory(config, task)
             options |= {"dtype": self.dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
             with weightless():
                 self.model: Any = factory.from_config(config, **options).eval()
+                if task == "tokens":
+                    _narrow_lm_head(self.model, len(checkpoint.config.get(HEAD_TOKENS) or ("yes", "no")))
             self.text_config = self.model.config.get_text_config()
             self.vocab_size: int = self.text_config.vocab_size
             self.max_positions, self.rope_switch = _lengths(self.text_config)
@@ -135,9 +138,17 @@ def _factory(config: Any, *, trusted: bool) -> Any:
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return AutoModelForImageTextToText
     raise ModelError(
-        f"The architecture {shown(name)} is not a causal language model, an embedder or a reranker with one label, "
+        f"The architecture {shown(name)} is not a causal language model, an embedder, a reranker or a text classifier, "
         f"which are what `tsllm build` takes. {OTHER_MODELS}"
     )
+
+
+def _narrow_lm_head(model: Any, outputs: int) -> None:
+    """To the rows that loading/token_head.py leaves. The model's own code still scales or caps the logits."""
+    head = getattr(model, "lm_head", None)
+    if not isinstance(head, nn.Linear):
+        raise ModelError(f"{type(model).__name__} has no plain lm_head, from which the score of an answer would come.")
+    model.lm_head = nn.Linear(head.in_features, outputs, head.bias is not None, dtype=head.weight.dtype)
 
 
 def _pooling_factory(config: Any, task: str) -> Any:

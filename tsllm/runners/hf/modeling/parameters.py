@@ -65,7 +65,7 @@ class HfWeights(Weights):
         module, shape = self._model.get_submodule(owner), tuple(blank.shape)
         layout = _layout(module, own, shape)
         precision = Precision.LOW
-        if _NEVER_QUANTIZED.search(name):
+        if _NEVER_QUANTIZED.search(name) or (self.architecture.task == "tokens" and owner == "lm_head"):
             precision = Precision.EXACT
         elif isinstance(module, nn.Embedding) or module is self._model.get_output_embeddings():
             precision = Precision.INT8
