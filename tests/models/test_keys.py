@@ -82,6 +82,19 @@ def test_other_keys_change_nothing(family, keys, tmp_path):
         assert_serves_as(llm, model)
 
 
+def test_the_first_release_of_lfm3_means_proportional_rope_by_default(tmp_path):
+    ropes = saved_config("lfm3")["rope_parameters"]
+    ropes["full_attention"]["rope_type"] = "default"
+    model = with_keys(tmp_path, "lfm3", {"rope_parameters": ropes})
+    with LLM(tmp_path, runner="native") as llm:
+        assert_serves_as(llm, model)
+
+
+def test_a_qwen_for_a_million_tokens_stops_where_it_would_need_dual_chunk_attention():
+    chunks = {"chunk_size": 128, "local_size": 16, "original_max_position_embeddings": 128}
+    assert describe(saved_config("qwen2") | {"dual_chunk_attention_config": chunks}).max_positions == 128
+
+
 def test_granite_vision_scales_its_logits(tmp_path):
     text = BASE | NATIVE["granite"] | {"model_type": "granite"}
     model = save_family(tmp_path, "llava_next", text_config=text)

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tsllm.cli import options
+from tsllm.cli.output import printable
 from tsllm.utils.findings import enforce
 from tsllm.utils.sizes import format_size
 
 if TYPE_CHECKING:
     from tsllm.archive.builder import Build
+    from tsllm.checkpoints.folder import Checkpoint
+    from tsllm.settings import Settings
 
 _MOST_MEASURED_BYTES = 2 << 30  # of int4 weights: about 3 billion parameters
 
@@ -67,8 +70,15 @@ def build(
         calibration,
     )
     recipe.check_target(force=force)
-    write(Build(recipe))
+    write(Build(recipe, announce))
     gc.freeze()  # or the exit would search them all
+
+
+def announce(checkpoint: "Checkpoint", settings: "Settings") -> None:
+    from tsllm.loading.forecast import forecast
+
+    for finding in forecast(checkpoint, settings).findings():
+        print(printable(finding.message), flush=True)
 
 
 def write(job: "Build") -> None:
@@ -95,6 +105,8 @@ def write(job: "Build") -> None:
         target = job.write(lambda entry, size: progress.advance(bars[group(entry)], size))
     size = format_size(sum(entry.size for entry in job.entries))
     print(f"Built {target} ({size}, {job.weights.layer_format} weights).", flush=True)
+    if job.checkpoint.mmproj:
+        print(f"Its vision tower is that of {job.checkpoint.mmproj}.", flush=True)
     if note := conversion_report(job.weights):
         print(note, flush=True)
     if job.weights.quantization == "int4" and not (job.weights.stored_quantization or job.weights.scheme):

@@ -42,7 +42,15 @@ def doctor(
     findings = [*examination.findings(), *examine_server(ts_config, port, is_stock=stock)]
     healthy = all(finding.level != "error" for finding in findings)
     if as_json:
-        print(json.dumps({"ok": healthy, "findings": [asdict(finding) for finding in findings]}, indent=2))
+        known = examination.forecast
+        report: dict[str, object] = {
+            "ok": healthy,
+            "runner": known and known.runner,
+            "runner_reason": known and known.reason,
+        }
+        report["task"] = known and known.task
+        report |= {"memory": known.memory() if known else {}, "findings": [asdict(finding) for finding in findings]}
+        print(json.dumps(report, indent=2))
     else:
         for finding in findings:
             print(printable(f"{finding.level:<8}{finding.check:<10}{finding.message}"))

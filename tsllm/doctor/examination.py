@@ -27,12 +27,13 @@ from tsllm.archive.ordinary import OrdinaryArchive, open_archive
 from tsllm.archive.reader import Archive
 from tsllm.archive.recipe import default_name
 from tsllm.archive.stock import new_handler
-from tsllm.checkpoints.folder import MAX_SIZE, Checkpoint
+from tsllm.checkpoints.folder import MAX_SIZE, VOCABULARY_FILES, Checkpoint
 from tsllm.checkpoints.tasks import task_of
 from tsllm.doctor import host, properties
 from tsllm.doctor.ordinary import check_ordinary
 from tsllm.engine.defaults import Defaults
 from tsllm.errors import TsllmError
+from tsllm.loading.forecast import Forecast, forecast
 from tsllm.loading.selection import fetch_checkpoint
 from tsllm.runners.base import Footprint
 from tsllm.settings import Settings
@@ -58,6 +59,8 @@ class Examination:
         self._ordinary: OrdinaryArchive | None = None
         self._settings = Settings()
         self._size: Footprint | None = None
+        self._has_ranks_on_gpus = False
+        self.forecast: Forecast | None = None  # once the findings have come as far as a model's configuration
 
     def findings(self) -> Iterator[Finding]:
         logging.getLogger("tsllm").setLevel(logging.ERROR)  # what a load would log is a finding here
@@ -71,6 +74,7 @@ class Examination:
             probe = pool.submit(host.probe_gpu, self._settings)
             yield from host.check_java()
             yield from check_packages(self._archive.manifest.requirements if self._archive else layout.REQUIREMENTS)
+            self._has_ranks_on_gpus = self._settings.tensor_parallel_size > 1 and bool(probe.result()[0])
             if self._archive:
                 yield from _guarded("files", COPY_AGAIN, self._examine_archive)
             elif self._model and not is_archive(self._model):
@@ -119,20 +123,39 @@ class Examination:
             yield from check_imports(files, handler)
         yield from host.check_disk(self._archive)
         with self._archive.checkpoint(weights=False) as checkpoint:
+            yield from _guarded("runner", "Correct the setting.", lambda: self._archive_runner(checkpoint))
             tokenizer = load_tokenizer(checkpoint)
             yield from check_known_prompt(self._archive.manifest, checkpoint.folder, tokenizer)
             yield from ChatFormat.load(checkpoint.folder, tokenizer, self._settings).findings()
             override, vocab_size = self._settings.override_generation_config, MAX_SIZE
             Defaults.read(checkpoint, tokenizer, override, vocab_size, task_of(checkpoint, self._settings))
 
+    def _archive_runner(self, checkpoint: Checkpoint) -> Iterator[Finding]:
+        """Its weights have one format, whose size the manifest has. An archive's own code is not run to find out."""
+        if not self._settings.trust_remote_code:
+            self.forecast = forecast(checkpoint, self._settings, on_gpu=self._has_ranks_on_gpus, with_memory=False)
+            yield self.forecast.runner_finding()
+
     def _examine_model(self) -> Iterator[Finding]:
         assert self._model
         checkpoint = fetch_checkpoint(self._model, self._settings, download_weights=False)
-        tokenizer = checked_tokenizer(checkpoint, self._settings)
-        if not Path(self._model).expanduser().exists() and not _is_downloaded(checkpoint):
-            message = "The configuration can be run. The weights are not downloaded, so they and memory are unchecked."
-            yield Finding("model", "warning", message, "Run `tsllm build`, and then the doctor on the archive.")
+        self.forecast = forecast(checkpoint, self._settings, on_gpu=self._has_ranks_on_gpus)
+        yield from self.forecast.findings()
+        is_local = Path(self._model).expanduser().exists()
+        if not (_has_some_weights(checkpoint) if is_local else _is_downloaded(checkpoint)):
+            self._size = self.forecast.footprints[self.forecast.format]
+            if not is_local or any((checkpoint.folder / name).exists() for name in VOCABULARY_FILES):
+                checked_tokenizer(checkpoint, self._settings)
+            lack = "The folder has no weights" if is_local else "The weights are not downloaded"
+            message = f"The configuration can be run. {lack}, so they are unchecked, and memory is an estimate."
+            fix = (
+                "Add the weights and the tokenizer."
+                if is_local
+                else "Run `tsllm build`, and then the doctor on the archive."
+            )
+            yield Finding("model", "warning", message, fix)
             return
+        tokenizer = checked_tokenizer(checkpoint, self._settings)
         backend, additions, _, findings = check_model(checkpoint, self._settings, tokenizer)
         self._size = backend.estimate(additions, backend.open_draft(tokenizer))
         yield Finding("model", "ok", "The shards are whole and match config.json, and the tokenizer can be read.")
@@ -161,3 +184,8 @@ def examine_server(ts_config: Path | None, port: int, *, is_stock: bool) -> Iter
 
 def _is_downloaded(checkpoint: Checkpoint) -> bool:
     return all((checkpoint.folder / name).exists() for name in checkpoint.shard_names())
+
+
+def _has_some_weights(checkpoint: Checkpoint) -> bool:
+    """An index counts, so that a missing shard is an error."""
+    return not checkpoint.shard_names() or (checkpoint.folder / checkpoint.weight_file).exists()

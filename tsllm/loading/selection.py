@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub.sources import find_checkpoint
+from tsllm.checkpoints.labels import count_labels
 from tsllm.checkpoints.quantized.schemes import published_scheme
-from tsllm.checkpoints.tasks import count_labels, head_of
-from tsllm.errors import OTHER_MODELS, ModelError, SettingsError, UnsuitedError, shown
+from tsllm.checkpoints.tasks import head_of, task_of
+from tsllm.errors import ModelError, SettingsError, UnsuitedError, shown
 from tsllm.models.registry import describe, unimplemented_option
 from tsllm.native.abi import NativeError, library
 from tsllm.settings import DESCRIBED_RUNNERS, Settings
@@ -73,8 +74,14 @@ def fetch_checkpoint(
         if not Path(model).expanduser().exists() and why_not_native(checkpoint, as_built(settings)):
             hf_architecture(checkpoint, settings, "float32")
 
+    takes_images = settings.limit_mm_per_prompt and settings.task in ("auto", "generate")
     return find_checkpoint(
-        model, vet, revision=revision, code=settings.trust_remote_code, download_weights=download_weights
+        model,
+        vet,
+        revision=revision,
+        code=settings.trust_remote_code,
+        download_weights=download_weights,
+        mmproj=(settings.mmproj or "auto") if takes_images else None,
     )
 
 
@@ -84,14 +91,13 @@ def _runs_own_code(checkpoint: Checkpoint, settings: Settings) -> bool:
 
 
 def checked_task(checkpoint: Checkpoint, settings: Settings) -> str:
-    task = head_of(checkpoint, settings)
-    if task == "rerank" and (count := count_labels(checkpoint)) != 1:
-        raise ModelError(
-            f"A reranker is a sequence classifier with one label, and this model has {shown(count)}. {OTHER_MODELS}"
-        )
+    """The transformer's head, in the words of `head_of`."""
+    task, head = task_of(checkpoint, settings), head_of(checkpoint, settings)
+    if (task, head) == ("rerank", "classify") and (count := count_labels(checkpoint.config)) != 1:
+        raise ModelError(f"A reranker has one label, and this model has {count}. Its task is classify.")
     if task != "generate" and (settings.demands_speculation or settings.tensor_parallel_size > 1):
         raise SettingsError(f"This model's task is {task}, to which speculation and tensor_parallel_size do not apply.")
-    return task
+    return head
 
 
 def hf_architecture(checkpoint: Checkpoint, settings: Settings, dtype: str) -> "Architecture":

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.lora import Adapter
@@ -14,11 +15,15 @@ from tsllm.loading.backends.cpu import CpuBackend
 from tsllm.loading.cpu_dtype import multiplies_in_bfloat16
 from tsllm.loading.prediction_head import with_prediction_head
 from tsllm.loading.selection import as_built, checked_task, hf_architecture, why_not_native
+from tsllm.loading.token_head import cut_lm_head
 from tsllm.models.registry import unimplemented_option
 from tsllm.models.weights import DescribedWeights
 from tsllm.platform.devices import Gpu, find_gpu
 from tsllm.settings import Settings
 from tsllm.utils.fallbacks import fall_back
+
+if TYPE_CHECKING:
+    from tsllm.runners.hf.modeling.architecture import Architecture
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +34,7 @@ def open_for_serving(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None
         logger.warning("dtype is %s, which this runner has only on a GPU: it computes in float32", settings.dtype)
     if not settings.trust_remote_code and (option := unimplemented_option(checkpoint.config)):
         logger.warning("config.json has %s, which is ignored, so the output may differ from the publisher's", option)
+    cut_lm_head(checkpoint, settings)
     dtype = _dtype(checkpoint, settings, gpu)
     if why_not:
         if settings.runner == "auto":
@@ -50,6 +56,7 @@ def open_for_build(
     checkpoint: Checkpoint, settings: Settings, adapter: Adapter | None = None, *, keeps_fp8: bool = False
 ) -> Backend:
     """The weights of either backend make an archive that every runner of that model reads."""
+    cut_lm_head(checkpoint, settings)
     if why_not_native(checkpoint, as_built(settings)):
         return _hf_backend(checkpoint, settings, None, "float32", adapter)
     keeps_fp8 = settings.device.startswith("cuda") or (keeps_fp8 and settings.device == "auto")
@@ -86,10 +93,20 @@ def _described_weights(
 def _hf_backend(
     checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None, dtype: str, adapter: Adapter | None = None
 ) -> Backend:
+    return open_on_modules(checkpoint, settings, hf_architecture(checkpoint, settings, dtype), gpu, adapter)
+
+
+def open_on_modules(
+    checkpoint: Checkpoint,
+    settings: Settings,
+    architecture: "Architecture",
+    gpu: Gpu | None = None,
+    adapter: Adapter | None = None,
+) -> Backend:
     from tsllm.loading.backends.hf import HfBackend
     from tsllm.runners.hf.modeling.parameters import HfWeights
 
-    weights = HfWeights(hf_architecture(checkpoint, settings, dtype), checkpoint, settings.quantization, adapter)
+    weights = HfWeights(architecture, checkpoint, settings.quantization, adapter)
     _set_task(weights, checkpoint, settings)
     return HfBackend(checkpoint, settings, weights, gpu)
 

@@ -36,8 +36,12 @@ def lfm3(b: Builder) -> Description:
 def _attention(b: Builder, index: int, kind: str) -> Attention:
     c = b.config
     shared = {key: c.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    own = (c.get("rope_scaling") or c.get("rope_parameters") or _ROPES)[kind]
-    rope, bias = read_rope(shared | own, b.head_dim, b.max_positions), c.flag("attention_bias")
+    options = shared | (c.get("rope_scaling") or c.get("rope_parameters") or _ROPES)[kind]
+    if options.get("rope_type", "default") == "default" and "type" not in options:
+        # The first release says "default" where its own code, and llama.cpp's converter, apply partial_rotary_factor
+        # in this way. transformers would rotate the whole head. Without the factor the two types are the same.
+        options |= {"rope_type": "proportional", "factor": 1}
+    rope, bias = read_rope(options, b.head_dim, b.max_positions), c.flag("attention_bias")
     gate = b.linear(f"layers.{index}.self_attn.g_proj", b.heads, b.hidden, precision=Precision.INT8)
     attention = b.attention(
         index, rope, bias=bias, out_bias=bias, head_norms=True, window=b.window() * (kind == SLIDING)

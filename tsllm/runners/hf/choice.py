@@ -52,6 +52,20 @@ def why_not_packed(architecture: Architecture, settings: Settings) -> str | None
     return None
 
 
+def expected_runner(architecture: Architecture, settings: Settings) -> tuple[str, str | None]:
+    """The runner that a load is likely to choose, without any weights, and why it is not the packed one."""
+    model, reason = architecture.model, why_not_packed(architecture, settings)
+    if architecture.task != "generate":
+        return "padded", None
+    if settings.runner in ("packed", "sequential"):
+        return settings.runner, None
+    if not reason and getattr(model, "_is_stateful", False):
+        reason = "it has recurrent layers"
+    if not reason and not model._supports_attention_backend:
+        reason = "its attention cannot be replaced"
+    return "sequential" if reason else "packed", reason
+
+
 def own_slots(weights: HfWeights, settings: Settings, rank: int) -> list[Slot]:
     """A rank's part of the weights. Raises if the settings ask for what the architecture rules out."""
     architecture, size = weights.architecture, settings.tensor_parallel_size
