@@ -114,7 +114,7 @@ def launch_all(gpu, case):
             *(tensor_of(torch.zeros(size).numpy()) for size in ((16, layout.inputs), (layout.outputs, 16))), 1
         )
         for matrix in weights.description.parts(Matrix)[1:8]
-        if form == "adapters" and (layout := matrix.layout)
+        if form == "adapters" and (layout := matrix.weight.layout)
     }
     model = GpuModel(Parts(gpu, weights, adapters=[adapter] * bool(adapter)))
     runner = GpuRunner(model, Bounds(8192, 256, 256, 8192), CacheSizes({FULL: 100_000, WINDOW: 100_000, STATE: 512}))

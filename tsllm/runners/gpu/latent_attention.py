@@ -21,24 +21,24 @@ from tsllm.runners.gpu.parts import Parts, Shard
 from tsllm.runners.gpu.step import GpuStep, Memory
 
 
+def _as_floats(matrix: HeadMatrices, parts: Parts) -> np.ndarray:
+    weight, inputs = parts.weights.slot(matrix.weight).matrices, matrix.layout.inputs
+    floats = np.empty((matrix.outputs, inputs), np.float32)
+    for start, values, scales in weight.rows(parts.runtime):
+        stop = start + len(values)
+        wide = weight.tensor.read_floats(start, stop) if scales is None else weight.widen(values, scales, inputs)
+        first, own = select_rows(matrix.rows, start, wide)
+        floats[first : first + len(own)] = own
+    return floats
+
+
 class HeadProducts:
     """One batched product for all heads. Its weights are in the GPU's dtype, since scales run along one side only."""
 
     def __init__(self, matrix: HeadMatrices, share: Shard, parts: Parts) -> None:
         self._gpu, self._transposed, size = parts.gpu, matrix.transposed, matrix.outputs // matrix.heads
-        rows, weight, inputs = (
-            share.of(matrix.heads, size),
-            parts.weights.slot(matrix.weight).matrices,
-            matrix.layout.inputs,
-        )
-        if weight.quantization:
-            chunks = weight.rows(parts.runtime)
-            whole = np.concatenate(
-                [weight.widen(each, scales, inputs) for _, each, scales in chunks if scales is not None]
-            )
-        else:
-            whole = weight.tensor.read_floats()
-        own = torch.from_numpy(select_rows(matrix.rows, 0, whole)[1][rows.start : rows.stop])
+        rows = share.of(matrix.heads, size)
+        own = torch.from_numpy(_as_floats(matrix, parts)[rows.start : rows.stop])
         values = own.to(parts.gpu.device, parts.gpu.dtype, copy=True).unflatten(0, (-1, size))
         self._values = values if matrix.transposed else values.transpose(1, 2)  # [heads, inputs, outputs]
         parts.nbytes += values.nbytes
