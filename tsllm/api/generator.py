@@ -8,10 +8,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from tsllm.engine.embedder import Ranked, ranking
+from tsllm.engine.embedder import PairOptions
 from tsllm.engine.generation import Generation
 from tsllm.engine.input_processor import Prompt
 from tsllm.engine.outputs import Output, Update
+from tsllm.engine.scores import CLASSIFYING_TASKS, SCORING_TASKS, Classified, Ranked, classified, ranking, start_scores
 from tsllm.errors import RequestError, item_name, naming_item
 from tsllm.loading.loaded_model import LoadedModel
 from tsllm.sampling.params import SamplingParams
@@ -139,14 +140,53 @@ class TextGenerator(ABC):
         documents: Sequence[str],
         *,
         top_n: int | None = None,
+        instruction: str | None = None,
         truncate: bool = False,
         lora: str | None = None,
     ) -> list[Ranked]:
-        """Each document's `index` and `relevance_score`, from 0 to 1, best first."""
+        """Each document's `index` and `relevance_score`, from 0 to 1, best first.
+
+        `instruction` says what makes a document relevant, to a model whose prompt has a place for that.
+        """
         listed = [documents] if isinstance(documents, str) else documents
-        poolings = self.model.require_embedder("rerank").pairs(query, listed, truncate)
+        poolings = self.model.require_embedder("rerank").pairs(query, listed, truncate, PairOptions(instruction))
         self._run_as_one(poolings, lora)
         return ranking(poolings, top_n)
+
+    def classify(
+        self,
+        texts: Prompt | Sequence[Prompt | dict[str, str]],
+        *,
+        use_activation: bool = True,
+        truncate: bool = False,
+        lora: Loras = None,
+    ) -> list[Classified]:
+        """The `label` and `probabilities` of each text, list of token ids, or pair as {"text": …, "text_pair": …}.
+
+        Without `use_activation`, the numbers are the logits.
+        """
+        embedder = self.model.require_embedder(*CLASSIFYING_TASKS)
+        items = [texts] if isinstance(texts, dict) else _as_batch(cast(Sequence[Prompt], texts))
+        poolings = [embedder.text_or_pair(item, f"input.{index}", truncate) for index, item in enumerate(items)]
+        self._run_as_one(poolings, lora)
+        return [classified(each, embedder.model, use_activation=use_activation) for each in poolings]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        instruction: str | None = None,
+        use_activation: bool = True,
+        truncate: bool = False,
+        lora: str | None = None,
+    ) -> list[float]:
+        """A reranker's relevance, or an embedder's cosine, for each document with the one query or with its own."""
+        embedder = self.model.require_embedder(*SCORING_TASKS)
+        sides = [[side] if isinstance(side, str) else side for side in (queries, documents)]
+        poolings, scores = start_scores(embedder, *sides, truncate=truncate, instruction=instruction)
+        self._run_as_one(poolings, lora)
+        return scores(use_activation)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return self.model.input_processor.encode(text, add_special_tokens=add_special_tokens)

@@ -57,11 +57,11 @@ class Service(ABC):
             if route in by_route:
                 return Reply.of(by_route[route])
         if route and route not in ROUTES:
-            own = (name for name, each in ROUTES.items() if each.task in (None, served.input_processor.task))
+            own = (name for name, each in ROUTES.items() if not each.tasks or served.input_processor.task in each.tasks)
             routes = ", ".join(name for name in ("v1/models", *own) if name.startswith("v1/"))
             raise RequestError(f"There is no route {shown(route)}. The routes are {routes}.", status=404)
-        if route and (task := ROUTES[route].task):
-            served.input_processor.require_task(task)
+        if route and (tasks := ROUTES[route].tasks):
+            served.input_processor.require_task(*tasks)
         body = {} if route and ROUTES[route].method == "GET" else read_body(replace(call, own_keys=self.own_keys))
         chosen = self._for_model(call.model, None if isinstance(body, str) else body.get("model"))
         if isinstance(body, str):
