@@ -80,6 +80,10 @@ def test_on_rounded_weights_an_adapter_is_as_near_as_the_base_is(settings, tuned
         ("lfm2", ["in_proj", "out_proj", "w1", "w2"]),
         ("gemma4_text", "all-linear"),
         ("qwen3_5_moe_text", r".*(self_attn|linear_attn|shared_expert)\.[a-z_]*proj[a-z_]*|.*shared_expert_gate"),
+        (
+            "qwen4_exp_text",
+            r".*(index_qk_proj|weight_down|weight_up|inject_weight|key_proj|value_proj)",
+        ),
         ("gemma3", r".*language_model.*(q|up)_proj"),
         ("gpt2", ["c_attn", "c_fc", "c_proj"]),
     ],

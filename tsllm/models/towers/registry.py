@@ -17,6 +17,7 @@ TOWERS: dict[str, Callable[[Config, Config, int], TowerDescription]] = {
     "qwen2_vl": qwen.qwen2_vl,
     "qwen3_5": qwen.qwen3_5,
     "qwen3_5_moe": qwen.qwen3_5,
+    **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), qwen.qwen3_5),
     "qwen3_vl": qwen.qwen3_vl,
     "qwen3_vl_moe": qwen.qwen3_vl,
     "smolvlm": clip.idefics3,

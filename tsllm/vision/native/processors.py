@@ -192,6 +192,7 @@ _PROCESSORS: dict[str, type[_Idefics3 | _Llava | _Gemma3 | _Qwen]] = {
     "llava": _Llava,
     "smolvlm": _Idefics3,
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _Qwen),
+    **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), _Qwen),
 }
 
 
