@@ -59,6 +59,11 @@ GLM = HEADS | MOE | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "rout
 LFM2 = GQA | {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3, "block_multiple_of": 8}
 LFM3 = HEADS | WINDOW | {"layer_types": ["conv", "sliding_attention", "full_attention"], "num_hidden_layers": 3}
 QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 40}
+# With few heads, an indexer gives many groups a score of zero, and torch.topk settles such ties in no fixed way.
+QWEN4 = QWEN3_5 | {"hc_count": 3, "hc_lowrank": 20, "output_gate_type": "sigmoid", "indexer_n_heads": 18}
+QWEN4 |= {"indexer_kv_heads": 1, "indexer_head_dim": 24, "indexer_budget": 16, "indexer_compress_ratio": 4}
+QWEN4_MOE = QWEN3_5_MOE | QWEN4 | {"ple_layer_ids": [1], "ple_embed_dim": 48, "heads_per_ngram": 2}
+QWEN4_MOE |= {"ngram_vocab_size_base": 100, "split_ngram_parts": 4}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 16}
 MINISTRAL3 = HEADS | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}
 MSCALE = YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}
@@ -142,6 +147,12 @@ NATIVE = {
     "qwen3_next": QWEN3_5_MOE,
     "qwen3_vl": wrapped(HEADS | MROPE, QWEN_VISION),
     "qwen3_vl_moe": wrapped(HEADS | EXPERTS | MROPE | {"moe_intermediate_size": 24}, QWEN_VISION),
+    "qwen4": wrapped(QWEN4, QWEN_VISION),
+    "qwen4_exp": wrapped(QWEN4_MOE, QWEN_VISION),
+    "qwen4_exp_text": QWEN4_MOE,
+    "qwen4_moe": wrapped(QWEN4_MOE, QWEN_VISION),
+    "qwen4_moe_text": QWEN4_MOE,
+    "qwen4_text": QWEN4,
     "smollm3": GQA | {"no_rope_layer_interval": 2},
     "smolvlm": wrapped(HEADS | {"model_type": "llama"}),
 }  # fmt: skip
@@ -174,6 +185,7 @@ REPEATS = {
     *("gemma3_text", "gemma4_text moe", "gemma4_unified", "gemma4_unified_text", "glm4_moe", "granitemoe", "idefics3"),
     *("llava", "llava_onevision", "ministral", "mistral", "mistral3", "mixtral", "olmo3", "qwen2", "qwen2_5_vl"),
     *("qwen2_vl", "qwen3", "qwen3_5", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_vl_moe", "smolvlm"),
+    *("qwen4", "qwen4_exp", "qwen4_moe", "qwen4_moe_text", "qwen4_text"),
 }
 
 

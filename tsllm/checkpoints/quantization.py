@@ -99,7 +99,7 @@ class Weight:
             return "int8_rotated"
         if self.scales and self.scales.shape[2:] == (2,) and self.quantization != "int6":
             return f"{self.quantization}_offset"
-        return self.quantization or FLOAT_FORMATS[self.tensor.dtype]
+        return self.quantization or FLOAT_FORMATS.get(self.tensor.dtype, self.tensor.dtype)  # integers keep theirs
 
     @property
     def bits(self) -> int:
