@@ -10,7 +10,7 @@ from tsllm.checkpoints.hub.sources import find_checkpoint
 from tsllm.checkpoints.labels import count_labels
 from tsllm.checkpoints.quantized.schemes import published_scheme
 from tsllm.checkpoints.tasks import head_of, task_of
-from tsllm.errors import ModelError, SettingsError, UnsuitedError, shown
+from tsllm.errors import ModelError, SettingsError, UnsuitedError
 from tsllm.models.registry import describe, unimplemented_option
 from tsllm.native.abi import NativeError, library
 from tsllm.settings import DESCRIBED_RUNNERS, Settings
@@ -40,9 +40,6 @@ def _obstacle(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> str |
         return "the native library does not load on this host"
     if settings.runner not in ("auto", *DESCRIBED_RUNNERS):
         return f"the runner setting is {settings.runner}"
-    if description.unknown_keys and settings.runner == "auto":
-        key = shown(description.unknown_keys[0])
-        return f"config.json has {key}, which may change what the model computes (runner=native ignores it)"
     if any(rope.switches for rope in description.ropes) and (settings.max_model_len or 0) > description.max_positions:
         return f"LongRoPE gives sequences of over {description.max_positions} tokens other frequencies"
     if not on_gpu:

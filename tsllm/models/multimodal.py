@@ -124,6 +124,9 @@ WRAPPERS = {
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", tied_by_text=True),
     "qwen3_vl": Wrapper("Qwen3VLForConditionalGeneration", "qwen3_vl_text"),
     "qwen3_vl_moe": Wrapper("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe_text"),
+    "qwen4": Wrapper("Qwen4ForConditionalGeneration", "qwen4_text", tied_by_text=True),
+    "qwen4_exp": Wrapper("Qwen4ExpForConditionalGeneration", "qwen4_exp_text", tied_by_text=True),
+    "qwen4_moe": Wrapper("Qwen4MoeForConditionalGeneration", "qwen4_moe_text", tied_by_text=True),
     "smolvlm": Wrapper("SmolVLMForConditionalGeneration", "llama", any_decoder=True, prefix="model.text_model."),
 }
 
@@ -135,4 +138,5 @@ VISION_CONFIGS = {
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), VisionConfig(sections=(16, 24, 24))),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), VisionConfig(sections=(24, 20, 20), interleaved=True, deep=True)),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), VisionConfig(sections=(11, 11, 10), interleaved=True)),
+    **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), VisionConfig(sections=(11, 11, 10), interleaved=True)),
 }

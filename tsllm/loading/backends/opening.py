@@ -9,7 +9,6 @@ from tsllm.checkpoints.lora import Adapter
 from tsllm.checkpoints.parameters import Weights
 from tsllm.checkpoints.pooling.config import length_limit
 from tsllm.checkpoints.tasks import task_of
-from tsllm.errors import shown
 from tsllm.loading.backends.base import Backend
 from tsllm.loading.backends.cpu import CpuBackend
 from tsllm.loading.cpu_dtype import multiplies_in_bfloat16
@@ -42,8 +41,6 @@ def open_for_serving(checkpoint: Checkpoint, settings: Settings, gpu: Gpu | None
         return _hf_backend(checkpoint, settings, gpu, dtype)
     in_bfloat16, keeps_fp8 = not gpu and multiplies_in_bfloat16(settings), bool(gpu and gpu.fp8)
     weights = _described_weights(checkpoint, settings, in_bfloat16=in_bfloat16, keeps_fp8=keeps_fp8, on_gpu=bool(gpu))
-    if unknown := weights.description.unknown_keys:
-        logger.warning("runner is %s, which ignores these keys of config.json: %s", settings.runner, shown(unknown))
     if not gpu:
         return CpuBackend(checkpoint, settings, weights)
     from tsllm.loading.backends.gpu import GpuBackend
