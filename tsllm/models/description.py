@@ -61,7 +61,6 @@ class Description(Layered):
     renames: tuple[tuple[str, str], ...] = ()  # a piece of a published name, and what replaces it
     splits: tuple[tuple[str, tuple[str, ...]], ...] = ()  # a fused module, and those that take equal runs of its rows
     spare_tensors: tuple[str, ...] = ()  # prefixes of tensors that may be present and are not run
-    unknown_keys: tuple[str, ...] = ()  # of config.json: neither used nor known to be harmless
 
     @property
     def vocab(self) -> int:
