@@ -65,6 +65,12 @@ def head_of(checkpoint: Checkpoint, settings: Settings) -> str:
     return head
 
 
+def may_also_generate(checkpoint: Checkpoint, settings: Settings) -> bool:
+    """Whether only its files make it a reranker, and it still has its whole LM head."""
+    is_open = settings.task == "auto" and not settings.classifier_from_token and HEAD_TOKENS not in checkpoint.config
+    return is_open and head_of(checkpoint, settings) == "tokens"
+
+
 def is_built(checkpoint: Checkpoint) -> bool:
     """Whether it is an archive's. Its build has checked it, unless that was before these checks: it opens as it did."""
     return checkpoint.has_final_tokenizer and type(checkpoint) is Checkpoint

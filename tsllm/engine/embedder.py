@@ -277,10 +277,3 @@ def _lower_case(tokenizer: Tokenizer) -> None:
     """As a step of the normalizer, which comes after special tokens have been found."""
     later = tokenizer.backend.normalizer
     tokenizer.backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *[later] * (later is not None)])
-
-
-def __getattr__(name: str) -> Any:
-    """Until api/generator.py imports these from scores.py."""
-    if name not in ("Ranked", "ranking"):
-        raise AttributeError(name)
-    return getattr(__import__("tsllm.engine.scores", fromlist=[name]), name)

@@ -40,10 +40,6 @@ class Route(NamedTuple):
     method: str = "POST"  # a GET has no body
     tasks: tuple[str, ...] = ("generate",)  # of the models that have it, the most fitting first; empty for all
 
-    @property
-    def task(self) -> str | None:
-        return self.tasks[0] if len(self.tasks) == 1 else None
-
 
 _RERANK = Route(rerank, "Rank documents by a query", (RerankRequest,), tasks=("rerank",))
 _CLASSIFY = Route(
