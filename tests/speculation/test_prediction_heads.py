@@ -38,7 +38,7 @@ GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=
 PENALISED = replace(HOT, repetition_penalty=1.3, logit_bias={5: 3.0}, min_tokens=9, prompt_logprobs=0)
 PROMPTS = [random_ids(40, vocab=200), random_ids(1, 1, vocab=200), random_ids(21, 2, vocab=200)]
 MTP_FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "glm4_moe", "deepseek_v3"]
-MTP_FAMILIES += ["qwen3_5", "qwen3_5_moe", "glm4v_moe", "glm4_moe_lite"]
+MTP_FAMILIES += ["qwen3_5", "qwen3_5_moe", "glm4v_moe", "glm4_moe_lite", "qwen3_next"]
 
 
 @pytest.fixture(scope="module")

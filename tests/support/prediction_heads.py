@@ -49,7 +49,7 @@ class Mtp:
         states = self.model.get_decoder()(ids[:, : len(tokens) - 1], use_cache=False).last_hidden_state
         for end in range(len(tokens), ids.shape[1] + 1):
             positions = torch.arange(1, end)[None]
-            if self.model.config.model_type.startswith(("qwen", "glm4v")):  # these have three axes, and the text's own
+            if self.model.config.model_type.startswith(("qwen3_5", "qwen4", "glm4v")):  # three axes, and the text's
                 positions = positions.expand(4, 1, -1)
             last = self.head.forward_layer(0, states, positions, None, input_ids=ids[:, 1:end])[:, -1:]
             states = torch.cat([states, last], 1)

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from tsllm.checkpoints.parameters import Slot
 from tsllm.models.blocks import HeadMatrices, Matrix, Rows
-from tsllm.models.weights import DescribedWeights, select_rows
+from tsllm.models.weights import DescribedWeights, place_rows
 from tsllm.native.objects import PackedWeights
 from tsllm.native.runtime import Runtime
 from tsllm.runners.cpu.head_matrices import pack_heads
@@ -30,8 +30,10 @@ def load_packed_weights(weights: DescribedWeights, runtime: Runtime) -> dict[Mat
         packed_weights[matrix] = parts[slot][matrix.rows]
 
     for slot, own in parts.items():
+        total = slot.matrices.tensor.num_rows
         for start, values, scales in slot.matrices.rows(runtime):
             for rows, packed in own.items():
-                first, own_values = select_rows(rows, start, values)
-                packed.set_rows(first, own_values, None if scales is None else select_rows(rows, start, scales)[1])
+                own_scales = None if scales is None else place_rows(rows, total, start, scales)
+                for piece, (first, own_values) in enumerate(place_rows(rows, total, start, values)):
+                    packed.set_rows(first, own_values, own_scales[piece][1] if own_scales else None)
     return packed_weights
