@@ -26,13 +26,17 @@ from tsllm.runners.gpu.kernels import (
     adapters,
     adjusting,
     attention,
+    hyper_connections,
+    indexer,
     latent_attention,
+    ngrams,
     norms,
     products,
     recurrent,
     rotary,
     routing,
     sampling,
+    sparse_attention,
 )
 from tsllm.runners.gpu.kernels import weights as widening
 from tsllm.runners.gpu.model import GpuModel
@@ -51,6 +55,7 @@ MODELS = {
     "latent": ("mistral4", {"num_hidden_layers": 1, "first_k_dense_replace": 1}, {}),
     "latent adapters": ("deepseek_v3", {"num_hidden_layers": 1}, {}),
     "delta rule": ("qwen3_5_text", ONE_DELTA_HEAD | {"num_key_value_heads": 1}, {}),
+    "sparse": ("qwen4_exp_text", {"num_key_value_heads": 1, "indexer_n_heads": 2, "indexer_budget": 256}, {}),
     "convolution": ("lfm2", {"num_key_value_heads": 1}, {}),
     "groups": ("glm4_moe", ONE_LAYER | {"first_k_dense_replace": 0}, {}),
     "two branches": (
@@ -291,6 +296,23 @@ FAULTS = {
             "rows * stride + columns, (rows >= 0) &",
             "rows * stride + columns, (rows >= 0) & (tl.arange(0, ROWS)[:, None] < 15) &",
         ),
+    ],
+    ("sparse", "hyper-connection", hyper_connections): [
+        ("every stream has the first's norm", "runs % STREAMS * WIDTH + columns", "columns"),
+        ("the second branch is dropped", "added += tl.load(second", "added += 0 * tl.load(second"),
+    ],
+    ("sparse", "NgramEmbedding", ngrams): [
+        ("an n-gram is a token short", "age < lengths", "age < lengths - 1"),
+        ("the gate loses its sign", "score < 0, -root", "score < 0, root"),
+    ],
+    ("sparse", "indexer", indexer): [("a group is cached early", "== GROUP_SIZE - 1)", "== GROUP_SIZE - 2)")],
+    ("sparse", "choice", indexer): [
+        ("a head's score may be negative", '"ieee"), 0.0), 0)', '"ieee"), -1.0), 0)'),
+        ("the last group has no score", "(tl.load(positions + row) + 1) //", "(tl.load(positions + row) - 3) //"),
+    ],
+    ("sparse", "long attention", sparse_attention): [
+        ("the unfinished group is not seen", "GROUP_SIZE + length % GROUP_SIZE", "GROUP_SIZE + length % 2"),
+        ("splits are not rescaled", "fade = tl.exp2(top - tl.max(top, 0))", "fade = tl.where(used, 1.0, 0.0)"),
     ],
     ("convolution", "ShortConv", recurrent): [
         ("the state is not read", "tl.where(source < 0, -KEPT, 0)", "-KEPT"),
