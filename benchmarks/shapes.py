@@ -41,7 +41,7 @@ SHAPES = {
         "n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408, "attention_bias": True,
     },
     "DeepSeek-V2-Lite": _sizes("deepseek_v2", 2048, 10944, 27, 102400) | {
-        "num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 0, "kv_lora_rank": 512,
+        "num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": None, "kv_lora_rank": 512,
         "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 1,
         "n_routed_experts": 64, "num_experts_per_tok": 6, "n_shared_experts": 2, "moe_intermediate_size": 1408,
     },
