@@ -43,7 +43,7 @@ def race(model, draft, prompts, params, **settings):
 
 
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED, PENALISED], ids=["greedy", "sampled", "penalised"])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text", "lfm2", "granitemoehybrid"])
 def test_the_same_tokens_in_fewer_steps(family, params, tmp_path):
     save_family(tmp_path / "model", family)
     draft = disturbed(tmp_path / "model", tmp_path / "draft", 0.001)
