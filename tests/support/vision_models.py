@@ -18,6 +18,8 @@ from support.families import (
     QWEN2_VISION,
     QWEN3_5,
     QWEN3_5_MOE,
+    QWEN4,
+    QWEN4_MOE,
     QWEN_VISION,
     VISION,
     save_family,
@@ -109,6 +111,8 @@ VISION_MODELS = {
     ),
     "qwen3_5": _qwen(QWEN3_5, QWEN_VISION, [2, 1, 1], partial_rotary_factor=0.5),
     "qwen3_5_moe": _qwen(QWEN3_5_MOE, QWEN_VISION, [2, 1, 1], partial_rotary_factor=0.5),
+    "qwen4": _qwen(QWEN4, QWEN_VISION, [2, 1, 1], partial_rotary_factor=0.5),
+    **dict.fromkeys(("qwen4_exp", "qwen4_moe"), _qwen(QWEN4_MOE, QWEN_VISION, [2, 1, 1], partial_rotary_factor=0.5)),
 }
 
 
