@@ -14,9 +14,12 @@ public:
   }
 
   void run() override {
+    const int hidden = context_.hidden, streams = context_.hyper.count;
     each_row([&](int row) {
-      for (int stream = 0; stream < context_.hyper.count; stream++)
-        std::copy_n(from_[row], context_.hidden, context_.hyper.rows[row] + stream * context_.hidden);
+      const float* given =
+          context_.batch.embedding_parts == streams ? context_.batch.rows[row].detail.embedding : nullptr;
+      for (int stream = 0; stream < streams; stream++)
+        std::copy_n(given ? given + stream * hidden : from_[row], hidden, context_.hyper.rows[row] + stream * hidden);
     });
   }
 
