@@ -11,7 +11,6 @@ from tsllm.models.encoders.builder import EncoderBuilder
 
 _FAMILIES = (bert, distilbert, gemma, gte, modernbert, mpnet, nomic_bert)
 _ENCODERS = {model_type: encoder for family in _FAMILIES for model_type, encoder in family.ENCODERS.items()}
-ENCODERS = {model_type: encoder.prefix for model_type, encoder in _ENCODERS.items() if not encoder.switch}
 
 
 def is_encoder(config: Mapping[str, Any]) -> bool:
