@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from tsllm.checkpoints.formats.gguf import deepseek_splits
 from tsllm.checkpoints.formats.gguf.keys import MetadataKeys
+from tsllm.checkpoints.formats.gguf.wordpiece import read_wordpiece
 from tsllm.checkpoints.formats.llama2c_tokenizer import merges_by_score
 from tsllm.errors import ModelError, shown
 
@@ -39,7 +40,7 @@ _SPLITS = {
     "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+", r"\p{N}"),
     "deepseek-v3": deepseek_splits.V3,
     "kimi-k2": (_KIMI,),
-    **dict.fromkeys(("gpt-2", "olmo", "granite-docling"), (_GPT2,)),
+    **dict.fromkeys(("gpt-2", "olmo", "granite-docling", "modern-bert"), (_GPT2,)),
     **dict.fromkeys(("smollm", "refact", "starcoder"), (r"\p{N}", _GPT2)),
 }
 _WHOLE_WORDS_FIRST = (*_LIKE_LLAMA3, "smaug-bpe", "glm4", "tekken", "pixtral", "gpt-4o", "kimi-k2")
@@ -73,6 +74,9 @@ def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> list[int]:
     keys, architecture = MetadataKeys(metadata, "tokenizer.ggml."), metadata["general.architecture"]
     if "tokens" not in keys:
         return []
+    if keys["model"] == "bert":
+        _save(*read_wordpiece(keys), keys, folder)
+        return []
     tokens = list(keys["tokens"])
     types = list(keys.get("token_type") or [TokenType.NORMAL] * len(tokens))
     for index, kind in enumerate(types if keys["model"] != "gpt2" else ()):
@@ -97,10 +101,14 @@ def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> list[int]:
     }
     config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()] or None
     ends += [*(named[key] for key in _ENDING_IDS if key in named), *keys.get("eos_token_ids", ())]  # the last: Ollama's
+    _save(tokenizer, config, keys, folder)
+    return sorted(set(ends))
+
+
+def _save(tokenizer: Tokenizer, config: Mapping[str, Any], keys: MetadataKeys, folder: Path) -> None:
     keys.check_unread(_HARMLESS)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return sorted(set(ends))
 
 
 def _named_ids(keys: MetadataKeys) -> dict[str, int]:
@@ -137,7 +145,8 @@ def _add_frame(tokenizer: Tokenizer, keys: MetadataKeys, named: dict[str, int]) 
         raise keys.refusal("add_eos_token", "but it has no eos_token_id")
     if added := ["bos"] * has_bos + ["eos"] * has_eos:
         tokenizer.post_processor = processors.TemplateProcessing(
-            ["bos"] * has_bos + ["$A"] + ["eos"] * has_eos,
+            single := ["bos"] * has_bos + ["$A"] + ["eos"] * has_eos,
+            [*single, "$B", "eos"] if has_eos and keys.get("pre") == "modern-bert" else None,  # a reranker's pair
             special_tokens=[{"id": k, "ids": [named[k]], "tokens": [keys["tokens"][named[k]]]} for k in added],
         )
 
@@ -167,7 +176,7 @@ def _byte_level(keys: MetadataKeys, ids: dict[str, int]) -> Tokenizer:
         raise ModelError(f"The GGUF file's pre-tokenizer is {shown(name)}, and tsllm knows {', '.join(_SPLITS)}.")
     tokenizer = Tokenizer(models.BPE(ids, _merges(keys), ignore_merges=name in _WHOLE_WORDS_FIRST))
     keys.require("metaspace.prepend_scheme", "never")
-    if steps := _normalizers(keys, usually_nfc=_SPLITS[name][0] in (_QWEN2, _QWEN35)):
+    if steps := _normalizers(keys, usually_nfc=_SPLITS[name][0] in (_QWEN2, _QWEN35) or name == "modern-bert"):
         tokenizer.normalizer = normalizers.Sequence(steps)
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[name]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -177,7 +186,9 @@ def _byte_level(keys: MetadataKeys, ids: dict[str, int]) -> Tokenizer:
 
 def _sentencepiece(keys: MetadataKeys, ids: dict[str, int], types: list[int]) -> Tokenizer:
     if keys["model"] not in ("llama", "gemma4"):
-        raise ModelError(f"The GGUF file's tokenizer is of the kind {shown(keys['model'])}, not gpt2, llama or gemma4.")
+        raise ModelError(
+            f"The GGUF file's tokenizer is of the kind {shown(keys['model'])}, not bert, gpt2, llama or gemma4."
+        )
     if "merges" in keys:
         merges = _merges(keys)
     else:
