@@ -21,7 +21,8 @@ def folder(tiny, tmp_path):
     [
         ({"model_type": "novel_family"}, "does not know the model_type 'novel_family'"),
         ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "not a causal language model"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "no score.weight"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"hidden_act": "gelu", "intermediate_size": 101}, r"gate_proj.weight is F32 \[100, 72\]"),
         ({"hidden_act": "gelu", "mlp_bias": True}, "no model.layers.0.mlp.gate_proj.bias"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantized with 'hqq'"),

@@ -102,7 +102,9 @@ def test_what_keeps_its_integers(name, sizes, report, written):
     assert report in str(conversion_report(weights))
 
 
-@pytest.mark.parametrize("family", in_ci_unless({"deepseek_v3", "glm4_moe", "minimax_m2", "mixtral"}, MLX_LAYOUTS))
+@pytest.mark.parametrize(
+    "family", in_ci_unless({"glm4_moe", "granitemoehybrid moe", "minimax_m2", "mixtral", "qwen3_next"}, MLX_LAYOUTS)
+)
 def test_mlx_layouts(family, written, tmp_path):
     model = original(tmp_path / "original", family, MLX_LAYOUTS[family])
     got = logits(written(f"layout {family}"), kv_cache_dtype="float32")

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from support.families import GQA, HEADS, MOE, QWEN3_5, save_family
+from support.families import save_family
 from support.gguf_samples import sample_tokenizer, with_fixed_weights
 from support.models import reference_logits
 from support.published import IDS
@@ -59,29 +59,29 @@ MODELOPT_MATRICES = {
 }
 
 _SMALL = {"num_hidden_layers": 1, "tie_word_embeddings": True, "intermediate_size": 64}
-_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "layer_types": ["mamba", "attention"]}
-_HYBRID = GQA | _MAMBA | {"shared_intermediate_size": 96, "attention_multiplier": 0.25}
 # The families whose tensors mlx-lm changes, with changes to their usual options.
 MLX_LAYOUTS = {
     "deepseek_v3": {"v_head_dim": 32, "qk_nope_head_dim": 32},
     "gemma4_text moe": {"hidden_size_per_layer_input": 0},
     "glm4_moe": {},
     "gpt_oss": {"swiglu_limit": 7.0},
-    "granitemoe": {},
-    "granitemoehybrid": _HYBRID | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    "granitemoe": {"intermediate_size": 64},
+    "granitemoehybrid": {"shared_intermediate_size": 96},
+    "granitemoehybrid moe": {},
     "lfm2": {"conv_bias": False},
-    "lfm2_moe": GQA | MOE | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "num_experts": 4},
-    "minimax_m2": HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "lfm2_moe": {},
+    "minimax_m2": {},
     "mixtral": {"sliding_window": None},
+    "nemotron_h moe": {},
     "qwen3_5_moe": {},
-    "qwen3_next": QWEN3_5 | MOE | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    "qwen3_next": {},
 }
 _PUBLISHED_KEYS = {
     "gemma4_text": {"global_head_dim": 32, "num_global_key_value_heads": 1},
     "glm4_moe": {"rope_scaling": None},
-    "granitemoehybrid": _MAMBA,
     "lfm2": {"block_dim": 64, "block_ff_dim": 96},
-    "minimax_m2": {"shared_intermediate_size": 0, "rotary_dim": 16},
+    "minimax_m2": {"shared_intermediate_size": 0, "rotary_dim": 8},
+    "nemotron_h": {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3},
     "qwen3_moe": {"num_experts": 4},
     "qwen3_next": {"full_attention_interval": 2},
     "qwen3_5_moe": {"full_attention_interval": 2},
@@ -221,6 +221,8 @@ def _as_published(model, folder):
     rope = text.get("rope_parameters") or {}
     text |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     text |= _PUBLISHED_KEYS.get(family, {})
+    if family == "granitemoehybrid":
+        text["layer_types"] = ["attention" if kind == "full_attention" else "mamba" for kind in text["layer_types"]]
     (folder / "config.json").write_text(json.dumps(config))
     tensors = model.state_dict()
     if family == "gpt_oss":  # which mlx-lm takes with a row for each output, as MXFP4 has it

@@ -118,5 +118,5 @@ def _int8(weight: Tensor, parts: Parts) -> Tensor:
         return np.asarray(peaks.read(start, stop)[:, None] / np.float32(127)).repeat(count, 1)
 
     if inputs % BLOCK:
-        return Tensor("F32", weight.shape, lambda *span: weight.read(*span) * scales(*span, 1), origin="LLM.int8")
+        return Tensor("F32", weight.shape, lambda a, b: weight.read(a, b) * scales(a, b, 1), origin="LLM.int8")
     return coded((rows, inputs), weight.read, scales, levels=None, origin="LLM.int8")

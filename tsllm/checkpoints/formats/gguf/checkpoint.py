@@ -16,6 +16,7 @@ from tsllm.checkpoints.formats.gguf.keys import MetadataKeys
 from tsllm.checkpoints.formats.gguf.mmproj import Candidate, choose
 from tsllm.checkpoints.formats.gguf.names import renamed
 from tsllm.checkpoints.formats.gguf.pooling import write_pooling
+from tsllm.checkpoints.formats.gguf.reranker import take_answer_head
 from tsllm.checkpoints.formats.gguf.sampling import generation_config
 from tsllm.checkpoints.formats.gguf.source import Source
 from tsllm.checkpoints.formats.gguf.vocabulary import write_tokenizer
@@ -41,10 +42,12 @@ class GgufCheckpoint(Checkpoint):
         try:
             architecture = find_architecture(name := metadata["general.architecture"])
             tensors = {tensor.name: read_tensor(tensor) for tensor in stored}
-            write_pooling(keys := MetadataKeys(metadata, f"{name}."), folder)
-            config = config_of(architecture, Source(keys, tensors))
+            keys = MetadataKeys(metadata, f"{name}.")
+            if not (answer_head := take_answer_head(metadata, keys, tensors, folder)):
+                write_pooling(keys, folder)
+            config = config_of(architecture, Source(keys, tensors)) | answer_head
             self.tensors = renamed(architecture, tensors, config, keys["block_count"])
-            generates = not any(folder.iterdir())  # or write_pooling has left its files
+            generates = not (answer_head or (folder / "modules.json").exists())
             vision, self.why_no_mmproj = choose(candidates if generates else (), metadata, config)
             ends = write_tokenizer(vision.vocabulary(metadata) if vision else metadata, folder)
             ends = [*config.get("eos_token_id", ()), *ends]  # a model may read the first
