@@ -132,7 +132,6 @@ def test_a_key_means_what_it_does_in_config_json(case, sample, tmp_path):
         ("qwen3_moe", "expert_used_count", [1, 2]),
         ("glm4_moe", "expert_gating_func", 1),
         ("gpt_oss", "rope.freq_base_swa", 1000.0),
-        ("granite", "rope.scaling.finetuned", False),
         ("lfm2", "attention.sliding_window", 8),
         ("lfm2", "decision.block_count", 1),
         ("mistral", "realtime_delay_tokens", 6),

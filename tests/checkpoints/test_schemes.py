@@ -152,6 +152,7 @@ def test_zeros_that_differ_follow_the_format(stored, stated, tmp_path):
         ("qwen3_moe", "awq"),
         ("glm4_moe", "fp8"),
         ("lfm2", "w8a8"),
+        ("nemotron_h moe", "fp8 tensor"),
         ("qwen3_5_moe_text", "gptq"),
     ],
 )

@@ -58,7 +58,7 @@ def decoder(source: Source, own: Json, *, rotates_a_part: bool = False) -> Json:
         "head_dim": source.head_dim,
         "vocab_size": source.tensors["token_embd.weight"].shape[0],
         "max_position_embeddings": source.keys["context_length"],
-        "rms_norm_eps": source.keys["attention.layer_norm_rms_epsilon"],
+        "rms_norm_eps": own.get("rms_norm_eps") or source.keys["attention.layer_norm_rms_epsilon"],
         "tie_word_embeddings": "output.weight" not in source.tensors,
     }
     if "feed_forward_length" in source.keys:
