@@ -1,7 +1,7 @@
 """Files from the Hugging Face hub, or from its cache on this disk."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tsllm.errors import ModelError, shown
@@ -35,6 +35,21 @@ def file_names(hub_id: str, revision: str | None) -> list[str]:
         return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
     with _explained(hub_id, revision):
         return hub.list_repo_files(hub_id, revision=revision)
+
+
+def remote_file(hub_id: str, name: str) -> tuple[int, Callable[[int, int], bytes]]:
+    """Its size, and a function that downloads the bytes from a start to a stop."""
+    import huggingface_hub as hub
+
+    files, path = hub.HfFileSystem(), f"{hub_id}/{name}"
+
+    def read(start: int, stop: int) -> bytes:
+        with _explained(hub_id, None), files.open(path, "rb", cache_type="none") as file:
+            file.seek(start)
+            return bytes(file.read(stop - start))
+
+    with _explained(hub_id, None):
+        return files.size(path), read
 
 
 @contextlib.contextmanager

@@ -78,12 +78,32 @@ def _starts_as_gguf(path: Path) -> bool:
 def _download_gguf(
     hub_id: str, file: str | None, kind: str | None, revision: str | None, mmproj: str | None
 ) -> Checkpoint:
-    """The one model that is named, or whose name ends in `kind`."""
     from tsllm.checkpoints.formats.gguf.checkpoint import GgufCheckpoint
     from tsllm.checkpoints.hub import projectors
 
+    parts = _gguf_parts(hub_id, file, kind, files := sorted(file_names(hub_id, revision)))
+
+    def fetch(name: str) -> Path:  # from the model's own commit, once that is downloaded
+        return download(hub_id, [glob.escape(name)], snapshot.name) / name
+
+    candidates = projectors.in_repository(hub_id, parts[0], files, mmproj, fetch) if mmproj else ()
+    snapshot = download(hub_id, [glob.escape(name) for name in parts], revision)
+    return GgufCheckpoint(snapshot / parts[0], candidates)
+
+
+def hub_gguf(model: str) -> tuple[str, list[str]] | None:
+    """The repository and the files that a name such as owner/name:Q4_K_M stands for. None for any other name."""
+    if Path(model).expanduser().exists() or not (match := _HUB_GGUF.fullmatch(model)):
+        return None
+    return match["id"], _gguf_parts(match["id"], match["file"], match["kind"], sorted(file_names(match["id"], None)))
+
+
+def _gguf_parts(hub_id: str, file: str | None, kind: str | None, files: list[str]) -> list[str]:
+    """The files of the one model that is named, or whose name ends in `kind`."""
+    from tsllm.checkpoints.hub import projectors
+
     models: dict[str, list[str]] = {}  # the files of each, by the first
-    for name in (files := sorted(file_names(hub_id, revision))):
+    for name in files:
         if name.endswith(".gguf") and not projectors.is_projector(name):
             models.setdefault(re.sub(r"-[0-9]{5}(?=-of-[0-9]{5}\.gguf$)", "-00001", name), []).append(name)
     if file:
@@ -96,13 +116,7 @@ def _download_gguf(
         has = "several GGUF files" if found else "no GGUF file"
         choices = f" Name one of {', '.join(found or models)}, as in {hub_id}/FILE.gguf." if models else ""
         raise ModelError(f"{hub_id} has {has} for {shown(file or kind)}.{choices}")
-
-    def fetch(name: str) -> Path:  # from the model's own commit, once that is downloaded
-        return download(hub_id, [glob.escape(name)], snapshot.name) / name
-
-    candidates = projectors.in_repository(hub_id, found[0], files, mmproj, fetch) if mmproj else ()
-    snapshot = download(hub_id, [glob.escape(name) for name in models[found[0]]], revision)
-    return GgufCheckpoint(snapshot / found[0], candidates)
+    return models[found[0]]
 
 
 def fetch_weights(hub_id: str, checkpoint: Checkpoint) -> None:
