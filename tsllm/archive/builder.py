@@ -22,7 +22,7 @@ from tsllm.archive.writer import Entry, Hashes, Progress, write_archive
 from tsllm.calibration.samples import OWN_TEXT, read_samples
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.hub.sources import fetch_weights, find_adapter, revision_of
-from tsllm.checkpoints.tasks import task_of
+from tsllm.checkpoints.tasks import may_also_generate, task_of
 from tsllm.errors import ModelError, SettingsError, TsllmError
 from tsllm.loading.backends.base import Backend
 from tsllm.loading.draft import DRAFT_FOLDER
@@ -55,6 +55,8 @@ class Build:
         self.recipe = recipe
         adapter = find_adapter(recipe.adapter) if recipe.adapter else None
         self.checkpoint = fetch_checkpoint(recipe.model, settings, recipe.revision, download_weights=False)
+        if _is_for_generation(recipe.handler, handler_files) and may_also_generate(self.checkpoint, settings):
+            settings = replace(settings, task="generate")
         module = _suited_handler(module, recipe.handler, task_of(self.checkpoint, settings))
         tokenizer = checked_tokenizer(self.checkpoint, settings, trust_remote_code=settings.trust_remote_code)
         if announce:
@@ -176,6 +178,11 @@ class Build:
         self.calibrate()
         write_archive(self.recipe.target, self.entries, progress, zipped=self.recipe.zipped, last=manifest)
         return self.recipe.target
+
+
+def _is_for_generation(handler: str, files: list[Entry]) -> bool:
+    """The classifier is, and so is a user's own handler unless it names EmbeddingHandler."""
+    return handler == "classifier" or any(b"EmbeddingHandler" not in b"".join(each.chunks()) for each in files)
 
 
 def _suited_handler(module: str, asked: str, task: str) -> str:
