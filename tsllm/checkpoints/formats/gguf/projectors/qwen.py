@@ -15,8 +15,11 @@ _DEEPSTACK = {"norm": "norm", "fc1": "linear_fc1", "fc2": "linear_fc2"}
 # The fewest and the most pixels of an image in the published processors. The converter seldom writes them.
 _QWEN2_PIXELS, _QWEN3_PIXELS = (3136, 12_845_056), (65_536, 16_777_216)
 _WRAPPERS = {
-    "qwen3": "qwen3_vl", "qwen3_moe": "qwen3_vl_moe",
-    "qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe",
+    "qwen3": "qwen3_vl",
+    "qwen3_moe": "qwen3_vl_moe",
+    "qwen3_5_text": "qwen3_5",
+    "qwen3_5_moe_text": "qwen3_5_moe",
+    "qwen4_exp_text": "qwen4_exp",
 }
 
 
