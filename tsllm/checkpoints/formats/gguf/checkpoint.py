@@ -10,6 +10,7 @@ from typing import Any
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.checkpoints.formats.gguf.architecture import find_architecture
 from tsllm.checkpoints.formats.gguf.configs import config_of
+from tsllm.checkpoints.formats.gguf.dense_modules import take_dense_modules
 from tsllm.checkpoints.formats.gguf.ggml_types import read_tensor
 from tsllm.checkpoints.formats.gguf.header import read_header
 from tsllm.checkpoints.formats.gguf.keys import MetadataKeys
@@ -43,11 +44,14 @@ class GgufCheckpoint(Checkpoint):
             architecture = find_architecture(name := metadata["general.architecture"])
             tensors = {tensor.name: read_tensor(tensor) for tensor in stored}
             keys = MetadataKeys(metadata, f"{name}.")
-            if not (answer_head := take_answer_head(metadata, keys, tensors, folder)):
+            has_own_head = "cls.output" in architecture.model_names and "cls.output.weight" in tensors
+            answer_head = {} if has_own_head else take_answer_head(metadata, keys, tensors, folder)
+            if not (has_own_head or answer_head):
                 write_pooling(keys, folder)
+                take_dense_modules(keys, tensors, folder)
             config = config_of(architecture, Source(keys, tensors)) | answer_head
             self.tensors = renamed(architecture, tensors, config, keys["block_count"])
-            generates = not (answer_head or (folder / "modules.json").exists())
+            generates = not (has_own_head or answer_head or (folder / "modules.json").exists())
             vision, self.why_no_mmproj = choose(candidates if generates else (), metadata, config)
             ends = write_tokenizer(vision.vocabulary(metadata) if vision else metadata, folder)
             ends = [*config.get("eos_token_id", ()), *ends]  # a model may read the first

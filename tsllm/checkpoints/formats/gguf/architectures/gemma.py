@@ -26,7 +26,7 @@ _PER_LAYER_NAMES = {
 }
 
 
-def _gemma(s: Source, full: Json) -> Json:
+def attention_options(s: Source, full: Json) -> Json:
     sliding = {"rope_type": "default", "rope_theta": s.keys.get("rope.freq_base_swa", 10_000.0)}
     return {
         "layer_types": s.layer_types(6),
@@ -39,13 +39,15 @@ def _gemma(s: Source, full: Json) -> Json:
 def _gemma3(s: Source) -> Json:
     """The file does not say how queries are scaled. Only the largest model, of 62 layers, differs from the rest."""
     scalar = s.keys["embedding_length"] // s.one("attention.head_count") if s.layers == 62 else s.head_dim
-    return decoder(s, _gemma(s, s.rope()) | {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar})
+    return decoder(s, attention_options(s, s.rope()) | {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar})
 
 
 def _gemma4(s: Source) -> Json:
     share = float((s.tensors["rope_freqs.weight"].read_floats() == 1).mean())  # the others are all but infinite
     s.keys.require("rope.scaling.type", "none", "linear")
-    config = _gemma(s, rope_parameters(s.keys, {}) | {"rope_type": "proportional", "partial_rotary_factor": share})
+    config = attention_options(
+        s, rope_parameters(s.keys, {}) | {"rope_type": "proportional", "partial_rotary_factor": share}
+    )
     sizes, kv_heads = s.each("feed_forward_length"), s.each("attention.head_count_kv")
     full, sliding = (config["layer_types"].index(kind) for kind in (FULL, SLIDING))
     config |= {

@@ -104,5 +104,5 @@ def _join_parts(tensors: dict[str, Tensor]) -> None:
 PROJECTORS = {
     "qwen2vl_merger": Projector(("qwen2vl",), _qwen2),
     "qwen2.5vl_merger": Projector(("qwen2vl",), _qwen2_5),
-    "qwen3vl_merger": Projector(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), _qwen3),
+    "qwen3vl_merger": Projector(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe", "qwen4exp"), _qwen3),
 }
