@@ -87,8 +87,9 @@ def shared_feed_forward(b: Builder, layer: str) -> list[Block]:
 
 _DENSE = {"max_position_embeddings": 2048}
 _ROUTED = _DENSE | {"num_local_experts": 8, "num_experts_per_tok": 2}
-_HYBRID = _ROUTED | {"shared_intermediate_size": 1024, "mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256}
-_HYBRID |= {"mamba_d_head": "auto", "mamba_d_conv": 4, "mamba_expand": 2, "mamba_conv_bias": True}
+_MAMBA = {"mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_head": "auto"}
+_MAMBA |= {"mamba_d_conv": 4, "mamba_expand": 2, "mamba_conv_bias": True}
+_HYBRID = _ROUTED | _MAMBA | {"shared_intermediate_size": 1024}
 FAMILIES = {
     "granite": Family("GraniteForCausalLM", partial(granite, feed_forward=dense_feed_forward), _DENSE),
     "granitemoe": Family("GraniteMoeForCausalLM", partial(granite, feed_forward=routed_feed_forward), _ROUTED),
