@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from support.config_reads import INERT, keys_of_transformers, keys_of_tsllm
-from support.families import BASE, NATIVE, assert_serves_as, save_family
+from support.families import BASE, NATIVE, YARN, assert_serves_as, save_family
 from tsllm import LLM
 from tsllm.errors import ModelError, UnsuitedError
 from tsllm.models.registry import all_families, describe
@@ -93,6 +93,12 @@ def test_the_first_release_of_lfm3_means_proportional_rope_by_default(tmp_path):
 def test_a_qwen_for_a_million_tokens_stops_where_it_would_need_dual_chunk_attention():
     chunks = {"chunk_size": 128, "local_size": 16, "original_max_position_embeddings": 128}
     assert describe(saved_config("qwen2") | {"dual_chunk_attention_config": chunks}).max_positions == 128
+
+
+def test_yarn_ignores_attn_factor_as_in_transformers(tmp_path):
+    model = with_keys(tmp_path, "qwen3", {"architectures": ["Qwen3Model"]}, rope_parameters=YARN | {"attn_factor": 0.8})
+    with LLM(tmp_path, runner="native") as llm:
+        assert_serves_as(llm, model)
 
 
 def test_granite_vision_scales_its_logits(tmp_path):

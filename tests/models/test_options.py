@@ -89,6 +89,10 @@ OPTIONS = {
     | {"sliding_window": window, "layer_types": st.none() | kinds, "layer_rope_theta": st.none() | thetas},
     "granitemoe_swa": top_k | {"layer_types": kinds, "shared_intermediate_size": one_of([0, 40])},
     "granitemoe": biased | multipliers | top_k,
+    "granitemoehybrid": biased | multipliers | rope
+    | {"layer_types": st.permutations(["mamba", "attention"] * 2), "position_embedding_type": one_of(["rope", "nope"]),
+       "mamba_n_groups": one_of([1, 2, 4]), "mamba_d_conv": st.integers(2, 5), "mamba_conv_bias": flag,
+       "mamba_proj_bias": flag, "mamba_expand": one_of([1, 3]), "num_local_experts": one_of([0, 4])},
     "phi3": {"partial_rotary_factor": one_of([0.25, 0.5, 1.0]), "sliding_window": st.none() | window},
     "olmo2": biased | rope,
     "olmo3": biased | layered_rope | {"sliding_window": window, "layer_types": kinds},

@@ -18,7 +18,7 @@ from tsllm.models.multimodal import WRAPPERS, Wrapper
 from tsllm.models.scorers import classification_head, with_token_head
 
 # transformers picks a class by model_type. Trainers leave other names in `architectures`, such as FSDPLlamaForCausalLM.
-_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "ForMultimodalLM")
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "ForMultimodalLM", "Model")
 
 
 @functools.cache

@@ -17,6 +17,8 @@ _KNOWN_OPTIONS = {
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "short_factor", "long_factor"),
     *("mrope_section", "mrope_interleaved", "interleaved"),
 }
+# Published, as in DeepSeek-R1-0528-Qwen3-8B, and never read by transformers.
+_KNOWN_OPTIONS |= {"attn_factor", "extrapolation_factor"}
 
 
 @dataclass(frozen=True)
