@@ -79,6 +79,8 @@ def test_on_rounded_weights_an_adapter_is_as_near_as_the_base_is(settings, tuned
         ("phi3", "all-linear"),
         ("lfm2", ["in_proj", "out_proj", "w1", "w2"]),
         ("gemma4_text", "all-linear"),
+        ("granitemoehybrid", ["in_proj", "input_linear", "output_linear"]),
+        ("nemotron_h moe", r".*(in|q|latent|shared_experts\.\w+)_proj"),
         ("qwen3_5_moe_text", r".*(self_attn|linear_attn|shared_expert)\.[a-z_]*proj[a-z_]*|.*shared_expert_gate"),
         (
             "qwen4_exp_text",
