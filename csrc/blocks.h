@@ -207,8 +207,8 @@ typedef struct {
   float context_scale, table_scale, mix_scale;
 } tsllm_layer_input;
 
-// Starts several residual streams as copies of one. They lie side by side, apart from the numbered streams, and only
-// the three kinds of block below use them. The norms of those take each stream by itself, with its part of the weight.
+// Starts several residual streams as copies of one, or from a token's given embedding if that has a part for each.
+// Only the next three kinds of block use them, whose norms take each stream by itself, with its part of the weight.
 typedef struct {
   int32_t input, streams;
 } tsllm_expand_streams;
@@ -242,7 +242,7 @@ typedef struct {
 
 // Drops the tokens that want no logits. It follows the last block that writes to a cache or a state.
 typedef struct {
-  int32_t streams; // a bit for each that is still needed
+  int32_t streams; // a bit for each that is still needed; bit TSLLM_STREAMS is for all the residual streams
 } tsllm_keep_wanted;
 
 typedef struct {

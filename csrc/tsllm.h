@@ -221,7 +221,7 @@ TSLLM_API const tsllm_region* tsllm_model_state_region(const tsllm_model*, int32
 // another fills in the same step. A state slot that one span stores to may not be another's source.
 // A row's logits are the same bits whatever else the step holds.
 TSLLM_API int32_t tsllm_forward(tsllm_model*, const tsllm_step*);
-// Copies a stream's first rows, as the last step left them, to `out`, which is [rows][hidden].
+// Copies a stream's first rows, as the last step left them, to `out`: [rows][hidden]. Residual streams come last.
 TSLLM_API int32_t tsllm_read_stream(const tsllm_model*, int32_t stream, int32_t rows, float* out);
 
 // Runs `count` of the blocks of a model that has no head, from number `first` on. `states` is [tokens][hidden]: it

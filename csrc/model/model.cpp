@@ -122,7 +122,10 @@ void Model::run_blocks(const tsllm_step& step, int first, int count, float* stat
 
 void Model::read_stream(int index, int rows, float* out) const {
   require(rows >= 0 && rows <= context_.max_rows, "a stream has fewer rows");
-  const Buffer stream = context_.stream(index);
+  const auto [hyper, count] = context_.hyper;
+  const bool is_hyper = index >= TSLLM_STREAMS && index - TSLLM_STREAMS < count;
+  const Buffer stream =
+      is_hyper ? Buffer{hyper.data + (index - TSLLM_STREAMS) * context_.hidden, hyper.stride} : context_.stream(index);
   for (int row = 0; row < rows; row++)
     std::copy_n(stream[row], context_.hidden, out + size_t(row) * context_.hidden);
 }

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tsllm.models.blocks import (
     Attention,
     Block,
@@ -32,6 +34,7 @@ from tsllm.runners.cpu.structures import Structures, native_rope, native_vector
 # The streams: the residual, a residual's branches and one branch before their norms, and the tokens' embeddings.
 # In a model with hyper-connections, RESIDUAL is what the last of them has mixed from the residual streams.
 RESIDUAL, _SUM, _BRANCH, EMBEDDING = range(4)
+HYPER = 4  # the first of the residual streams, for reading them; and all of them, for KeepWanted
 HIDDEN = _SUM  # after the last layer: the hidden states that a prediction head takes
 
 
@@ -59,6 +62,12 @@ class BlockList:
         self.weights, self.runtime, self.packed_weights, self.places = weights, runtime, packed_weights, places
         self.structures, self._ropes = Structures(packed_weights, weights.floats), ropes
         self.index_caches: dict[int, IndexCache] = {}  # by Attention.cache
+
+    def read_hidden(self, rows: int) -> np.ndarray:
+        """What a prediction head takes of the last step. Several residual streams come unmixed, side by side."""
+        if (streams := self.weights.description.streams) == 1:
+            return self.model.read_stream(HIDDEN, rows)
+        return np.hstack([self.model.read_stream(HYPER + stream, rows) for stream in range(streams)])
 
     def _start(self, sizes: dict[str, int], *, has_given_positions: bool = False) -> None:
         """`sizes` are those of NativeModel. With `has_given_positions`, ropes take those in the tokens' details."""

@@ -7,7 +7,7 @@ from tsllm.native.objects import KvCache
 from tsllm.native.runtime import Runtime
 from tsllm.runners.base import CacheSizes
 from tsllm.runners.cpu.adapters import CpuAdapters
-from tsllm.runners.cpu.block_list import EMBEDDING, HIDDEN, RESIDUAL, BlockList, Place
+from tsllm.runners.cpu.block_list import EMBEDDING, HIDDEN, HYPER, RESIDUAL, BlockList, Place
 from tsllm.runners.cpu.footprint import kv_layers
 from tsllm.runners.cpu.index_cache import IndexCache
 from tsllm.runners.cpu.packed_weights import load_packed_weights
@@ -70,6 +70,7 @@ class ExecutionPlan(BlockList):
             kept |= 1 << EMBEDDING
         if mixer := description.stream_mixer:
             add(native.ExpandStreams(RESIDUAL, mixer.streams))
+            kept |= 1 << HYPER
         self._add_layers(description.layers, None if keeps_all else kept, description.image_layers)
         if mixer:
             add(self.structures.of(mixer, output=RESIDUAL))

@@ -90,6 +90,7 @@ def prediction_head_bytes(description: Description, step: StepSize) -> int:
         return 0
     drafting = min(step.sequences, _MOST_DRAFTING)
     rows, width = step.tokens if head.has_cache else max(drafting, step.logits), head.projection.layout.inputs // 2
+    width = description.streams * description.hidden if head.stream_mixer else width
     ropes = sum(2 * len(rope.frequencies) for rope in head.ropes)
     buffers = _rows(rows, *[description.hidden] * _STREAMS, *[width] * _HEAD_INPUT_COPIES, ropes)
     return 4 * (buffers + drafting * round_up(description.vocab, PANEL))
