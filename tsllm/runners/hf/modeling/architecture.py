@@ -20,7 +20,7 @@ from tsllm.models.aliases import known_class, known_type
 
 _OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration|MultimodalLM)[A-Z]")
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-_PROJECTOR = re.compile(r"(model\.)?(multi_modal_projector|connector|embed_vision|embed_audio)")
+_PROJECTOR = re.compile(r"(model\.)?(multi_modal_projector|mm_projector|connector|embed_vision|embed_audio)")
 _AUTO_CLASSES = {  # by head, each with its table of classes' names
     "generate": ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"),
     "embed": ("AutoModel", "MODEL_MAPPING_NAMES"),
