@@ -59,12 +59,13 @@ def main() -> None:
     }
     config |= {"layer_types": config["layer_types"][: args.layers]} if "layer_types" in config else {}
     config |= {key: json.loads(value) for key, value in (each.split("=", 1) for each in args.set)}
-    model, files = describe(config), {}
+    model = describe(config)
     args.folder.mkdir(parents=True)
     (args.folder / "config.json").write_text(json.dumps(config | {"architectures": [model.name]}, indent=2))
     for name in _TOKENIZER_FILES:
         shutil.copy(args.tokenizer / name, args.folder)
     torch.manual_seed(0)
+    files: dict[str, str] = {}
     for number, (parameter, *_) in enumerate(model.ties()):
         tensors, file = (
             as_published(parameter.name, random_tensor(parameter, model, tokenizer)),

@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from support.families import assert_serves_as, save_family
+from support.families import BASE, NATIVE, assert_serves_as, save_family
 from support.models import edit_json, random_ids, reference_logits
 from support.packers import fp8, publish
 from support.published import assert_as_close_as_int8
@@ -97,6 +98,26 @@ def test_block_fp8_with_the_publishers_keys(tmp_path):
     )
     model = AutoModelForCausalLM.from_pretrained(original, attn_implementation="eager", experts_implementation="eager")
     assert_as_close_as_int8(folder, model, tmp_path, runner="native")
+
+
+def test_mistral_4_has_fp8_experts_stacked_within_a_wrapper(tmp_path):
+    model = save_family(tmp_path, "mistral3", text_config=BASE | NATIVE["mistral4"] | {"model_type": "mistral4"})
+    tensors, own = {}, model.state_dict()
+    for name, tensor in own.items():
+        published = name.replace("model.language_model", "language_model.model")
+        if "language_model.layers" in name and tensor.ndim > 1 and not name.endswith("gate.weight"):
+            scale = tensor.abs().amax((-2, -1), keepdim=tensor.ndim == 3) / 448
+            tensors[published] = (tensor / scale).to(torch.float8_e4m3fn)
+            tensor.copy_(tensors[published].float() * scale)
+            stem = published.removesuffix("weight") if tensor.ndim == 2 else f"{published}_"
+            tensors |= {f"{published}_scale_inv": scale, f"{stem}activation_scale": torch.ones(tensor.shape[:-2])}
+        else:
+            tensors[published] = tensor.clone()
+    save_file(tensors, tmp_path / "model.safetensors")
+    scheme = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None, "dequantize": False}
+    edit_json(tmp_path / "config.json", quantization_config=scheme)
+    with LLM(tmp_path, runner="reference", limit_mm_per_prompt=0) as llm:
+        assert_serves_as(llm, model, tolerance=0.08)
 
 
 @pytest.mark.parametrize("runner", ["native", "packed"])

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from tsllm.models.blocks import Layer, Router, Vector
 from tsllm.models.builder import Builder, Family
@@ -56,19 +57,29 @@ def _with_biased_sigmoids(b: Builder, is_dense: Callable[[int], bool]) -> Descri
 def mistral4(b: Builder) -> Description:
     c, options = b.config, rope_options(b.config)
     options.pop("partial_rotary_factor", None)  # the rotary key's share of a head
-    changes = {"growth": float(options.pop("llama_4_scaling_beta")), "interleaved": c.flag("rope_interleave")}
-    period, dense = int(options["original_max_position_embeddings"]), c.size("first_k_dense_replace", least=0)
-    count_key = c.either("n_routed_experts", "num_local_experts")
-    # With a bias, even one of zeros, groups are ranked by their experts' probabilities.
-    routing = {"normalize": c.flag("norm_topk_prob"), "choice_bias": Vector(c.size(count_key))}
-    router = functools.partial(grouped_router, b, count_key=count_key, **routing)
-    attention = functools.partial(latent_attention, b, rope_options=options, growth_period=period, **changes)
-    return b.description(
-        b.layer(i, attention(i), *feed_forward(b, i, router if i >= dense else None)) for i in range(b.num_layers)
-    )
+    growth, period = float(options.pop("llama_4_scaling_beta")), int(options["original_max_position_embeddings"])
+    count_key, dense = c.either("n_routed_experts", "num_local_experts"), c.size("first_k_dense_replace", least=0)
+
+    def router(name: str) -> Router:
+        # With a bias, even one of zeros, groups are ranked by their experts' probabilities.
+        zeros = Vector(c.size(count_key))
+        return grouped_router(b, name, count_key, normalize=c.flag("norm_topk_prob"), choice_bias=zeros)
+
+    def layer(i: int) -> Layer:
+        attention = latent_attention(b, i, options, interleaved=c.flag("rope_interleave"))
+        growing = replace(attention, growth=growth, growth_period=period)
+        return b.layer(i, growing, *feed_forward(b, i, router if i >= dense else None))
+
+    return b.description(map(layer, range(b.num_layers)))
 
 
-_HEADS = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_HEADS: dict[str, Any] = {
+    "kv_lora_rank": 512,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
 _V2 = _HEADS | {"max_position_embeddings": 2048, "first_k_dense_replace": 0, "topk_method": "greedy"}
 _V2 |= {"n_routed_experts": 64, "n_shared_experts": 2, "moe_intermediate_size": 1407}
 _ROUTED = _HEADS | {"n_shared_experts": 1, "norm_topk_prob": True, "rope_interleave": True, "num_experts_per_tok": 4}
