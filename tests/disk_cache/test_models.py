@@ -27,7 +27,7 @@ from tsllm.settings import Settings
 
 SCORED = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=3)
 PROMPT = random_ids(110, vocab=200)
-IN_CI = {"llama", "deepseek_v3", "gemma4_text", "mistral", "lfm2", "qwen3_5_text"}
+IN_CI = {"llama", "deepseek_v3", "gemma4_text", "mistral", "lfm2", "nemotron_h", "qwen3_5_text"}
 
 
 def run(model, cache, prompt=PROMPT, params=SCORED, lora=None, **settings):

@@ -111,7 +111,7 @@ def test_sixteen_bits(family, dtype, tmp_path):
     assert errors.median() < 40 * torch.finfo(getattr(torch, dtype)).eps
 
 
-@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text", "nemotron_h"])
 def test_states_are_saved_within_a_span_and_draft_tokens_stay_out(family, gpu, tmp_path):
     save_family(tmp_path, family)
     weights, batch = weights_of(tmp_path), DummyBatch([24, 24], 200)

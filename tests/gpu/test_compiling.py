@@ -15,12 +15,11 @@ from tsllm.runners.gpu import kernels
 
 # Between them, these launch every kernel, on every format of weights and in its largest tiles.
 CASES = ("Llama-3.1-8B:adapters", "Gemma-4-26B-A4B:int4", "Qwen3.5-35B-A3B:fp8", "every option")
-CASES += ("DeepSeek-V2-Lite:adapters",)
-CASES += ("Qwen3.8-Flash-Next:int4",)
+CASES += ("DeepSeek-V2-Lite:adapters", "Nemotron-3-Nano-30B-A3B", "Qwen3.8-Flash-Next:int4")
 MORE = (
     *(f"Llama-3.1-8B:{form}" for form in ("int8", "int4", "fp8")),
     *("Gemma-4-26B-A4B", "gpt-oss-20b", "gpt-oss-20b:int4", "Qwen3.5-35B-A3B", "GLM-4.5-Air", "LFM2-1.2B"),
-    *("DeepSeek-V3", "Phi-2", "Gemma-2-9B", "Kimi-K2:fp8"),
+    *("DeepSeek-V3", "Phi-2", "Gemma-2-9B", "Kimi-K2:fp8", "Granite-4.0-H-350M"),
 )
 
 

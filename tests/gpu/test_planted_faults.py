@@ -29,6 +29,7 @@ from tsllm.runners.gpu.kernels import (
     hyper_connections,
     indexer,
     latent_attention,
+    mamba2,
     ngrams,
     norms,
     products,
@@ -56,6 +57,7 @@ MODELS = {
     "latent adapters": ("deepseek_v3", {"num_hidden_layers": 1}, {}),
     "delta rule": ("qwen3_5_text", ONE_DELTA_HEAD | {"num_key_value_heads": 1}, {}),
     "sparse": ("qwen4_exp_text", {"num_key_value_heads": 1, "indexer_n_heads": 2, "indexer_budget": 256}, {}),
+    "mamba": ("nemotron_h", {"hybrid_override_pattern": "M-", "mamba_num_heads": 2, "time_step_limit": (0.1, 1.0)}, {}),
     "convolution": ("lfm2", {"num_key_value_heads": 1}, {}),
     "groups": ("glm4_moe", ONE_LAYER | {"first_k_dense_replace": 0}, {}),
     "two branches": (
@@ -318,6 +320,14 @@ FAULTS = {
         ("the state is not read", "tl.where(source < 0, -KEPT, 0)", "-KEPT"),
         ("every store saves the span's end", "last = tl.load(stores + 2 * store) +", "last = count +"),
     ],
+    ("mamba", "Mamba2", mamba2): [
+        ("the state is not read", "if source >= 0:", "if source < -1:"),
+        ("no decay", "state * tl.exp(-rate * step)", "state"),
+        ("every head has the first group's B and C", "head // (HEADS // GROUPS) * STATE_SIZE", "0"),
+        ("draft tokens enter the state", "number < num_stores, count)", "number < num_stores - 1, count)"),
+        ("every group has the first one's norm", "tl.load(weight + channels,", "tl.load(weight + channels % WIDTH,"),
+    ],
+    ("mamba", "Mlp", activation): [("the ReLU is not squared", "g * tl.maximum(g, 0.0)", "tl.maximum(g, 0.0)")],
     ("delta rule", "DeltaRule", recurrent): [
         ("the state is not read", "if source >= 0:", "if source < -1:"),
         ("no decay", "state *= tl.exp(-rate * softplus)", "pass"),

@@ -47,6 +47,7 @@ FAMILIES = {
     "qwen3_5_moe_text": {},
     "lfm2": {},
     "deepseek_v3": ONE_LAYER,
+    "nemotron_h moe": {"hybrid_override_pattern": "ME", "mamba_num_heads": 4, "mamba_head_dim": 16},
 }
 
 

@@ -19,7 +19,17 @@ WIDE = {"hidden_size": 256, "max_position_embeddings": 4096}
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
 @pytest.mark.parametrize(
-    "family", ["llama", "deepseek_v3", "gemma4_text", "gemma4_text moe", "glm4_moe", "lfm2", "qwen3_5_moe_text"]
+    "family",
+    [
+        "llama",
+        "deepseek_v3",
+        "gemma4_text",
+        "gemma4_text moe",
+        "glm4_moe",
+        "lfm2",
+        "nemotron_h moe",
+        "qwen3_5_moe_text",
+    ],
 )
 def test_no_step_takes_more_scratch_memory_than_was_planned(family, quantization, tmp_path):
     routed = {"moe_intermediate_size": 900} if "moe" in family else {}
