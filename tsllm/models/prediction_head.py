@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tsllm.models.blocks import Layer, Matrix, Norm, Vector
+from tsllm.models.blocks import HyperConnection, Layer, Matrix, Norm, Vector
 from tsllm.models.layered import Layered
 
 
@@ -25,11 +25,15 @@ class PredictionHead(Layered):
 
     projection: Matrix
     layers: tuple[Layer, ...]
-    final_norm: Norm
+    final_norm: Norm | None
     embedding_norm: Norm | None = None
     hidden_norm: Norm | None = None
     back_projection: Matrix | None = None  # from y to a hidden state, in a head that is narrower than its model
     clusters: Clusters | None = None
+    # For a model with hyper-connections, whose hidden state is its unmixed streams, as is the head's own. Each stream
+    # starts as projection(the normed embedding) + stream_projection(that stream of the normed hidden state).
+    stream_projection: Matrix | None = None
+    stream_mixer: HyperConnection | None = None
 
     @property
     def has_cache(self) -> bool:

@@ -16,7 +16,7 @@ from tsllm.native import structs as native
 from tsllm.native.abi import PANEL, round_up
 from tsllm.native.objects import KvCache, KvCacheView, PackedWeights
 from tsllm.runners.base import RunnerOutput
-from tsllm.runners.cpu.block_list import HIDDEN, RESIDUAL, BlockList, Place
+from tsllm.runners.cpu.block_list import HIDDEN, HYPER, RESIDUAL, BlockList, Place
 from tsllm.runners.cpu.execution_plan import ExecutionPlan
 from tsllm.runners.cpu.packed_weights import load_packed_weights
 from tsllm.runners.cpu.single_ops import Linear
@@ -40,7 +40,10 @@ class CpuPredictionHead:
         packed = model.packed_weights if weights is model.weights else load_packed_weights(weights, model.runtime)
 
         self._embedding = Linear(target.embedding, model.packed_weights[target.embedding])
-        self._embedding_norm, self._hidden_norm = _norm(head.embedding_norm, weights), _norm(head.hidden_norm, weights)
+        self._embedding_norm = _norm(head.embedding_norm, weights)
+        self._hidden_norm = _norm(head.hidden_norm, weights, description.streams)
+        self._streams, spread = description.streams, head.stream_projection
+        self._stream_projection = spread and Linear(spread, packed[spread])
         self._projection = Linear(head.projection, packed[head.projection])
         self._back_projection = head.back_projection and Linear(head.back_projection, packed[head.back_projection])
         self._clusters = head.clusters and _ClusteredHead(head.clusters, lm_head, order, packed)
@@ -60,10 +63,10 @@ class CpuPredictionHead:
             Span(span.sequence, span.position, array("i", [0]) * len(span.tokens), span.num_logits) for span in spans
         ]
         step = NativeStep(blank, self._groups, self._out.ctypes.data, len(self._out))
-        step.fields.details, step.fields.embedding_parts = details.ctypes.data, 1
+        step.fields.details, step.fields.embedding_parts = details.ctypes.data, self._streams
         self._plan.model.forward(step.fields)
 
-        states = self._plan.model.read_stream(HIDDEN, count)
+        states = self._plan.read_hidden(count)
         logits = self._clusters.logits(states) if self._clusters else self._out[:count, : self._vocab_size]
         return RunnerOutput(logits, self._back_projection.multiply(states) if self._back_projection else states)
 
@@ -72,6 +75,10 @@ class CpuPredictionHead:
         embeddings *= self._embedding_scale
         for rows, given in given_embeddings(spans):
             embeddings[rows] = given[:, 0]
+        if self._stream_projection:
+            streams = self._stream_projection.multiply(self._hidden_norm(hidden_states).reshape(-1, self._hidden))
+            shared = self._projection.multiply(self._embedding_norm(embeddings))[:, None]
+            return np.asarray(streams.reshape(len(shared), self._streams, -1) + shared).reshape(len(shared), -1)
         return self._projection.multiply(
             np.hstack([self._embedding_norm(embeddings), self._hidden_norm(hidden_states)])
         )
@@ -101,7 +108,11 @@ class _HeadPlan(BlockList):
         self._start(widths | {"max_rows": max_tokens}, has_given_positions=True)
 
         self.model.add(native.Embed(self._no_table.handle, RESIDUAL, 1.0))
-        self._add_layers(head.layers, kept_streams=1 << RESIDUAL)
+        if mixer := head.stream_mixer:
+            self.model.add(native.ExpandStreams(RESIDUAL, mixer.streams))
+        self._add_layers(head.layers, kept_streams=1 << RESIDUAL | 1 << HYPER)
+        if mixer:
+            self.model.add(self.structures.of(mixer, output=RESIDUAL))
         self.model.add(self._wiring(head.final_norm, RESIDUAL, HIDDEN))
         lm_head = None if head.clusters else self.structures.of(description.head)
         self.model.add(native.Head(lm_head, native.Norm(), HIDDEN, description.logit_scale, description.logit_softcap))
@@ -126,14 +137,17 @@ class _ClusteredHead:
         return logits
 
 
-def _norm(norm: Norm | None, weights: DescribedWeights) -> Callable[[np.ndarray], np.ndarray]:
+def _norm(norm: Norm | None, weights: DescribedWeights, streams: int = 1) -> Callable[[np.ndarray], np.ndarray]:
+    """Of several residual streams, each by itself."""
     if not norm:
         return lambda x: x
     weight, eps = weights.floats(norm.weight), np.float32(norm.eps)
 
     def apply(x: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):  # a row that is not finite drafts no token
-            scaled: np.ndarray = x / np.sqrt(np.einsum("ij,ij->i", x, x) / len(weight) + eps)[:, None]
+            runs = x.reshape(-1, len(weight) // streams)
+            sizes = np.sqrt(np.einsum("ij,ij->i", runs, runs) / runs.shape[1] + eps)
+            scaled: np.ndarray = (runs / sizes[:, None]).reshape(x.shape)
             scaled *= weight
             return scaled
 
