@@ -89,47 +89,70 @@ def seconds(embed: Embed, texts: list[str]) -> float:
     return time.perf_counter() - started
 
 
+def fastest(ways: list[Embed], texts: list[str]) -> Embed:
+    """The first call of each only warms it up."""
+    for way in ways:
+        way(texts[:4])
+    return min(ways, key=lambda way: seconds(way, texts))
+
+
+def llama_servers(program: Path, files: list[Path], servers: contextlib.ExitStack) -> list[Embed]:
+    """One for each file and set of flags. A fork may lack the model's architecture."""
+    always = ["--embeddings", "-t", str(usable_threads()), "-cram", "0"]
+    started = (llama_server("", program, file, always + flags.split()) for file in files for flags in _LLAMA_FLAGS)
+    try:
+        return [functools.partial(over_http, servers.enter_context(each)) for each in started]
+    except SystemExit as failure:
+        print(failure, flush=True)
+        return []
+
+
+def compare(model: str, form: str, given: argparse.Namespace) -> None:
+    reference, name = SentenceTransformer(model, device="cpu"), Path(model).name
+    trial = mixed_texts(given.texts // 4, 0, reference)
+    expected = reference.encode(trial, normalize_embeddings=True)
+    files = [file for kind in _GGUF_TYPES[form] if (file := given.gguf / f"{name}-{kind}.gguf").exists()]
+    with tempfile.TemporaryDirectory() as store, contextlib.ExitStack() as servers:
+        ours = servers.enter_context(tsllm_server("tsllm", build(model, Path(store), **FORMATS[form])))
+        ways: dict[str, list[Embed]] = {"tsllm": [functools.partial(over_http, ours)]}
+        ways["sentence-transformers"] = list(in_process(model, form))
+        ways |= {str(program): llama_servers(program, files, servers) for program in given.llama_server}
+        if given.onnx and form == "int8":
+            ways["ONNX Runtime"] = list(with_onnx(given.onnx, reference))
+        best = {peer: fastest(own, trial) for peer, own in ways.items() if own}
+        for _ in range(3):  # the JVM compiles
+            best["tsllm"](mixed_texts(given.texts, 0, reference))
+        rounds = [mixed_texts(given.texts, seed + 1, reference) for seed in range(given.rounds)]
+        times = [{peer: seconds(way, texts) for peer, way in best.items()} for texts in rounds]
+        for peer, way in best.items():
+            rate = statistics.median(given.texts / each[peer] for each in times)
+            ratio = statistics.median(each[peer] / each["tsllm"] for each in times)
+            vectors = way(trial)
+            cosines = (vectors * expected).sum(1) / np.linalg.norm(vectors, axis=1)
+            accuracy = f"cosine {np.median(cosines):.5f}, at least {cosines.min():.5f}"
+            print(f"{name:18} {form:12} {rate:6.1f} texts/s, tsllm {ratio:.2f}x, {accuracy}  {peer}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--formats", nargs="+", default=list(_GGUF_TYPES))
+    parser.add_argument(
+        "--model", nargs="+", default=["sentence-transformers/all-MiniLM-L6-v2"], help="see also save_encoders.py"
+    )
+    parser.add_argument("--formats", nargs="+", choices=_GGUF_TYPES, default=list(_GGUF_TYPES))
     parser.add_argument("--llama-server", type=Path, nargs="*", default=[], help="llama.cpp's, or a fork's")
-    parser.add_argument("--gguf", help="the path of the model's GGUF files, up to -F32.gguf, -Q8_0.gguf and so on")
-    parser.add_argument("--onnx", type=Path, help="the model in int8, which is pooled by its mean")
+    parser.add_argument(
+        "--gguf",
+        type=Path,
+        default=Path(),
+        help="a folder that may have NAME-F32.gguf, NAME-Q8_0.gguf and so on",
+    )
+    parser.add_argument("--onnx", type=Path, help="the one model in int8, which is pooled by its mean")
     parser.add_argument("--texts", type=int, default=768)
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
-    reference = SentenceTransformer(given.model, device="cpu")
-    trial = mixed_texts(given.texts // 3, 0, reference)
-    expected = reference.encode(trial, normalize_embeddings=True)
-    for form in given.formats:
-        with tempfile.TemporaryDirectory() as store, contextlib.ExitStack() as servers:
-            ours = servers.enter_context(tsllm_server("tsllm", build(given.model, Path(store), **FORMATS[form])))
-            ways: dict[str, list[Embed]] = {"tsllm": [functools.partial(over_http, ours)]}
-            ways["sentence-transformers"] = list(in_process(given.model, form))
-            for program in given.llama_server:
-                always = ["--embeddings", "-t", str(usable_threads()), "-cram", "0"]
-                files = [Path(f"{given.gguf}-{kind}.gguf") for kind in _GGUF_TYPES[form]]
-                started = (
-                    llama_server("", program, file, always + flags.split()) for file in files for flags in _LLAMA_FLAGS
-                )
-                ways[str(program)] = [functools.partial(over_http, servers.enter_context(each)) for each in started]
-            if given.onnx and form == "int8":
-                ways["ONNX Runtime"] = list(with_onnx(given.onnx, reference))
-            best = {
-                name: min(own, key=lambda way: min(seconds(way, trial) for _ in range(2))) for name, own in ways.items()
-            }
-            for _ in range(3):  # the JVM compiles
-                best["tsllm"](mixed_texts(given.texts, 0, reference))
-            rounds = [mixed_texts(given.texts, seed + 1, reference) for seed in range(given.rounds)]
-            times = [{name: seconds(way, texts) for name, way in best.items()} for texts in rounds]
-            for name, way in best.items():
-                rate = statistics.median(given.texts / each[name] for each in times)
-                ratio = statistics.median(each[name] / each["tsllm"] for each in times)
-                vectors = way(trial)
-                cosines = (vectors * expected).sum(1) / np.linalg.norm(vectors, axis=1)
-                accuracy = f"cosine {np.median(cosines):.5f}, at least {cosines.min():.5f}"
-                print(f"{form:12} {rate:6.0f} texts/s, tsllm {ratio:.2f}x, {accuracy}  {name}", flush=True)
+    for model in given.model:
+        for form in given.formats:
+            compare(model, form, given)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from support.embedders import (
     OPTIONS,
     QUERY,
     TEXTS,
+    cosines,
     in_order,
     save_embedder,
     save_sentence_model,
@@ -29,10 +30,6 @@ from tsllm.archive.reader import Archive
 from tsllm.errors import ModelError, RequestError, SettingsError
 from tsllm.native.runtime import instruction_sets
 from tsllm.settings import Settings
-
-
-def cosines(a, b):
-    return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
 
 
 @pytest.mark.parametrize("name", [MINILM, E5])
@@ -77,7 +74,21 @@ def test_each_family_embeds_on_each_of_its_runners(family, tmp_path):
         np.testing.assert_allclose(each.embed(texts, truncate=True), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "qwen3", "electra", "distilbert"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "bert",
+        "xlm-roberta",
+        "qwen3",
+        "electra",
+        "distilbert",
+        "mpnet",
+        "modernbert",
+        "nomic_bert",
+        "gte",
+        "gemma3_text",
+    ],
+)
 def test_each_family_reranks_on_each_of_its_runners(family, tmp_path):
     save_embedder(tmp_path, family, scores=True)
     expected = CrossEncoder(str(tmp_path), device="cpu").predict([(QUERY, each) for each in TEXTS])
@@ -85,7 +96,10 @@ def test_each_family_reranks_on_each_of_its_runners(family, tmp_path):
         np.testing.assert_allclose(in_order(LLM(tmp_path, runner=runner).rerank(QUERY, TEXTS)), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize(("family", "scores"), [("bert", False), ("bert", True), ("roberta", True), ("qwen3", False)])
+@pytest.mark.parametrize(
+    ("family", "scores"),
+    [("bert", False), ("bert", True), ("roberta", True), ("qwen3", False), ("gte", True), ("modernbert", False)],
+)
 def test_a_quantized_archive_from_either_side_runs_on_the_other(family, scores, tmp_path):
     folder = save_embedder(tmp_path / "model", family, scores=scores)
     task = {"task": "rerank"} if scores else {"task": "embed", "pooling": "mean"}
@@ -186,5 +200,5 @@ def test_each_kind_of_model_refuses_the_others_methods(minilm, marco, smol, tmp_
         with pytest.raises(RequestError, match="and the request is for one that"):
             call()
     save_embedder(tmp_path, "bert", scores=True, num_labels=3)
-    with pytest.raises(ModelError, match="a reranker with one label"):
-        LLM(tmp_path)
+    with pytest.raises(ModelError, match="A reranker has one label"):
+        LLM(tmp_path, task="rerank")

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
@@ -12,11 +13,13 @@ from support.models import smol_folder
 from tsllm.checkpoints.hub.sources import find_checkpoint
 
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
+GRANITE, MPNET = "ibm-granite/granite-embedding-small-english-r2", "sentence-transformers/all-mpnet-base-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 SIZES = {"hidden_size": 40, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"vocab_size": 30522, "max_position_embeddings": 600}
 DECODER = {"num_key_value_heads": 2, "head_dim": 10, "pad_token_id": 0}
+GEMMA2 = DECODER | {"sliding_window": 12, "global_head_dim": 20, "hidden_size_per_layer_input": 8, "embedding_dim": 40}
 OPTIONS = {
     "bert": {},
     "camembert": {},
@@ -25,12 +28,15 @@ OPTIONS = {
     "qwen3": DECODER,
     "mistral": DECODER | {"sliding_window": 24},
     "distilbert": {"hidden_dim": 50},
-    "electra": {"embedding_size": 24},
     "mpnet": {},
-    "modernbert": {"pad_token_id": 0, "local_attention": 16},
-    "gemma3_text": DECODER | {"use_bidirectional_attention": True, "sliding_window": 24},
+    "modernbert": {"pad_token_id": 0, "local_attention": 16, "classifier_pooling": "mean"},
+    "nomic_bert": {},
+    "gte": {},
+    "embedding_gemma2_text": GEMMA2,
+    "gemma3_text": DECODER | {"use_bidirectional_attention": True, "sliding_window": 24, "sliding_window_pattern": 2},
+    "electra": {"embedding_size": 24},
 }
-NATIVE = list(OPTIONS)[:6]
+NATIVE = list(OPTIONS)[:-1]
 
 LONG = "The river runs past the old stone bridge and into the valley. " * 60
 QUERY = "How many people live in Berlin?"
@@ -51,7 +57,12 @@ def save_embedder(folder, family, *, scores=False, **changes):
     model = (AutoModelForSequenceClassification if scores else AutoModel).from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1 if "norm.weight" in name.lower() else 0, 0.2)
+            parameter.normal_(1 if "norm.weight" in name.lower() and family != "gemma3_text" else 0, 0.2)
+            if family == "embedding_gemma2_text" and "q_norm" in name:  # nothing else scales its scores
+                parameter *= len(parameter) ** -0.5
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.normal_(1, 0.2)
     model.save_pretrained(folder)
     shutil.copyfile(find_checkpoint(MINILM).folder / "tokenizer.json", folder / "tokenizer.json")
     names = [
@@ -79,6 +90,10 @@ def save_sentence_model(folder, family="bert", mode="mean", *, after=(), pools_p
     model = SentenceTransformer(modules=[transformer, pooling, *after], device="cpu", **options)
     model.save(str(folder / "model"), create_model_card=False)
     return folder / "model", model
+
+
+def cosines(a, b):
+    return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
 
 
 def in_order(ranked):
