@@ -18,7 +18,7 @@ from tsllm.native.abi import LIBRARY, library_path
 EngineState = Literal["current", "older", "different", "newer"]  # "different" is another build of the same version
 
 LIBRARY_ENTRY = f"tsllm/{LIBRARY}"
-_NOT_FOR_WORKERS = ("cli", "torchserve", "bench", "doctor", "gateway", "calibration")
+_NOT_FOR_WORKERS = ("cli", "torchserve", "bench", "batch", "doctor", "gateway", "calibration")
 
 
 def is_engine_file(name: str) -> bool:

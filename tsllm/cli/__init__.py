@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import tsllm
+from tsllm.cli.batch import batch
 from tsllm.cli.bench import bench
 from tsllm.cli.build import build
 from tsllm.cli.chat import chat
@@ -22,7 +23,7 @@ from tsllm.cli.upgrade import upgrade
 from tsllm.errors import TsllmError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (build, serve, upgrade, swap, chat, bench, inspect, verify, doctor, export):
+for command in (build, serve, upgrade, swap, chat, batch, bench, inspect, verify, doctor, export):
     app.command()(command)
 app.command("list")(list_archives)
 
