@@ -122,7 +122,7 @@ public:
       for (int index = 0; index < TSLLM_STREAMS && from != kept; index++)
         if (const Buffer stream = context_.streams[index]; streams_ >> index & 1)
           std::memmove(stream[kept], stream[from], span.logits * stream.stride * sizeof(float));
-      if (const Buffer hyper = context_.hyper.rows; hyper.data && from != kept)
+      if (const Buffer hyper = context_.hyper.rows; hyper.data && streams_ >> TSLLM_STREAMS & 1 && from != kept)
         std::memmove(hyper[kept], hyper[from], span.logits * hyper.stride * sizeof(float));
       kept += span.logits;
     }
