@@ -179,7 +179,7 @@ def most_queries(gpu: GpuDevice, rank: int) -> int:
 
 def single_queries(gpu: GpuDevice, rank: int, heads: int) -> int:
     """How many heads of a single token a program takes."""
-    return min(padded(heads), most_queries(gpu, rank), 32)
+    return min(padded(heads), most_queries(gpu, rank), 16 if gpu.backend == "hip" else 32)
 
 
 def _tile(gpu: GpuDevice, rank: int, queries: int) -> dict[str, int]:
