@@ -24,9 +24,10 @@ DECODERS = [name for name, options in NATIVE.items() if "text_config" not in opt
 # Among the decoders alone, others have every kind of block that these have.
 PLAIN_REPEATS = {"gemma4_unified_text", "ministral", "mistral", "mixtral", "olmo3", "qwen2", "qwen3", "qwen3_5_text"}
 PLAIN_REPEATS |= {"granite_swa", "granitemoe_swa", "lfm2_moe", "minimax_m2", "qwen2_moe"}
+PLAIN_REPEATS |= {"qwen4_moe_text", "qwen4_text"}
 PLAIN_REPEATS |= {"granitemoehybrid moe", "granitemoeshared", "nemotron_h"}
 BOTH_WAYS = ("gemma3", "gemma4 moe", "gpt_oss", "granitemoe", "idefics3", "lfm2", "mixtral", "qwen3_5_moe")
-BOTH_WAYS += ("lfm2_moe", "lfm3", "minimax_m2", "qwen3_next", "nemotron_h moe")
+BOTH_WAYS += ("lfm2_moe", "lfm3", "minimax_m2", "qwen3_next", "nemotron_h moe", "qwen4_exp")
 
 
 @pytest.fixture(scope="module")

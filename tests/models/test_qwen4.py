@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.modeling_layers import MtpModel
 from transformers.models.qwen4_exp import modeling_qwen4_exp
 
 from support.families import BASE, QWEN4_MOE, save_family
 from support.models import edit_json, random_ids, reference_logits
-from tsllm import LLM
+from support.prediction_heads import randomize
+from support.speculation import Clock
+from tsllm import LLM, SamplingParams
 from tsllm.bench.quality import all_logits
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.errors import ModelError, UnsuitedError
@@ -20,6 +23,7 @@ from tsllm.models.weights import DescribedWeights
 from tsllm.native.abi import check, library
 from tsllm.native.objects import PackedWeights
 from tsllm.native.runtime import Runtime, instruction_sets
+from tsllm.speculation.drafter import DraftSampler
 
 FAMILY, EOS = "qwen4_exp_text", BASE["eos_token_id"]
 CONFIG = BASE | QWEN4_MOE | {"model_type": FAMILY}
@@ -163,3 +167,53 @@ def test_the_published_table_is_held_to_its_last_row():
     row, got = np.array([320_001_535]), np.zeros(160, np.float32)
     check(library().tsllm_packed_read_rows(table.handle, row.ctypes.data, 1, got.ctypes.data))
     assert np.array_equal(got, values)
+
+
+class Head:
+    """Adds a prediction head to a saved model. Its hidden states are the residual streams before they are mixed."""
+
+    def __init__(self, folder, model):
+        model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["indexed_attention"]
+        self._model, self._head = model, MtpModel(model, 1).eval()
+        randomize(layer := self._head.layers[0])
+        names = {"mtp_block": "layers.0", "e_proj": "fc_embedding", "h_proj": "fc_hidden"}
+        names |= {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"}
+        parts = ((name.partition("."), tensor) for name, tensor in layer.state_dict().items())
+        own = {f"mtp.{names.get(first, first)}.{rest}": tensor for (first, _, rest), tensor in parts}
+        rewrite(folder, lambda tensors: tensors.update(own))
+        for mixer in (model.model.hyper_connection_mixer, layer.hyper_connection_mixer):
+            mixer.register_forward_pre_hook(lambda _, inputs: setattr(self, "_streams", inputs[0]))
+
+    @torch.no_grad()
+    def logits(self, tokens, drafted):
+        ids = torch.tensor([[*tokens, *drafted]])
+        self._model.model(ids[:, : len(tokens) - 1], use_cache=False)
+        streams = self._streams
+        for end in range(len(tokens), ids.shape[1] + 1):
+            positions = torch.arange(1, end).expand(4, 1, -1)
+            last = self._head.forward_layer(0, streams, positions, None, input_ids=ids[:, 1:end])[0, -1]
+            streams = torch.cat([streams, self._streams[:, -1:]], 1)
+        return self._head.shared_head(last).numpy()
+
+
+def test_its_prediction_head_drafts_as_in_transformers_and_changes_no_token(tmp_path, monkeypatch):
+    head = Head(tmp_path, save_family(tmp_path, FAMILY, indexer_budget=48))
+    passes, extend = [], DraftSampler.extend
+
+    def recorded(self, drafts, logits):
+        rows = zip(drafts, logits, strict=True)
+        passes.extend((each.generation.tokens.tolist(), each.tokens.tolist(), row.copy()) for each, row in rows)
+        return extend(self, drafts, logits)
+
+    monkeypatch.setattr(DraftSampler, "extend", recorded)
+    prompts = [random_ids(21, vocab=200), random_ids(60, 1, vocab=200)]
+    params = SamplingParams(max_tokens=20, temperature=30, seed=5, ignore_eos=True, logprobs=1)
+    with LLM(tmp_path, max_num_batched_tokens=16) as llm:
+        Clock(llm, row_cost=0)
+        llm.model.engine.drafter.policy.is_worth_extending = lambda chance: True
+        assert llm.generate(prompts, params) == LLM(tmp_path, speculation="none").generate(prompts, params)
+        assert llm.model.engine.stats.accepted_tokens
+    within_budget = [each for each in passes if len(each[0]) + len(each[1]) < 48]
+    chained = [each for each in within_budget if len(each[1]) > 1]
+    for tokens, drafted, got in (within_budget[0], within_budget[-1], chained[0], chained[-1]):
+        np.testing.assert_allclose(got, head.logits(tokens, drafted), atol=3e-4)

@@ -11,6 +11,8 @@ from tsllm.models.config import checked_size
 from tsllm.models.description import Description
 from tsllm.models.families.qwen3_5 import delta_rule, gated_attention, routed_and_shared
 from tsllm.models.ngrams import table_rows
+from tsllm.models.prediction_head import PredictionHead
+from tsllm.models.rope import Rope
 
 _LINEAR = "linear_attention"
 
@@ -34,16 +36,37 @@ def qwen4(b: Builder, *, routed: bool) -> Description:
             mixer = replace(delta_rule(b, f"{name}.linear_attn"), sigmoid_gate=c.get("output_gate_type") == "sigmoid")
         else:
             mixer = replace(gated_attention(b, i, rope), indexer=_indexer(b, f"{name}.self_attn", 2 * rope.distance))
-        feed_forward = _experts(b, f"{name}.mlp") if routed else [b.mlp(f"{name}.mlp")]
-        residuals = [
-            Residual(tuple(map(Branch, blocks)), hyper_connection=_connection(b, f"{name}.{own}_hyper_connection"))
-            for own, blocks in (("attn", [mixer]), ("mlp", feed_forward))
-        ]
-        if i in with_ngrams:
-            residuals.insert(0, Residual((Branch(_ngrams(b, f"{name}.ple", with_ngrams.index(i), streams)),)))
-        layers.append(Layer(tuple(residuals)))
-    last = replace(_connection(b, "hyper_connection_mixer"), inject=None)
-    return replace(b.description(layers, spare_tensors=("mtp.",)), final_norm=None, stream_mixer=last)
+        ngrams = [_ngrams(b, f"{name}.ple", with_ngrams.index(i), streams)] if i in with_ngrams else []
+        layers.append(Layer((*(Residual((Branch(each),)) for each in ngrams), *_residuals(b, name, mixer, routed))))
+    head = None if c.flag("mtp_use_dedicated_embeddings") else _prediction_head(b.under("mtp."), rope, routed)
+    description = b.description(layers, prediction_head=head, spare_tensors=("mtp.",))
+    return replace(description, final_norm=None, stream_mixer=_stream_mixer(b))
+
+
+def _residuals(b: Builder, name: str, mixer: Block, routed: bool) -> tuple[Residual, ...]:
+    feed_forward = _experts(b, f"{name}.mlp") if routed else [b.mlp(f"{name}.mlp")]
+    return tuple(
+        Residual(tuple(map(Branch, blocks)), hyper_connection=_connection(b, f"{name}.{own}_hyper_connection"))
+        for own, blocks in (("attn", [mixer]), ("mlp", feed_forward))
+    )
+
+
+def _prediction_head(b: Builder, rope: Rope, routed: bool) -> PredictionHead:
+    """It attends to all keys, since a head has no recurrent state for an indexer. That changes only draft tokens."""
+    attention, mixer = replace(gated_attention(b, 0, rope), cache=b.num_layers), _stream_mixer(b)
+    return PredictionHead(
+        projection=b.linear("fc_embedding", b.hidden, b.hidden, precision=Precision.INT8),
+        layers=(Layer(_residuals(b, "layers.0", attention, routed)),),
+        final_norm=None,
+        embedding_norm=b.norm("pre_fc_norm_embedding"),
+        hidden_norm=b.norm("pre_fc_norm_hidden", mixer.streams * b.hidden),
+        stream_projection=b.linear("fc_hidden", b.hidden, b.hidden, precision=Precision.INT8),
+        stream_mixer=mixer,
+    )
+
+
+def _stream_mixer(b: Builder) -> HyperConnection:
+    return replace(_connection(b, "hyper_connection_mixer"), inject=None)
 
 
 def _experts(b: Builder, name: str) -> list[Block]:

@@ -10,7 +10,6 @@ from tsllm.native.abi import PANEL, round_up
 from tsllm.native.runtime import Runtime
 from tsllm.runners.adapters import add_all
 from tsllm.runners.base import CacheSizes, RunnerOutput
-from tsllm.runners.cpu.block_list import HIDDEN
 from tsllm.runners.cpu.execution_plan import ExecutionPlan
 from tsllm.runners.cpu.prediction_head import CpuPredictionHead
 from tsllm.runners.cpu.step import NativeStep
@@ -56,7 +55,7 @@ class CpuRunner:
         rows = logits[: step.num_logits, : self._outputs]
         if head := self.prediction_head:
             count = step.fields.num_tokens if head.has_cache else step.num_logits
-            return RunnerOutput(rows, self._plan.model.read_stream(HIDDEN, count))
+            return RunnerOutput(rows, self._plan.read_hidden(count))
         return RunnerOutput(logits=rows) if self._has_head else RunnerOutput(hidden_states=rows)
 
     def cache_memory(self) -> dict[str, list[np.ndarray]]:
