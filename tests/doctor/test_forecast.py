@@ -1,7 +1,10 @@
 """The runner and the memory, from config.json alone."""
 
+import io
 import json
+import logging
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +19,7 @@ from support.torchserve import free_port
 from tsllm.archive import builder
 from tsllm.checkpoints.folder import Checkpoint
 from tsllm.cli import app
+from tsllm.doctor import hollow_gguf, host
 from tsllm.doctor.examination import Examination
 from tsllm.loading.additions import Additions
 from tsllm.loading.backends.opening import open_for_build
@@ -24,7 +28,14 @@ from tsllm.settings import Settings
 
 PUBLISHED = sorted((ROOT.parent / "shared/data/configs").glob("*.json"))
 RUNNERS = dict.fromkeys(NATIVE, "native") | dict.fromkeys(PACKED, "packed") | dict.fromkeys(SEQUENTIAL, "sequential")
+FOUR_BITS = {"type": "int", "num_bits": 4}
 IN_CI = {"llama", "gemma4 moe", "gpt_oss", "qwen3_next", "gpt2", "phimoe", *SEQUENTIAL}
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    """The probe is a process that imports torch."""
+    monkeypatch.setattr(host, "probe_gpu", lambda settings: (None, []))
 
 
 def only_config(source, folder):
@@ -34,8 +45,10 @@ def only_config(source, folder):
 
 
 def examined(model, **settings):
-    examination = Examination(str(model), lambda: settings, 1)
+    examination, logger = Examination(str(model), lambda: settings, 1), logging.getLogger("tsllm")
+    level = logger.level  # which the doctor raises
     findings = {finding.check: finding for finding in examination.findings()}
+    logger.setLevel(level)
     return examination.forecast, findings
 
 
@@ -58,7 +71,7 @@ def test_it_is_what_the_weights_then_show(family, tmp_path):
         ({"quant_method": "mxfp4"}, "int4"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "int4"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "int8"),
-        ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"type": "int", "num_bits": 4}}}}, "int4"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": FOUR_BITS}}}, "int4"),
     ],
 )  # fmt: skip
 def test_a_quantized_checkpoint_counts_as_the_format_that_it_keeps(section, expected, tiny_text, tmp_path):
@@ -109,6 +122,26 @@ def test_a_gguf_file_and_an_archive(tiny_text, tmp_path):
     for model in (unpacked(RECORDED, tmp_path)("llama"), archive):
         known, findings = examined(model)
         assert (known.runner, findings["runner"].level) == ("native", "ok")
+
+
+@pytest.mark.parametrize("name", ["llama llama3", "qwen3_5_text"])
+def test_of_a_gguf_file_on_the_hub_only_the_header_is_downloaded(name, tmp_path, monkeypatch):
+    path, fetched = unpacked(RECORDED, tmp_path)(name), []
+
+    class Counted(io.BytesIO):
+        def read(self, size):
+            fetched.append(size)
+            return super().read(size)
+
+    files = SimpleNamespace(size=lambda _: path.stat().st_size, open=lambda *_, **__: Counted(path.read_bytes()))
+    monkeypatch.setattr(hollow_gguf, "_FIRST_BYTES", 100)
+    monkeypatch.setattr("huggingface_hub.HfFileSystem", lambda: files)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: ["in/m-F16.gguf"])
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: False)
+    known, findings = examined("owner/name:F16")
+    assert (known, findings["model"].level) == (examined(path)[0], "ok")
+    assert sum(fetched) < path.stat().st_size / 10
 
 
 def test_a_build_says_it_before_the_weights_are_downloaded(tiny_text, tmp_path, monkeypatch):

@@ -28,6 +28,7 @@ from tsllm.archive.reader import Archive
 from tsllm.archive.recipe import default_name
 from tsllm.archive.stock import new_handler
 from tsllm.checkpoints.folder import MAX_SIZE, VOCABULARY_FILES, Checkpoint
+from tsllm.checkpoints.hub.sources import hub_gguf
 from tsllm.checkpoints.tasks import task_of
 from tsllm.doctor import host, properties
 from tsllm.doctor.ordinary import check_ordinary
@@ -138,7 +139,8 @@ class Examination:
 
     def _examine_model(self) -> Iterator[Finding]:
         assert self._model
-        checkpoint = fetch_checkpoint(self._model, self._settings, download_weights=False)
+        hollow = _hollow_gguf(self._model)
+        checkpoint = hollow or fetch_checkpoint(self._model, self._settings, download_weights=False)
         self.forecast = forecast(checkpoint, self._settings, on_gpu=self._has_ranks_on_gpus)
         yield from self.forecast.findings()
         is_local = Path(self._model).expanduser().exists()
@@ -158,7 +160,8 @@ class Examination:
         tokenizer = checked_tokenizer(checkpoint, self._settings)
         backend, additions, _, findings = check_model(checkpoint, self._settings, tokenizer)
         self._size = backend.estimate(additions, backend.open_draft(tokenizer))
-        yield Finding("model", "ok", "The shards are whole and match config.json, and the tokenizer can be read.")
+        checked = "The file's header can be run" if hollow else "The shards are whole and match config.json"
+        yield Finding("model", "ok", f"{checked}, and the tokenizer can be read.")
         yield from findings
 
 
@@ -180,6 +183,17 @@ def examine_server(ts_config: Path | None, port: int, *, is_stock: bool) -> Iter
     )
     if is_stock or not ts_config:
         yield from properties.check_surroundings()
+
+
+def _hollow_gguf(model: str) -> Checkpoint | None:
+    """Without a network nothing is downloaded anyway, and the cached file is examined."""
+    if not (found := hub_gguf(model)):
+        return None
+    from huggingface_hub import is_offline_mode
+
+    from tsllm.doctor.hollow_gguf import HollowGguf
+
+    return None if is_offline_mode() else HollowGguf(*found)
 
 
 def _is_downloaded(checkpoint: Checkpoint) -> bool:

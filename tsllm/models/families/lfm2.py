@@ -83,8 +83,8 @@ def short_conv(b: Builder, index: int) -> ShortConv:
     return ShortConv(in_gate, out_gate, value, out, b.filter(f"{name}.conv", size, "conv_L_cache", bias=bias))
 
 
-_DENSE = {"max_position_embeddings": 128000, "num_key_value_heads": 8, "intermediate_size": 12288, "conv_L_cache": 3}
-_DENSE |= {"rope_theta": 1e6, "tie_word_embeddings": True}
+_DENSE = {"max_position_embeddings": 128000, "num_key_value_heads": 8, "intermediate_size": 12288, "rope_theta": 1e6}
+_DENSE |= {"conv_L_cache": 3, "tie_word_embeddings": True}
 _ROUTED = _DENSE | {"intermediate_size": 7168, "moe_intermediate_size": 1792, "num_dense_layers": 2}
 _ROUTED |= {"num_experts": 32, "num_experts_per_tok": 4, "use_expert_bias": True, "norm_topk_prob": True}
 _ASSUMES = {"block_use_swiglu": (True,), "use_pos_enc": (True,), "theta": (1e6,)}

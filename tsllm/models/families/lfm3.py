@@ -49,7 +49,7 @@ def _attention(b: Builder, index: int, kind: str) -> Attention:
     return replace(attention, gate=gate) if c.flag("use_attention_gate") else attention
 
 
-_DEFAULTS = {"max_position_embeddings": 128000, "num_key_value_heads": 4, "head_dim": 128, "intermediate_size": 7680}
-_DEFAULTS |= {"conv_L_cache": 7, "sliding_window": 256, "rope_theta": 1e6, "tie_word_embeddings": True}
+_DEFAULTS = {"max_position_embeddings": 128000, "num_key_value_heads": 4, "head_dim": 128, "rope_theta": 1e6}
+_DEFAULTS |= {"conv_L_cache": 7, "sliding_window": 256, "intermediate_size": 7680, "tie_word_embeddings": True}
 _DEFAULTS |= {"use_sandwich_norm": True, "use_attention_gate": True}
 FAMILIES = {"lfm3": Family("Lfm3ForCausalLM", lfm3, _DEFAULTS)}
