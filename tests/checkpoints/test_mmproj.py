@@ -76,7 +76,7 @@ def taken(model, mmproj="auto"):
     return find_checkpoint(model, mmproj=mmproj).mmproj
 
 
-@pytest.mark.parametrize("name", in_ci_unless({"gemma4 moe", "qwen3_vl_moe", "qwen3_5_moe"}, SAMPLES))
+@pytest.mark.parametrize("name", in_ci_unless({"gemma4 moe", "qwen3_vl_moe", "qwen3_5_moe", "qwen4_exp"}, SAMPLES))
 def test_each_family(name, converted, tmp_path):
     assert_as_the_original(converted(name), name, tmp_path)
 

@@ -5,6 +5,7 @@ To make gguf_vision.tar.xz again, with a checkout of llama.cpp:
     PYTHONPATH=tests:LLAMA_CPP:LLAMA_CPP/gguf-py python -m support.gguf_vision LLAMA_CPP
 """
 
+import json
 import runpy
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from support.families import (
     HEADS,
     QWEN3_5,
     QWEN3_5_MOE,
+    QWEN4_MOE,
     QWEN_VISION,
     VISION,
     save_family,
@@ -98,6 +100,7 @@ SAMPLES = {
     "qwen3_vl_moe": _qwen(HEADS | _ROUTED, _DEEP, [4, 2, 2]),
     "qwen3_5": _qwen(QWEN3_5, _SHALLOW, [2, 1, 1], partial_rotary_factor=0.5),
     "qwen3_5_moe": _qwen(QWEN3_5_MOE, _SHALLOW, [2, 1, 1], partial_rotary_factor=0.5),
+    "qwen4_exp": _qwen(QWEN4_MOE, _SHALLOW, [2, 1, 1], partial_rotary_factor=0.5),
 }
 
 
@@ -106,7 +109,9 @@ def sample_model(folder, name):
     config, (image_class, image_options), options, tokens, image_text = SAMPLES[name]
     family = name.split()[0]
     token = {"image_token_index" if family in ("llava", "gemma3") else "image_token_id": _ID[tokens["image_token"]]}
-    model = with_fixed_weights(save_family(folder, family, **config | token))
+    model = save_family(folder, family, **config | token)
+    hashes = {key: each.clone() for key, each in model.state_dict().items() if each.dtype == torch.int64}  # Qwen4's
+    with_fixed_weights(model).load_state_dict(hashes, strict=False)
     for key, limit in model.state_dict().items():
         if not limit.ndim:  # of a product in Gemma 4's tower
             limit.fill_(-1.0 if key.endswith("min") else 1.0)
@@ -157,7 +162,10 @@ def _record(scratch, checkout):
             tensors = load_file(folder / "model.safetensors")
             tensors = {key.replace("vision_tower.", "vision_tower.vision_model."): v for key, v in tensors.items()}
             save_file(tensors, folder / "model.safetensors")
-        paths.append(convert(folder, scratch / f"{stem}.gguf"))
+        options = {}
+        if name == "qwen4_exp":  # the converter knows only the published spelling
+            options["hparams"] = json.loads((folder / "config.json").read_text().replace("indexed_", "full_"))
+        paths.append(convert(folder, scratch / f"{stem}.gguf", **options))
         target = scratch / f"mmproj-{stem}.gguf"
         paths.append(
             _convert_llava(model, folder, target, checkout) if name == "llava" else convert(folder, target, mmproj=True)
