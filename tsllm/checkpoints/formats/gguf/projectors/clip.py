@@ -9,7 +9,10 @@ from tsllm.errors import ModelError
 
 _LAYER = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "out")},
-    "ln1": "layer_norm1", "ln2": "layer_norm2", "ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2",
+    "ln1": "layer_norm1",
+    "ln2": "layer_norm2",
+    "ffn_up": "mlp.fc1",
+    "ffn_down": "mlp.fc2",
 }
 _TOWER = {
     "v.patch_embd": "embeddings.patch_embedding",

@@ -16,8 +16,10 @@ _LAYER = {
     **_MATRICES,  # for the limits of their inputs and outputs
     **{f"{old}.weight": f"{new}.linear.weight" for old, new in _MATRICES.items()},
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
-    "ln1": "input_layernorm", "attn_post_norm": "post_attention_layernorm",
-    "ln2": "pre_feedforward_layernorm", "ffn_post_norm": "post_feedforward_layernorm",
+    "ln1": "input_layernorm",
+    "attn_post_norm": "post_attention_layernorm",
+    "ln2": "pre_feedforward_layernorm",
+    "ffn_post_norm": "post_feedforward_layernorm",
 }
 _TOKENS = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
 _TOKENS |= {"boa_token": "<|audio>", "eoa_token": "<audio|>"}  # without which transformers' processor takes no images
