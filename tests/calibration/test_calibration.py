@@ -54,7 +54,17 @@ def logits_of(weights, ids):
 
 @pytest.mark.parametrize(
     "family",
-    ["phi3", "deepseek_v3", "gemma4_text", "gemma4_text moe", "gpt_oss", "lfm2", "nemotron_h moe", "qwen3_5_moe_text"],
+    [
+        "phi3",
+        "deepseek_v3",
+        "gemma4_text",
+        "gemma4_text moe",
+        "gpt_oss",
+        "lfm2",
+        "nemotron_h moe",
+        "qwen3_5_moe_text",
+        "qwen4_exp_text",
+    ],
 )
 def test_every_kind_of_block_gains(family, tmp_path, monkeypatch):
     monkeypatch.setattr(passes, "WIDENED_SHARE", 0)

@@ -29,6 +29,7 @@ WIDE = {"hidden_size": 256, "max_position_embeddings": 4096}
         "lfm2",
         "nemotron_h moe",
         "qwen3_5_moe_text",
+        "qwen4_exp_text",
     ],
 )
 def test_no_step_takes_more_scratch_memory_than_was_planned(family, quantization, tmp_path):
