@@ -223,7 +223,7 @@ void add_blocks(Model& model, RandomWeights& w, tsllm_cache& cache, tsllm_cache&
                                          8,
                                          layer,
                                          0,
-                                         {},
+                                         layer ? w.vector(t.heads * (2 * t.tokens - 1), 0, 1) : tsllm_vector{},
                                          {}});
   add(TSLLM_MLP, tsllm_mlp{wiring(), w.matrix(inner, h), w.matrix(inner, h), w.matrix(h, inner), w.matrix(1, h), silu});
   add(TSLLM_MLP, tsllm_mlp{wiring(), w.matrix(inner, h), nullptr, w.matrix(h, inner), nullptr, gelu});

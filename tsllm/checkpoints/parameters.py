@@ -160,6 +160,8 @@ class Weights:
         used = {name for slot in self.slots for name in (*slot.names, *slot.weight.types)}
         if self.stored_quantization == "fp8":  # which may have been widened
             used |= {name + SCALE_SUFFIX for name in used}
+        widened = [slot.weight.name for slot in self.slots if not slot.layout and self._is_stored(slot.weight.name)]
+        used |= {name + suffix for name in widened for suffix in (SCALE_SUFFIX, LEVELS_SUFFIX)}
         # AutoGPTQ gives a bias of zeros to each matrix that has none.
         spare = {name: self._tensors[name] for name in self._tensors.keys() - used if name.endswith(".bias")}
         zeros = (name for name, bias in spare.items() if bias.dtype in FLOAT_FORMATS and not bias.read_floats().any())
@@ -186,10 +188,19 @@ class Weights:
         pairs = [(self._tensors.get(one + suffix), self._tensors.get(other + suffix)) for suffix in ("", SCALE_SUFFIX)]
         return all(first.equals(second) for first, second in pairs if first and second)
 
+    def _is_stored(self, name: str) -> bool:
+        """Whether it is one of an archive's quantized matrices."""
+        return bool(self.stored_quantization) and self._tensors[name].dtype in ("I8", "U8")
+
     def _weight(self, parameter: Parameter) -> Weight:
         name, layout = parameter.name, parameter.layout
         tensor = self._tensors[name]
-        if layout and self.stored_quantization and tensor.dtype in ("I8", "U8"):
+        is_stored = self._is_stored(name)
+        if is_stored and not layout and len(parameter.shape) == 2 and parameter.floats_only:
+            # An archive that was built for transformers' modules may have quantized a layer of a classifier's head.
+            matrix = self._weight(replace(parameter, layout=Layout(1, *parameter.shape)))
+            return Weight(name, matrix.as_int8(parameter.shape[1]).tensor)
+        if is_stored and layout:
             shape, scales = (layout.count * layout.outputs, layout.inputs), self._tensors.get(name + SCALE_SUFFIX)
             fitting = (form for form in BITS if quantized_types(shape, form)[0].shape == tensor.shape)
             stored = "int8" if tensor.dtype == "I8" else next(fitting, "int4")

@@ -413,6 +413,5 @@ class Dense:
 
     weight: Vector  # [outputs, inputs]
     bias: Vector | None = None
-    tanh: bool = False
     activation: str = "Identity"  # the name of its class in torch.nn
     norm: LayerNorm | None = None

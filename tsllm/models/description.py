@@ -51,7 +51,6 @@ class Description(Layered):
     longest_run: int = 0  # the most tokens in one span of bidirectional attention
     scorer: tuple[Dense, ...] = ()  # from a pair's first hidden state, or a decoder's last, to its relevance
     scorer_pooling: str = "cls"  # how an encoder's hidden states become the scorer's input
-    unnumbered_token: int | None = None  # transformers gives this token no position, so a text must not have it
     projection: Matrix | None = None  # in a model with no head, it follows the final norm
     image_layers: int = 0  # how many of the first layers get extra image features added after them (DeepStack)
 

@@ -9,7 +9,7 @@ from tsllm.checkpoints.folder import SMALL_FILES, Checkpoint
 from tsllm.checkpoints.labels import HEAD_TOKENS
 from tsllm.checkpoints.pooling.inputs import InputOptions, options_file, read_input_options
 from tsllm.checkpoints.pooling.keys import ConfigKeys
-from tsllm.checkpoints.pooling.layers import Layer, normalize, read_dense, read_layer_norm, torch_class
+from tsllm.checkpoints.pooling.layers import Layer, followed_by, normalize, read_dense, read_layer_norm, torch_class
 from tsllm.errors import ModelError, shown
 from tsllm.utils.files import read_json, read_json_value
 
@@ -165,7 +165,7 @@ def _read_modules(folder: Path, task: str, head: str, size: int, is_strict: bool
                 layer, size = read_dense(place, keys, size)
             elif kind == "LayerNorm":
                 layer = read_layer_norm(place, keys, size)
-            model = replace(model, layers=(*model.layers, layer))
+            model = replace(model, layers=followed_by(model.layers, layer))
         keys.check_all_read()
     if task != "embed" and passed != _SCORE:
         raise ModelError(

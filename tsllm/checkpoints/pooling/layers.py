@@ -35,6 +35,16 @@ class Linear:
         return np.asarray(self.activation(y) if self.activation else y)
 
 
+def followed_by(layers: tuple[Layer, ...], layer: Layer) -> tuple[Layer, ...]:
+    """Two matrices with nothing between them become one if that is smaller. EmbeddingGemma's shrink to an eighth."""
+    last = layers[-1] if layers else None
+    if not (isinstance(last, Linear) and isinstance(layer, Linear)) or last.bias is not None or last.activation:
+        return *layers, layer
+    if len(layer.weight) * last.weight.shape[1] >= layer.weight.size + last.weight.size:
+        return *layers, layer
+    return *layers[:-1], Linear(layer.weight @ last.weight, layer.bias, layer.activation)
+
+
 def normalize(x: np.ndarray) -> np.ndarray:
     return np.asarray(x / max(math.sqrt(np.square(x).sum()), 1e-12))
 

@@ -88,6 +88,8 @@ def write_tokenizer(metadata: Mapping[str, Any], folder: Path) -> list[int]:
         types[index] = TokenType.CONTROL if types[index] == TokenType.NORMAL else types[index]
     tokenizer = _byte_level(keys, ids) if keys["model"] == "gpt2" else _sentencepiece(keys, ids, types)
     tokenizer.add_tokens(_added_tokens(tokens, types, is_phi3=architecture == "phi3" and keys["model"] == "llama"))
+    if keys.get("pre") == "modern-bert" and "[MASK]" in ids:  # which swallows the space before it
+        tokenizer.add_tokens([AddedToken("[MASK]", normalized=False, special=True, lstrip=True)])
     named = _named_ids(keys)
     _add_frame(tokenizer, keys, named)
     config: dict[str, Any] = {name: tokens[named[key]] for key, name in _NAMED.items() if key in named}
