@@ -1,20 +1,29 @@
+import shutil
+
 import pytest
 
-from support.batch_files import build_folder
+from support.batch_files import build_folder, save_byte_model
 from support.commands import run_tsllm
-from support.models import save_tiny
 
 
 @pytest.fixture(scope="package")
-def archive(tiny_text, tmp_path_factory):
-    return build_folder(tiny_text, tmp_path_factory.mktemp("store"))
+def model(tmp_path_factory):
+    return save_byte_model(tmp_path_factory.mktemp("models") / "tiny")
 
 
 @pytest.fixture(scope="package")
-def other_model(tmp_path_factory):
-    """The same sizes, and other weights."""
-    save_tiny(folder := tmp_path_factory.mktemp("other") / "tiny", tokenizer=True, tie_word_embeddings=False)
-    return folder
+def archive(model, tmp_path_factory):
+    return build_folder(model, tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture
+def other_model(model, tmp_path):
+    """It differs in one bit of one weight."""
+    copy = shutil.copytree(model, tmp_path / "other" / "tiny")
+    weights = bytearray((copy / "model.safetensors").read_bytes())
+    weights[-4000] ^= 1
+    (copy / "model.safetensors").write_bytes(weights)
+    return copy
 
 
 @pytest.fixture

@@ -137,6 +137,7 @@ def test_the_way_a_file_is_saved_changes_nothing(tmp_path, encoding, between):
     ("given", "message"),
     [
         ([GOOD, "", request("other"), GOOD], "custom_id 'good' twice, on lines 1 and 4"),
+        ([""], "in.jsonl is empty"),
         ([request(7), request("7")], "custom_id '7' twice"),
         (json.dumps([GOOD], indent=1).splitlines(), "none of its lines is a request. Line 1: "),
     ],
@@ -148,14 +149,9 @@ def test_a_file_is_refused_before_anything_is_written(batch, source, output, giv
     assert message in run.stderr
 
 
-def test_an_empty_input_gives_an_empty_output(batch, source, output):
-    source.write_text("\n")
-    assert (batch().returncode, output.read_text()) == (0, "")
-
-
-def test_an_archives_own_handler_is_not_skipped_silently(batch, tiny_text, source, tmp_path):
+def test_an_archives_own_handler_is_not_skipped_silently(batch, model, source, tmp_path):
     (handler := tmp_path / "own.py").write_text("from tsllm.handlers import TextHandler\nclass H(TextHandler): pass\n")
-    archive = build_folder(tiny_text, tmp_path, handler=str(handler))
+    archive = build_folder(model, tmp_path, handler=str(handler))
     write_lines(source, [GOOD])
     assert "has a handler of its own" in batch(model=archive).stderr
     assert batch("--ignore-handler", model=archive).returncode == 0
@@ -164,7 +160,7 @@ def test_an_archives_own_handler_is_not_skipped_silently(batch, tiny_text, sourc
 def test_lines_that_share_a_prefix_run_together(batch, source, output):
     """The cache has room for two of the eight policies, and each is still computed only once."""
     words = random.Random(0)
-    policies = [" ".join(words.choices(["air", "bank", "city", "door"], k=320)) for _ in range(8)]
+    policies = [" ".join(words.choices(["airs", "bank", "city", "door"], k=80))[:320] for _ in range(8)]
     requests = [request(i, prompt=f"{policies[i % 8]} case {i}", max_tokens=1) for i in range(48)]
     write_lines(source, words.sample(requests, len(requests)))
     assert batch("--set", "max_model_len=400", "--set", "kv_cache_memory_bytes=300KiB").returncode == 0

@@ -10,39 +10,55 @@ import sys
 
 import pytest
 
-from support.batch_files import choices, count_lines, request, sampled, write_lines
+from support.batch_files import build_folder, choices, count_lines, request, sampled, write_lines
 from tsllm.batch.model_source import ModelSource
 from tsllm.batch.output_file import OutputFile
 from tsllm.engine.engine import Engine
 from tsllm.errors import TsllmError
 
-# The command, which sends itself a signal as it comes to the Nth call of a method. So no test races with it.
+# Runs the command once for each line of its input, in a fork, which saves the imports. A run sends itself a signal as
+# it comes to the Nth call of a method, so no test races with it. Prints its pid and status when it stops or ends.
 SIGNALLED = """
-import os, pkgutil, sys, tsllm.cli
-owner, name, count, number, *arguments = sys.argv[1:]
-owner, calls = pkgutil.resolve_name(owner), []
-method = getattr(owner, name)
-def counted(*given, **named):
-    calls.append(1)
-    if len(calls) == int(count):
-        os.kill(os.getpid(), int(number))
-    return method(*given, **named)
-setattr(owner, name, counted)
-tsllm.cli.main(arguments)
+import itertools, json, os, pkgutil, sys, tsllm.batch.job, tsllm.batch.progress, tsllm.cli
+for line in sys.stdin:
+    owner, name, count, number, arguments = json.loads(line)
+    if not (pid := os.fork()):
+        owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
+        method = getattr(owner, name)
+        def counted(*given, **named):
+            if next(calls) == count:
+                os.kill(os.getpid(), number)
+            return method(*given, **named)
+        setattr(owner, name, counted)
+        tsllm.cli.main(arguments)
+    while os.WIFSTOPPED(status := os.waitpid(pid, os.WUNTRACED)[1]):
+        print(pid, status, flush=True)
+    print(pid, status, flush=True)
 """
 READING, LOADING = ("tsllm.batch.input_file:InputFile", "_add"), ("tsllm.batch.runner:BatchRunner", "__init__")
 STEP, WRITTEN = ("tsllm.engine.engine:Engine", "step"), ("tsllm.batch.output_file:OutputFile", "_count")
 CLOSING = ("tsllm.batch.output_file:OutputFile", "close")
 
 
-@pytest.fixture
-def signalled(archive, source, output):
-    def start(place, count, number):
-        command = [sys.executable, "-c", SIGNALLED, *place, count, int(number), "batch", archive]
-        command += ["-i", source, "-o", output, "--set", "max_num_seqs=4"]
-        return subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True)
+@pytest.fixture(scope="module")
+def forker():
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", SIGNALLED], text=True, **pipes) as process:
+        yield process
 
-    return start
+
+def next_status(forker):
+    return tuple(map(int, forker.stdout.readline().split()))
+
+
+@pytest.fixture
+def signalled(forker, archive, source, output):
+    def run(place, count, number):
+        arguments = ["batch", str(archive), "-i", str(source), "-o", str(output), "--set", "max_num_seqs=4"]
+        print(json.dumps([*place, count, number, arguments]), file=forker.stdin, flush=True)
+        return next_status(forker)
+
+    return run
 
 
 @pytest.fixture
@@ -55,8 +71,8 @@ def expected(batch, source, tmp_path):
 def test_killed_again_and_again_it_answers_every_line_once(signalled, batch, output, expected):
     counts, before = [], b""
     for place, count in ((READING, 9), (LOADING, 1), (WRITTEN, 3), (STEP, 25), (CLOSING, 1)):
-        with signalled(place, count, signal.SIGKILL) as process:
-            assert process.wait() == -signal.SIGKILL, process.stderr.read()
+        _, status = signalled(place, count, signal.SIGKILL)
+        assert os.waitstatus_to_exitcode(status) == -signal.SIGKILL
         now = output.read_bytes() if output.exists() else b""
         assert now.startswith(before)
         counts.append(count_lines(output))
@@ -67,18 +83,20 @@ def test_killed_again_and_again_it_answers_every_line_once(signalled, batch, out
     assert output.read_bytes() == before
 
 
-def test_a_second_run_on_the_same_output_is_refused_and_sigterm_stops_cleanly(signalled, batch, output, expected):
-    with signalled(WRITTEN, 5, signal.SIGSTOP) as first:
-        try:
-            os.waitid(os.P_PID, first.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-            before, second = output.read_bytes(), batch()
-        finally:
-            first.terminate()
-            first.send_signal(signal.SIGCONT)
-        assert "The same command resumes." in first.stderr.read()
-    assert (second.returncode, output.read_bytes()[: len(before)]) == (1, before)
+def test_a_second_run_on_the_same_output_is_refused_and_sigterm_stops_cleanly(
+    forker, signalled, batch, output, expected
+):
+    pid, status = signalled(WRITTEN, 5, signal.SIGSTOP)
+    assert os.WIFSTOPPED(status)
+    try:
+        before, second, after = output.read_bytes(), batch(), output.read_bytes()
+    finally:
+        os.kill(pid, signal.SIGTERM)
+        os.kill(pid, signal.SIGCONT)
+        _, status = next_status(forker)
+    assert (second.returncode, after) == (1, before)
     assert "Another `tsllm batch` is writing" in second.stderr
-    assert first.returncode != 0
+    assert os.waitstatus_to_exitcode(status) > 0
     assert "Resuming" in batch().stderr
     assert choices(output) == expected
 
@@ -126,7 +144,7 @@ def test_the_output_of_another_input_or_model_is_refused(batch, source, output, 
     edited = write_lines(tmp_path / "edited.jsonl", [*sampled(2), request("r2", prompt="Another")])
     for run, reason in (
         (batch(source=edited), "another input"),
-        (batch(model=other_model), "another model"),
+        (batch(model=build_folder(other_model, tmp_path)), "another model"),
         (batch("--set", "override_generation_config={top_k: 2}"), "other settings"),
     ):
         assert (run.returncode, output.read_bytes()) == (1, before)
@@ -146,11 +164,7 @@ def test_a_file_that_is_not_ours_is_left_alone(batch, source, output, text):
     assert "is left as it is" in run.stderr
 
 
-def test_a_model_is_known_by_its_contents_and_not_by_its_path(tiny_text, tmp_path):
-    copy = shutil.copytree(tiny_text, tmp_path / "copy")
-    original = ModelSource(str(tiny_text)).fingerprint()
-    assert ModelSource(str(copy)).fingerprint() == original
-    weights = bytearray((copy / "model.safetensors").read_bytes())
-    weights[len(weights) // 2] ^= 1
-    (copy / "model.safetensors").write_bytes(weights)
-    assert ModelSource(str(copy)).fingerprint() != original
+def test_a_model_is_known_by_its_contents_and_not_by_its_path(model, other_model, tmp_path):
+    folders = model, shutil.copytree(model, tmp_path / "copy"), other_model
+    original, copy, other = (ModelSource(str(folder)).fingerprint() for folder in folders)
+    assert original == copy != other

@@ -5,9 +5,27 @@ import subprocess
 import sys
 import time
 
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from support.models import save_tiny
 from tsllm.archive.builder import Build, Recipe
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+
+def save_byte_model(folder):
+    """With a token for each byte, so that it loads in milliseconds."""
+    save_tiny(folder, vocab_size=257, eos_token_id=256)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
 
 
 def build_folder(model, store, name="tiny", **options):
@@ -58,7 +76,8 @@ def start_batch(model, source, output, *flags, env=None):
 
 def wait_until(condition, process):
     deadline = time.monotonic() + 600
-    while not condition():
-        assert process.poll() is None or condition(), process.stderr.read()
+    while not (value := condition()):
+        assert process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline
         time.sleep(0.002)
+    return value

@@ -20,7 +20,6 @@ from tsllm.batch.model_source import ModelSource
 from tsllm.batch.runner import BatchRunner
 from tsllm.errors import ModelError, SettingsError, TsllmError, shown
 from tsllm.platform.collector import calm_the_collector
-from tsllm.settings import Settings
 
 _CALLS_PER_ACTOR = 4  # at once, of half a batch each, so that a call's last lines never run alone
 _MAX_BLOCK_BYTES = 8 << 20
@@ -82,7 +81,7 @@ def run_on_ray(job: Job, actors: int | None, cpus: int | None, say: Callable[[st
     """The caller records each result in the job before it asks for the next."""
     import ray
 
-    settings, fruitless = Settings.parse(job.source.settings), 0
+    settings, fruitless = job.source.merged_settings(), 0
     while left := job.num_left:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         pool = plan_pool(nodes, settings.wanted_device, actors, cpus)

@@ -65,7 +65,9 @@ class InputFile:
             else:
                 self._add(number, data, request.custom_id, prefix_key(request))
                 has_request = True
-        if first_error and not has_request:
+        if not self.count:
+            raise TsllmError(f"{self.path} is empty.")
+        if not has_request:
             raise TsllmError(f"{self.path} is not a batch file, since none of its lines is a request. {first_error}")
         return digest.hexdigest()
 

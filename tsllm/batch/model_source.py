@@ -44,6 +44,11 @@ class ModelSource:
         """As the server would call it, unless served_model_name is set."""
         return Archive(self.model, reads_model=False).name if is_archive(self.model) else default_name(self.model)
 
+    def merged_settings(self) -> Settings:
+        """The given ones over an archive's."""
+        stored = Archive(self.model, reads_model=False).settings if is_archive(self.model) else {}
+        return Settings.parse(stored, self.settings)
+
     def check_handler(self) -> None:
         """A handler may redact prompts or replies, so its results must not be taken for the bare model's."""
         if self.ignore_handler or not is_archive(self.model):
@@ -69,20 +74,19 @@ class ModelSource:
 
     def fingerprint(self) -> str:
         """A hash of the model's files, wherever they lie, and of the settings that change its replies."""
+        settings, mmproj = self.merged_settings(), None
         if is_archive(self.model) and not (archive := Archive(self.model, reads_model=False)).is_stock:
             entries, place = archive.manifest.files, f"{layout.MODEL_FOLDER}/"
             files = sorted(entry["sha256"] for name, entry in entries.items() if name.startswith(place))
-            settings = Settings.parse(archive.settings, self.settings)
         else:
-            with open_model(self.model, self.settings, self.revision) as (checkpoint, settings):
-                files = _hashes(self._files(checkpoint, settings))
+            with open_model(self.model, self.settings, self.revision) as (checkpoint, _):
+                files, mmproj = _hashes(self._files(checkpoint, settings)), checkpoint.mmproj
         facts = {key: value for key, value in settings.changed().items() if key not in _FREE_SETTINGS}
         if settings.lora_modules:
             facts["lora_modules"] = {name: _adapter(place) for name, place in settings.lora_modules.items()}
         if settings.chat_template:
             facts["chat_template"] = template_source(settings.chat_template)
-        if settings.mmproj:
-            facts["mmproj"] = Path(settings.mmproj).name
+        facts["mmproj"] = mmproj and Path(mmproj).name
         return hashlib.sha256(json.dumps([files, facts], sort_keys=True, default=str).encode()).hexdigest()
 
     def _files(self, checkpoint: Checkpoint, settings: Settings) -> list[Path]:
