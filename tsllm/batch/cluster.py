@@ -10,6 +10,7 @@ import itertools
 import logging
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -55,6 +56,7 @@ def connected(address: str) -> Iterator[None]:
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         context.max_errored_blocks = -1
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # max_restarts has no named parameter
         for handler in logging.getLogger("ray.data").handlers:
             if handler.name == "console":  # Ray's own log files keep all of it
                 handler.setLevel(logging.CRITICAL)
