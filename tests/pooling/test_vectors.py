@@ -98,7 +98,19 @@ def test_each_family_reranks_on_each_of_its_runners(family, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "scores"),
-    [("bert", False), ("bert", True), ("roberta", True), ("qwen3", False), ("gte", True), ("modernbert", False)],
+    [
+        ("bert", False),
+        ("bert", True),
+        ("roberta", True),
+        ("qwen3", False),
+        ("gte", True),
+        ("distilbert", True),
+        ("mpnet", False),
+        *(
+            pytest.param(each, False, marks=pytest.mark.large)
+            for each in ("distilbert", "modernbert", "nomic_bert", "gemma3_text", "embedding_gemma2_text")
+        ),
+    ],
 )
 def test_a_quantized_archive_from_either_side_runs_on_the_other(family, scores, tmp_path):
     folder = save_embedder(tmp_path / "model", family, scores=scores)
