@@ -27,7 +27,8 @@ RANDOM: dict[str, tuple[str, dict[str, Any], str]] = {
     "embeddinggemma": ("gemma3_text", _GEMMA | {"use_bidirectional_attention": True}, _BPE),
 }
 # llama.cpp's converter reads these keys, which Nomic's own files have.
-_NOMIC = {"n_positions": 8192, "n_embd": 768, "n_head": 12, "n_layer": 12, "n_inner": 3072, "rotary_emb_base": 1000}
+_NOMIC: dict[str, Any] = {"n_positions": 8192, "n_embd": 768, "n_head": 12, "n_layer": 12, "n_inner": 3072}
+_NOMIC["rotary_emb_base"] = 1000
 _NOMIC |= {"activation_function": "swiglu", "rotary_emb_fraction": 1.0, "rotary_emb_scale_base": None}
 _NOMIC |= dict.fromkeys(("causal", "prenorm", "rotary_emb_interleaved"), False)
 _NOMIC |= dict.fromkeys(("qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"), False)

@@ -7,10 +7,12 @@ from tsllm.errors import UnsuitedError
 from tsllm.models.config import Config
 from tsllm.models.description import Description
 from tsllm.models.encoders import bert, distilbert, gemma, gte, modernbert, mpnet, nomic_bert
-from tsllm.models.encoders.builder import EncoderBuilder
+from tsllm.models.encoders.builder import Encoder, EncoderBuilder
 
 _FAMILIES = (bert, distilbert, gemma, gte, modernbert, mpnet, nomic_bert)
-_ENCODERS = {model_type: encoder for family in _FAMILIES for model_type, encoder in family.ENCODERS.items()}
+_ENCODERS: dict[str, Encoder] = {
+    model_type: encoder for family in _FAMILIES for model_type, encoder in family.ENCODERS.items()
+}
 
 
 def is_encoder(config: Mapping[str, Any]) -> bool:

@@ -50,6 +50,11 @@ class EncoderBuilder(Builder):
         super().__init__(config, prefix)
         self.scores = scores
 
+    @property
+    def head(self) -> "EncoderBuilder":
+        """For the tensors of a classifier's head, which lie outside the prefix."""
+        return EncoderBuilder(self.config, "", scores=self.scores)
+
     def activation(self, key: str = "hidden_act") -> Activation:
         return GELU if self.config.get(key) == "gelu" else super().activation(key)
 
@@ -96,7 +101,7 @@ class EncoderBuilder(Builder):
 
     def dense(self, name: str, outputs: int | None = None, *, bias: bool = True, **fields: Any) -> Dense:
         """A layer of the head, by its whole name. Without `outputs`, it is the last, with one for each label."""
-        head, outputs = self.under(""), outputs or count_labels(self.config.given)
+        head, outputs = self.head, outputs or count_labels(self.config.given)
         biases = head.vector(f"{name}.bias", outputs) if bias else None
         return Dense(head.vector(f"{name}.weight", outputs, self.hidden), biases, **fields)
 

@@ -55,7 +55,7 @@ def _scorer(b: EncoderBuilder) -> tuple[Dense, ...]:
     if (activation := b.config.get("classifier_activation")) not in _HEAD_ACTIVATIONS:
         raise UnsuitedError(f"its classifier_activation is {shown(activation)}")
     inner = b.dense("head.dense", b.hidden, bias=b.config.flag("classifier_bias"))
-    inner = replace(inner, activation=_HEAD_ACTIVATIONS[activation], norm=_norm(b.under(""), "head.norm"))
+    inner = replace(inner, activation=_HEAD_ACTIVATIONS[activation], norm=_norm(b.head, "head.norm"))
     return inner, b.dense("classifier")
 
 

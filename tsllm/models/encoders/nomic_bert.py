@@ -7,8 +7,8 @@ from tsllm.models.encoders.builder import DEFAULTS, QKV, Encoder, EncoderBuilder
 from tsllm.models.rope import Rope, rope_options
 
 # What transformers' class assumes of the options that only Nomic's own code reads.
-_OFF = ("causal", "prenorm", "parallel_block", "use_rms_norm", "rotary_emb_interleaved", "rotary_head_dim")
-_OFF += ("qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "norm_mlp", "rotary_emb_scale_base", "moe_every_n_layers")
+_OFF = ["causal", "prenorm", "parallel_block", "use_rms_norm", "rotary_emb_interleaved", "rotary_head_dim"]
+_OFF += ["qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "norm_mlp", "rotary_emb_scale_base", "moe_every_n_layers"]
 _RENAMES = (
     ("encoder.layers.", "layers."),
     ("emb_ln.", "embeddings.LayerNorm."),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from tsllm.models.blocks import Matrix, Norm
+from tsllm.models.blocks import LayerNorm, Matrix, Norm
 from tsllm.runners.bounds import rounding_bound
 from tsllm.runners.gpu.device import GpuDevice
 from tsllm.runners.gpu.parts import Parts
@@ -46,7 +46,7 @@ class ReferenceTensors(LazyTensors):
             x = (x / scales).to(self._fp8).float() * scales
         return self.rounded(super().linear(matrix, self.rounded(x), expert))
 
-    def norm(self, norm: Norm | None, x: torch.Tensor) -> torch.Tensor:
+    def norm(self, norm: Norm | LayerNorm | None, x: torch.Tensor) -> torch.Tensor:
         return self.rounded(super().norm(norm, x))
 
 
