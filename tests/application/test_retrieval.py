@@ -135,7 +135,7 @@ def test_open_inference_grpc_gives_floats(stock, minilm):
             {"query": "a", "documents": ["b", "c " * 600], "truncate": False},
             "documents.1, with the query, has 604 tokens",
         ),
-        ("rerank", {"query": "a", "documents": ["b"], "top_n": 0}, "top_n"),
+        ("rerank", {"query": "a", "documents": ["b"], "top_n": -1}, "top_n"),
         ("rerank", {"documents": ["b"]}, "query is required"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

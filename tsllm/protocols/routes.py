@@ -17,8 +17,8 @@ from tsllm.protocols.openai.responses.schemas import ResponsesRequest
 from tsllm.protocols.openai.schemas import (
     ChatRequest,
     CompletionRequest,
-    Conversation,
     DetokenizeRequest,
+    TokenizeChatRequest,
     TokenizeRequest,
 )
 from tsllm.protocols.openai.scoring import (
@@ -29,6 +29,7 @@ from tsllm.protocols.openai.scoring import (
     create_scores,
 )
 from tsllm.protocols.openai.tokenization import detokenize, tokenize, tokenizer_info
+from tsllm.protocols.rendering import render_chat, render_completion, render_message, render_response
 from tsllm.protocols.served import Served
 
 
@@ -46,7 +47,7 @@ _CLASSIFY = Route(
     classify, "vLLM's Classify", (ClassificationRequest, ChatClassificationRequest), tasks=CLASSIFYING_TASKS
 )
 _SCORE = Route(create_scores, "vLLM's Score, for pairs of texts", (ScoreRequest,), tasks=SCORING_TASKS)
-_TOKENIZE = Route(tokenize, "Tokenize a text or a chat", (TokenizeRequest, Conversation), tasks=())
+_TOKENIZE = Route(tokenize, "Tokenize a text or a chat", (TokenizeRequest, TokenizeChatRequest), tasks=())
 _DETOKENIZE = Route(detokenize, "Turn token ids into text", (DetokenizeRequest,), tasks=())
 _TOKENIZER_INFO = Route(tokenizer_info, "The special tokens and the chat template", (), method="GET", tasks=())
 ROUTES = {
@@ -55,6 +56,10 @@ ROUTES = {
     "v1/responses": Route(create_response, "OpenAI's Responses", (ResponsesRequest,), RESPONSES),
     "v1/messages": Route(create_message, "Anthropic's Messages", (MessagesRequest,), ANTHROPIC),
     "v1/messages/count_tokens": Route(count_tokens, "Count a message's tokens", (MessagesRequest,), ANTHROPIC),
+    "v1/chat/completions/render": Route(render_chat, "The token ids of a chat's prompt", (ChatRequest,)),
+    "v1/completions/render": Route(render_completion, "The token ids of a completion's prompts", (CompletionRequest,)),
+    "v1/responses/render": Route(render_response, "The token ids of a response's prompt", (ResponsesRequest,)),
+    "v1/messages/render": Route(render_message, "The token ids of a message's prompt", (MessagesRequest,), ANTHROPIC),
     "v1/embeddings": Route(create_embeddings, "OpenAI's Embeddings", (EmbeddingRequest,), tasks=("embed",)),
     **dict.fromkeys(("v1/rerank", "rerank"), _RERANK),
     "v2/rerank": _RERANK._replace(open=rerank_v2),

@@ -12,31 +12,11 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from tsllm.errors import RequestError, shown
+from tsllm.protocols.http.foreign_fields import changes_nothing
 
 Json = dict[str, Any]
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # or a million wrong items would make a million errors
-
-# Fields that identify the caller, or concern billing, storage, caching or service tiers.
-_WITHOUT_EFFECT = frozenset(
-    {"model", "user", "metadata", "client_metadata", "safety_identifier", "request_id", "user_profile_id"}
-    | {"workspace_id", "store", "storage_routing", "service_tier", "speed", "inference_geo", "prediction"}
-    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "keep_alive"}
-    | {"diagnostics", "anthropic_version", "anthropic_beta"}
-)
-# Unsupported fields, each with the one value at which it has no effect and is accepted.
-_NEUTRAL: Json = {
-    **dict.fromkeys(("use_beam_search", "early_stopping", "watermark", "background", "echo"), False),
-    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_token_strs"), False),
-    **dict.fromkeys(("decoder_input_details", "add_special_tokens", "stream", "details"), False),
-    **dict.fromkeys(("functions", "documents", "mcp_servers", "context_management"), []),  # noqa: RUF024
-    **dict.fromkeys(("length_penalty", "num_beams", "n"), 1),
-    **dict.fromkeys(("top_logprobs", "top_n_tokens"), 0),
-    "include_reasoning": True,
-    "modalities": ["text"],
-    "suffix": "",
-    "verbosity": "medium",
-}
 
 
 class Object(BaseModel):
@@ -44,6 +24,7 @@ class Object(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
     without_effect: ClassVar[tuple[str, ...]] = ()
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # by field, the values that mean the same as leaving it out
 
     @model_validator(mode="before")
     @classmethod
@@ -51,7 +32,11 @@ class Object(BaseModel):
         if not isinstance(value, dict):
             return value
         ignored = ("cache_control", *cls.without_effect)
-        return {key: _whole(item) for key, item in value.items() if item is not None and key not in ignored}
+        return {
+            key: _whole(item)
+            for key, item in value.items()
+            if item is not None and key not in ignored and item not in cls.neutral.get(key, ())
+        }
 
 
 class OpenObject(Object):
@@ -68,11 +53,15 @@ Request = TypeVar("Request", bound=Object)
 
 
 def parse(schema: type[Request], body: Json) -> Request:
-    def asks_nothing(key: str, value: Any) -> bool:
-        return key not in schema.model_fields and (key in _WITHOUT_EFFECT or _NEUTRAL.get(key) == value)
+    def asks_nothing(key: str) -> bool:
+        if key in schema.model_fields:
+            return False
+        if key in schema.neutral and isinstance(body[key], bool):  # the schema's own value replaces the usual one
+            return body[key] in schema.neutral[key]
+        return changes_nothing(key, body)
 
     try:
-        return schema.model_validate({key: value for key, value in body.items() if not asks_nothing(key, value)})
+        return schema.model_validate({key: value for key, value in body.items() if not asks_nothing(key)})
     except ValidationError as invalid:
         # Of a union's branches, the one that got furthest is the one that was meant.
         error = max(invalid.errors(include_url=False)[:100], key=lambda error: len(error["loc"]))

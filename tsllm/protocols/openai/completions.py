@@ -1,7 +1,7 @@
 """OpenAI's v1/completions."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -76,6 +76,17 @@ def completion_writers(served: Served, request: CompletionRequest, default_max_t
             check_reply_bytes(reported_bytes)
         writers += [CompletionWriter(each, served.tokenizer, report, request.return_token_ids) for each in choices]
     return writers
+
+
+def encoded_prompts(served: Served, request: CompletionRequest, max_tokens: int) -> Iterator[Sequence[int]]:
+    """The ids that the model would read for each of the request's prompts."""
+    prompts, encode = _prompts(request.prompt), _encoder(served, request)
+    check_count(len(prompts), "prompt")
+    for index, prompt in enumerate(prompts):
+        with naming_item(item_name("prompt", index, len(prompts))):
+            served.input_processor.check_token_ids("prompt", ids := encode(prompt))
+            ids_kept = served.truncated(ids, request, max_tokens)
+        yield ids_kept
 
 
 def _encoder(served: Served, request: CompletionRequest) -> Callable[[Any], list[int]]:

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pydantic_core
@@ -26,6 +26,7 @@ _V2_DOCUMENT_TOKENS = 4096  # Cohere's default
 
 
 class PoolingRequest(Object):
+    neutral: ClassVar = {"padding": (False, "do_not_pad"), "truncation_side": ("right",), "add_special_tokens": (True,)}
     truncate: bool | None = None
     truncation: bool | None = None  # Jina's and Voyage's name for it
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)  # vLLM's
@@ -45,6 +46,7 @@ class PoolingRequest(Object):
 
 
 class EmbeddingRequest(PoolingRequest):
+    neutral = PoolingRequest.neutral | {"embed_dtype": ("float32",), "endianness": ("native", "little")}
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -70,6 +72,7 @@ class PairRequest(PoolingRequest):
 
 
 class RerankRequest(PairRequest):
+    neutral = PairRequest.neutral | {"top_n": (0,), "max_tokens_per_doc": (0,)}  # vLLM's "no limit"
     query: str
     documents: list[Any]
     top_n: int | None = Field(default=None, ge=1)

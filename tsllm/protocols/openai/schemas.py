@@ -17,6 +17,7 @@ Verbosity = Literal["low", "medium", "high"]
 
 class StreamOptions(Object):
     without_effect = ("include_obfuscation",)  # padding against traffic analysis; the text is the same without
+    neutral = {"include_internal_content": (False,)}
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -33,6 +34,9 @@ class ResponseFormat(Object):
 
 
 class StructuredOutputs(Object):
+    # There is one grammar engine, and its JSON has fixed whitespace, which either value allows.
+    without_effect = ("disable_fallback", "disable_any_whitespace")
+    neutral = {"disable_additional_properties": (False,)}
     json_schema: dict[str, Any] | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -43,6 +47,7 @@ class StructuredOutputs(Object):
 class SamplingRequest(Object):
     """The options that every API takes, beside its own."""
 
+    neutral = {"truncation_side": ("left",)}
     min_tokens: int | None = None
     do_sample: bool | None = None
     temperature: float | None = None
@@ -140,6 +145,7 @@ class ChatMessage(OpenObject):
 
 
 class Function(Object):
+    neutral = {"defer_loading": (False,)}
     name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -147,6 +153,7 @@ class Function(Object):
 
 
 class Tool(Object):
+    neutral = {"defer_loading": (False,)}
     type: Literal["function"]
     function: Function
 
@@ -180,12 +187,18 @@ class ChatRequest(GeneratingRequest, Conversation):
     thinking_token_budget: int | None = Field(default=None, ge=0)
 
 
+class TokenizeChatRequest(Conversation):
+    without_effect = ("tool_choice", "response_format")  # they constrain the reply, and leave the prompt as it is
+
+
 class TokenizeRequest(Object):
+    without_effect = ("add_generation_prompt",)  # which is for messages
     prompt: str
     add_special_tokens: bool = True
 
 
 class DetokenizeRequest(Object):
+    neutral = {"skip_special_tokens": (False,)}
     tokens: Items[int]
 
 

@@ -35,7 +35,7 @@ class ClassificationRequest(ActivatedRequest):
 
 
 class ChatClassificationRequest(ActivatedRequest, Conversation):
-    pass
+    neutral = ActivatedRequest.neutral | {"truncation_side": ("left",), "add_special_tokens": (False,)}
 
 
 class ScoreRequest(PairRequest):

@@ -4,7 +4,7 @@ from tsllm.errors import RequestError
 from tsllm.protocols.chat.conversation import prompt_ids
 from tsllm.protocols.http.fields import Json, parse
 from tsllm.protocols.http.reply import Reply
-from tsllm.protocols.openai.schemas import Conversation, DetokenizeRequest, TokenizeRequest
+from tsllm.protocols.openai.schemas import DetokenizeRequest, TokenizeChatRequest, TokenizeRequest
 from tsllm.protocols.served import Served
 
 MAX_DETOKENIZED = 1 << 18
@@ -12,7 +12,7 @@ MAX_DETOKENIZED = 1 << 18
 
 def tokenize(served: Served, body: Json) -> Reply:
     if body.get("messages") is not None:
-        ids = prompt_ids(served, parse(Conversation, body))
+        ids = prompt_ids(served, parse(TokenizeChatRequest, body))
     else:
         request = parse(TokenizeRequest, body)
         ids = served.input_processor.encode(request.prompt, add_special_tokens=request.add_special_tokens)
