@@ -55,9 +55,22 @@ async def test_running_and_waiting_requests_finish_and_new_ones_are_refused(tmp_
         assert gateway.registry.find("m").num_waiting == 1
         gateway.server.stop()
         await asyncio.sleep(0.01)
-        assert await statuses(gateway, "/health", "/ready", "/ping") == [200, 503, 503]
+        assert await statuses(gateway, "/v2/health/live", "/health", "/ready", "/ping") == [200, 503, 503, 503]
         assert (await gateway.post("/predictions/m", {})).status == 503
         assert {answer.status for answer in await asyncio.gather(*tasks)} == {200}
+        await asyncio.wait_for(gateway.running, 2)
+
+
+@on_virtual_clock
+async def test_a_shutdown_delay_fails_the_health_checks_and_still_takes_requests(tmp_path):
+    async with fake_gateway(fake_archive(tmp_path, "m"), delay_seconds=10, grace_seconds=20) as gateway:
+        gateway.server.stop()
+        await asyncio.sleep(9)
+        assert await statuses(gateway, "/v2/health/live", "/health", "/ready") == [200, 503, 503]
+        late = await gateway.begin("POST", "/predictions/m", json={"seconds": 19})
+        await asyncio.sleep(2)
+        assert (await gateway.post("/predictions/m", {})).status == 503
+        assert (await late).status == 200  # the grace period starts after the delay
         await asyncio.wait_for(gateway.running, 2)
 
 

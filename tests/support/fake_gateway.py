@@ -72,7 +72,15 @@ class FakeGateway:
 
 @contextlib.asynccontextmanager
 async def fake_gateway(
-    *archives, backend=None, machine=None, security=None, monitoring=None, wait=True, grace_seconds=30, **options
+    *archives,
+    backend=None,
+    machine=None,
+    security=None,
+    monitoring=None,
+    wait=True,
+    grace_seconds=30,
+    delay_seconds=0,
+    **options,
 ):
     """With a `store`, it has an admin key. Afterwards no worker or copy may be left."""
     backend, machine, port = backend or FakeBackend(), machine or FakeMachine(), free_port()
@@ -80,7 +88,7 @@ async def fake_gateway(
     security = security or Security(Keys(KEY, admin_key=ADMIN_KEY if "store" in options else None))
     registry = Registry(backend, RegistryOptions(is_managed=security.keys.has_admin, **options), machine)
     registry.subscribe(lambda replica, event: backend.events.append((replica, event)))
-    address = GatewayOptions("127.0.0.1", port, grace_seconds)
+    address = GatewayOptions("127.0.0.1", port, grace_seconds, shutdown_delay_seconds=delay_seconds)
     server = Gateway(registry, backend, address, security, monitoring or Monitoring(_LOG))
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:

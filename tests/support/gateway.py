@@ -18,6 +18,8 @@ ENDLESS = {"prompt": "Hi", "max_tokens": 30_000, "ignore_eos": True}  # for a mo
 
 
 class Gateway:
+    was_killed = False
+
     def __init__(self, folder, process, port, ports):
         self.folder, self.process, self.port, self.url = folder, process, port, f"http://127.0.0.1:{port}"
         self.torchserve, self.management = (f"http://127.0.0.1:{each}" for each in ports[:2])
@@ -35,6 +37,14 @@ class Gateway:
 
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def kill(self):
+        """As when its host fails. `serving` then expects no orderly end."""
+        self.was_killed = True
+        for member in (psutil.Process(self.process.pid), *self.family()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        self.process.wait(60)
 
     def metric(self, name, **labels):
         """Summed over the series that have these labels."""
@@ -72,6 +82,8 @@ def serving(
         process.send_signal(signal.SIGINT)
         process.wait(60)
         gateway.http.close()
+    if gateway.was_killed:
+        return
     assert process.returncode == 0, gateway.log
     assert [member for member in family if member.is_running()] == []
     assert not list(temporary.glob("tsllm-*"))

@@ -69,6 +69,9 @@ def serve(
     replicas: options.Replicas = 1,
     max_waiting: Annotated[int, typer.Option(min=0, help="Requests that may wait for each model; more get 429.")] = 256,
     grace_period: Annotated[float, typer.Option(min=0, help="Seconds for running requests after SIGTERM.")] = 30,
+    shutdown_delay: Annotated[
+        float, typer.Option(min=0, help="Seconds to go on taking requests after SIGTERM, while health checks fail.")
+    ] = 0,
     log_format: Annotated[LogFormat, typer.Option(case_sensitive=False)] = LogFormat.text,
     watch: Annotated[bool, typer.Option("--watch", help="Serve an archive anew when it is replaced.")] = False,
     ts_config: Annotated[Path | None, typer.Option(metavar="FILE", help="TorchServe properties to change.")] = None,
@@ -151,7 +154,7 @@ def serve(
         idle_timeout=DEFAULT_IDLE_SECONDS if idle_timeout is None else idle_timeout,
         memory_limit=most_bytes,
     )
-    gateway = GatewayOptions(host, port, grace_period, _default_workers(server_config))
+    gateway = GatewayOptions(host, port, grace_period, _default_workers(server_config), shutdown_delay)
 
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"{security.scheme}://{f'[{reachable}]' if ':' in reachable else reachable}:{port}"

@@ -11,6 +11,7 @@ from tsllm.gateway.control.events import RELOAD_FAULTS, Reloaded, Stopped
 from tsllm.gateway.control.registry import Registry
 from tsllm.gateway.control.replica import Replica
 from tsllm.gateway.control.worker import WorkerBackend
+from tsllm.gateway.pod_metrics import pod_samples
 from tsllm.gateway.request_record import RequestRecord
 from tsllm.gateway.worker_figures import WorkerFigures
 from tsllm.protocols.worker_events import Failed, Figures, RequestFinished, Sample
@@ -59,7 +60,12 @@ class GatewayMetrics:
             self._forget_removed()
             up = _gauge("torchserve_up", backend_text is not None)
             samples = [*self._figures.samples(), *self._own_samples(may_see_key), up]
+            samples += pod_samples(self._registry, self._figures)
             return await asyncio.to_thread(_joined, samples, backend_text or "")
+
+    def render_pod(self) -> bytes:
+        """Only the series that an endpoint picker reads. It asks many times a second, and this waits for nothing."""
+        return generate_latest(_Families(pod_samples(self._registry, self._figures)))
 
     def _count_usage(self, model: str, event: RequestFinished) -> None:
         for what, count in zip(_USAGE, (1, event.prompt_tokens, event.cached_tokens, event.output_tokens), strict=True):
@@ -131,7 +137,9 @@ class _Families:
         for sample in samples:
             name = sample.family.removesuffix("_total") if sample.kind == "counter" else sample.family
             if name not in self._families:
-                self._families[name] = Metric(name, name.removeprefix("tsllm_").replace("_", " "), sample.kind)
+                self._families[name] = Metric(
+                    name, name.removeprefix("tsllm_").removeprefix("vllm:").replace("_", " "), sample.kind
+                )
             self._families[name].add_sample(sample.name, sample.labels, sample.value)
 
     def collect(self) -> Iterable[Metric]:

@@ -31,6 +31,7 @@ class GatewayOptions:
     port: int
     grace_seconds: float = 30
     default_workers: int = 1  # of an ordinary archive that is registered with no number
+    shutdown_delay_seconds: float = 0  # for which it takes requests after a signal, while its health checks fail
 
 
 class Gateway:
@@ -68,10 +69,25 @@ class Gateway:
                 self._context.is_starting = False
                 on_ready()
                 await stopped
+                await self._let_routers_notice()
             await self._drain()
 
     def _most_open(self) -> int:
         return self.registry.capacity + _SPARE_REQUESTS + self._context.bodies.num_reading
+
+    async def _let_routers_notice(self) -> None:
+        """A router sends requests until a health check has failed, and does not send every refused one again."""
+        self._context.is_draining = True
+        if seconds := self._options.shutdown_delay_seconds:
+            self._monitoring.log.event(f"Health checks fail from now on. Requests are taken for {seconds:g} s more.")
+            await self._wait_while(lambda: True, seconds)
+
+    async def _wait_while(self, condition: Callable[[], bool], seconds: float) -> None:
+        """A second signal ends the wait too."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while condition() and self._stops.empty():
+                    await asyncio.sleep(0.05)
 
     async def _drain(self) -> None:
         self._middleware.draining = self._context.is_draining = True
@@ -79,10 +95,7 @@ class Gateway:
         self._monitoring.log.event(
             f"Stopping, once {len(still_open)} requests have finished. Another signal ends them now."
         )
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._options.grace_seconds):
-                while still_open and self._stops.empty():
-                    await asyncio.sleep(0.05)
+        await self._wait_while(lambda: bool(still_open), self._options.grace_seconds)
         await _cancel(*still_open)
 
 

@@ -41,6 +41,12 @@ class WorkerFigures:
         """A replica of a model that was removed stays while its worker finishes its requests."""
         self._replicas = {key: each for key, each in self._replicas.items() if key[0] in models or each.current}
 
+    def live_gauges(self) -> Iterator[tuple[str, dict[str, float]]]:
+        """For each worker that runs now, its model and its gauges by name."""
+        for (model, _), figures in self._replicas.items():
+            if figures.current:
+                yield model, {sample.name: sample.value for sample in figures.current if sample.kind == "gauge"}
+
     def samples(self) -> Iterator[Sample]:
         for (model, replica), figures in self._replicas.items():
             for sample in figures.totals().values():

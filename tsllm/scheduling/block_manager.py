@@ -47,6 +47,11 @@ class BlockManager:
         """The share of the fullest group that sequences hold."""
         return max(1 - group.num_free / group.num_blocks for group in self._groups)
 
+    @property
+    def num_tokens(self) -> int:
+        """That the first group, whose layers keep every position, has room for."""
+        return self._groups[0].num_blocks * self.block_size
+
     def expect(self, sequence: Sequence) -> None:
         """Note where a waiting prompt parts from the others, so that whoever passes there first saves the state."""
         if not self.caching or sequence.prefixes:

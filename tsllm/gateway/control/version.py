@@ -83,6 +83,11 @@ class ModelVersion:
         return len(self._waiting)
 
     @property
+    def num_requests(self) -> int:
+        """That wait here or are with a worker."""
+        return len(self._waiting) + sum(replica.load for replica in (*self.replicas, *self.retiring))
+
+    @property
     def has_requests(self) -> bool:
         return bool(self._waiting) or not all(replica.is_idle for replica in self.replicas)
 

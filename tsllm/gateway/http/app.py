@@ -22,8 +22,12 @@ def make_app(routes: Iterable[web.RouteDef], gate: Middleware) -> web.Applicatio
         text = await gate.monitoring.metrics.render(lambda name: shows_all or name == client)
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE})
 
+    @open_route
+    async def pod_metrics(request: web.Request) -> web.Response:
+        return web.Response(body=gate.monitoring.metrics.render_pod(), headers={"Content-Type": CONTENT_TYPE})
+
     app = web.Application(middlewares=[gate.middleware])
-    app.add_routes([*routes, web.get("/metrics", metrics)])
+    app.add_routes([*routes, web.get("/metrics", metrics), web.get("/metrics/pod", pod_metrics)])
     app.on_response_prepare.append(gate.add_headers)
     if gate.security.origins.allowed:
         Cors(app, gate.security.origins)

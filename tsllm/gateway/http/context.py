@@ -14,7 +14,7 @@ class RouteContext:
         self.registry = registry
         self.bodies = BodyReader()
         self.is_starting = True  # until the models of the command line, and those of the last run, have loaded
-        self.is_draining = False
+        self.is_draining = False  # from the first signal, also while requests are still taken
 
     @property
     def is_ready(self) -> bool:

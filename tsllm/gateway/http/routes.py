@@ -48,8 +48,9 @@ def route_table(context: RouteContext, keys: Keys, default_workers: int) -> list
 
 
 def _status(status: Status) -> Iterator[Endpoint]:
-    for path in ("/health", "/v2/health/live"):
-        yield Endpoint("GET", path, status.health, "Whether the gateway runs")
+    yield Endpoint("GET", "/v2/health/live", status.live, "Whether the gateway runs")
+    yield Endpoint("GET", "/health", status.health, "Whether the gateway runs and is not stopping")
+    yield Endpoint("GET", "/get_load", status.load, "How many requests run or wait, for vllm-router")
     for path in ("/ready", "/v2/health/ready"):
         yield Endpoint("GET", path, status.ready, "Whether the models take requests")
     yield Endpoint("GET", "/ping", status.ping, "Whether the models take requests, in TorchServe's words")

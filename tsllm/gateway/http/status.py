@@ -14,8 +14,20 @@ class Status:
         self._context = context
 
     @open_route
-    async def health(self, request: web.Request) -> web.Response:
+    async def live(self, request: web.Request) -> web.Response:
         return web.json_response({"live": True})
+
+    @open_route
+    async def health(self, request: web.Request) -> web.Response:
+        """Routers probe this path, and so do liveness probes. So it fails only for a server that is ending anyway."""
+        if self._context.is_draining:
+            return web.json_response({"live": True, "draining": True}, status=503)
+        return web.json_response({"live": True})
+
+    @open_route
+    async def load(self, request: web.Request) -> web.Response:
+        """vllm-router asks with no key."""
+        return web.json_response({"load": sum(version.num_requests for version in self._context.registry.versions)})
 
     @open_route
     async def ready(self, request: web.Request) -> web.Response:
