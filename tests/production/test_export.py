@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import ssl
@@ -23,6 +24,9 @@ from tsllm.archive.reader import Archive
 from tsllm.torchserve.kubernetes import PodPlan, kserve_objects
 
 CRD = ROOT.parent / "shared/data/kserve-inferenceservice-crd.yaml"
+# The published definitions of an InferencePool and an HTTPRoute. docs/contributing.md says where they come from.
+DEFINITIONS = Path(os.environ.get("TSLLM_TEST_CRDS", CRD.parent))
+POOL_CRDS = [DEFINITIONS / f"gateway-{kind}-crd.yaml" for kind in ("inferencepool", "httproute")]
 TSLLM = Path(sys.executable).with_name("tsllm")
 
 
@@ -90,6 +94,35 @@ def test_kserves_definition_accepts_the_service(archive, create, tmp_path):
     reply = wait_for(lambda: (reply := create(service)).status_code != 404 and reply)
     assert reply.status_code == 201, reply.text
     assert reply.json()["spec"]["predictor"]["containers"] == service["spec"]["predictor"]["containers"]
+
+
+@pytest.mark.skipif(not all(map(Path.exists, POOL_CRDS)), reason="set TSLLM_TEST_CRDS to the Gateway API's definitions")
+def test_the_published_definitions_accept_the_pool(archive, create, tmp_path):
+    for path in POOL_CRDS:
+        assert create(yaml.load(path.read_text(), yaml.CSafeLoader), "").status_code == 201
+    added = export("kubernetes", archive, tmp_path, "--inference-pool")[3:]
+    for item in added:
+        reply = wait_for(lambda item=item: (reply := create(item)).status_code != 404 and reply)
+        assert (reply.status_code, reply.headers.get("Warning")) == (201, None), reply.text
+    pool = next(item for item in added if item["kind"] == "InferencePool")
+    without_port = pool["spec"] | {"endpointPickerRef": {"name": "picker"}}
+    assert create(pool | {"metadata": {"name": "bad"}, "spec": without_port}).status_code == 422
+
+
+def test_the_pools_objects_refer_to_each_other(archive, tmp_path):
+    objects = export("kubernetes", archive, tmp_path, "--inference-pool", "--gateway", "edge")
+    specs = {(item["kind"], item["metadata"]["name"]): item.get("spec", item) for item in objects}
+    name = "my-model-v2"
+    pool, route, pods = specs["InferencePool", name], specs["HTTPRoute", name], specs["Deployment", name]["template"]
+    assert (route["parentRefs"], route["rules"][0]["backendRefs"][0]["name"]) == ([{"name": "edge"}], name)
+    assert pool["selector"]["matchLabels"] == pods["metadata"]["labels"]
+    assert pool["targetPorts"] == [{"number": pods["spec"]["containers"][0]["ports"][0]["containerPort"]}]
+    reference = pool["endpointPickerRef"]
+    service, picker = specs["Service", reference["name"]], specs["Deployment", reference["name"]]["template"]
+    assert service["ports"][0]["port"] == reference["port"]["number"]
+    assert service["selector"] == picker["metadata"]["labels"] != pods["metadata"]["labels"]
+    assert f"--pool-name={name}" in picker["spec"]["containers"][0]["args"]
+    assert "--inference-pool is for" in run_tsllm("export", "kserve", archive, "--inference-pool").stderr
 
 
 def test_the_pods_command_serves_the_exported_folder(archive, tmp_path):

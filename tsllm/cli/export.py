@@ -13,13 +13,15 @@ import typer
 
 import tsllm
 from tsllm.cli.inspect import ArchivePath
-from tsllm.errors import ModelError, TsllmError
+from tsllm.errors import ModelError, SettingsError, TsllmError
 
 if TYPE_CHECKING:
     from tsllm.torchserve.kubernetes import PodPlan
 
 # SageMaker runs `IMAGE serve`, and checks callers itself.
 SAGEMAKER_ENVIRONMENT = {"TSLLM_MODEL": "/opt/ml/model", "TSLLM_PORT": "8080", "TSLLM_ALLOW_NO_KEY": "true"}
+DEFAULT_GATEWAY = "inference-gateway"
+DEFAULT_PICKER_IMAGE = "ghcr.io/llm-d/llm-d-router-endpoint-picker:v0.10.0"
 
 
 class Platform(StrEnum):
@@ -36,14 +38,25 @@ def export(
     cpus: Annotated[int, typer.Option(min=1, help="For each pod.")] = 4,
     gpus: Annotated[int, typer.Option(min=0, help="For each pod.")] = 0,
     storage_uri: Annotated[str | None, typer.Option(help="Where KServe will find model/. Default: a claim.")] = None,
+    inference_pool: Annotated[
+        bool, typer.Option("--inference-pool", help="Add an InferencePool, its endpoint picker and an HTTPRoute.")
+    ] = False,
+    gateway: Annotated[str | None, typer.Option(help=f"The pool's Gateway. Default: {DEFAULT_GATEWAY}.")] = None,
+    picker_image: Annotated[str | None, typer.Option(help="The pool's endpoint picker. Default: llm-d's.")] = None,
 ) -> None:
     """Write what a platform expects, to run an archive there."""
     import yaml
 
     from tsllm.archive.ordinary import OrdinaryArchive, open_archive
     from tsllm.archive.verify import damage_in
+    from tsllm.torchserve.inference_pool import inference_pool_objects
     from tsllm.torchserve.kubernetes import PodPlan, kserve_objects, kubernetes_objects
 
+    if inference_pool and platform is not Platform.kubernetes:
+        raise SettingsError(f"--inference-pool is for the platform kubernetes, not {platform}.")
+    if (gateway or picker_image) and not inference_pool:
+        raise SettingsError("--gateway and --picker-image are for a pool. Give --inference-pool too.")
+    gateway = gateway or DEFAULT_GATEWAY
     if isinstance(archive := open_archive(path), OrdinaryArchive):
         raise ModelError(f"{path} is an ordinary TorchServe archive, and export needs one that `tsllm build` made.")
     output = output or Path(f"{archive.name}-{platform}")
@@ -60,6 +73,8 @@ def export(
             objects = (
                 kserve_objects(workload, storage_uri) if platform is Platform.kserve else kubernetes_objects(workload)
             )
+            if inference_pool:
+                objects += inference_pool_objects(workload, gateway, picker_image or DEFAULT_PICKER_IMAGE)
             # By way of JSON, so that parts which are shared are written out and not as anchors.
             (partial / f"{platform}.yaml").write_text(
                 yaml.safe_dump_all(json.loads(json.dumps(objects)), sort_keys=False)
@@ -68,6 +83,8 @@ def export(
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     print(_next_steps(platform, workload, output, storage_uri))
+    if inference_pool:
+        print(f"The namespace needs a Gateway named {gateway}, of a class that implements the Inference Extension.")
 
 
 def _next_steps(platform: Platform, workload: "PodPlan", output: Path, storage_uri: str | None) -> str:

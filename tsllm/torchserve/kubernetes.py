@@ -23,6 +23,15 @@ _USUAL_TOKENS = 16384  # in the KV cache at once
 
 Json = dict[str, Any]
 
+# What the restricted pod policy asks of a container, and a read-only root.
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
 
 @dataclass(frozen=True)
 class PodPlan:
@@ -38,6 +47,10 @@ class PodPlan:
         """A DNS label, short enough for the suffixes that KServe adds."""
         label = re.sub(r"[^a-z0-9]+", "-", self.archive.name.lower())
         return (label if label[0].isalpha() else f"llm-{label}")[:40].rstrip("-")
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"app.kubernetes.io/name": "tsllm", "app.kubernetes.io/instance": self.name}
 
     @property
     def settings(self) -> Settings:
@@ -93,15 +106,9 @@ class PodPlan:
             "resources": {"requests": resources, "limits": dict(resources)},
             "startupProbe": probe("/ready", 5, math.ceil(self.settings.startup_timeout / 5)),
             "readinessProbe": probe("/ready", 2, 1),
-            "livenessProbe": probe("/health", 10, 3),
+            "livenessProbe": probe("/v2/health/live", 10, 3),
             "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_UNLISTING_SECONDS)]}}},
-            "securityContext": {
-                "runAsNonRoot": True,
-                "allowPrivilegeEscalation": False,
-                "readOnlyRootFilesystem": True,
-                "capabilities": {"drop": ["ALL"]},
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
+            "securityContext": RESTRICTED,
             "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in self._scratch.items()],
         }
 
@@ -119,8 +126,7 @@ _SCRAPE = {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORT), "pro
 
 
 def kubernetes_objects(workload: PodPlan) -> list[Json]:
-    name = workload.name
-    labels = {"app.kubernetes.io/name": "tsllm", "app.kubernetes.io/instance": name}
+    name, labels = workload.name, workload.labels
     container = workload.container("tsllm")
     container["volumeMounts"].append({"name": "model", "mountPath": MOUNT, "readOnly": True})
     pod = workload.pod(container)
