@@ -61,6 +61,8 @@ class EngineFigures:
         yield "num_abandoned_threads", (), len(scopes) - len(wanted)
         yield "worker_stuck", (), int(self._monitor.is_stuck)
         yield "kv_cache_usage_perc", (), scheduler.block_manager.usage * live
+        yield "kv_cache_size_tokens", (), scheduler.block_manager.num_tokens
+        yield "kv_cache_block_size_tokens", (), scheduler.block_manager.block_size
 
     def _counters(self) -> Iterator[_Value]:
         stats, caching = self._stats, self._scheduler.block_manager.caching
