@@ -16,11 +16,11 @@ _BAR_SECONDS = 0.25
 
 
 class Meter:
-    """The rates are those of this run, from when the meter was made."""
+    """The summary counts from when the meter was made. The time left goes by the rate since the first result."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._started = time.monotonic()
+        self._started = self._first_result = time.monotonic()
         self._lines = self._prompt_tokens = self._output_tokens = 0
 
     def follow(self, results: Iterable[Result]) -> None:
@@ -34,17 +34,19 @@ class Meter:
                 self._lines += 1
                 self._prompt_tokens += result.prompt_tokens
                 self._output_tokens += result.output_tokens
-                if (now := time.monotonic()) - shown >= (_BAR_SECONDS if is_bar else _LOG_SECONDS):
+                now = time.monotonic()
+                if self._lines == 1:  # on Ray, the time until now was spent on loading
+                    shown = self._first_result = now
+                elif now - shown >= (_BAR_SECONDS if is_bar else _LOG_SECONDS):
                     shown = now
                     if is_bar:
-                        bar.update(task, description=self.status(), completed=output.num_done, refresh=True)
+                        bar.update(task, description=self._status(), completed=output.num_done, refresh=True)
                     else:
-                        print(self.status(), file=sys.stderr, flush=True)
+                        print(self._status(), file=sys.stderr, flush=True)
 
-    def status(self) -> str:
-        seconds = time.monotonic() - self._started
-        left = timedelta(seconds=round(self._job.num_left * seconds / self._lines))
-        return f"{self._counts()}, {self._lines / seconds:,.1f} lines/s, {left} left"
+    def _status(self) -> str:
+        rate = (self._lines - 1) / (time.monotonic() - self._first_result)
+        return f"{self._counts()}, {rate:,.1f} lines/s, {timedelta(seconds=round(self._job.num_left / rate))} left"
 
     def summary(self) -> str:
         seconds = time.monotonic() - self._started
