@@ -72,7 +72,8 @@ class Cluster:
 
     def close(self) -> None:
         with self._keeper:
-            _kill([keeper := psutil.Process(self._keeper.pid), *keeper.children(recursive=True)])
+            keeper = psutil.Process(self._keeper.pid)
+            _kill([keeper, *keeper.children(recursive=True)])
 
 
 def _kill(processes: list[psutil.Process]) -> None:

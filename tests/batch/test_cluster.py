@@ -13,8 +13,9 @@ from ray_cluster import ray_cluster
 
 from support.batch_files import choices, count_lines, read_results, sampled, start_batch, wait_until, write_lines
 from support.models import ROOT
-from tsllm.batch.cluster import JobActor, Pool, plan_pool
-from tsllm.batch.lines import Line
+from tsllm.batch.cluster import JobActor, Pool, plan_pool, run_on_ray
+from tsllm.batch.job import open_job
+from tsllm.batch.lines import Line, Result
 from tsllm.batch.model_source import ModelSource
 from tsllm.errors import TsllmError
 
@@ -51,6 +52,31 @@ def test_an_actor_answers_only_with_the_jobs_own_model(archive, monkeypatch):
     assert (row["id"], row["failure"], row["output_tokens"]) == ("id", "", 8)
     (row,) = JobActor(source, "another")(table).to_pylist()
     assert "differs from the model where the job was started" in row["failure"]
+
+
+def test_rounds_go_on_while_they_answer_lines(archive, source, output, monkeypatch):
+    """The first two rounds answer a line, twice over, and lose their node. Later ones answer nothing."""
+    ray, rounds = pytest.importorskip("ray"), []
+
+    def run_round(job, pool, block_size):
+        rounds.append(job.num_left)
+        if len(rounds) <= 2:
+            yield from [Result(next(job.lines_left()).id, b"{}", False)] * 2
+        raise ray.exceptions.NodeDiedError("The node is gone.")
+
+    monkeypatch.setattr("tsllm.batch.cluster._run_round", run_round)
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": SMALL}])
+    write_lines(source, sampled(3))
+    with open_job(ModelSource(str(archive)), source, output) as job, pytest.raises(TsllmError, match="node is gone"):
+        list(job.record(run_on_ray(job, None, None, print)))
+    assert (rounds, count_lines(output)) == ([3, 2, 1, 1, 1], 2)
+
+
+@pytest.mark.parametrize("address", ["local", "", "ray://127.0.0.1:1"])
+def test_an_address_with_which_ray_would_not_join_a_cluster_is_refused(batch, source, address, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    write_lines(source, sampled(1))
+    assert "HOST:PORT of a running cluster" in batch("--ray-address", address).stderr
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +123,6 @@ def test_two_nodes_give_the_local_results_though_one_is_killed(cluster, batch, a
             _, log = job.communicate(timeout=900)
         finally:
             job.kill()
-    print(log)
     assert job.returncode == 0, log
     assert "Running 236 lines on Ray. Engines: 2." in log
 

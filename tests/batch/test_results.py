@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -185,6 +186,14 @@ def test_the_batch_stays_full_and_few_lines_wait(batch, source, monkeypatch):
     assert sizes[len(sizes) - len(tail) :] == tail
     assert "20 of 40 lines, 0 failed, " in run.stderr
     assert "lines/s, 0:00:00 left" in run.stderr
+
+
+def test_a_terminal_gets_a_bar(batch, source, monkeypatch):
+    monkeypatch.setattr(progress, "_BAR_SECONDS", 0)
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
+        monkeypatch.setenv(name, value)
+    write_lines(source, sampled(4))
+    assert re.search(r"━.* 2 of 4 lines, 0 failed, .* lines/s, .* left", batch().stderr)
 
 
 def test_it_needs_no_torchserve_java_web_stack_or_ray_and_reads_a_pipe(archive, output):

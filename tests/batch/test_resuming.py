@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from support.batch_files import build_folder, choices, count_lines, request, sampled, write_lines
+from tsllm.archive.builder import Build, Recipe
 from tsllm.batch.model_source import ModelSource
 from tsllm.batch.output_file import OutputFile
 from tsllm.engine.engine import Engine
@@ -168,3 +169,11 @@ def test_a_model_is_known_by_its_contents_and_not_by_its_path(model, other_model
     folders = model, shutil.copytree(model, tmp_path / "copy"), other_model
     original, copy, other = (ModelSource(str(folder)).fingerprint() for folder in folders)
     assert original == copy != other
+
+
+def test_a_zipped_archive_resumes_the_job_of_its_folder(batch, model, source, output, tmp_path):
+    write_lines(source, sampled(3))
+    batch()
+    output.write_bytes(output.read_bytes()[:-1])
+    run = batch(model=Build(Recipe(str(model), "tiny", store=tmp_path)).write())
+    assert (run.returncode, len(choices(output))) == (0, 3)
