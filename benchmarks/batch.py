@@ -106,6 +106,8 @@ def ray(archive: Archive, args: argparse.Namespace) -> None:
         for nodes, core in enumerate(sorted(os.sched_getaffinity(0))[:2], 1):
             cluster.add_node(core)
             flags = "--ray-address", cluster.address
+            if nodes == 1:  # a cluster's first job also starts Ray Data's own actors, which then stay
+                run_batch(archive, [Job("Hello", 1)], *flags, env=cluster.environment)
             start = run_batch(archive, [Job("Hello", 1)] * nodes, *flags, env=cluster.environment).seconds
             whole = run_batch(archive, workload.jobs(0), *flags, env=cluster.environment).seconds
             runs.append((whole, whole - start))
