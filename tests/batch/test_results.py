@@ -18,6 +18,7 @@ from tsllm import LLM, SamplingParams
 from tsllm.batch import BatchActor, input_file, lines, progress
 from tsllm.engine.engine import Engine
 from tsllm.errors import RequestError, TsllmError
+from tsllm.scheduling.scheduler import Scheduler
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GOOD = request("good", prompt="Once", max_tokens=2)
@@ -186,6 +187,21 @@ def test_the_batch_stays_full_and_few_lines_wait(batch, source, monkeypatch):
     assert sizes[len(sizes) - len(tail) :] == tail
     assert "20 of 40 lines, 0 failed, " in run.stderr
     assert "lines/s, 0:00:00 left" in run.stderr
+
+
+def test_steps_are_as_long_beside_running_replies_as_without(batch, source, monkeypatch):
+    schedule, steps = Scheduler.schedule, []
+
+    def watched(scheduler):
+        spans = schedule(scheduler)
+        steps.append([len(span.tokens) for span in spans])
+        return spans
+
+    monkeypatch.setattr(Scheduler, "schedule", watched)
+    write_lines(source, [request(i, prompt=f"{i:x}" * 300, max_tokens=9, ignore_eos=True) for i in range(9)])
+    batch("--set", "num_threads=1")
+    assert sum(steps[2]) == sum(steps[1]) > 300  # after the warm-up's
+    assert steps[2][0] == 1
 
 
 def test_a_terminal_gets_a_bar(batch, source, monkeypatch):

@@ -37,6 +37,7 @@ class BatchRunner:
         name = settings.served_model_name or source.name()
         self._service = service_for(Served(model, settings, name, "1.0", Hooks()))
         self._engine = model.engine
+        self._engine.scheduler.take_full_steps()
         self._max_waiting = settings.max_num_seqs  # enough to fill every slot, should all be freed in one step
         self._open: dict[Generation, _OpenLine] = {}
 

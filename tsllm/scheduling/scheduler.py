@@ -40,6 +40,10 @@ class Scheduler:
         # A step's length is the pause that running streams see while a prompt is read.
         self._max_tokens_beside_streams = max_tokens_beside_streams or max_tokens
 
+    def take_full_steps(self) -> None:
+        """For offline work, where nobody sees a stream pause, and longer steps read prompts faster."""
+        self._max_tokens_beside_streams = self._max_tokens
+
     def add(self, sequence: Sequence) -> None:
         """The caller sees to it that the sequence, at its longest, fits the cache alone."""
         self.waiting.add(sequence)
