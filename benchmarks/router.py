@@ -2,8 +2,9 @@
 
     python benchmarks/router.py [MODEL] [--format int8]
 
-It measures chat throughput, and the prompt tokens that long conversations find in the prefix cache. On a machine of two
-cores, the router and the clients share the servers' cores, while a single server has its core to itself.
+It measures throughput with the lengths of `tsllm bench`'s chat workload, and the prompt tokens that long conversations
+find in the prefix cache. On a machine of two cores, the router and the clients share the servers' cores, while a single
+server has its core to itself.
 """
 
 import argparse
@@ -24,6 +25,7 @@ import aiohttp
 from servers import FORMATS, answers, build, free_port, tsllm_serve
 
 from tsllm.archive.reader import Archive
+from tsllm.bench.workloads import WORKLOADS
 
 # As in docs/scaling.md.
 _ROUTER_OPTIONS = (
@@ -31,7 +33,8 @@ _ROUTER_OPTIONS = (
     "--health-failure-threshold 2 --worker-startup-check-interval 1 --cb-failure-threshold 2 "
     "--cb-timeout-duration-secs 5"
 )
-_POLICIES = ("cache_aware", "round_robin")
+_POLICIES = ("cache_aware", "round_robin", "consistent_hash")
+_CHAT = WORKLOADS["chat"]
 _WORDS = (  # each is one token in most vocabularies
     "time year people way day man thing woman life child world school state family student group country problem hand "
     "part place case week company system program question work night point home water room mother area money story"
@@ -73,8 +76,10 @@ def message(role: str, rng: random.Random, num_words: int) -> dict[str, str]:
     return {"role": role, "content": " ".join(rng.choices(_WORDS.split(), k=num_words))}
 
 
-async def chat(session: aiohttp.ClientSession, url: str, **body: Any) -> Any:
-    async with session.post(f"{url}/v1/chat/completions", json=body | {"temperature": 0, "ignore_eos": True}) as reply:
+async def chat(session: aiohttp.ClientSession, url: str, conversation: str, **body: Any) -> Any:
+    """Only the policy consistent_hash reads the conversation's name."""
+    body |= {"temperature": 0, "ignore_eos": True}
+    async with session.post(f"{url}/v1/chat/completions", json=body, headers={"X-Session-Id": conversation}) as reply:
         if reply.status != 200:
             raise SystemExit(f"{url} answered {reply.status}: {await reply.text()}")
         return await reply.json()
@@ -88,8 +93,8 @@ async def throughput(url: str, clients: int, seconds: float) -> float:
     async def client(session: aiohttp.ClientSession, rng: random.Random) -> float:
         tokens = 0.0
         while (sent := time.monotonic()) < end:
-            messages, length = [message("user", rng, 64)], rng.randint(32, 96)
-            reply = await chat(session, url, messages=messages, max_tokens=length, cache_salt=salt)
+            messages, length = [message("user", rng, rng.randint(*_CHAT.prompt_words))], rng.randint(*_CHAT.new_tokens)
+            reply = await chat(session, url, str(rng.random()), messages=messages, max_tokens=length, cache_salt=salt)
             done = time.monotonic()
             tokens += reply["usage"]["completion_tokens"] * max(0, min(done, end) - max(sent, start)) / (done - sent)
         return tokens
@@ -104,12 +109,12 @@ async def cached_tokens(url: str, count: int, turns: int) -> tuple[int, int]:
     usages, seats = [], asyncio.Semaphore(8)
 
     async def converse(session: aiohttp.ClientSession, rng: random.Random) -> None:
-        messages = [system]
+        messages, name = [system], str(rng.random())
         for turn in range(turns):
             messages.append(message("user", rng, 32 if turn else 384))
             await asyncio.sleep(rng.random() / 10)  # so that the turns do not come in a fixed rotation
             async with seats:
-                reply = await chat(session, url, messages=messages, max_tokens=12, cache_salt=salt)
+                reply = await chat(session, url, name, messages=messages, max_tokens=12, cache_salt=salt)
             usages.append(reply["usage"])
             messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
 
@@ -123,8 +128,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--format", choices=FORMATS, default="int8")
-    parser.add_argument("--clients", type=int, default=16, help="for each server")
-    parser.add_argument("--seconds", type=float, default=24, help="of each measurement of throughput")
+    parser.add_argument("--clients", type=int, default=_CHAT.clients, help="for each server")
+    parser.add_argument("--seconds", type=float, default=20, help="of each measurement of throughput")
     parser.add_argument("--conversations", type=int, default=16, help="0 measures only throughput")
     parser.add_argument("--turns", type=int, default=6)
     options = parser.parse_args()
@@ -134,6 +139,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as store, contextlib.ExitStack() as stack:
         archive = build(options.model, Path(store), **FORMATS[options.format])
         servers = [stack.enter_context(server_on(core, archive)) for core in cores]
+        with router("cache_aware", servers) as url:  # so that both JVMs have compiled their paths
+            asyncio.run(throughput(url, 2 * options.clients, options.seconds / 2))
         print("| Setup | Generated tokens/s | Times one server | Cached of all prompt tokens | Of one server's |")
         print("|---|---|---|---|---|")
         alone = None
