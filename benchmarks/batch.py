@@ -100,7 +100,7 @@ def memory(archive: Archive, args: argparse.Namespace) -> None:
 
 def ray(archive: Archive, args: argparse.Namespace) -> None:
     """Each node has a core to itself. A job of one token for each node gives the time that any job takes to start."""
-    count, runs = args.lines or 256, []
+    count, runs = args.lines or 1536, []
     workload = Workload(1, count, (32, 64), (24, 40), "")
     with ray_cluster() as cluster:
         for nodes, core in enumerate(sorted(os.sched_getaffinity(0))[:2], 1):
@@ -135,7 +135,9 @@ def main() -> None:
     parser.add_argument("figure", choices=figures)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--format", choices=FORMATS, default="int8")
-    parser.add_argument("--lines", type=int, help="256 by default; for memory, the smaller job's 10,000")
+    parser.add_argument(
+        "--lines", type=int, help="by default 256 for policy, 1,536 for ray, and 10,000 for memory's smaller job"
+    )
     parser.add_argument("--clients", type=int, nargs="+", default=[8, 64], help="of the server; a run for each")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as store:

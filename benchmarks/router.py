@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,7 @@ _ROUTER_OPTIONS = (
     "--cb-timeout-duration-secs 5"
 )
 _POLICIES = ("cache_aware", "round_robin", "consistent_hash")
+_ALONE = "One server"
 _CHAT = WORKLOADS["chat"]
 _WORDS = (  # each is one token in most vocabularies
     "time year people way day man thing woman life child world school state family student group country problem hand "
@@ -103,6 +105,10 @@ async def throughput(url: str, clients: int, seconds: float) -> float:
         return sum(await asyncio.gather(*(client(session, random.Random(seed)) for seed in range(clients)))) / seconds
 
 
+async def total_throughput(urls: list[str], clients: int, seconds: float) -> float:
+    return sum(await asyncio.gather(*(throughput(url, clients // len(urls), seconds) for url in urls)))
+
+
 async def cached_tokens(url: str, count: int, turns: int) -> tuple[int, int]:
     """The cached and all prompt tokens of conversations that share a system prompt and each start with a document."""
     system, salt = message("system", random.Random(-1), 64), uuid.uuid4().hex  # a new salt is an empty cache
@@ -129,7 +135,8 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--format", choices=FORMATS, default="int8")
     parser.add_argument("--clients", type=int, default=_CHAT.clients, help="for each server")
-    parser.add_argument("--seconds", type=float, default=20, help="of each measurement of throughput")
+    parser.add_argument("--seconds", type=float, default=10, help="of each measurement of throughput")
+    parser.add_argument("--rounds", type=int, default=3, help="of throughput, in which the setups take turns")
     parser.add_argument("--conversations", type=int, default=16, help="0 measures only throughput")
     parser.add_argument("--turns", type=int, default=6)
     options = parser.parse_args()
@@ -139,18 +146,23 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as store, contextlib.ExitStack() as stack:
         archive = build(options.model, Path(store), **FORMATS[options.format])
         servers = [stack.enter_context(server_on(core, archive)) for core in cores]
-        with router("cache_aware", servers) as url:  # so that both JVMs have compiled their paths
-            asyncio.run(throughput(url, 2 * options.clients, options.seconds / 2))
-        print("| Setup | Generated tokens/s | Times one server | Cached of all prompt tokens | Of one server's |")
-        print("|---|---|---|---|---|")
-        alone = None
-        for policy in (None, *_POLICIES):
-            with router(policy, servers) if policy else contextlib.nullcontext(servers[0]) as url:
-                rate = asyncio.run(throughput(url, options.clients * (2 if policy else 1), options.seconds))
-                cached, total = asyncio.run(cached_tokens(url, options.conversations, options.turns))
-            alone = alone or (rate, max(cached, 1))
-            cells = f"{rate:.0f} | {rate / alone[0]:.2f} | {cached:,} of {total:,} | {cached / alone[1]:.1%}"
-            print(f"| {f'Two servers, {policy}' if policy else 'One server'} | {cells} |", flush=True)
+        setups = {_ALONE: servers[:1], "Two servers, no router": servers}
+        setups |= {f"Two servers, {policy}": [stack.enter_context(router(policy, servers))] for policy in _POLICIES}
+
+        def rate(name: str) -> float:
+            clients = options.clients * (1 if name == _ALONE else 2)
+            return asyncio.run(total_throughput(setups[name], clients, options.seconds))
+
+        rate("Two servers, cache_aware")  # so that both JVMs have compiled their paths
+        rounds = [{name: rate(name) for name in setups} for _ in range(options.rounds)]
+        print("| Setup | Generated tokens/s | Times one server, in each round | Cached of all prompt tokens |")
+        print("|---|---|---|---|")
+        for name, urls in setups.items():
+            ratios = ", ".join(f"{each[name] / each[_ALONE]:.2f}" for each in rounds)
+            count = options.conversations if len(urls) == 1 else 0
+            cached, total = asyncio.run(cached_tokens(urls[0], count, options.turns))
+            median, hits = statistics.median(each[name] for each in rounds), f"{cached:,} of {total:,}" if total else ""
+            print(f"| {name} | {median:.0f} | {ratios} | {hits} |", flush=True)
 
 
 if __name__ == "__main__":
