@@ -112,7 +112,7 @@ def test_a_conversation_goes_through_the_template_and_keeps_its_end(tmp_path):
         ("classify", {"input": [[1, "a"]]}, r"input\.0"),
         ("classify", {"input": {"text": "a", "text_pair": 3}}, r"input\.0\.text_pair is 3, not a text"),
         ("classify", {"input": [{"text": "a", "title": "b"}]}, "may have only text and text_pair"),
-        ("classify", {"input": "a", "truncation_side": "left"}, "'truncation_side' is not supported"),
+        ("classify", {"input": "a", "truncate": True, "truncation_side": "left"}, "'truncation_side' is not supported"),
         ("classify", {"messages": [{"role": "user", "content": "a"}]}, "no chat template"),
         ("v1/score", {"text_1": "a", "text_2": "b"}, "needs a model with one label, and this one has 3"),
         ("v1/rerank", {"query": "a", "documents": ["b"]}, "This model classifies texts"),
